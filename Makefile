@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# uv trusts the machine's certificates, as pip does.
+export UV_SYSTEM_CERTS := 1
+
+.PHONY: demo test unit lint format protos pins bench
+
+## A real node, the five services and three pods. Without root, the parts that need none.
+demo: $(READY)
+	@$(BIN)/bayplan sandbox demo
+
+## Every test. Those that start a node need root.
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+## The tests that start no node.
+unit: $(READY)
+	$(BIN)/pytest libs protos services tools $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python protos/generate.py --check
+	"$$($(BIN)/python -m bayplan.sandbox.toolchain buf)" lint protos
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+protos: $(READY)
+	$(BIN)/python protos/generate.py
+
+## Pin pyproject.toml's dependencies in requirements.txt.
+pins: $(READY)
+	$(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --all-extras --group dev \
+		--python-version 3.11 pyproject.toml --output-file requirements.txt
+
+## make bench ARGS='--generic-device-plugin BINARY'
+bench: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
+
+$(READY): requirements.txt pyproject.toml
+	@echo "Installing bayplan and its dependencies into .venv"
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("bayplan needs Python 3.11 or later: make PYTHON=python3.11")'
+	@test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet "$$(grep '^uv==' requirements.txt)"; }
+	@$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement requirements.txt
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	@touch $@
