@@ -1,0 +1,5 @@
+version: v2
+lint:
+  use: [STANDARD]
+  # Other projects chose these names.
+  ignore: [bayplan/wire]
