@@ -1,0 +1,1 @@
+"""What every service needs: serving, watching, reports, checkpoints and Kubernetes."""

@@ -1,0 +1,122 @@
+"""Durable local state: versioned, checksummed, and replaced atomically.
+
+A checkpoint is one JSON object: {"kind", "version", "checksum", "data"}. The checksum is the XXH3
+of the bytes of "data". This envelope never changes; "version" describes "data" alone.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import xxhash
+
+from bayplan.common.errors import ConfigError
+from bayplan.common.files import sync_folder, write_atomically
+
+T = TypeVar("T")
+Migration = Callable[[Any], Any]
+MAX_BYTES = 64 << 20
+
+
+class DamagedCheckpointError(Exception):
+    """The file has been set aside. The caller rebuilds its state from the source of truth."""
+
+
+class NewerCheckpointError(ConfigError):
+    """A later release wrote the file. It is untouched."""
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+class _Envelope(msgspec.Struct):
+    kind: str
+    version: int
+    checksum: str
+    data: msgspec.Raw
+
+
+class Checkpoint(Generic[T]):
+    """One file holding one `schema`. The methods block: call them through `asyncio.to_thread`.
+
+    `migrations[n]` turns the plain data of version n into that of version n + 1.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        schema: type[T],
+        *,
+        kind: str,
+        version: int = 1,
+        migrations: Mapping[int, Migration] | None = None,
+    ) -> None:
+        self.path = path
+        self._schema = schema
+        self._kind = kind
+        self._version = version
+        self._migrations = migrations or {}
+
+    def load(self) -> T | None:
+        """None if nothing was ever saved."""
+        try:
+            with self.path.open("rb") as file:
+                content = file.read(min(self.path.stat().st_size, MAX_BYTES) + 1)
+        except FileNotFoundError:
+            return None
+        try:
+            return self._decode(content)
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise DamagedCheckpointError(
+                f"{self.path} is damaged ({error}); {self._set_aside()}"
+            ) from error
+
+    def save(self, value: T) -> None:
+        """Returns once the value is on disk."""
+        data = msgspec.json.encode(value, order="deterministic")
+        if len(data) > MAX_BYTES - 1024:
+            raise OSError(f"{self.path} would pass the limit of {MAX_BYTES >> 20} MiB")
+        envelope = _Envelope(self._kind, self._version, _checksum(data), msgspec.Raw(data))
+        write_atomically(self.path, msgspec.json.encode(envelope) + b"\n")
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        sync_folder(self.path.parent)
+
+    def _decode(self, content: bytes) -> T:
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        version = msgspec.json.decode(content, type=_Header).version
+        if version > self._version:
+            raise NewerCheckpointError(
+                f"{self.path} has format {version}, and this release reads up to {self._version}; "
+                "run the release that wrote it, or move the file away to rebuild the state"
+            )
+        envelope = msgspec.json.decode(content, type=_Envelope)
+        if envelope.kind != self._kind:
+            raise ValueError(f"it holds {envelope.kind!r}, not {self._kind!r}")
+        if envelope.checksum != _checksum(bytes(envelope.data)):
+            raise ValueError("its checksum does not match")
+        if version == self._version:
+            return msgspec.json.decode(envelope.data, type=self._schema)
+        data = msgspec.json.decode(envelope.data)
+        for step in range(version, self._version):
+            if step not in self._migrations:
+                raise ValueError(f"no release wrote format {version}")
+            data = self._migrations[step](data)
+        return msgspec.convert(data, self._schema)
+
+    def _set_aside(self) -> str:
+        aside = self.path.with_name(f"{self.path.name}.damaged-{time.time_ns()}")
+        try:
+            self.path.rename(aside)
+        except OSError as error:
+            return f"it could not be set aside: {error.strerror}"
+        return f"it is kept as {aside.name}"
+
+
+def _checksum(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)

@@ -1,0 +1,11 @@
+"""Errors that are an operator's to fix."""
+
+
+class ConfigError(Exception):
+    """Bad flags, input or stored state. Commands print the message and exit 2."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for a log or a reply; many network errors have no text of their own."""
+    details = getattr(error, "details", None)  # gRPC's str() runs to several lines.
+    return str(details() if callable(details) else error) or type(error).__name__

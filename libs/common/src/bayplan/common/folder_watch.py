@@ -1,0 +1,112 @@
+"""Notices changes in folders, including folders that do not exist yet."""
+
+import asyncio
+import sys
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+import structlog
+
+from bayplan.common.latest import Latest
+
+if TYPE_CHECKING or sys.platform == "linux":
+    from asyncinotify import Event, Inotify, Mask, Watch
+
+log = structlog.get_logger()
+
+
+class FolderWatch:
+    """Says that something may have changed; the caller looks for what.
+
+    inotify gives the news at once. Where it cannot (sysfs, network file systems, a spent watch
+    quota), waiters still wake every `backstop` seconds. `writes` adds files rewritten in place,
+    which in /dev would mean every close of /dev/null.
+    """
+
+    def __init__(
+        self, folders: Iterable[Path] = (), *, backstop: float, writes: bool = False
+    ) -> None:
+        self._folders = frozenset(folders)
+        self._backstop = backstop
+        self._writes = writes
+        self._events = Latest(None)
+        self._inotify: Inotify | None = None
+        # The names that matter in each watched folder; None stands for all of them.
+        self._names: dict[Watch, set[str | None]] = {}
+
+    def __enter__(self) -> Self:
+        if sys.platform == "linux":
+            try:
+                self._inotify = Inotify(sync_timeout=0)
+            except OSError as error:
+                log.warning("no inotify; polling instead", error=str(error))
+            else:
+                asyncio.get_running_loop().add_reader(self._inotify.fd, self._drain, self._inotify)
+        self._arm()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._inotify:
+            asyncio.get_running_loop().remove_reader(self._inotify.fd)
+            self._inotify.close()
+            self._inotify = None
+            self._names = {}
+
+    def follow(self, folders: Iterable[Path]) -> None:
+        """Watch these folders instead. A new one counts as a change, since it went unwatched."""
+        before, self._folders = self._folders, frozenset(folders)
+        if self._folders != before:
+            self._arm()
+        if self._folders - before:
+            self.wake()
+
+    def wake(self) -> None:
+        """Report a change that was learnt some other way."""
+        self._events.touch()
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Yields at once, then after every change. A change during the loop's body is kept."""
+        while True:
+            seen = self._events.version
+            yield
+            if not await self._events.changed(seen, within=self._backstop):
+                self._arm()  # A mount over a folder makes no event.
+
+    def _drain(self, inotify: "Inotify") -> None:
+        events = [event for event in inotify if self._matters(event)]
+        if events:
+            self._arm()
+            self.wake()
+
+    def _matters(self, event: "Event") -> bool:
+        names = self._names.get(event.watch) if event.watch else None
+        if names is None:
+            return Mask.Q_OVERFLOW in event.mask
+        return None in names or event.name is None or str(event.name) in names
+
+    def _arm(self) -> None:
+        if not self._inotify:
+            return
+        mask = Mask.CREATE | Mask.DELETE | Mask.MOVE | Mask.ATTRIB | Mask.MOVE_SELF | Mask.ONLYDIR
+        if self._writes:
+            mask |= Mask.CLOSE_WRITE
+        names: defaultdict[Watch, set[str | None]] = defaultdict(set)
+        for folder in self._folders:
+            # Top down, so that a level made meanwhile is either seen here or makes an event.
+            levels = [*reversed(folder.absolute().parents), folder.absolute()]
+            for level, below in zip(levels, [*levels[1:], None], strict=True):
+                with suppress(OSError):
+                    names[self._inotify.add_watch(level, mask)].add(below.name if below else None)
+        for unused in self._names.keys() - names.keys():
+            with suppress(OSError):
+                self._inotify.rm_watch(unused)
+        self._names = dict(names)

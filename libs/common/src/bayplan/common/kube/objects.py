@@ -1,0 +1,195 @@
+"""The fields of core objects that bayplan reads. Env values and commands are never decoded."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import Struct, field
+
+from bayplan.common.quantity import parse_quantity
+
+Quantity = str | int | float
+"""The API server sends text; people's manifests also hold numbers."""
+
+MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+_SHAREABLE_ANNOTATIONS = (
+    "bayplan.dev/",
+    "katalyst.kubewharf.io/",
+    "koordinator.sh/",
+    "kubelet.koordinator.sh/",
+    "node.koordinator.sh/",
+    "scheduling.koordinator.sh/",
+    "kubernetes.io/config.",
+    "kubernetes.io/main-container-name",
+)
+
+
+def shareable_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+    """Those that may leave the process. Others can hold secrets, as last-applied does."""
+    return {k: v for k, v in annotations.items() if k.startswith(_SHAREABLE_ANNOTATIONS)}
+
+
+class Fields(Struct, rename="camel", kw_only=True, frozen=True, omit_defaults=True, gc=False):
+    """A part of an API object. Fields that a subclass doesn't name are skipped in decoding."""
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+
+
+class OwnerReference(Fields, frozen=True):
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+
+
+class Metadata(Fields, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    owner_references: tuple[OwnerReference, ...] = ()
+
+
+class KubeObject(Fields, frozen=True):
+    metadata: Metadata = field(default_factory=Metadata)
+
+    @property
+    def key(self) -> Key:
+        return Key(self.metadata.namespace, self.metadata.name)
+
+
+class AnyObject(KubeObject, frozen=True):
+    """For a custom resource whose content is handled as plain data."""
+
+    spec: dict[str, Any] = field(default_factory=dict)
+    status: dict[str, Any] = field(default_factory=dict)
+
+
+class Condition(Fields, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class ClaimUse(Fields, frozen=True):
+    name: str
+    request: str = ""
+
+
+class Resources(Fields, frozen=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+    limits: dict[str, Quantity] = field(default_factory=dict)
+    claims: tuple[ClaimUse, ...] = ()
+
+    @property
+    def requested(self) -> dict[str, Quantity]:
+        """A limit with no request is also the request, as the API server would fill it in."""
+        return self.limits | self.requests
+
+
+class Container(Fields, frozen=True):
+    name: str
+    resources: Resources = field(default_factory=Resources)
+    restart_policy: str = ""
+
+
+class PodClaim(Fields, frozen=True):
+    name: str
+    resource_claim_name: str = ""
+
+
+class PodSpec(Fields, frozen=True):
+    node_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    ephemeral_containers: tuple[Container, ...] = ()
+    resource_claims: tuple[PodClaim, ...] = ()
+    resources: Resources | None = None
+    priority: int | None = None
+    priority_class_name: str = ""
+    restart_policy: str = "Always"
+
+
+class ContainerStatus(Fields, frozen=True):
+    name: str
+    container_id: str = field(default="", name="containerID")
+    state: dict[str, Condition] = field(default_factory=dict)
+    """One key: "waiting", "running" or "terminated"."""
+    restart_count: int = 0
+
+
+class PodStatus(Fields, frozen=True):
+    phase: str = ""
+    reason: str = ""
+    message: str = ""
+    qos_class: str = ""
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+    ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+
+
+class Pod(KubeObject, frozen=True):
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
+
+    @property
+    def node_uid(self) -> str:
+        """The UID that kubelet, the runtime and cgroups use. A static pod's mirror has another."""
+        return self.metadata.annotations.get(MIRROR_ANNOTATION) or self.metadata.uid
+
+    @property
+    def finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def qos_class(self) -> str:
+        """Guaranteed, Burstable or BestEffort; worked out where the status doesn't say."""
+        if self.status.qos_class:
+            return self.status.qos_class
+        amounts = list(self._cpu_and_memory())
+        if not any(request or limit for request, limit in amounts):
+            return "BestEffort"
+        return (
+            "Guaranteed" if all(0 < request == limit for request, limit in amounts) else "Burstable"
+        )
+
+    def _cpu_and_memory(self) -> Iterator[tuple[Any, Any]]:
+        containers = (*self.spec.init_containers, *self.spec.containers)
+        whole_pod = self.spec.resources
+        for each in [whole_pod] if whole_pod else [c.resources for c in containers]:
+            for name in ("cpu", "memory"):
+                request, limit = each.requested.get(name, 0), each.limits.get(name, 0)
+                yield parse_quantity(request), parse_quantity(limit)
+
+
+class NodeAddress(Fields, frozen=True):
+    type: str
+    address: str
+
+
+class NodeStatus(Fields, frozen=True):
+    addresses: tuple[NodeAddress, ...] = ()
+    capacity: dict[str, Quantity] = field(default_factory=dict)
+    allocatable: dict[str, Quantity] = field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
+    daemon_endpoints: dict[str, dict[str, int]] = field(default_factory=dict)
+    node_info: dict[str, Any] = field(default_factory=dict)
+
+
+class Node(KubeObject, frozen=True):
+    status: NodeStatus = field(default_factory=NodeStatus)
+
+    @property
+    def owner_reference(self) -> dict[str, Any]:
+        """For an object that should be deleted with the node."""
+        name, uid = self.metadata.name, self.metadata.uid
+        return {"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid, "controller": True}

@@ -1,0 +1,1 @@
+"""Kubelet, from outside: its folders, its PodResources socket and its HTTPS API."""

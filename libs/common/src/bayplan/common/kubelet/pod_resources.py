@@ -1,0 +1,65 @@
+"""Asks kubelet who holds what."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Self, TypeVar
+
+import grpc
+
+from bayplan.common.retry import retrying
+from bayplan.common.rpc.channel import has_code, unix_channel
+from bayplan.wire import podresources_v1_pb2 as v1
+from bayplan.wire.podresources_v1_pb2_grpc import PodResourcesListerStub
+
+T = TypeVar("T")
+
+
+class PodResourcesClient:
+    """Calls raise AioRpcError. All of kubelet's clients share one rate limit, so a call that it
+    refuses is tried again a few times. The channel reconnects by itself when kubelet restarts.
+    """
+
+    def __init__(self, socket: Path, *, deadline: float = 5.0) -> None:
+        self._channel = unix_channel(socket)
+        self._stub = PodResourcesListerStub(self._channel)
+        self._deadline = deadline
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._channel.close()
+
+    async def list_pods(self) -> v1.ListPodResourcesResponse:
+        request = v1.ListPodResourcesRequest()
+        return await _patiently(lambda: self._stub.List(request, timeout=self._deadline))
+
+    async def get_pod(self, namespace: str, name: str) -> v1.PodResources:
+        """UNKNOWN for a pod that kubelet doesn't know, and before 1.34 usually for every pod."""
+        request = v1.GetPodResourcesRequest(pod_namespace=namespace, pod_name=name)
+        reply = await _patiently(lambda: self._stub.Get(request, timeout=self._deadline))
+        return reply.pod_resources
+
+    async def allocatable(self) -> v1.AllocatableResourcesResponse:
+        request = v1.AllocatableResourcesRequest()
+        return await _patiently(
+            lambda: self._stub.GetAllocatableResources(request, timeout=self._deadline)
+        )
+
+
+async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
+    async def attempt() -> T:
+        return await call()
+
+    return await retrying(
+        "ask kubelet's PodResources",
+        when=lambda error: has_code(error, grpc.StatusCode.RESOURCE_EXHAUSTED),
+        attempts=6,
+        first=0.01,
+    )(attempt)

@@ -1,0 +1,134 @@
+"""The writing side: one process at a time serves a service's report."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import grpc
+import structlog
+
+from bayplan.api.report.v1 import report_pb2
+from bayplan.api.report.v1.claims_pb2 import ClaimsReport
+from bayplan.api.report.v1.devices_pb2 import DevicesReport
+from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
+from bayplan.api.report.v1.placements_pb2 import PlacementsReport
+from bayplan.api.report.v1.report_pb2 import Report, Revision
+from bayplan.common.files import file_lock, write_atomically
+from bayplan.common.latest import Latest
+from bayplan.common.readiness import Readiness
+from bayplan.common.reports.mirror import mirror_reports
+from bayplan.common.reports.view import report_socket
+from bayplan.common.rpc.handlers import Context
+from bayplan.common.rpc.server import serve_unix
+from bayplan.common.settings import ServiceSettings
+from bayplan.common.socket_watcher import SocketWatcher
+from bayplan.common.tasks import Supervisor
+
+Body = DevicesReport | ClaimsReport | PlacementsReport | HoldingsReport
+_FIELD_OF: dict[type[Body], str] = {
+    DevicesReport: "devices",
+    ClaimsReport: "claims",
+    PlacementsReport: "placements",
+    HoldingsReport: "holdings",
+}
+log = structlog.get_logger()
+
+
+class Reporter:
+    """Holds a service's report. `reporting` makes one that is served."""
+
+    def __init__(self, service: str, node: str) -> None:
+        self._service = service
+        self._node = node
+        self._epoch = 0
+        self._counter = 0
+        self._body: Body | None = None
+        self.report: Latest[Report | None] = Latest(None)
+        self.leading = Latest(False)
+        """True once this process is the writer. Only the writer publishes slices or talks NRI."""
+
+    def publish(self, body: Body) -> None:
+        """Never waits. An unchanged body makes no revision. Don't alter `body` afterwards."""
+        if body != self._body:
+            self._body = body
+            self._stamp()
+
+    def lead(self, epoch: int) -> None:
+        self._epoch, self._counter = epoch, 0
+        self._stamp()
+        self.leading.set(True)
+
+    def _stamp(self) -> None:
+        if self._body is None:
+            return
+        self._counter += 1
+        revision = Revision(epoch=self._epoch, counter=self._counter)
+        report = Report(node=self._node, service=self._service, revision=revision)
+        report.update_time.GetCurrentTime()
+        body = getattr(report, _FIELD_OF[type(self._body)])
+        body.SetInParent()
+        body.CopyFrom(self._body)
+        self.report.set(report)
+
+
+class _ReportService:
+    def __init__(self, reporter: Reporter) -> None:
+        self._report = reporter.report
+
+    async def GetReport(
+        self, request: report_pb2.GetReportRequest, context: Context
+    ) -> report_pb2.GetReportResponse:
+        if self._report.value is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the service is still starting")
+        return report_pb2.GetReportResponse(report=self._report.value)
+
+    async def WatchReport(
+        self, request: report_pb2.WatchReportRequest, context: Context
+    ) -> AsyncIterator[report_pb2.WatchReportResponse]:
+        async for report in self._report.watch():
+            if report is not None:
+                yield report_pb2.WatchReportResponse(report=report)
+
+
+@asynccontextmanager
+async def reporting(
+    service: str, settings: ServiceSettings, readiness: Readiness | None = None
+) -> AsyncIterator[Reporter]:
+    """Serve and mirror what is published, from the moment that any predecessor has gone.
+
+    The writer's lock is held until the block is left, so enter this before whatever it guards.
+    """
+    reporter = Reporter(service, settings.node_name)
+    socket = report_socket(settings.run_dir, service)
+    socket.parent.mkdir(parents=True, exist_ok=True)
+    socket.parent.chmod(0o700)
+    services = {report_pb2.DESCRIPTOR.services_by_name["ReportService"]: _ReportService(reporter)}
+
+    async def serve() -> None:
+        with SocketWatcher(stat_interval=30) as sockets:
+            while True:
+                async with serve_unix(socket, services, readiness=readiness) as ours:
+                    await sockets.changed(socket, ours)
+
+    async def write() -> None:
+        async with file_lock(socket.with_name("writer.lock")), Supervisor() as duties:
+            reporter.lead(_next_epoch(socket.with_name("epoch")))
+            log.info("this instance is the writer")
+            if settings.redis_url:
+                duties.start("report-mirror", lambda: mirror_reports(reporter.report, settings))
+            await duties.start("report-socket", serve)
+
+    async with Supervisor() as tasks:
+        tasks.start("report-writer", write)
+        yield reporter
+
+
+def _next_epoch(path: Path) -> int:
+    """The clock orders writers across reboots, and the file orders them if the clock steps back."""
+    epoch = time.time_ns() // 1_000_000
+    with suppress(OSError, ValueError):
+        epoch = max(epoch, int(path.read_text()) + 1)
+    with suppress(OSError):
+        write_atomically(path, str(epoch).encode(), durable=False)
+    return epoch

@@ -1,0 +1,1 @@
+"""gRPC, with health checking, reflection, metrics and traces on every server."""

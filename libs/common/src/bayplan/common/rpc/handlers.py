@@ -1,0 +1,100 @@
+"""Binds a plain object's methods to a gRPC service.
+
+A method is named as in the .proto and takes (request, context). A unary one is a coroutine; a
+streaming one is an async generator. Either may give bytes in place of a message, to serve an
+answer that is already serialised. A method that the object lacks is UNIMPLEMENTED.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+from prometheus_client import Counter, Histogram
+
+from bayplan.common.tasks import first_of
+from bayplan.common.tracing import request_span, tracing_enabled
+
+ServiceDescriptor = Any
+"""`DESCRIPTOR.services_by_name[name]` of a stub; its class depends on protobuf's backend."""
+Context = grpc.aio.ServicerContext[Any, Any]
+_Unary = Callable[[Any, Context], Awaitable[Message | bytes]]
+_Streaming = Callable[[Any, Context], AsyncGenerator[Message | bytes, None]]
+
+SECONDS = Histogram(
+    "bayplan_rpc_seconds",
+    "Time taken to answer a unary call.",
+    ["method"],
+    buckets=(0.0005, 0.002, 0.01, 0.05, 0.25, 1, 5),
+)
+ERRORS = Counter("bayplan_rpc_errors", "Unary calls that ended in an error.", ["method"])
+
+
+def bind(
+    service: ServiceDescriptor, servicer: object, *, stopping: asyncio.Event, traced: bool = True
+) -> grpc.GenericRpcHandler:
+    """Open streams end cleanly when `stopping` is set, rather than using up the grace period."""
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+    for method in service.methods:
+        if not (behaviour := getattr(servicer, method.name, None)):
+            continue
+        parse = GetMessageClass(method.input_type).FromString
+        if method.server_streaming:
+            handlers[method.name] = grpc.unary_stream_rpc_method_handler(
+                _until(stopping, behaviour), parse, _serialise
+            )
+            continue
+        name = f"{service.full_name}/{method.name}"
+        if traced and tracing_enabled():
+            behaviour = _traced(name, behaviour)
+        handlers[method.name] = grpc.unary_unary_rpc_method_handler(
+            _measured(name, behaviour), parse, _serialise
+        )
+    return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+
+def _serialise(reply: Message | bytes) -> bytes:
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+
+def _measured(name: str, behaviour: _Unary) -> _Unary:
+    seconds, errors = SECONDS.labels(name), ERRORS.labels(name)
+
+    async def measured(request: Message, context: Context) -> Message | bytes:
+        began = time.perf_counter()
+        try:
+            return await behaviour(request, context)
+        except Exception:
+            errors.inc()
+            raise
+        finally:
+            seconds.observe(time.perf_counter() - began)
+
+    return measured
+
+
+def _traced(name: str, behaviour: _Unary) -> _Unary:
+    async def traced(request: Message, context: Context) -> Message | bytes:
+        with request_span(name, context.invocation_metadata()):
+            return await behaviour(request, context)
+
+    return traced
+
+
+def _until(
+    stopping: asyncio.Event, behaviour: _Streaming
+) -> Callable[[Message, Context], Awaitable[None]]:
+    async def send(request: Message, context: Context) -> object:
+        async with aclosing(behaviour(request, context)) as replies:
+            async for reply in replies:
+                await context.write(reply)
+        return None
+
+    async def stream(request: Message, context: Context) -> None:
+        await first_of(send(request, context), stopping.wait())
+
+    return stream

@@ -1,0 +1,113 @@
+"""Servers on unix sockets and on TCP."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+
+from bayplan.common.errors import ConfigError
+from bayplan.common.files import FileIdentity, identify, scratch_name
+from bayplan.common.readiness import Readiness
+from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES
+from bayplan.common.rpc.handlers import ServiceDescriptor, bind
+from bayplan.common.rpc.health import HEALTH_SERVICE, Health
+
+Services = Mapping[ServiceDescriptor, object]
+"""Each service's descriptor, with the object that answers it; see `handlers`."""
+
+MAX_SOCKET_PATH = 107
+GRACE_SECONDS = 5.0
+
+
+@asynccontextmanager
+async def serve_unix(
+    path: Path,
+    services: Services,
+    *,
+    readiness: Readiness | None = None,
+    mode: int = 0o600,
+    grace: float = GRACE_SECONDS,
+) -> AsyncIterator[FileIdentity]:
+    """Serve at `path`, replacing what is there. On leaving, remove the socket if it is still ours.
+
+    grpcio deletes the path it bound when it stops, even if a successor owns that path by then.
+    So it binds a scratch name, which is renamed once the server answers.
+    """
+    scratch = scratch_name(path)
+    if max(len(os.fsencode(path)), len(os.fsencode(scratch))) > MAX_SOCKET_PATH:
+        raise ConfigError(f"{path} is too long for a socket; the limit is {MAX_SOCKET_PATH} bytes")
+
+    def listen(server: grpc.aio.Server) -> int:
+        try:
+            return server.add_insecure_port(f"unix:{scratch}")
+        except RuntimeError:
+            raise OSError(f"cannot make a socket in {path.parent}") from None
+
+    async with _serving(services, listen, readiness, grace):
+        scratch.chmod(mode)
+        if not (ours := identify(scratch)):
+            raise FileNotFoundError(f"{path.parent} was emptied while {path.name} was being made")
+        scratch.replace(path)
+        try:
+            yield ours
+        finally:
+            if identify(path) == ours:
+                path.unlink(missing_ok=True)
+
+
+@asynccontextmanager
+async def serve_tcp(
+    address: tuple[str, int],
+    services: Services,
+    *,
+    credentials: grpc.ServerCredentials | None = None,
+    readiness: Readiness | None = None,
+    grace: float = GRACE_SECONDS,
+) -> AsyncIterator[int]:
+    """Gives the port, which is useful when the address asks for port 0."""
+    host = address[0] or "::"
+    target = f"[{host}]:{address[1]}" if ":" in host else f"{host}:{address[1]}"
+
+    def listen(server: grpc.aio.Server) -> int:
+        try:
+            if credentials:
+                return server.add_secure_port(target, credentials)
+            return server.add_insecure_port(target)
+        except RuntimeError:
+            raise ConfigError(f"cannot listen on {target}; is the port in use?") from None
+
+    async with _serving(services, listen, readiness, grace) as port:
+        yield port
+
+
+@asynccontextmanager
+async def _serving(
+    services: Services,
+    listen: Callable[[grpc.aio.Server], int],
+    readiness: Readiness | None,
+    grace: float,
+) -> AsyncIterator[int]:
+    stopping = asyncio.Event()
+    names = [service.full_name for service in services]
+    health = Health(readiness or Readiness(), names)
+    server = grpc.aio.server(
+        handlers=[
+            *(bind(service, servicer, stopping=stopping) for service, servicer in services.items()),
+            bind(HEALTH_SERVICE, health, stopping=stopping, traced=False),
+        ],
+        options=[("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)],
+    )
+    reflection.enable_server_reflection(
+        [*names, HEALTH_SERVICE.full_name, reflection.SERVICE_NAME], server
+    )
+    port = listen(server)
+    try:
+        await server.start()
+        yield port
+    finally:
+        stopping.set()
+        await server.stop(grace)

@@ -1,0 +1,79 @@
+"""The life of a service process: flags in, signals, and an exit status out."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from typing import TypeVar
+
+import prometheus_client
+import structlog
+
+from bayplan.common.errors import ConfigError
+from bayplan.common.flags import parse_flags
+from bayplan.common.logs import configure_logging
+from bayplan.common.probes import serve_probes
+from bayplan.common.readiness import Readiness
+from bayplan.common.settings import ServiceSettings
+from bayplan.common.tracing import tracing_enabled
+from bayplan.common.version import VERSION
+
+S = TypeVar("S", bound=ServiceSettings)
+Service = Callable[[S, Readiness], AbstractAsyncContextManager[object]]
+"""Entering starts the service; leaving stops it gracefully."""
+
+log = structlog.get_logger()
+
+
+def run_service(
+    name: str, settings_type: type[S], service: Service[S], arguments: Sequence[str] | None = None
+) -> None:
+    """Run until SIGTERM or SIGINT. A ConfigError exits 2, with its message and no traceback."""
+    program = f"bayplan-{name}"
+    try:
+        settings = parse_flags(settings_type, arguments, program=program, version=VERSION)
+        configure_logging(name, settings.log_level)
+        with suppress(asyncio.CancelledError):
+            asyncio.run(_run(name, settings, service))
+    except (ConfigError, PermissionError) as error:
+        print(f"{program}: {error}", file=sys.stderr)
+        sys.exit(2)
+    log.info("stopped")
+
+
+async def _run(name: str, settings: S, service: Service[S]) -> None:
+    _cancel_on_first_signal()
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    readiness = Readiness("start-up")
+    async with AsyncExitStack() as stack:
+        if tracing_enabled():
+            from bayplan.common.trace_export import exporting_spans
+
+            stack.enter_context(exporting_spans(name, settings.node_name))
+        if settings.http_address:
+            await stack.enter_async_context(serve_probes(settings.http_address, readiness))
+        await stack.enter_async_context(service(settings, readiness))
+        readiness.set("start-up", met=True)
+        log.info("started", version=VERSION, node=settings.node_name)
+        # The signal's cancellation ends here, so that the service leaves its block normally.
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            if task := asyncio.current_task():
+                task.uncancel()
+        readiness.set("a restart; it is stopping", met=False)
+
+
+def _cancel_on_first_signal() -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    signals = (signal.SIGTERM, signal.SIGINT)
+
+    def stop() -> None:
+        for number in signals:
+            loop.add_signal_handler(number, lambda: log.info("already stopping"))
+        if task:
+            task.cancel()
+
+    for number in signals:
+        loop.add_signal_handler(number, stop)

@@ -1,0 +1,38 @@
+"""The flags that every service takes. A service's own settings extend these."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from bayplan.common.cache import check_redis_url
+from bayplan.common.flags import Address, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings:
+    config: Path | None = flag(None, "The inventory file.")
+    node_name: str = flag("", "This node's name in Kubernetes.")
+    kubelet_dir: Path = flag(Path("/var/lib/kubelet"), "Kubelet's root folder.")
+    sysroot: Path = flag(Path("/"), "Host paths are read under this folder.")
+    state_dir: Path = flag(Path("/var/lib/bayplan"), "State that must survive a reboot.")
+    run_dir: Path = flag(Path("/run/bayplan"), "Sockets and locks.")
+    redis_url: Annotated[str, check_redis_url] | None = flag(
+        None, "redis[s]://, redis[s]+sentinel://, redis[s]+cluster:// or unix://."
+    )
+    redis_password_file: Path | None = flag(None, "Holds the password, in place of the URL.")
+    kubeconfig: Path | None = flag(None, "Without it: $KUBECONFIG, else the pod's own account.")
+    http_address: Address | None = flag(None, "Serve /metrics, /healthz and /readyz here.")
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least to log.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeServiceSettings(ServiceSettings):
+    node_name: str = flag("", "This node's name. Without it: $NODE_NAME, else the host name.")
+
+    def __post_init__(self) -> None:
+        if not self.node_name:
+            # Kubelet lower-cases the host name too.
+            name = os.environ.get("NODE_NAME") or socket.gethostname().lower()
+            object.__setattr__(self, "node_name", name)

@@ -1,0 +1,85 @@
+"""Background tasks that have a name and an owner, and come back after a crash."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+import structlog
+from prometheus_client import Counter
+
+from bayplan.common.errors import describe
+from bayplan.common.retry import backoff, is_worth_logging
+
+T = TypeVar("T")
+log = structlog.get_logger()
+RESTARTS = Counter("bayplan_task_restarts", "Background tasks restarted after an error.", ["task"])
+STEADY_AFTER = 30.0
+
+
+class Supervisor:
+    """Leaving the `async with` block cancels every task, and waits for it."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        while self._tasks:
+            await cancel_all(self._tasks)
+
+    def start(self, name: str, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+        """Run `work()`, and again after each error, until it returns. `name` labels a metric."""
+        task = asyncio.create_task(_keep_running(name, work), name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+async def _keep_running(name: str, work: Callable[[], Awaitable[object]]) -> None:
+    failures = 0
+    while True:
+        began = time.monotonic()
+        try:
+            await work()
+        except Exception as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                log.exception("task failed while stopping", task=name)
+                return
+            failures = 1 if time.monotonic() - began > STEADY_AFTER else failures + 1
+            RESTARTS.labels(name).inc()
+            if is_worth_logging(failures):
+                log.exception("task failed; restarting it", task=name, error=describe(error))
+            await asyncio.sleep(backoff(failures))
+        else:
+            return
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks and wait until they have ended."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)
+
+
+async def first_of(*work: Coroutine[Any, Any, T]) -> T:
+    """The outcome of whichever finishes first. The others are cancelled."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        await cancel_all(task for task in tasks if not task.done())
+        # One that was cancelled before its first step would warn that it was never awaited.
+        for each in work:
+            each.close()
