@@ -1,0 +1,1 @@
+"""The machine's topology, the inventory, device sources and CDI."""

@@ -1,0 +1,1 @@
+"""Where a pod's CPUs and memory should go, and why. No I/O."""

@@ -1,0 +1,1 @@
+"""Offers inventory devices to kubelet as extended resources."""

@@ -1,0 +1,1 @@
+"""Offers inventory devices as ResourceSlices, and prepares claims through CDI."""

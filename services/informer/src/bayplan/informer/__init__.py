@@ -1,0 +1,1 @@
+"""Keeps each node's pods, policy, usage and topology current."""

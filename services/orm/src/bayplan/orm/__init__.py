@@ -1,0 +1,1 @@
+"""Places containers on CPUs and memory beside their devices, and enforces it."""

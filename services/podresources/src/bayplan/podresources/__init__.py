@@ -1,0 +1,1 @@
+"""Answers who holds what on one node."""

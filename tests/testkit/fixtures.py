@@ -1,0 +1,50 @@
+"""The fixtures that every test can ask for."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from testkit.processes import redis_server, short_folder
+
+__all__ = ["api_server", "kube", "redis_url", "shared_data", "short_tmp"]
+
+
+@pytest.fixture
+def short_tmp():
+    with short_folder() as folder:
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Other people's CRDs, machine captures and case tables, which the project does not hold."""
+    folder = Path(os.environ.get("BAYPLAN_TEST_DATA") or Path(__file__).parents[3] / "shared")
+    if not folder.is_dir():
+        pytest.skip(f"no test data at {folder}; set BAYPLAN_TEST_DATA")
+    return folder
+
+
+@pytest.fixture
+def redis_url():
+    with redis_server() as server:
+        yield server.url
+
+
+@pytest.fixture(scope="session")
+def api_server():
+    """A real API server with no nodes or controllers. Tests share it, so they use unique names."""
+    from testkit.api_server import running_api_server
+
+    with running_api_server() as server:
+        yield server
+
+
+@pytest.fixture
+async def kube(api_server):
+    """An administrator's client for `api_server`."""
+    from bayplan.common.kube.client import KubeClient
+    from bayplan.common.kube.credentials import load_credentials
+
+    async with KubeClient(load_credentials(api_server.kubeconfig)) as client:
+        yield client

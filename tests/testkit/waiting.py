@@ -1,0 +1,39 @@
+"""Tests wait on conditions, never on the clock."""
+
+import asyncio
+import inspect
+import time
+
+POLL_SECONDS = 0.02
+
+
+def wait_for(check, *, within=30.0):
+    """The first truthy result of `check()`. A failed assertion inside it counts as not yet."""
+    deadline, pause = time.monotonic() + within, POLL_SECONDS
+    while True:
+        try:
+            if result := check():
+                return result
+            failure = AssertionError(f"still {result!r} after {within} s")
+        except AssertionError as error:
+            failure = error
+        if time.monotonic() > deadline:
+            raise failure
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.5)
+
+
+async def eventually(check, *, within=15.0):
+    """`wait_for` for async tests; `check` may be a coroutine function."""
+    deadline = time.monotonic() + within
+    while True:
+        try:
+            result = check()
+            if result := (await result if inspect.isawaitable(result) else result):
+                return result
+            failure = AssertionError(f"still {result!r} after {within} s")
+        except AssertionError as error:
+            failure = error
+        if time.monotonic() > deadline:
+            raise failure
+        await asyncio.sleep(POLL_SECONDS)

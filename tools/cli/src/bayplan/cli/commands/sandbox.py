@@ -1,0 +1,5 @@
+"""`bayplan sandbox`."""
+
+import typer
+
+app = typer.Typer()

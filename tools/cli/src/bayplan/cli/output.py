@@ -1,0 +1,40 @@
+"""How commands print: tables for people, JSON and YAML for scripts."""
+
+import json
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+import yaml
+from rich.console import Console
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    WIDE = "wide"
+    JSON = "json"
+    YAML = "yaml"
+
+
+OutputOption = Annotated[Format, typer.Option("--output", "-o", help="The form of the answer.")]
+
+
+def console() -> Console:
+    """Reads no markup, so text from pods and devices stays text. Style with `rich.text.Text`."""
+    width = None if sys.stdout.isatty() else 200
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(text: object) -> str:
+    """Spells out control characters, so that outside text cannot steer the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def print_data(data: object, output: Format) -> bool:
+    """Print plain data if a script's format was asked for, and say whether it was."""
+    if output is Format.JSON:
+        print(json.dumps(data, indent=2), flush=True)
+    elif output is Format.YAML:
+        print(yaml.safe_dump(data, sort_keys=False), end="", flush=True)
+    return output in (Format.JSON, Format.YAML)
