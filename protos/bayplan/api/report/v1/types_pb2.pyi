@@ -125,12 +125,15 @@ class Machine(_message.Message):
     NUMA_NODES_FIELD_NUMBER: _builtins.int
     CPU_MODEL_FIELD_NUMBER: _builtins.int
     CPU_VENDOR_FIELD_NUMBER: _builtins.int
+    OFFLINE_CPUS_FIELD_NUMBER: _builtins.int
     cpu_model: _builtins.str
     cpu_vendor: _builtins.str
     @_builtins.property
     def cpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cpu]: ...
     @_builtins.property
     def numa_nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NumaNode]: ...
+    @_builtins.property
+    def offline_cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -138,10 +141,11 @@ class Machine(_message.Message):
         numa_nodes: _abc.Iterable[Global___NumaNode] | None = ...,
         cpu_model: _builtins.str = ...,
         cpu_vendor: _builtins.str = ...,
+        offline_cpus: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_model", b"cpu_model", "cpu_vendor", b"cpu_vendor", "cpus", b"cpus", "numa_nodes", b"numa_nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_model", b"cpu_model", "cpu_vendor", b"cpu_vendor", "cpus", b"cpus", "numa_nodes", b"numa_nodes", "offline_cpus", b"offline_cpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -156,12 +160,18 @@ class Cpu(_message.Message):
     SOCKET_FIELD_NUMBER: _builtins.int
     NUMA_NODE_FIELD_NUMBER: _builtins.int
     L3_FIELD_NUMBER: _builtins.int
+    EFFICIENCY_FIELD_NUMBER: _builtins.int
+    ISOLATED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     core: _builtins.int
     """Unique across sockets."""
     socket: _builtins.int
     numa_node: _builtins.int
     l3: _builtins.int
+    efficiency: _builtins.bool
+    """One of a hybrid processor's slower cores."""
+    isolated: _builtins.bool
+    """Left alone by the kernel's scheduler."""
     def __init__(
         self,
         *,
@@ -170,10 +180,12 @@ class Cpu(_message.Message):
         socket: _builtins.int = ...,
         numa_node: _builtins.int | None = ...,
         l3: _builtins.int | None = ...,
+        efficiency: _builtins.bool = ...,
+        isolated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_l3", b"_l3", "_numa_node", b"_numa_node", "l3", b"l3", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_l3", b"_l3", "_numa_node", b"_numa_node", "core", b"core", "id", b"id", "l3", b"l3", "numa_node", b"numa_node", "socket", b"socket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_l3", b"_l3", "_numa_node", b"_numa_node", "core", b"core", "efficiency", b"efficiency", "id", b"id", "isolated", b"isolated", "l3", b"l3", "numa_node", b"numa_node", "socket", b"socket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__l3: _TypeAlias = _typing.Literal["l3"]  # noqa: Y015
     _WhichOneofArgType__l3: _TypeAlias = _typing.Literal["_l3", b"_l3"]  # noqa: Y015
