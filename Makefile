@@ -4,7 +4,7 @@ READY := .venv/.ready
 # uv trusts the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test unit lint format protos pins bench
+.PHONY: demo test test-slow unit lint format protos pins bench images push
 
 ## A real node, the five services and three pods. Without root, the parts that need none.
 demo: $(READY)
@@ -13,6 +13,10 @@ demo: $(READY)
 ## Every test. Those that start a node need root.
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+## The tests that are too slow for CI.
+test-slow: $(READY)
+	$(BIN)/pytest -m slow $(ARGS)
 
 ## The tests that start no node.
 unit: $(READY)
@@ -41,6 +45,14 @@ pins: $(READY)
 ## make bench ARGS='--generic-device-plugin BINARY'
 bench: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
+
+## The five images. docs/deploying.md lists the variables: BASE, ARCH, PACKAGES and others.
+images: $(READY)
+	@build-support/images build
+
+## make push REGISTRY=registry.example.com/you: builds, pushes, and points deploy/ at the images.
+push: $(READY)
+	@build-support/images push
 
 $(READY): requirements.txt pyproject.toml
 	@echo "Installing bayplan and its dependencies into .venv"

@@ -1,1 +1,1 @@
-"""The Kubernetes API: a small client, one list-watch loop, and the few fields that bayplan reads."""
+"""The Kubernetes API: a small client, one list-watch loop, and the fields that bayplan reads."""

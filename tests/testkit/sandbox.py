@@ -1,0 +1,164 @@
+"""A real node for end-to-end tests and benchmarks."""
+
+import fcntl
+import json
+import os
+import platform
+import shutil
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from bayplan.sandbox import addons, boot, services, toolchain
+from bayplan.sandbox.options import IMAGE, PATIENCE, SERVICES, Options
+from bayplan.sandbox.sandbox import Sandbox
+from testkit.processes import short_folder
+from testkit.waiting import wait_for
+
+EMPTY_INVENTORY = "apiVersion: bayplan.dev/v1alpha1\nkind: Inventory\nresources: []\n"
+
+
+def require_sandbox():
+    """Skip where no sandbox can run, except in CI on x86-64, where that would hide everything."""
+    if problem := boot.obstacle():
+        if os.environ.get("CI") and platform.machine() == "x86_64":
+            pytest.fail(problem)
+        pytest.skip(problem)
+
+
+@contextmanager
+def one_at_a_time():
+    """Wait for this machine's other sandboxes and benchmarks, in order of arrival."""
+    queue = toolchain.cache_dir() / "queue"
+    queue.mkdir(parents=True, exist_ok=True)
+    with (queue / "lock").open("w") as door:
+        fcntl.flock(door, fcntl.LOCK_EX)
+        ahead = [ticket.open() for ticket in queue.glob("*.ticket")]
+        ticket = queue / f"{time.time_ns()}-{os.getpid()}.ticket"
+        mine = ticket.open("w")
+        fcntl.flock(mine, fcntl.LOCK_EX)
+    with mine:
+        for other in ahead:
+            with other:
+                fcntl.flock(other, fcntl.LOCK_SH)
+        with (queue / "lock").open("w") as door:
+            fcntl.flock(door, fcntl.LOCK_EX)
+            for other in ahead:
+                (queue / other.name).unlink(missing_ok=True)
+        yield
+
+
+def pod(name, *, requests=None, limits=None, claims=(), annotations=None, command=None, **spec):
+    """One container, "main", that idles. `claims` are names of ResourceClaims."""
+    resources = {"requests": requests or {}, "limits": limits or {}}
+    container = {"name": "main", "image": IMAGE, "resources": resources}
+    if command:
+        container["command"] = ["sh", "-c", command]
+    if claims:
+        resources["claims"] = [{"name": claim} for claim in claims]
+        spec["resourceClaims"] = [{"name": c, "resourceClaimName": c} for c in claims]
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "annotations": annotations or {}},
+        "spec": {
+            "containers": [container],
+            "terminationGracePeriodSeconds": 1,
+            "automountServiceAccountToken": False,
+            **spec,
+        },
+    }
+
+
+class Node(Sandbox):
+    """A Sandbox with what tests keep asking for. `cluster.call` and `.read` skip kubectl."""
+
+    inventory = None
+
+    def kubectl(self, *arguments, stdin=None):
+        return self.cluster.kubectl(*arguments, stdin=stdin)
+
+    def apply(self, manifests):
+        self.cluster.apply(manifests)
+
+    def get(self, *arguments):
+        return json.loads(self.kubectl("get", *arguments, "-o", "json"))
+
+    def read_pod(self, name, namespace="default"):
+        """None if there is no such pod."""
+        return self.cluster.read(f"/api/v1/namespaces/{namespace}/pods/{name}")
+
+    def create_pod(self, manifest):
+        namespace = manifest["metadata"].get("namespace", "default")
+        reply = self.cluster.call("POST", f"/api/v1/namespaces/{namespace}/pods", manifest)
+        assert reply.is_success, reply.text
+        return reply.json()
+
+    def wait_running(self, name, namespace="default", *, within=60):
+        def running():
+            found = self.read_pod(name, namespace)
+            assert found, f"no pod {name}"
+            statuses = found["status"].get("containerStatuses") or [{"state": {}}]
+            assert all("running" in each["state"] for each in statuses), found["status"]
+            return found
+
+        return wait_for(running, within=within * PATIENCE)
+
+    def run_pod(self, manifest, *, within=60):
+        created = self.create_pod(manifest)["metadata"]
+        return self.wait_running(created["name"], created["namespace"], within=within)
+
+    def pod_exec(self, name, script, *, container=None, namespace="default"):
+        which = ["-c", container] if container else []
+        return self.kubectl("exec", "-n", namespace, name, *which, "--", "sh", "-c", script).strip()
+
+    def delete_pods(self, *names, namespace="default"):
+        """Returns when they are gone."""
+        for name in names:
+            self.cluster.call("DELETE", f"/api/v1/namespaces/{namespace}/pods/{name}")
+        wait_for(lambda: not any(self.read_pod(n, namespace) for n in names), within=90 * PATIENCE)
+
+    def start_service(self, service, *arguments, alias="", wait=True):
+        """Also replaces a running service, to change its flags."""
+        self.cluster.grant_rights([service])
+        services.start_service(self, service, self.inventory, arguments, alias)
+        if wait:
+            self.wait_ready(alias or service)
+
+    def wait_ready(self, service):
+        services.wait_for_service(self, service)
+
+    def metrics(self, service):
+        return self.fetch(services.http_port(self, service), "/metrics") or ""
+
+    def import_image(self, archive):
+        boot.import_image(self, archive)
+
+    @property
+    def jaeger_url(self):
+        return addons.jaeger_url(self)
+
+
+@contextmanager
+def running_sandbox(*, inventory=EMPTY_INVENTORY, services=SERVICES, **options):
+    """Takes the fields of `Options`. The logs are kept afterwards, in a folder that it names."""
+    require_sandbox()
+    node = Node(toolchain.cache_dir() / "test-sandbox")
+    with short_folder() as folder:
+        node.inventory = folder / "inventory.yaml"
+        node.inventory.write_text(inventory)
+        options = Options(config=node.inventory, services=services, **options)
+        boot.fetch_programs(options, print)
+        with one_at_a_time():
+            node.down()  # A run that was killed leaves its sandbox behind.
+            boot.up(node, options)
+            try:
+                yield node
+            finally:
+                kept = toolchain.cache_dir() / "test-logs" / ("+".join(services) or "none")
+                shutil.rmtree(kept, ignore_errors=True)
+                shutil.copytree(node.home / "logs", kept)
+                print(f"The sandbox's logs are in {kept}", file=sys.stderr)
+                node.down()

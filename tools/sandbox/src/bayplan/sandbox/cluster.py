@@ -1,0 +1,79 @@
+"""An administrator's hold on a running API server."""
+
+import json
+import ssl
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import httpx2 as httpx
+
+from bayplan.sandbox.errors import SandboxError, run
+from bayplan.sandbox.options import NAMESPACE, PATIENCE
+from bayplan.sandbox.pki import LIFETIME
+
+
+def manifests_dir() -> Path:
+    """deploy/base: inside the package in a wheel, at the top of a checkout."""
+    here = Path(__file__).parent
+    return here / "manifests" if (here / "manifests").is_dir() else here.parents[4] / "deploy/base"
+
+
+class Cluster:
+    def __init__(self, *, kubectl: Path, kubeconfig: Path, pki: Path) -> None:
+        self.kubeconfig = kubeconfig
+        self.pki = pki
+        self.server: str = json.loads(kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
+        self._kubectl = [kubectl, f"--kubeconfig={kubeconfig}", f"--cache-dir={pki.parent}/kubectl"]
+        self._tls = ssl.create_default_context(cafile=pki / "ca.crt")
+        self._tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
+
+    def kubectl(self, *arguments: str | Path, stdin: str | None = None) -> str:
+        return run([*self._kubectl, *arguments], stdin=stdin, timeout=300 * PATIENCE)
+
+    def apply(self, manifests: str | Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
+        """YAML text, one object, or several."""
+        if not isinstance(manifests, str):
+            items = [manifests] if isinstance(manifests, Mapping) else list(manifests)
+            manifests = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        self.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", stdin=manifests)
+
+    def call(self, method: str, path: str, body: object = None) -> httpx.Response:
+        """Much cheaper than kubectl, for polling."""
+        try:
+            return httpx.request(
+                method,
+                self.server + path,
+                json=body,
+                verify=self._tls,
+                trust_env=False,
+                timeout=10 * PATIENCE,
+            )
+        except httpx.HTTPError as error:
+            raise SandboxError(f"{method} {path}: {error}") from None
+
+    def read(self, path: str) -> Any:
+        """The decoded answer; None while the server is away or has no such thing."""
+        try:
+            reply = self.call("GET", path)
+        except SandboxError:
+            return None
+        if not reply.is_success:
+            return None
+        return reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
+
+    def grant_rights(self, services: Iterable[str]) -> None:
+        """Give the services the accounts and the rights that a deployment gives them."""
+        files = ["common/namespace.yaml", *(f"{service}/rbac.yaml" for service in services)]
+        self.apply("\n---\n".join((manifests_dir() / file).read_text() for file in files))
+
+    def token(self, service: str, *, node: str = "") -> str:
+        """Bound to `node`, if given, as the token of a pod there would be."""
+        spec: dict[str, object] = {"expirationSeconds": int(LIFETIME.total_seconds())}
+        if node:
+            spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
+        path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/bayplan-{service}/token"
+        reply = self.call("POST", path, {"spec": spec})
+        if not reply.is_success:
+            raise SandboxError(f"no token for {service}: {reply.text}")
+        return str(reply.json()["status"]["token"])

@@ -1,0 +1,95 @@
+"""Three ways to get a program into a folder. None of them installs anything on the host."""
+
+import asyncio
+import os
+import platform
+import re
+import shutil
+from pathlib import Path
+
+from bayplan.sandbox.errors import SandboxError, run
+
+DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+
+
+def from_conda(specs: list[str], into: Path, cache: Path) -> None:
+    """conda-forge's packages, with all that they depend on."""
+    import rattler
+
+    async def install() -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            specs,
+            gateway=rattler.Gateway(cache_dir=cache / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, into, cache_dir=cache / "packages", show_progress=False)
+
+    try:
+        asyncio.run(install())
+    except Exception as error:  # rattler's errors share no base class.
+        raise SandboxError(f"conda-forge: {error}") from None
+
+
+def from_apt(packages: list[str], into: Path, *, debian_suite: str = "") -> None:
+    """Unpack packages from the host's own mirror, by way of a private apt state.
+
+    The host's suite comes with whatever libraries the host lacks. Another Debian suite's
+    packages come alone, so they must need nothing newer than the host has.
+    """
+    if not shutil.which("apt-get"):
+        raise SandboxError("apt: this is not Debian or Ubuntu")
+    state = into / "apt"
+    for folder in ("lists/partial", "archives/partial"):
+        (state / folder).mkdir(parents=True)
+    settings = {
+        "Dir::State::Lists": state / "lists",
+        "Dir::Cache": state,
+        "Debug::NoLocking": "true",
+        "APT::Sandbox::User": "root",
+        "APT::Install-Recommends": "false",
+        "Acquire::Languages": "none",
+    }
+    if debian_suite:
+        source = f"deb [signed-by={DEBIAN_KEYRING}] {_debian_mirror()} {debian_suite} main\n"
+        (state / "sources.list").write_text(source)
+        settings |= {"Dir::Etc::SourceList": state / "sources.list", "Dir::Etc::SourceParts": "-"}
+    apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
+    failure = None
+    try:
+        run([*apt, "update"])
+    except SandboxError as error:
+        failure = error  # An unrelated source may be broken; only the download tells.
+    try:
+        run([*apt, "download", *packages], cwd=state / "archives")
+        if not debian_suite:
+            run([*apt, "install", "--yes", "--download-only", *packages])
+    except SandboxError as error:
+        raise failure or error from None
+    for package in (state / "archives").glob("*.deb"):
+        run(["dpkg-deb", "--extract", package, into])
+    shutil.rmtree(state)
+
+
+def _debian_mirror() -> str:
+    release = platform.freedesktop_os_release()
+    if release["ID"] == "debian":
+        sources = run(["apt-get", "--print-uris", "update"])
+        suite = re.escape(release.get("VERSION_CODENAME", "stable"))
+        if found := re.search(rf"'(\S+)/dists/(?:{suite}|stable)/InRelease'", sources):
+            return found[1]
+    raise SandboxError("apt: no Debian mirror is configured")
+
+
+def from_go(commands: list[str], version: str, into: Path, go: Path) -> None:
+    """Build commands of one Go module."""
+    environment = {**os.environ, "CGO_ENABLED": "0"}
+    module = into / "module"
+    module.mkdir()
+    for arguments in (
+        ["mod", "init", "tools"],
+        ["get", "-tool", *(f"{command}@{version}" for command in commands)],
+        ["build", "-o", f"{into}/bin/", "tool"],
+    ):
+        run([go, *arguments], cwd=module, env=environment)
+    shutil.rmtree(module)

@@ -1,0 +1,152 @@
+"""The sandbox's first process. It runs daemons on request; when it ends, everything inside does.
+
+A request is one JSON object on the control socket, and so is its answer.
+"""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bayplan.sandbox.isolation import can_overlay, isolate
+from bayplan.sandbox.relay import relay
+
+CONTROL_SOCKET = "control.sock"
+MAX_REQUEST_BYTES = 1 << 17
+RESTART_PAUSE = 0.5
+
+
+@dataclass
+class Daemon:
+    command: list[str]
+    environment: dict[str, str]
+    wanted: bool = False
+    pid: int = 0
+    crashes: int = 0
+
+
+class Daemons:
+    """A daemon that ends unasked is started again, as systemd or kubelet would."""
+
+    def __init__(self, logs: Path) -> None:
+        self._logs = logs
+        self._daemons: dict[str, Daemon] = {}
+        self._changed = threading.Condition()
+
+    def define(self, name: str, command: list[str], environment: dict[str, str]) -> None:
+        with self._changed:
+            if name in self._daemons:
+                self.stop(name)
+            self._daemons[name] = Daemon(command, environment)
+            self.start(name)
+
+    def start(self, name: str) -> None:
+        with self._changed:
+            self._named(name).wanted = True
+            self._launch(name)
+
+    def stop(self, name: str, grace: float = 15) -> None:
+        with self._changed:
+            daemon = self._named(name)
+            daemon.wanted = False
+            for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, None)):
+                if daemon.pid:
+                    with suppress(ProcessLookupError):
+                        os.kill(daemon.pid, number)
+                        os.kill(daemon.pid, signal.SIGCONT)
+                    self._changed.wait_for(lambda: not daemon.pid, patience)
+
+    def status(self) -> dict[str, dict[str, int]]:
+        with self._changed:
+            return {n: {"pid": d.pid, "crashes": d.crashes} for n, d in self._daemons.items()}
+
+    def reap_forever(self) -> None:
+        while True:
+            try:
+                pid, _ = os.wait()
+            except ChildProcessError:
+                time.sleep(0.05)
+                continue
+            with self._changed:
+                for name, daemon in self._daemons.items():
+                    if daemon.pid == pid:
+                        daemon.pid = 0
+                        daemon.crashes += daemon.wanted
+                        threading.Timer(RESTART_PAUSE, self._launch, [name]).start()
+                self._changed.notify_all()
+
+    def _named(self, name: str) -> Daemon:
+        if name not in self._daemons:
+            raise LookupError(f"nothing is called {name!r}; there are {', '.join(self._daemons)}")
+        return self._daemons[name]
+
+    def _launch(self, name: str) -> None:
+        with self._changed:
+            daemon = self._daemons[name]
+            if daemon.pid or not daemon.wanted:
+                return
+            append = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            daemon.pid = os.posix_spawnp(
+                daemon.command[0],
+                daemon.command,
+                os.environ | daemon.environment,
+                file_actions=[
+                    (os.POSIX_SPAWN_OPEN, 1, str(self._logs / f"{name}.log"), append, 0o600),
+                    (os.POSIX_SPAWN_DUP2, 1, 2),
+                ],
+                setsid=True,
+                setsigdef=[signal.SIGPIPE, signal.SIGINT, signal.SIGQUIT],
+            )
+
+
+def _answer(connection: socket.socket, daemons: Daemons, facts: dict[str, bool]) -> None:
+    with connection:
+        content, passed, _, _ = socket.recv_fds(connection, MAX_REQUEST_BYTES, 1)
+        for descriptor in passed:
+            os.set_inheritable(descriptor, False)
+        if not content:
+            return
+        request = json.loads(content)
+        action = request.pop("action")
+        reply: dict[str, Any]
+        try:
+            if action == "relay":
+                _in_background(relay, socket.socket(fileno=passed[0]), tuple(request["target"]))
+                reply = {"result": None}
+            else:
+                reply = {
+                    "result": facts if action == "facts" else getattr(daemons, action)(**request)
+                }
+        except (LookupError, OSError) as error:
+            reply = {"error": str(error)}
+        connection.sendall(json.dumps(reply).encode())
+
+
+def _in_background(work: Any, *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+def main(home: Path, keep_visible: list[Path]) -> None:
+    if os.getpid() != 1:
+        sys.exit("this runs only as the first process of a new sandbox; use `bayplan sandbox up`")
+    isolate(home, keep_visible)
+    facts = {"overlay": can_overlay(Path("/var/lib/overlay-check"))}
+    daemons = Daemons(home / "logs")
+    os.chdir(home)  # A relative path fits a socket's length limit wherever home is.
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
+        control.bind(CONTROL_SOCKET)
+        control.listen()
+        _in_background(daemons.reap_forever)
+        while True:
+            _in_background(_answer, control.accept()[0], daemons, facts)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), [Path(path) for path in sys.argv[2:]])

@@ -1,0 +1,84 @@
+"""Configuration files for containerd, CNI and kubelet."""
+
+import json
+from pathlib import Path
+
+from bayplan.sandbox.options import (
+    BRIDGE,
+    IMAGE,
+    NODE_ADDRESS,
+    PATIENCE,
+    POD_NETWORK,
+    Options,
+)
+
+
+def containerd_config(home: Path, snapshotter: str) -> str:
+    """Format 2, which containerd 2 converts as it starts."""
+    return f"""\
+version = 2
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{IMAGE}"
+enable_cdi = true
+# What a node inside another machine's cgroups may not be allowed to do.
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+
+[plugins."io.containerd.grpc.v1.cri".containerd]
+snapshotter = "{snapshotter}"
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = {json.dumps(f"{home}/cni/bin")}
+conf_dir = {json.dumps(f"{home}/cni")}
+
+[plugins."io.containerd.nri.v1.nri"]
+disable = false
+plugin_path = "/var/lib/nri/plugins"
+plugin_config_path = "/var/lib/nri/conf.d"
+plugin_registration_timeout = "{5 * PATIENCE}s"
+plugin_request_timeout = "{2 * PATIENCE}s"
+
+[plugins."io.containerd.internal.v1.opt"]
+path = "/var/lib/containerd/opt"
+"""
+
+
+def cni_config() -> dict[str, object]:
+    addresses = {
+        "type": "host-local",
+        "ranges": [[{"subnet": POD_NETWORK, "gateway": NODE_ADDRESS}]],
+        "routes": [{"dst": "0.0.0.0/0"}],
+    }
+    bridge = {"type": "bridge", "bridge": BRIDGE, "isGateway": True, "hairpinMode": True}
+    return {"cniVersion": "0.4.0", "name": "sandbox", "plugins": [bridge | {"ipam": addresses}]}
+
+
+def kubelet_config(options: Options, pki: Path) -> dict[str, object]:
+    dns = {"clusterDNS": [NODE_ADDRESS], "clusterDomain": "cluster.local"}
+    return {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "authentication": {"x509": {"clientCAFile": f"{pki}/ca.crt"}},
+        "tlsCertFile": f"{pki}/kubelet.crt",
+        "tlsPrivateKeyFile": f"{pki}/kubelet.key",
+        "featureGates": options.gates,
+        "cgroupDriver": "cgroupfs",
+        "oomScoreAdj": 0,
+        "failSwapOn": False,
+        "makeIPTablesUtilChains": False,
+        "resolvConf": "",
+        "maxPods": 250,
+        "kubeAPIQPS": 200,
+        "kubeAPIBurst": 400,
+        "nodeStatusUpdateFrequency": "2s",
+        "staticPodPath": "/var/lib/kubelet/static-pods",
+        "volumePluginDir": "/var/lib/kubelet/volume-plugins",
+        # The disk is the host's, and no image could be pulled again.
+        "evictionHard": {"memory.available": "50Mi", "nodefs.available": "50Mi"},
+        "imageGCHighThresholdPercent": 100,
+        **(dns if options.cluster_network else {}),
+        **options.kubelet_config,
+    }

@@ -1,0 +1,73 @@
+"""What can be chosen about a sandbox, and what is fixed."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bayplan.sandbox.errors import SandboxError
+from bayplan.sandbox.toolchain import CONTAINERD, KUBERNETES
+
+NODE_NAME = "sandbox"
+NAMESPACE = "bayplan-system"
+IMAGE = "localhost/busybox:sandbox"
+SERVICES = ("device-plugin", "dra-driver", "orm", "podresources", "informer")
+
+# These addresses exist only in the sandbox's own network namespace.
+NODE_ADDRESS = "10.244.0.1"
+POD_NETWORK = "10.244.0.0/20"
+SERVICE_NETWORK = "10.96.0.0/16"
+API_SERVICE_ADDRESS = "10.96.0.1"
+BRIDGE = "cni0"
+API_PORT = 6443
+REDIS_PORT = 6379
+INFORMER_PORT = 7443
+OTLP_PORT = 4317
+JAEGER_UI_PORT = 16686
+FIRST_HTTP_PORT = 19400
+
+PATIENCE = float(os.environ.get("BAYPLAN_SANDBOX_PATIENCE") or 1)
+"""Multiplies every time limit, for a slow or emulated machine."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    config: Path | None = None
+    """The inventory, read where it is, so that edits take effect. None gives the demo's."""
+    services: Sequence[str] = SERVICES
+    kubernetes: str = KUBERNETES
+    containerd: str = CONTAINERD
+    feature_gates: Mapping[str, bool] = field(default_factory=dict)
+    kubelet_config: Mapping[str, object] = field(default_factory=dict)
+    service_arguments: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    packages: Sequence[Path] = ()
+    """Python projects or wheels that the services can import: a user's own sources."""
+    jaeger: bool = False
+    cluster_network: bool = False
+    """Adds kube-proxy and DNS, so that Services work."""
+
+    def __post_init__(self) -> None:
+        if unknown := {*self.services, *self.service_arguments} - set(SERVICES):
+            raise SandboxError(f"no service {min(unknown)!r}; there are {', '.join(SERVICES)}")
+        if not re.fullmatch(r"1\.3[0-9]\.[0-9]+", self.kubernetes):
+            raise SandboxError(
+                f"cannot run Kubernetes {self.kubernetes!r}; try 1.34.3, 1.32.3 or 1.30.3"
+            )
+        if self.containerd not in ("1.7", "2"):
+            raise SandboxError(f"cannot run containerd {self.containerd!r}; try 1.7 or 2")
+        for path in filter(None, [self.config, *self.packages]):
+            if not path.exists():
+                raise SandboxError(f"{path} does not exist")
+
+    @property
+    def minor(self) -> int:
+        return int(self.kubernetes.split(".")[1])
+
+    @property
+    def gates(self) -> dict[str, bool]:
+        """DRA, and tokens bound to a node, are off by default in older releases."""
+        needed = {"DynamicResourceAllocation": True} if self.minor < 34 else {}
+        if self.minor == 30:
+            needed["ServiceAccountTokenNodeBinding"] = True
+        return needed | dict(self.feature_gates)
