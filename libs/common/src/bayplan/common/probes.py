@@ -16,11 +16,14 @@ REQUEST_SECONDS = 10.0
 
 
 @asynccontextmanager
-async def serve_probes(address: tuple[str, int], readiness: Readiness) -> AsyncIterator[None]:
+async def serve_probes(
+    address: tuple[str, int], readiness: Readiness, *, shared: bool = False
+) -> AsyncIterator[None]:
+    """`shared` lets two instances overlap on the host's network; either may then answer."""
     host, port = address
     try:
         server = await asyncio.start_server(
-            partial(_answer, readiness), host or None, port, limit=REQUEST_BYTES
+            partial(_answer, readiness), host or None, port, limit=REQUEST_BYTES, reuse_port=shared
         )
     except OSError as error:
         raise ConfigError(f"--http-address: cannot listen on {host}:{port}: {error}") from None

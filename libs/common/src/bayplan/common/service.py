@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import prometheus_client
@@ -44,6 +45,9 @@ def run_service(
 
 async def _run(name: str, settings: S, service: Service[S]) -> None:
     _cancel_on_first_signal()
+    if settings.ready_file:
+        with suppress(OSError):
+            settings.ready_file.unlink()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     readiness = Readiness("start-up")
     async with AsyncExitStack() as stack:
@@ -52,17 +56,32 @@ async def _run(name: str, settings: S, service: Service[S]) -> None:
 
             stack.enter_context(exporting_spans(name, settings.node_name))
         if settings.http_address:
-            await stack.enter_async_context(serve_probes(settings.http_address, readiness))
+            probes = serve_probes(
+                settings.http_address, readiness, shared=bool(settings.ready_file)
+            )
+            await stack.enter_async_context(probes)
         await stack.enter_async_context(service(settings, readiness))
         readiness.set("start-up", met=True)
         log.info("started", version=VERSION, node=settings.node_name)
         # The signal's cancellation ends here, so that the service leaves its block normally.
         try:
+            if settings.ready_file:
+                await _make_when_ready(settings.ready_file, readiness)
             await asyncio.Event().wait()
         except asyncio.CancelledError:
             if task := asyncio.current_task():
                 task.uncancel()
         readiness.set("a restart; it is stopping", met=False)
+
+
+async def _make_when_ready(file: Path, readiness: Readiness) -> None:
+    async for outstanding in readiness.outstanding.watch():
+        if not outstanding:
+            break
+    try:
+        file.touch()
+    except OSError as error:
+        raise ConfigError(f"--ready-file: {error}") from None
 
 
 def _cancel_on_first_signal() -> None:

@@ -24,6 +24,9 @@ class ServiceSettings:
     redis_password_file: Path | None = flag(None, "Holds the password, in place of the URL.")
     kubeconfig: Path | None = flag(None, "Without it: $KUBECONFIG, else the pod's own account.")
     http_address: Address | None = flag(None, "Serve /metrics, /healthz and /readyz here.")
+    ready_file: Path | None = flag(
+        None, "Made when first ready. Instances that have one can share --http-address."
+    )
     log_level: Literal["debug", "info", "warning", "error"] = flag("info", "The least to log.")
 
 
