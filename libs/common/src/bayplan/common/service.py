@@ -75,9 +75,7 @@ async def _run(name: str, settings: S, service: Service[S]) -> None:
 
 
 async def _make_when_ready(file: Path, readiness: Readiness) -> None:
-    async for outstanding in readiness.outstanding.watch():
-        if not outstanding:
-            break
+    await readiness.outstanding.until(lambda waiting_for: not waiting_for)
     try:
         file.touch()
     except OSError as error:
