@@ -1,0 +1,103 @@
+"""Chooses the NUMA nodes for a container or a whole pod, and says why."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from bayplan.hardware.topology import Machine
+from bayplan.placement import wording
+from bayplan.placement.alignment import DEVICES, Alignment, align, device_hints
+from bayplan.placement.decision import Alternative
+from bayplan.placement.merge import Listed
+from bayplan.placement.request import CPU, MEMORY, ContainerRequest, DeviceLocality, Nodes
+from bayplan.placement.search import Amount, Demand, Search
+from bayplan.placement.settings import Policy
+from bayplan.placement.stock import Stock
+
+_RULES = {
+    Policy.SINGLE_NUMA_NODE: "everything on one node",
+    Policy.RESTRICTED: "everything on the same nodes, and each resource on as few as it could be",
+    Policy.NUMERIC: "CPUs and memory on as few nodes as they could be, nested with the rest",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    alignment: Alignment
+    reasons: tuple[str, ...]
+    alternatives: tuple[Alternative, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Chooser:
+    machine: Machine
+    policy: Policy
+    empty: Stock
+    search: Search
+
+    def choose(
+        self,
+        request: ContainerRequest,
+        stock: Stock,
+        reusable: Nodes = frozenset(),
+        successors_devices: tuple[DeviceLocality, ...] = (),
+    ) -> Choice:
+        """`reusable` are nodes with CPUs that the pod already holds. Those, and the devices of the
+        containers that will reuse this one's CPUs, count only if they cost no alignment."""
+        wishes = [(request.devices, reusable), (request.devices, frozenset[int]())]
+        if successors_devices and not request.devices:
+            wishes.insert(0, (successors_devices, reusable))
+        for devices, include in dict.fromkeys(wishes):
+            beside = device_hints(self.machine, devices, self.search)
+            listed = {**request.hints, DEVICES: beside} if beside else request.hints
+            demands = list(self._demands(request, stock, include))
+            alignment = align(self.policy, listed, demands, self.search)
+            if alignment.perfect:
+                break
+        reasons = [*self._needs(demands, listed, alignment), *wording.devices(request.devices)]
+        if devices is not request.devices:
+            reasons.append("goes beside the devices of the containers that follow it")
+        reasons += wording.plugins(listed)
+        if self.policy is Policy.NONE:
+            return Choice(alignment, (*reasons, "policy none aligns nothing"))
+        if not alignment.admitted:
+            reasons.append(f"policy {self.policy} needs {_RULES[self.policy]}")
+        elif not alignment.perfect:
+            reasons.append(f"no nodes suit everything, and policy {self.policy} admits it anyway")
+        chosen = alignment.nodes_of(demands[0].resource if demands else next(iter(listed)))
+        chosen = chosen if alignment.admitted else frozenset()
+        losers = wording.alternatives(chosen, listed, demands, self.search)
+        return Choice(alignment, tuple(reasons), losers)
+
+    def cpu_amount(self, count: int, cpus: frozenset[int]) -> Amount:
+        node_cpus = self.machine.node_cpus
+        return Amount(
+            CPU, count, {node: len(node_cpus[node] & cpus) for node in self.search.usable}
+        )
+
+    def _demands(self, request: ContainerRequest, stock: Stock, include: Nodes) -> Iterator[Demand]:
+        if request.cpus:
+            # Kubelet counts reserved CPUs when it works out how few nodes could do.
+            width = self.search.narrowest_width(
+                [self.cpu_amount(request.cpus, self.machine.cpu_ids)]
+            )
+            yield Demand(CPU, (self.cpu_amount(request.cpus, stock.cpus),), width, include)
+        if request.memory:
+            width = self.search.narrowest_width(memory_amounts(request.memory, self.empty))
+            yield Demand(MEMORY, memory_amounts(request.memory, stock), width)
+
+    def _needs(self, demands: list[Demand], listed: Listed, alignment: Alignment) -> Iterator[str]:
+        near = frozenset[int]().union(*(hint.nodes or () for hint in listed.get(DEVICES) or ()))
+        one_width = len({demand.preferred_width for demand in demands}) == 1
+        for demand in demands:
+            for amount in demand.amounts:
+                no_obstacle = one_width and all(
+                    amount.on([node]) >= amount.need for node in self.search.usable
+                )
+                # A refusal is read in a hurry, so it leaves out memory that every node has.
+                if alignment.admitted or demand is demands[0] or not no_obstacle:
+                    shown = near | alignment.nodes_of(demand.resource)
+                    yield wording.need(amount, demand.preferred_width, self.search.usable, shown)
+
+
+def memory_amounts(memory: Mapping[str, int], stock: Stock) -> tuple[Amount, ...]:
+    return tuple(Amount(type_, size, stock.memory.get(type_, {})) for type_, size in memory.items())

@@ -1,0 +1,205 @@
+"""Which of the available CPUs a container gets, in kubelet's order."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from operator import attrgetter
+
+from bayplan.hardware.topology import Cpu, Level, Machine
+from bayplan.placement.settings import CpuOption
+
+Groups = Mapping[int | None, frozenset[int]]
+
+
+def take_cpus(
+    machine: Machine, available: frozenset[int], count: int, options: Collection[CpuOption]
+) -> frozenset[int]:
+    if count > len(available):
+        raise ValueError(f"cannot take {count} of {len(available)} CPUs")
+    if count in (0, len(available)):
+        return available if count else frozenset()
+    if CpuOption.ACROSS_NUMA in options:
+        group = threads_per_core(machine) if CpuOption.FULL_CORES in options else 1
+        order = _Taker(machine, available, count).in_order("numa_node")
+        free = {node: len(machine.node_cpus[node] & available) for node in order}
+        if shares := even_shares(free, count, group):
+            return _take_shares(machine, available, shares, group, options)
+    return _take_packed(machine, available, count, options)
+
+
+def threads_per_core(machine: Machine) -> int:
+    """The fewest, where cores differ."""
+    return min(map(len, machine.cores.values()))
+
+
+def whole_cores(machine: Machine, cpus: frozenset[int]) -> frozenset[int]:
+    """Those of the CPUs whose siblings are all among them."""
+    return frozenset().union(*(core for core in machine.cores.values() if core <= cpus))
+
+
+def even_shares(
+    free: Mapping[int | None, int], count: int, group: int
+) -> list[dict[int | None, int]]:
+    """An equal share from each of the fewest nodes, and then the remainder. Empty if impossible.
+
+    Kubelet tries every set of nodes for the one that leaves free CPUs most even. Those with the
+    most free CPUs always do.
+    """
+    if count % group:
+        return []
+    for width in range(1, min(len(free), count // group) + 1):
+        nodes = _freest(free, width)
+        share = count // width // group * group
+        left = {node: free[node] - share for node in nodes}
+        remainder = count - share * width
+        if min(left.values()) < 0 or sum(n // group for n in left.values()) * group < remainder:
+            continue
+        spare = {node: size for node, size in left.items() if size >= group}
+        deals = (
+            _deal({node: spare[node] for node in _freest(spare, size)}, remainder, group)
+            for size in range(len(spare), 0, -1)
+        )
+        extra = min(
+            (deal for deal in deals if deal.total() == remainder),
+            key=lambda deal: sum((size - deal[node]) ** 2 for node, size in left.items()),
+            default=Counter(),
+        )
+        return [dict.fromkeys(nodes, share), extra]
+    return []
+
+
+def _freest(free: Mapping[int | None, int], count: int) -> list[int | None]:
+    """In their given order, which also settles ties."""
+    chosen = set(sorted(free, key=lambda node: -free[node])[:count])
+    return [node for node in free if node in chosen]
+
+
+def _deal(free: Mapping[int | None, int], count: int, group: int) -> Counter[int | None]:
+    turns = range(group, count + 1, group)
+    takers = [node for dealt in turns for node, size in free.items() if size >= dealt]
+    return Counter(takers[: count // group] * group)
+
+
+def _take_shares(
+    machine: Machine,
+    available: frozenset[int],
+    shares: Sequence[Mapping[int | None, int]],
+    group: int,
+    options: Collection[CpuOption],
+) -> frozenset[int]:
+    equal, extra = shares
+    # As in kubelet, the remainder goes a group at a time, which fills half-taken cores first.
+    steps = [
+        *equal.items(),
+        *((n, group) for n, size in extra.items() for _ in range(size // group)),
+    ]
+    taken: frozenset[int] = frozenset()
+    for node, count in steps:
+        taken |= _take_packed(machine, machine.node_cpus[node] & available - taken, count, options)
+    return taken
+
+
+def _take_packed(
+    machine: Machine, available: frozenset[int], count: int, options: Collection[CpuOption]
+) -> frozenset[int]:
+    taker = _Taker(machine, available, count)
+    only_whole_cores = CpuOption.FULL_CORES in options
+    for level in taker.levels:
+        taker.take_whole(level)
+    if CpuOption.ALIGN_BY_L3 in options:
+        taker.take_by_cache(only_whole_cores)
+    if CpuOption.ACROSS_CORES in options:
+        taker.take_across_cores()
+    else:
+        taker.take_whole("core", largest_first=only_whole_cores)
+        taker.take_single_cpus()
+    return available - taker.free
+
+
+class _Taker:
+    """Takes from the fullest parts of the machine first, so that empty ones stay whole."""
+
+    def __init__(self, machine: Machine, available: frozenset[int], need: int) -> None:
+        self._machine = machine
+        self.free = set(available)
+        self._need = need
+        self.levels: tuple[Level, Level] = (
+            ("numa_node", "socket")
+            if len(machine.sockets) >= len(machine.node_cpus)
+            else ("socket", "numa_node")
+        )
+        self._groups: dict[Level, Groups] = {
+            "socket": machine.sockets,
+            "numa_node": machine.node_cpus,
+            "l3": machine.l3_caches,
+            "core": machine.cores,
+        }
+
+    def in_order(self, level: Level) -> list[int | None]:
+        return list(dict.fromkeys(map(attrgetter(level), self._sorted_down_to(level))))
+
+    def take_whole(self, level: Level, *, largest_first: bool = False) -> None:
+        groups = self._groups[level]
+        present = {getattr(self._machine.cpu_by_id[id_], level) for id_ in self.free}
+        if not any(self._can_take(groups[key]) for key in present):
+            return
+        units = [groups[key] for key in self.in_order(level)]
+        for unit in sorted(units, key=len, reverse=True) if largest_first else units:
+            if self._can_take(unit):
+                self._take(unit)
+
+    def take_by_cache(self, only_whole_cores: bool) -> None:
+        machine = self._machine
+        threads = max(map(len, machine.cores.values()))
+        for cache in self.in_order("l3"):
+            self.take_whole("l3")
+            here = machine.l3_caches[cache] & self.free
+            cores = sorted({machine.cpu_by_id[id_].core for id_ in here})
+            wanted = cores[: -(-self._need // threads)]
+            cpus = sorted(here.intersection(id_ for core in wanted for id_ in machine.cores[core]))
+            if len(cpus) > self._need and self._need % 2 and not only_whole_cores:
+                cpus.pop()
+            if len(cpus) == self._need:
+                self._take(cpus)
+                return
+
+    def take_across_cores(self) -> None:
+        """By ascending id, but first threads before second ones however they are numbered."""
+        machine = self._machine
+
+        def thread_and_id(id_: int) -> tuple[int, int]:
+            return sorted(machine.cores[machine.cpu_by_id[id_].core]).index(id_), id_
+
+        for socket in self.in_order("socket"):
+            self._take(sorted(machine.sockets[socket] & self.free, key=thread_and_id)[: self._need])
+
+    def take_single_cpus(self) -> None:
+        if self._need:
+            self._take([cpu.id for cpu in self._sorted_down_to("core")[: self._need]])
+
+    def _can_take(self, unit: frozenset[int]) -> bool:
+        return len(unit) <= self._need and unit <= self.free
+
+    def _take(self, cpus: Collection[int]) -> None:
+        self.free.difference_update(cpus)
+        self._need -= len(cpus)
+
+    def _sorted_down_to(self, level: Level) -> list[Cpu]:
+        """The free CPUs, by (free CPUs, id) of each part that they are in, outermost first."""
+        parent = "numa_node" if level == "l3" else level
+        parents = self.levels[:1] if parent == self.levels[0] else self.levels
+        cpus = [self._machine.cpu_by_id[id_] for id_ in sorted(self.free)]
+        if level not in parents:
+            cpus.sort(key=_fullest_first(cpus, level))
+            cpus.sort(key=attrgetter("efficiency"))
+        for each in reversed(parents):
+            cpus.sort(key=_fullest_first(cpus, each))
+        return cpus
+
+
+def _fullest_first(free: Iterable[Cpu], level: Level) -> Callable[[Cpu], tuple[int, int]]:
+    part_of = attrgetter(level)
+    ranks = {
+        part: (size, -1 if part is None else part)
+        for part, size in Counter(map(part_of, free)).items()
+    }
+    return lambda cpu: ranks[part_of(cpu)]

@@ -1,0 +1,71 @@
+"""What the operator decides."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from bayplan.common.errors import ConfigError
+from bayplan.hardware.placement_config import PlacementConfig
+from bayplan.placement.decision import MemoryShare
+from bayplan.placement.request import memory_type
+
+
+class Policy(StrEnum):
+    NONE = "none"
+    BEST_EFFORT = "best-effort"
+    RESTRICTED = "restricted"
+    SINGLE_NUMA_NODE = "single-numa-node"
+    NUMERIC = "numeric"
+
+
+class Scope(StrEnum):
+    CONTAINER = "container"
+    POD = "pod"
+
+
+class CpuOption(StrEnum):
+    FULL_CORES = "full-pcpus-only"
+    ACROSS_NUMA = "distribute-cpus-across-numa"
+    ACROSS_CORES = "distribute-cpus-across-cores"
+    ALIGN_BY_L3 = "prefer-align-cpus-by-uncorecache"
+
+
+_CONFLICTS = (
+    (CpuOption.ACROSS_CORES, CpuOption.FULL_CORES),
+    (CpuOption.ACROSS_CORES, CpuOption.ACROSS_NUMA),
+    (CpuOption.ACROSS_CORES, CpuOption.ALIGN_BY_L3),
+    (CpuOption.ACROSS_NUMA, CpuOption.ALIGN_BY_L3),
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    topology_policy: Policy = Policy.BEST_EFFORT
+    topology_scope: Scope = Scope.CONTAINER
+    prefer_closest_numa_nodes: bool = False
+    allow_pod_policy: bool = True
+    reserved_cpus: frozenset[int] | None = None
+    """Never given out exclusively. None means the lowest core."""
+    cpu_options: frozenset[CpuOption] = frozenset()
+    reserved_memory: tuple[MemoryShare, ...] = ()
+
+    def __post_init__(self) -> None:
+        for one, other in _CONFLICTS:
+            if one in self.cpu_options and other in self.cpu_options:
+                raise ConfigError(f"the CPU options {one} and {other} cannot be used together")
+
+    @classmethod
+    def from_config(cls, config: PlacementConfig) -> "Settings":
+        """Raises ConfigError. The mode is not part of it: that goes to `pod_request`."""
+        return cls(
+            topology_policy=Policy(config.topology_policy),
+            topology_scope=Scope(config.topology_scope),
+            prefer_closest_numa_nodes=config.prefer_closest_numa_nodes,
+            allow_pod_policy=config.allow_pod_policy,
+            reserved_cpus=config.reserved_cpus,
+            cpu_options=frozenset(map(CpuOption, config.cpu_options)),
+            reserved_memory=tuple(
+                MemoryShare(memory_type(name), reserved.numa_node, size)
+                for reserved in config.reserved_memory
+                for name, size in reserved.limits.items()
+            ),
+        )

@@ -1,0 +1,135 @@
+"""The sentences of a decision."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from bayplan.common.cpulist import format_cpulist
+from bayplan.common.quantity import format_bytes
+from bayplan.placement.alignment import DEVICES
+from bayplan.placement.decision import Alternative, ContainerPlacement
+from bayplan.placement.merge import Listed
+from bayplan.placement.request import CPU, ContainerRequest, DeviceLocality, Nodes
+from bayplan.placement.search import Amount, Demand, Search
+
+MAX_LISTED = 8
+BOUNDED = "the search for NUMA nodes was bounded, so a better set may exist"
+
+
+def numbered(noun: str, ids: Collection[int]) -> str:
+    """node 1; nodes 0-1."""
+    return f"{noun}{'' if len(ids) == 1 else 's'} {format_cpulist(ids)}"
+
+
+def size_of(name: str, size: int) -> str:
+    """4 CPUs; 2Gi of memory."""
+    if name == CPU:
+        return f"{size} CPU{'' if size == 1 else 's'}"
+    return f"{format_bytes(size)} of {name}"
+
+
+def _figure(name: str, size: int) -> str:
+    return str(size) if name == CPU else format_bytes(size)
+
+
+def need(amount: Amount, width: int | None, nodes: Nodes, near: Nodes = frozenset()) -> str:
+    """needs 4 CPUs on one node; node 0 has 3 free, node 1 has 3."""
+    where = {None: "", 1: " on one node"}.get(width, f" on {width} nodes")
+    shown = nodes
+    if len(nodes) > MAX_LISTED:
+        freest = sorted(nodes, key=lambda n: (n not in near, -amount.by_node.get(n, 0), n))
+        shown = frozenset(freest[:MAX_LISTED])
+    figures = [f"node {n} has {_figure(amount.name, amount.on([n]))}" for n in sorted(shown)]
+    if others := nodes - shown:
+        most = max(amount.by_node.get(node, 0) for node in others)
+        figures.append(f"{len(others)} more have at most {_figure(amount.name, most)}")
+    first, *rest = figures or ["no node has any"]
+    return f"needs {size_of(amount.name, amount.need)}{where}; " + ", ".join(
+        [f"{first} free", *rest]
+    )
+
+
+def shortage(amount: Amount, search: Search) -> Iterator[str]:
+    yield need(amount, None, search.usable)
+    if elsewhere := amount.on(search.all_nodes - search.usable):
+        yield f"the {format_bytes(elsewhere)} on nodes without CPUs is not given out"
+
+
+def why_no_cpus(request: ContainerRequest) -> str:
+    if CPU in request.hints:
+        return "an external plugin gives it its CPUs"
+    return f"runs in the shared pool: {request.why_shared}"
+
+
+def devices(localities: Iterable[DeviceLocality]) -> Iterator[str]:
+    by_resource: dict[str, list[DeviceLocality]] = {}
+    for device in localities:
+        by_resource.setdefault(device.resource, []).append(device)
+    for resource, group in by_resource.items():
+        subject = f"its {resource} is" if len(group) == 1 else f"its {len(group)} {resource} are"
+        nodes = {node for device in group for node in device.numa_nodes}
+        yield f"{subject} on {numbered('node', nodes) if nodes else 'no particular node'}"
+
+
+def plugins(listed: Listed) -> Iterator[str]:
+    for resource, hints in listed.items():
+        if resource == DEVICES or hints is None:
+            continue
+        preferred = [hint for hint in hints if hint.preferred]
+        choices = [numbered("node", h.nodes) if h.nodes else "any node" for h in preferred or hints]
+        shown = " or ".join(choices[:MAX_LISTED] + ["others"] * (len(choices) > MAX_LISTED))
+        offer = f"prefers {shown}" if preferred else f"can only make do with {shown}"
+        yield f"the plugin for {resource} {offer if hints else 'has no node to offer'}"
+
+
+def outcome(placement: ContainerPlacement) -> str:
+    """CPUs 2-3 and memory on node 0."""
+    cpus = numbered("CPU", placement.cpus) if placement.cpus else "shared CPUs"
+    if not placement.memory_nodes:
+        return cpus
+    return f"{cpus} and memory on {numbered('node', placement.memory_nodes)}"
+
+
+def alternatives(
+    chosen: Nodes, listed: Listed, demands: Sequence[Demand], search: Search
+) -> tuple[Alternative, ...]:
+    """The first few runs of nodes as wide as the choice (or the preference), and why each lost."""
+    width = len(chosen) or max((demand.preferred_width or 1 for demand in demands), default=1)
+    nodes = sorted(search.usable)
+    starts = range(0, len(nodes) - width + 1, width)[:MAX_LISTED]
+    return tuple(
+        Alternative(tuple(sorted(run)), _why_not(run, chosen, listed, demands, search))
+        for run in (frozenset(nodes[start : start + width]) for start in starts)
+        if run != chosen
+    )
+
+
+def _why_not(
+    nodes: Nodes, chosen: Nodes, listed: Listed, demands: Sequence[Demand], search: Search
+) -> str:
+    faults = [
+        f"has {_figure(a.name, a.on(nodes))} free of the {size_of(a.name, a.need)} needed"
+        for demand in demands
+        for a in demand.amounts
+        if a.on(nodes) < a.need
+    ]
+    for resource, hints in listed.items():
+        if hints is None or any(h.preferred and h.nodes in (None, nodes) for h in hints):
+            continue
+        if resource == DEVICES:
+            faults.append(f"its devices are on {numbered('node', hints[0].nodes or ())}")
+        else:
+            faults.append(f"the plugin for {resource} does not prefer it")
+    faults += [
+        f"the CPUs that it reuses are on {numbered('node', demand.include)}"
+        for demand in demands
+        if not demand.include <= nodes
+    ]
+    if faults:
+        return "; ".join(faults)
+    if not chosen:
+        return "has enough, but the policy does not allow this many nodes"
+    _, distance, _ = search.rank(nodes)
+    _, chosen_distance, _ = search.rank(chosen)
+    if distance > chosen_distance:
+        pairs = len(nodes) ** 2
+        return f"its mean distance is {distance / pairs:.1f}, against {chosen_distance / pairs:.1f}"
+    return f"would do as well, and a tie goes to {numbered('node', chosen)}"
