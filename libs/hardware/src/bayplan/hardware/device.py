@@ -1,16 +1,31 @@
 """A device, and what a container is given with it."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+import xxhash
 
 Attribute = str | int | bool
+Door = Literal["device-plugin", "dra"]
+
+MAX_ID_LENGTH = 56
+"""Kubelet allows 63 characters, and a replica's number takes the rest."""
+_REPLICA = re.compile(r"::[0-9]+$")
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceNode:
     host_path: str
+    """May be a symlink."""
     container_path: str
     permissions: str = "rw"
+    file_mode: int | None = None
+    """This and the owner apply to the container's node, and only CDI can set them."""
+    uid: int | None = None
+    gid: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +44,7 @@ class Device:
     nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    """See `container_env` for how the variables of several devices combine."""
     cdi_names: tuple[str, ...] = ()
     """Devices of a vendor's own CDI specs: nvidia.com/gpu=0."""
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
@@ -36,7 +52,57 @@ class Device:
     numa_node: int | None = None
     fault: str = ""
     """Why it is unhealthy; empty when it is not."""
+    hardware: frozenset[str] = frozenset()
+    """Names of what this device alone holds, whichever resource or source found it: the real paths
+    of its nodes, pci:ADDRESS, usb:PORT. Left empty, it becomes the real paths of all its nodes."""
 
     @property
     def healthy(self) -> bool:
         return not self.fault
+
+
+def short_id(name: str) -> str:
+    """The name if it will do as an id; else its end, which tells most, and a hash of it all."""
+    raw = name.encode(errors="surrogateescape")
+    if len(name) <= MAX_ID_LENGTH and re.fullmatch("[!-~]+", name) and not _REPLICA.search(name):
+        return name
+    tail = re.sub("[^!-~]", "_", name)[13 - MAX_ID_LENGTH :]
+    return f"{tail}-{xxhash.xxh3_64_hexdigest(raw)[:12]}"
+
+
+def replica_ids(device_id: str, replicas: int) -> list[str]:
+    """The first keeps the device's own id, so a change of `replicas` renames nothing."""
+    return [device_id, *(f"{device_id}::{number}" for number in range(1, replicas))]
+
+
+def device_id_of(replica_id: str) -> str:
+    return _REPLICA.sub("", replica_id)
+
+
+def container_env(devices: Iterable[Device]) -> dict[str, str]:
+    """The variables of all the devices of one container.
+
+    {index} in a name is the device's position. Where several set one name, JSON objects are
+    merged, and other values are joined with commas, each once.
+    """
+    values: dict[str, dict[str, None]] = {}
+    for index, device in enumerate(devices):
+        for name, value in device.env.items():
+            values.setdefault(name.replace("{index}", str(index)), {})[value] = None
+    return {name: _joined(list(each)) for name, each in values.items()}
+
+
+def _joined(values: list[str]) -> str:
+    if len(values) > 1 and all(value.startswith("{") for value in values):
+        try:
+            return json.dumps({k: v for value in values for k, v in json.loads(value).items()})
+        except ValueError:
+            pass
+    return ",".join(values)
+
+
+def fill(template: str, device: Device) -> str:
+    """Replace {id}, {path} and {<attribute>}. Any other text in braces stays."""
+    path = device.nodes[0].host_path if device.nodes else ""
+    known = {**device.attributes, "id": device.id, "path": path}
+    return re.sub(r"\{(\w+)\}", lambda match: str(known.get(match[1], match[0])), template)

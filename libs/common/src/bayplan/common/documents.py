@@ -1,0 +1,195 @@
+"""YAML and JSON as people save them, read within limits, with a file and line for each value."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bayplan.common.errors import ConfigError
+
+MAX_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_VALUES = 500_000
+"""In one file, with each alias counted as all that it stands for."""
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_WORDS = {
+    spelling: value
+    for word, value in {"true": True, "false": False, "null": None, "~": None, "": None}.items()
+    for spelling in (word, word.title(), word.upper())
+}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,29})")
+_FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A scalar is kept as written, so that whoever knows its meaning can read 0825 or 1e10."""
+
+    content: "str | list[Value] | dict[str, Value]"
+    file: str
+    line: int
+    quoted: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def is_null(self) -> bool:
+        return isinstance(self.content, str) and self.data() is None
+
+    def error(self, message: str) -> ConfigError:
+        return ConfigError(f"{self.place}: {message}")
+
+    def data(self) -> Any:
+        """Plain data. Only what can be read one way is a number: 0825, 1e10 and no stay text."""
+        content = self.content
+        if isinstance(content, list):
+            return [item.data() for item in content]
+        if isinstance(content, dict):
+            return {key: item.data() for key, item in content.items()}
+        if self.quoted:
+            return content
+        if _INTEGER.fullmatch(content):
+            return int(content)
+        return float(content) if _FLOAT.fullmatch(content) else _WORDS.get(content, content)
+
+
+def load_documents(path: Path) -> list[Any]:
+    """The file's documents as plain data, without the empty ones. Raises ConfigError."""
+    return [value.data() for value in read_values(path)]
+
+
+def read_values(path: Path) -> list[Value]:
+    try:
+        with path.open("rb") as file:
+            # In pieces, because one read of the limit's size would reserve that much memory.
+            content = bytearray()
+            while len(content) <= MAX_BYTES and (piece := file.read(1 << 16)):
+                content += piece
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    return parse_values(bytes(content), str(path))
+
+
+def parse_values(content: bytes, file: str) -> list[Value]:
+    """`file` is the name that errors give. Raises ConfigError."""
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{file} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    text = _decode(content, file)
+    try:
+        events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        return [value for value in _Composer(events, file).documents() if not value.is_null]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        written = "".join(text.split("\n")[line : line + 1])
+        advice = "; indent with spaces, not tabs" if re.match(r" *\t", written) else ""
+        raise ConfigError(
+            f"{file}:{line + 1}: not valid YAML or JSON: {error.problem}{advice}"
+        ) from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{file} is not text: {str(error).splitlines()[0]}") from None
+
+
+def _decode(content: bytes, file: str) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and 0 in content[:2]:
+        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{file}:{line}: not valid {encoding}; save the file as UTF-8") from None
+    # Joining files leaves byte order marks in the middle.
+    text = re.sub("(?m)^\ufeff+", "", re.sub("\r\n?", "\n", text))
+    if text.lstrip()[:1] in ("{", "["):
+        # The two things that JSON allows and YAML does not.
+        text = _SURROGATE_PAIR.sub(lambda m: bytes.fromhex(m[1] + m[2]).decode("utf-16-be"), text)
+        text = re.sub(r"(?m)^[ \t]+", lambda m: " " * len(m[0]), text)
+    return text
+
+
+class _Composer:
+    """Builds values from the parser's events, which lets it stop as soon as a limit is passed."""
+
+    def __init__(self, events: Iterator[Any], file: str) -> None:
+        self._events = events
+        self._file = file
+        self._count = 0
+        self._deepest = 0
+        # Each anchor's value, with how many values and levels it holds.
+        self._anchors: dict[str, tuple[Value, int, int]] = {}
+
+    def documents(self) -> Iterator[Value]:
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                yield self._value(next(self._events), 1)
+
+    def _value(self, event: Any, depth: int) -> Value:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(line, f"*{event.anchor} names no anchor; quote it if it is text")
+            value, count, levels = self._anchors[event.anchor]
+            self._spend(count, depth + levels, line)
+            return value
+        before, deepest, self._deepest = self._count, self._deepest, depth
+        self._spend(1, depth, line)
+        if isinstance(event, yaml.ScalarEvent):
+            quoted = bool(event.style) or event.tag == "tag:yaml.org,2002:str"
+            value = Value(event.value, self._file, line, quoted)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = Value(list(self._children(depth)), self._file, line)
+        else:
+            value = Value(self._mapping(self._children(depth)), self._file, line)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._count - before, self._deepest - depth
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _children(self, depth: int) -> Iterator[Value]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield self._value(event, depth + 1)
+
+    def _mapping(self, children: Iterator[Value]) -> dict[str, Value]:
+        own: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
+        for key, value in zip(children, children, strict=True):
+            if not isinstance(key.content, str):
+                raise key.error("a key must be text; quote a value that starts with { or [")
+            if key.content in own:
+                first = own[key.content].line
+                raise key.error(f"{key.content!r} is already set on line {first}; keep only one")
+            if key.content != "<<" or key.quoted:
+                # People look for a value on the line of its key.
+                own[key.content] = Value(value.content, self._file, key.line, value.quoted)
+                continue
+            for base in value.content if isinstance(value.content, list) else [value]:
+                if not isinstance(base.content, dict):
+                    raise key.error("<< merges only mappings")
+                merged = base.content | merged
+        return merged | own
+
+    def _spend(self, count: int, depth: int, line: int) -> None:
+        self._count += count
+        self._deepest = max(self._deepest, depth)
+        if self._count > MAX_VALUES:
+            raise self._error(
+                line, f"more than {MAX_VALUES:,} values, counting what aliases repeat"
+            )
+        if depth > MAX_DEPTH:
+            raise self._error(line, f"nested more than {MAX_DEPTH} levels deep")
+
+    def _error(self, line: int, message: str) -> ConfigError:
+        return ConfigError(f"{self._file}:{line}: {message}")

@@ -1,0 +1,170 @@
+"""The Container Device Interface: reading vendors' specs, and writing our own."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from bayplan.common.documents import load_documents
+from bayplan.common.errors import ConfigError
+from bayplan.common.files import write_atomically
+from bayplan.hardware.device import Device, DeviceNode, container_env
+from bayplan.hardware.host import Host
+
+Json = dict[str, Any]
+SPEC_FOLDERS = ("/etc/cdi", "/var/run/cdi", "/run/cdi")
+"""Lowest priority first. The last is usually the one before it under another name."""
+_PART = "[A-Za-z]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
+
+
+def parse_kind(text: str) -> str:
+    if not re.fullmatch(f"{_PART}/{_PART}", text):
+        raise ValueError(f"{text[:80]!r} is not a CDI kind; write it like nvidia.com/gpu")
+    return text
+
+
+class _Node(msgspec.Struct, rename="camel", frozen=True):
+    path: str
+    host_path: str | None = None
+
+
+class _Edits(msgspec.Struct, rename="camel"):
+    device_nodes: tuple[_Node, ...] | None = None
+
+
+class _SpecDevice(msgspec.Struct, rename="camel"):
+    name: str | int
+    container_edits: Json
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    cdi_version: str
+    kind: str
+    devices: list[_SpecDevice]
+
+
+@dataclass(frozen=True)
+class SpecDevice:
+    kind: str
+    name: str
+    node_paths: frozenset[str]
+    """On the host; without those that the spec gives to all of its devices."""
+    edits: Json
+    fault: str = ""
+
+    @property
+    def qualified_name(self) -> str:
+        return f"{self.kind}={self.name}"
+
+
+def read_devices(host: Host, kind: str, folders: Iterable[str] = SPEC_FOLDERS) -> list[SpecDevice]:
+    """The devices of one kind, as a runtime would resolve them. A bad file is noted and skipped."""
+    devices: dict[str, SpecDevice] = {}
+    kinds: set[str] = set()
+    for folder in dict.fromkeys(map(host.resolve, folders)):
+        files: dict[str, str] = {}
+        for name in host.names(folder):
+            if not name.endswith((".json", ".yaml")):
+                continue
+            for device in _read_spec(host, f"{folder}/{name}"):
+                kinds.add(device.kind)
+                if device.kind != kind:
+                    continue
+                if device.name in files:
+                    clash = f"{files[device.name]} and {name} in {folder} both define it"
+                    device = SpecDevice(kind, device.name, device.node_paths, device.edits, clash)
+                files[device.name], devices[device.name] = name, device
+    if not devices:
+        others = f"; there are specs for {', '.join(sorted(kinds))}" if kinds else ""
+        host.note(f"no CDI spec in {' or '.join(folders)} has the kind {kind}{others}")
+    return list(devices.values())
+
+
+def _read_spec(host: Host, path: str) -> list[SpecDevice]:
+    try:
+        [spec] = msgspec.convert(load_documents(host.path(path)), tuple[_Spec])
+        return [
+            SpecDevice(spec.kind, str(each.name), _node_paths(each), each.container_edits)
+            for each in spec.devices
+        ]
+    except (ConfigError, msgspec.ValidationError) as error:
+        host.note(f"{path} is skipped: {error}")
+        return []
+
+
+def _node_paths(device: _SpecDevice) -> frozenset[str]:
+    nodes = msgspec.convert(device.container_edits, _Edits).device_nodes or ()
+    return frozenset(node.host_path or node.path for node in nodes)
+
+
+def container_edits(devices: Iterable[Device], sysroot: Path, *, env: bool = True) -> Json:
+    """The nodes, mounts and variables of these devices; not their `cdi_names`. May be empty."""
+    devices, host = list(devices), Host(sysroot)
+    edits = {
+        "env": [f"{name}={value}" for name, value in container_env(devices if env else ()).items()],
+        "deviceNodes": [
+            _node_edit(node, host)
+            for node in dict.fromkeys(node for device in devices for node in device.nodes)
+        ],
+        "mounts": [
+            {
+                "hostPath": mount.host_path,
+                "containerPath": mount.container_path,
+                "options": ["rbind", "ro" if mount.read_only else "rw"],
+            }
+            for mount in dict.fromkeys(mount for device in devices for mount in device.mounts)
+        ],
+    }
+    return {key: value for key, value in edits.items() if value}
+
+
+def _node_edit(node: DeviceNode, host: Host) -> Json:
+    # Runtimes do not follow a symlink here. They look up the numbers as each container starts.
+    real = host.resolve(node.host_path)
+    edit = {
+        "path": node.container_path,
+        "hostPath": None if real == node.container_path else real,
+        "permissions": node.permissions,
+        "fileMode": node.file_mode,
+        "uid": node.uid,
+        "gid": node.gid,
+    }
+    return {key: value for key, value in edit.items() if value is not None}
+
+
+def build_spec(kind: str, devices: Mapping[str, Json]) -> Json:
+    """A spec of these edits, by device name, that declares the lowest version that will do."""
+    return {
+        "cdiVersion": max(_versions_needed(kind, devices)),
+        "kind": kind,
+        "devices": [{"name": name, "containerEdits": edits} for name, edits in devices.items()],
+    }
+
+
+def _versions_needed(kind: str, devices: Mapping[str, Json]) -> Iterator[str]:
+    yield "0.6.0" if "." in kind.partition("/")[2] else "0.3.0"
+    for name, edits in devices.items():
+        if any("type" in mount for mount in edits.get("mounts", ())):
+            yield "0.4.0"
+        if name[:1].isdigit() or any("hostPath" in node for node in edits.get("deviceNodes", ())):
+            yield "0.5.0"
+        if edits.keys() & {"intelRdt", "additionalGids"}:
+            yield "0.7.0"
+        if "netDevices" in edits:
+            yield "1.1.0"
+
+
+def write_spec(path: Path, spec: Json) -> bool:
+    """Atomic, and only if the file differs; says whether it did. Not synced: /run is memory."""
+    content = json.dumps(spec, sort_keys=True).encode() + b"\n"
+    with suppress(FileNotFoundError):
+        if path.read_bytes() == content:
+            return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content, mode=0o644, durable=False)
+    return True

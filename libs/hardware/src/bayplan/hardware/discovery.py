@@ -1,0 +1,134 @@
+"""One look at the machine: a source's devices, completed with what their resource adds."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from bayplan.common.errors import ConfigError, describe
+from bayplan.hardware.device import Device, fill, short_id
+from bayplan.hardware.host import Host
+from bayplan.hardware.inventory import Inventory
+from bayplan.hardware.resource import Resource
+from bayplan.hardware.source import NotKnownYetError
+
+KUBELET_LIST_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    resource: Resource
+    devices: tuple[Device, ...] | None = None
+    """None while they are not known, which is not the same as there being none."""
+    notes: tuple[str, ...] = ()
+    """Why things did not match."""
+    error: str = ""
+    """What the operator must fix."""
+    folders: frozenset[str] = field(default=frozenset(), compare=False)
+    """The host's folders in which a change calls for another scan."""
+
+
+def scan_resource(resource: Resource, sysroot: Path, *, news: object = None) -> Entry:
+    """Blocks. Whatever a source raises becomes the entry's error."""
+    host = Host(sysroot, resource=resource.name, news=news)
+    devices, error = None, ""
+    try:
+        devices = tuple(_distinct(resource, host))
+    except NotKnownYetError as reason:
+        host.note(str(reason))
+    except Exception as failure:
+        error = f"{resource.place}: cannot scan for {resource.name}: {describe(failure)}"
+    entry = Entry(resource, devices, tuple(host.notes), error, frozenset(host.folders))
+    too_long = _list_problem(entry)
+    return replace(entry, devices=None, error=too_long) if too_long else entry
+
+
+def scan_inventory(inventory: Inventory, sysroot: Path) -> list[Entry]:
+    """Every resource of either door, without probes. Blocks.
+
+    Raises ConfigError if two resources claim one device, or a list would be too long for kubelet.
+    """
+    entries = [scan_resource(resource, sysroot) for resource in inventory.resources]
+    for entry in entries:
+        if entry.error.endswith(_TOO_LONG):
+            raise ConfigError(entry.error)
+    for overlap in overlaps(entries):
+        if not overlap.resource.may_overlap:
+            raise ConfigError(overlap.message)
+    return entries
+
+
+@dataclass(frozen=True)
+class Overlap:
+    resource: Resource
+    device_id: str
+    message: str
+
+
+def overlaps(entries: Iterable[Entry]) -> Iterator[Overlap]:
+    """Each device whose hardware an earlier resource has."""
+    owners: dict[str, Resource] = {}
+    for entry in entries:
+        resource = entry.resource
+        for device in entry.devices or ():
+            taken = [
+                key for key in device.hardware if owners.setdefault(key, resource) is not resource
+            ]
+            if taken:
+                first = owners[min(taken)]
+                yield Overlap(
+                    resource,
+                    device.id,
+                    f"{resource.place}: {resource.name} and {first.name} ({first.place}) "
+                    f"both claim {min(taken)}; narrow one, or use one resource with replicas",
+                )
+
+
+def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
+    ids: set[str] = set()
+    owners: dict[str, str] = {}
+    for found in resource.source.scan(host):
+        device = _completed(found, resource, host)
+        twin = next((owners[key] for key in device.hardware if key in owners), None)
+        if device.id in ids:
+            host.note(f"{device.id} matches more than once, and is offered once")
+        elif twin and not resource.may_overlap:
+            host.note(f"{device.id} is left out: it shares hardware with {twin}")
+        else:
+            ids.add(device.id)
+            owners.update(dict.fromkeys(device.hardware, device.id))
+            yield device
+
+
+def _completed(device: Device, resource: Resource, host: Host) -> Device:
+    hardware = device.hardware or frozenset(host.resolve(node.host_path) for node in device.nodes)
+    device = replace(
+        device,
+        id=short_id(device.id),
+        attributes={**device.attributes, **resource.own_attributes},
+        hardware=hardware or frozenset([f"{resource.name}={device.id}"]),
+    )
+    if not resource.env:
+        return device
+    added = {name: fill(value, device) for name, value in resource.env.items()}
+    return replace(device, env={**device.env, **added})
+
+
+_TOO_LONG = "kubelet takes at most 4 MiB, so lower replicas or split the resource"
+
+
+def _list_problem(entry: Entry) -> str:
+    resource, devices = entry.resource, entry.devices or ()
+    if resource.expose != "device-plugin":
+        return ""
+    # On the wire an id takes 15 more bytes when unhealthy, and its NUMA node up to 7.
+    suffixes = sum(len(f"::{number}") for number in range(1, resource.replicas))
+    size = sum(
+        suffixes + resource.replicas * (len(device.id) + (15 if device.numa_node is None else 22))
+        for device in devices
+    )
+    if size <= KUBELET_LIST_BYTES:
+        return ""
+    return (
+        f"{resource.place}: the list of {resource.name} would have "
+        f"{len(devices) * resource.replicas:,} ids in {size / 2**20:.1f} MiB; {_TOO_LONG}"
+    )

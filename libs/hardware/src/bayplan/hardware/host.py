@@ -1,0 +1,95 @@
+"""The machine as one scan sees it. Every path is the host's; the sysroot is added here."""
+
+import fnmatch
+import os
+import posixpath
+import re
+from pathlib import Path
+
+MAX_LINKS = 40
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+class Host:
+    """Remembers the folders that were searched, so that a change in one brings another scan."""
+
+    def __init__(
+        self, sysroot: Path = Path("/"), *, resource: str = "", news: object = None
+    ) -> None:
+        self.resource = resource
+        """The name of the resource that is being scanned."""
+        self.news = news
+        """What the source's own `watch` yielded last."""
+        self.notes: list[str] = []
+        self.folders: set[str] = set()
+        self._root = str(sysroot).rstrip("/")
+        self._real_folders: dict[str, str] = {"/": "/"}
+
+    def note(self, reason: str) -> None:
+        """Say why something did not match. `bayplan devices` shows it."""
+        self.notes.append(reason)
+
+    def path(self, path: str) -> Path:
+        """Where this process finds a path of the host."""
+        return Path(self._root + self.resolve(path))
+
+    def resolve(self, path: str, *, links: int = MAX_LINKS) -> str:
+        """Without symlinks. An absolute link stays inside the sysroot."""
+        parent, name = posixpath.split("/" + path.strip("/"))
+        if parent not in self._real_folders:
+            self._real_folders[parent] = self.resolve(parent, links=links)
+        folder = self._real_folders[parent]
+        path = posixpath.normpath(posixpath.join(folder, name))
+        try:
+            target = os.readlink(self._root + path)
+        except OSError:
+            return path
+        return self.resolve(posixpath.join(folder, target), links=links - 1) if links else path
+
+    def stat(self, path: str) -> os.stat_result | None:
+        """None where there is no such file, or only a dangling link."""
+        real = self.resolve(path)
+        self.folders.add(posixpath.dirname(real))
+        try:
+            return os.stat(self._root + real)
+        except OSError:
+            return None
+
+    def read(self, path: str) -> str:
+        """A small file's text, stripped; empty if it cannot be read, as is common in sysfs."""
+        try:
+            with open(self._root + self.resolve(path), errors="replace") as file:
+                return file.read(4096).strip()
+        except OSError:
+            return ""
+
+    def link_name(self, path: str) -> str:
+        """The last part of a symlink's target; empty if it is not a symlink."""
+        parent, name = posixpath.split(path)
+        try:
+            return posixpath.basename(os.readlink(f"{self._root}{self.resolve(parent)}/{name}"))
+        except OSError:
+            return ""
+
+    def names(self, folder: str) -> list[str]:
+        """Sorted; empty for a folder that is not there."""
+        real = self.resolve(folder)
+        self.folders.add(real)
+        try:
+            return sorted(os.listdir(self._root + real))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def glob(self, pattern: str) -> list[str]:
+        """The paths that exist, sorted. *, ? and [] match within one part of a path."""
+        found = [""]
+        for part in filter(None, pattern.split("/")):
+            if _WILDCARD.search(part):
+                part = part.replace("[^", "[!")
+                found = [
+                    f"{up}/{name}" for up in found for name in fnmatch.filter(self.names(up), part)
+                ]
+            else:
+                self.folders.update(map(self.resolve, found))
+                found = [f"{up}/{part}" for up in found]
+        return sorted(path for path in found if path and self.stat(path))

@@ -1,0 +1,154 @@
+"""The inventory file: which resources a node offers, and how the ORM places pods."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from bayplan.common.documents import Value, read_values
+from bayplan.common.errors import ConfigError
+from bayplan.hardware.binding import bind, fields_of, mapping, problem, refuse_unknown
+from bayplan.hardware.placement_config import PlacementConfig
+from bayplan.hardware.resource import Resource, ResourceKeys, Selector, selects
+from bayplan.hardware.source import BUILT_IN, find_source, source_names
+
+__all__ = ["Inventory", "PlacementConfig", "Resource", "load_inventory"]
+
+
+@dataclass(frozen=True)
+class Override:
+    node_selector: Selector
+    changes: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    resources: tuple[Resource, ...] = ()
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
+    overrides: tuple[Override, ...] = ()
+
+    @property
+    def label_keys(self) -> frozenset[str]:
+        """The node labels that make a difference."""
+        parts: list[Resource | Override] = [*self.resources, *self.overrides]
+        return frozenset(key for part in parts for key in part.node_selector)
+
+    def for_node(self, labels: Mapping[str, str]) -> "Inventory":
+        """What applies to a node with these labels. Later overrides win. Raises ConfigError."""
+        placement = vars(self.placement).copy()
+        for override in self.overrides:
+            if selects(override.node_selector, labels):
+                placement.update(override.changes)
+        resources = [each for each in self.resources if selects(each.node_selector, labels)]
+        refuse_duplicates(resources, by_selector=False)
+        return Inventory(tuple(resources), PlacementConfig(**placement))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Document:
+    api_version: Literal["bayplan.dev/v1alpha1"]
+    kind: Literal["Inventory"]
+    metadata: Value | None = None
+    placement: Value | None = None
+    resources: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Selected:
+    node_selector: Selector
+
+
+def load_inventory(path: Path, *, resources: bool = True) -> Inventory:
+    """Raises ConfigError. Without `resources`, no source needs to be installed."""
+    return parse_inventory(one_document(path), resources=resources)
+
+
+def one_document(path: Path) -> Value:
+    documents = read_values(path)
+    if not documents:
+        raise ConfigError(
+            f"{path} is empty; start it with 'apiVersion: bayplan.dev/v1alpha1' "
+            "and 'kind: Inventory'"
+        )
+    if len(documents) > 1:
+        raise documents[1].error("a second document; put every resource in the first")
+    return documents[0]
+
+
+def parse_inventory(value: Value, *, resources: bool = True) -> Inventory:
+    if isinstance(value.content, dict):
+        value = _without(value, "$schema")
+    document = bind(value, _Document)
+    listed = [
+        _resource(each, f"resources[{number}]")
+        for number, each in enumerate(document.resources if resources else ())
+    ]
+    refuse_duplicates(listed, by_selector=True)
+    if not document.placement:
+        return Inventory(tuple(listed))
+    overrides = mapping(document.placement, "placement").get("overrides")
+    return Inventory(
+        tuple(listed),
+        bind(_without(document.placement, "overrides"), PlacementConfig, "placement"),
+        _overrides(overrides) if overrides and not overrides.is_null else (),
+    )
+
+
+def refuse_duplicates(resources: Sequence[Resource], *, by_selector: bool) -> None:
+    """One name may serve several kinds of node, if no node matches two of the selectors."""
+    seen: dict[str, list[Resource]] = {}
+    for resource in resources:
+        for earlier in seen.setdefault(resource.name, []):
+            if not by_selector or not _exclusive(earlier.node_selector, resource.node_selector):
+                raise ConfigError(
+                    f"{resource.place}: duplicate name: {resource.name} is also defined at "
+                    f"{earlier.place}; rename one, or give them disjoint nodeSelectors"
+                )
+        seen[resource.name].append(resource)
+
+
+def _exclusive(one: Selector, other: Selector) -> bool:
+    return any(
+        "*" not in one[key] + other[key] and set(one[key]).isdisjoint(other[key])
+        for key in one.keys() & other.keys()
+    )
+
+
+def _resource(value: Value, path: str) -> Resource:
+    common = fields_of(ResourceKeys)
+    others = {key: item for key, item in mapping(value, path).items() if key not in common}
+    try:
+        sources = {key: kind for key in others if (kind := find_source(key))}
+    except ValueError as error:
+        raise problem(value, path, str(error)) from None
+    if len(sources) < len(others):
+        refuse_unknown(others, [*common, *source_names()], path)
+    keys = bind(_without(value, *others), ResourceKeys, path)
+    if not sources:
+        raise problem(value, path, f"{keys.name} needs a source; add one of {', '.join(BUILT_IN)}")
+    if len(sources) > 1:
+        raise problem(value, path, f"keep only one source out of {' and '.join(sources)}")
+    [(key, kind)] = sources.items()
+    return Resource(
+        **vars(keys), source=bind(others[key], kind, f"{path}.{key}"), place=value.place
+    )
+
+
+def _overrides(listed: Value) -> tuple[Override, ...]:
+    overrides = []
+    for number, value in enumerate(
+        listed.content if isinstance(listed.content, list) else [listed]
+    ):
+        path = f"placement.overrides[{number}]"
+        given = mapping(value, path).keys() - {"nodeSelector"}
+        settings = bind(_without(value, "nodeSelector"), PlacementConfig, path)
+        names = [fields_of(PlacementConfig)[key].name for key in given]
+        selector = bind(_without(value, *given), _Selected, path).node_selector
+        overrides.append(Override(selector, {name: getattr(settings, name) for name in names}))
+    return tuple(overrides)
+
+
+def _without(value: Value, *keys: str) -> Value:
+    kept = {key: item for key, item in mapping(value, "").items() if key not in keys}
+    return dataclasses.replace(value, content=kept)

@@ -1,0 +1,58 @@
+"""Kubelet's checkpoint of device-plugin allocations: the one record that has pods' UIDs."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from bayplan.common.kubelet.layout import KubeletLayout
+
+MAX_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Allocation:
+    pod_uid: str
+    container: str
+    resource: str
+    ids: frozenset[str]
+    response: bytes
+    """The plugin's ContainerAllocateResponse."""
+
+
+class _Entry(msgspec.Struct):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    DeviceIDs: dict[str, list[str] | None] | None = None
+    AllocResp: bytes | None = None
+
+
+class _Data(msgspec.Struct):
+    PodDeviceEntries: list[_Entry] | None = None
+
+
+class _File(msgspec.Struct):
+    Data: _Data
+
+
+def read_allocations(kubelet: KubeletLayout) -> list[Allocation]:
+    """Includes pods that have ended, as kubelet prunes lazily. Raises OSError or ValueError."""
+    path = kubelet.device_checkpoint
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+        entries = msgspec.json.decode(path.read_bytes(), type=_File).Data.PodDeviceEntries
+    except FileNotFoundError:
+        return []
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+    return [
+        Allocation(
+            entry.PodUID,
+            entry.ContainerName,
+            entry.ResourceName,
+            frozenset(id_ for ids in (entry.DeviceIDs or {}).values() for id_ in ids or ()),
+            entry.AllocResp or b"",
+        )
+        for entry in entries or ()
+    ]

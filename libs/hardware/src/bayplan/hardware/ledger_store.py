@@ -1,0 +1,116 @@
+"""The ledger's files: the book, its lock, and a marker for each door.
+
+A door's marker exists from its first start until it stops with nothing recorded, and each running
+instance holds a shared lock on it. Markers are only tested under the book's lock.
+"""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import get_args
+
+import structlog
+
+from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
+from bayplan.common.files import FileIdentity, file_lock, identify
+from bayplan.hardware.device import Door
+from bayplan.hardware.ledger_rules import Book
+
+log = structlog.get_logger()
+LOCK_SECONDS = 5.0
+
+
+class Store:
+    def __init__(self, folder: Path, door: Door) -> None:
+        self.folder = folder
+        self.book = Book()
+        """As this process last read or wrote it."""
+        self._door = door
+        self._file = Checkpoint(folder / "ledger.json", Book, kind="door-ledger")
+        self._seen: FileIdentity | None = None
+        self._marker: int | None = None
+
+    def is_current(self) -> bool:
+        return identify(self._file.path) == self._seen
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Raises TimeoutError if another process is stuck while holding the lock."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        async with asyncio.timeout(LOCK_SECONDS) as patience, file_lock(self.folder / "lock"):
+            patience.reschedule(None)
+            yield
+
+    async def read(self) -> Book:
+        """Also marks this door as running."""
+        book = self.book if self._seen and self.is_current() else await self._load()
+        if self._marker is not None and not os.fstat(self._marker).st_nlink:
+            self._drop_marker()
+        if self._marker is None:
+            self._marker = os.open(self._path(self._door), os.O_RDONLY | os.O_CREAT, 0o600)
+            fcntl.flock(self._marker, fcntl.LOCK_SH)
+        return Book(book.uses, tuple(door for door in book.awaiting if self._path(door).exists()))
+
+    async def write(self, book: Book) -> None:
+        if book != self.book or not self._seen:
+            # Cancelled or not, the lock must be held until the file is in place.
+            saving = asyncio.ensure_future(asyncio.to_thread(self._file.save, book))
+            try:
+                await asyncio.shield(saving)
+            finally:
+                await asyncio.wait([saving])
+            self.book, self._seen = book, identify(self._file.path)
+
+    def is_running(self, door: Door) -> bool:
+        try:
+            with self._path(door).open() as marker:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def is_alone(self) -> bool:
+        if self._marker is None:
+            return False
+        fcntl.flock(self._marker, fcntl.LOCK_UN)
+        try:
+            return not self.is_running(self._door)
+        finally:
+            fcntl.flock(self._marker, fcntl.LOCK_SH)
+
+    async def leave(self) -> None:
+        try:
+            with suppress(OSError):
+                async with self.locked():
+                    recorded = self._door in self.book.uses or self._door in self.book.awaiting
+                    if self.is_current() and not recorded and self.is_alone():
+                        self._path(self._door).unlink()
+        finally:
+            self._drop_marker()
+
+    async def _load(self) -> Book:
+        try:
+            book = await asyncio.to_thread(self._file.load)
+        except DamagedCheckpointError as error:
+            log.error("the door ledger is being rebuilt", error=str(error))
+            book = None
+        if book is not None:
+            self.book, self._seen = book, identify(self._file.path)
+            return book
+        # `self.book` stays: it is what this door remembers.
+        self._seen = None
+        known = [door for door in get_args(Door) if self._path(door).exists()]
+        return Book(awaiting=tuple({*known, self._door} if self.book.uses else known))
+
+    def _path(self, door: Door) -> Path:
+        return self.folder / f"{door}.running"
+
+    def _drop_marker(self) -> None:
+        if self._marker is not None:
+            os.close(self._marker)
+            self._marker = None

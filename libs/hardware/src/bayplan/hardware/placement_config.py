@@ -1,0 +1,66 @@
+"""The inventory's `placement` section: the ORM's settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from bayplan.common.cpulist import parse_cpulist
+from bayplan.common.quantity import parse_quantity
+
+Mode = Literal["observe", "annotated", "all"]
+TopologyPolicy = Literal["none", "best-effort", "restricted", "single-numa-node", "numeric"]
+CpuOption = Literal[
+    "full-pcpus-only",
+    "distribute-cpus-across-numa",
+    "distribute-cpus-across-cores",
+    "prefer-align-cpus-by-uncorecache",
+]
+
+
+def parse_reserved_cpus(text: str) -> frozenset[int]:
+    return frozenset() if text.strip().lower() == "none" else parse_cpulist(text)
+
+
+def _parse_bytes(text: str) -> int:
+    if (amount := parse_quantity(text)) < 0:
+        raise ValueError(f"{text!r} is negative")
+    return int(amount)
+
+
+def _parse_memory_type(text: str) -> str:
+    if text.startswith("hugepages-"):
+        parse_quantity(text.removeprefix("hugepages-"))
+    elif text != "memory":
+        raise ValueError(f"{text[:80]!r} must be memory, or huge pages such as hugepages-2Mi")
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReservedMemory:
+    """As in kubelet's own configuration."""
+
+    numa_node: int
+    limits: Mapping[Annotated[str, _parse_memory_type], Annotated[int, _parse_bytes]] = field(
+        default_factory=dict
+    )
+    """Bytes by type: memory, hugepages-2Mi."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacementConfig:
+    mode: Mode = "annotated"
+    """Which pods get exclusive CPUs: none, those that ask, or all that meet kubelet's rule."""
+    topology_policy: TopologyPolicy = "best-effort"
+    """How strictly CPUs, memory and devices must share NUMA nodes."""
+    topology_scope: Literal["container", "pod"] = "container"
+    """What is aligned as one."""
+    prefer_closest_numa_nodes: bool = False
+    """Break ties between sets of NUMA nodes by distance."""
+    allow_pod_policy: bool = True
+    """Whether a pod's annotation may choose its own policy."""
+    reserved_cpus: Annotated[frozenset[int], parse_reserved_cpus] | None = None
+    """Never exclusive: a list such as 0-1,8, or none. Unset means the lowest core."""
+    cpu_options: tuple[CpuOption, ...] = ()
+    """Kubelet's static policy options."""
+    reserved_memory: tuple[ReservedMemory, ...] = ()
+    """Memory that is kept from pods, by NUMA node."""

@@ -1,0 +1,135 @@
+"""`paths`: device nodes by glob, alone or in groups."""
+
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bayplan.hardware.device import Device, DeviceNode, Mount
+from bayplan.hardware.host import Host
+from bayplan.hardware.sources.fields import AbsolutePath, Access, placed
+from bayplan.hardware.sources.sysfs import files_below, node_locality
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member(Access):
+    shorthand: ClassVar = "path"
+    path: AbsolutePath = ""
+    """A node, a symlink to one, or a folder of them. May be a glob."""
+    container_path: AbsolutePath = ""
+    """Where it appears in the container. Ending in a slash, it goes into that folder."""
+    mount: bool = False
+    """Bind-mount it, rather than give it as a device."""
+    read_only: bool = False
+    """For a mount."""
+    optional: bool = False
+    """The group is offered without it."""
+    shared: bool = False
+    """Every device of the group gets all its matches, and other resources may list it too."""
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            raise ValueError("add the key 'path'")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Member):
+    group: tuple[Member, ...] = ()
+    """Paths that are allocated together."""
+
+    def __post_init__(self) -> None:
+        if bool(self.path) == bool(self.group):
+            raise ValueError("give either 'path' or 'group'")
+        defaults = vars(Member(path="/"))
+        if self.group and any(vars(self)[k] != v for k, v in defaults.items() if k != "path"):
+            raise ValueError("move the other keys onto the group's paths")
+
+
+@dataclass(frozen=True)
+class Paths:
+    shorthand: ClassVar = "entries"
+    entries: tuple[Entry, ...]
+    """Each match of each entry is one device."""
+
+    def scan(self, host: Host) -> Iterator[Device]:
+        for entry in self.entries:
+            yield from _devices(host, entry.group or (entry,))
+
+
+def _devices(host: Host, members: Sequence[Member]) -> Iterator[Device]:
+    found = [(member, _matches(host, member)) for member in members]
+    if missing := [member.path for member, paths in found if not paths and not member.optional]:
+        host.note(f"nothing matches {' or '.join(missing)}")
+        return
+    if not (found := [(member, paths) for member, paths in found if paths]):
+        host.note(f"nothing matches {' or '.join(member.path for member in members)}")
+        return
+    # The lead gives each device its id, so it should be the member that is surest to be there.
+    lead, leads = min(found, key=lambda each: (each[0].shared, each[0].mount, each[0].optional))
+    partners = [
+        (member, {key: [path] for key, path in leads.items()})
+        if member is lead
+        else (member, _partners(member, paths, leads))
+        for member, paths in found
+    ]
+    for key, path in leads.items():
+        if lacking := [m.path for m, paths in partners if key not in paths and not m.optional]:
+            host.note(f"{path} has no partner in {lacking[0]}; if that is shared, say shared: true")
+            continue
+        parts = [(member, each) for member, paths in partners for each in paths.get(key, ())]
+        yield _device(host, path, parts)
+
+
+def _matches(host: Host, member: Member) -> dict[str, str]:
+    """In natural order, by the text that the wildcards matched."""
+    pattern = member.path.rstrip("/")
+    literals = re.split(r"[*?]|\[.*?\]", pattern)
+    paths = sorted(host.glob(pattern), key=_natural)
+    return {
+        path.removeprefix(literals[0]).removesuffix(literals[-1]): path
+        for path in paths
+        if member.mount or _nodes_at(host, path)
+    }
+
+
+def _natural(path: str) -> str:
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), path)
+
+
+def _partners(member: Member, paths: dict[str, str], leads: dict[str, str]) -> dict[str, list[str]]:
+    """pcmC1D0c goes with controlC1 even if card 0 lacks one. Unrelated names pair up in order."""
+    if member.shared or (member.mount and "" in paths):
+        return {key: list(paths.values()) for key in leads}
+    if paths.keys() & leads.keys():
+        return {key: [path] for key, path in paths.items()}
+    return {key: [path] for key, path in zip(leads, paths.values(), strict=False)}
+
+
+def _nodes_at(host: Host, path: str) -> list[str]:
+    status = host.stat(path)
+    return list(files_below(host, path)) if status and stat.S_ISDIR(status.st_mode) else [path]
+
+
+def _device(host: Host, lead: str, parts: list[tuple[Member, str]]) -> Device:
+    nodes: list[DeviceNode] = []
+    mounts: list[Mount] = []
+    hardware: set[str] = set()
+    for member, path in parts:
+        inside = placed(path, member.container_path)
+        if member.mount:
+            mounts.append(Mount(path, inside, member.read_only))
+            continue
+        for node in _nodes_at(host, path):
+            nodes.append(member.node(node, inside + node.removeprefix(path)))
+            if not member.shared:
+                hardware.add(host.resolve(node))
+    numa_node, attributes = node_locality(host, nodes[0].host_path if nodes else lead)
+    return Device(
+        id=lead.removeprefix("/dev/"),
+        nodes=tuple(nodes),
+        mounts=tuple(mounts),
+        attributes={"path": lead, **attributes},
+        numa_node=numa_node,
+        hardware=frozenset(hardware or [f"{host.resource}={lead}"]),
+    )
