@@ -8,7 +8,33 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: bayplan-informer
-rules: []
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods, persistentvolumeclaims]
+    verbs: [list, watch]
+  # Kubelet's own API. Before Kubernetes 1.33 the first two need nodes/proxy, which is opt-in.
+  - apiGroups: [""]
+    resources: [nodes/pods, nodes/configz, nodes/stats]
+    verbs: [get]
+  - apiGroups: [slo.koordinator.sh]
+    resources: [nodeslos, nodemetrics]
+    verbs: [list, watch]
+  - apiGroups: [slo.koordinator.sh]
+    resources: [nodemetrics/status]
+    verbs: [patch]
+  - apiGroups: [topology.node.k8s.io]
+    resources: [noderesourcetopologies]
+    verbs: [get, list, watch, create, update]
+  - apiGroups: [scheduling.koordinator.sh]
+    resources: [devices]
+    verbs: [get, list, watch, create, update]
+  # To check the informer's own callers.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -17,3 +43,48 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-informer}
 subjects:
   - {kind: ServiceAccount, name: bayplan-informer, namespace: bayplan-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bayplan-informer
+  namespace: bayplan-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch, create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bayplan-informer
+  namespace: bayplan-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-informer}
+subjects:
+  - {kind: ServiceAccount, name: bayplan-informer, namespace: bayplan-system}
+---
+# Bind this to whoever may call the informer. No API server stores nodestates.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: bayplan-reader
+rules:
+  - apiGroups: [bayplan.dev]
+    resources: [nodestates]
+    verbs: [get, list, watch]
+---
+# The bayplan command asks for a short-lived token of this account.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: bayplan-cli
+  namespace: bayplan-system
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: bayplan-cli
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-reader}
+subjects:
+  - {kind: ServiceAccount, name: bayplan-cli, namespace: bayplan-system}

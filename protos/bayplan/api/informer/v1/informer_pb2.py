@@ -26,7 +26,7 @@ from bayplan.api.report.v1 import report_pb2 as bayplan_dot_api_dot_report_dot_v
 from bayplan.api.report.v1 import types_pb2 as bayplan_dot_api_dot_report_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&bayplan/api/informer/v1/informer.proto\x12\x17\x62\x61yplan.api.informer.v1\x1a\"bayplan/api/report/v1/report.proto\x1a!bayplan/api/report/v1/types.proto\"\x1e\n\x0eGetNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x0fGetNodeResponse\x12\x30\n\x04node\x18\x01 \x01(\x0b\x32\".bayplan.api.informer.v1.NodeState\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"_\n\x11ListNodesResponse\x12\x31\n\x05nodes\x18\x01 \x03(\x0b\x32\".bayplan.api.informer.v1.NodeState\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"!\n\x11WatchNodesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"x\n\x12WatchNodesResponse\x12\x30\n\x04type\x18\x01 \x01(\x0e\x32\".bayplan.api.informer.v1.EventType\x12\x30\n\x04node\x18\x02 \x01(\x0b\x32\".bayplan.api.informer.v1.NodeState\"\xfe\x01\n\tNodeState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nhas_synced\x18\x02 \x01(\x08\x12>\n\x06labels\x18\x03 \x03(\x0b\x32..bayplan.api.informer.v1.NodeState.LabelsEntry\x12*\n\x04pods\x18\x04 \x03(\x0b\x32\x1c.bayplan.api.informer.v1.Pod\x12\x34\n\x07reports\x18\x05 \x03(\x0b\x32#.bayplan.api.informer.v1.NodeReport\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"i\n\x03Pod\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\r\n\x05phase\x18\x04 \x01(\t\x12\x11\n\tqos_class\x18\x05 \x01(\t\x12\x12\n\ncgroup_dir\x18\x06 \x01(\t\"\x81\x01\n\nNodeReport\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x33\n\tfreshness\x18\x02 \x01(\x0e\x32 .bayplan.api.report.v1.Freshness\x12-\n\x06report\x18\x03 \x01(\x0b\x32\x1d.bayplan.api.report.v1.Report*n\n\tEventType\x12\x1a\n\x16\x45VENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_TYPE_UPDATED\x10\x01\x12\x16\n\x12\x45VENT_TYPE_DELETED\x10\x02\x12\x15\n\x11\x45VENT_TYPE_SYNCED\x10\x03\x32\xbc\x02\n\x0fInformerService\x12\\\n\x07GetNode\x12\'.bayplan.api.informer.v1.GetNodeRequest\x1a(.bayplan.api.informer.v1.GetNodeResponse\x12\x62\n\tListNodes\x12).bayplan.api.informer.v1.ListNodesRequest\x1a*.bayplan.api.informer.v1.ListNodesResponse\x12g\n\nWatchNodes\x12*.bayplan.api.informer.v1.WatchNodesRequest\x1a+.bayplan.api.informer.v1.WatchNodesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&bayplan/api/informer/v1/informer.proto\x12\x17\x62\x61yplan.api.informer.v1\x1a\"bayplan/api/report/v1/report.proto\x1a!bayplan/api/report/v1/types.proto\"\x1e\n\x0eGetNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"C\n\x0fGetNodeResponse\x12\x30\n\x04node\x18\x01 \x01(\x0b\x32\".bayplan.api.informer.v1.NodeState\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"_\n\x11ListNodesResponse\x12\x31\n\x05nodes\x18\x01 \x03(\x0b\x32\".bayplan.api.informer.v1.NodeState\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"U\n\x11WatchNodesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x08triggers\x18\x02 \x03(\x0e\x32 .bayplan.api.informer.v1.Trigger\"x\n\x12WatchNodesResponse\x12\x30\n\x04type\x18\x01 \x01(\x0e\x32\".bayplan.api.informer.v1.EventType\x12\x30\n\x04node\x18\x02 \x01(\x0b\x32\".bayplan.api.informer.v1.NodeState\"7\n\x14GetVolumeNameRequest\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\",\n\x15GetVolumeNameResponse\x12\x13\n\x0bvolume_name\x18\x01 \x01(\t\"\xb1\x06\n\tNodeState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nhas_synced\x18\x02 \x01(\x08\x12>\n\x06labels\x18\x03 \x03(\x0b\x32..bayplan.api.informer.v1.NodeState.LabelsEntry\x12*\n\x04pods\x18\x04 \x03(\x0b\x32\x1c.bayplan.api.informer.v1.Pod\x12\x34\n\x07reports\x18\x05 \x03(\x0b\x32#.bayplan.api.informer.v1.NodeReport\x12\x0b\n\x03uid\x18\x06 \x01(\t\x12H\n\x0b\x61nnotations\x18\x07 \x03(\x0b\x32\x33.bayplan.api.informer.v1.NodeState.AnnotationsEntry\x12\x42\n\x08\x63\x61pacity\x18\x08 \x03(\x0b\x32\x30.bayplan.api.informer.v1.NodeState.CapacityEntry\x12H\n\x0b\x61llocatable\x18\t \x03(\x0b\x32\x33.bayplan.api.informer.v1.NodeState.AllocatableEntry\x12\r\n\x05ready\x18\n \x01(\x08\x12\x15\n\rnode_slo_json\x18\x0b \x01(\t\x12\x15\n\rtopology_json\x18\x0c \x01(\t\x12\x1b\n\x13kubelet_config_json\x18\r \x01(\t\x12\x15\n\rkubelet_error\x18\x0e \x01(\t\x12\x0f\n\x07replica\x18\x0f \x01(\t\x12\x31\n\x08revision\x18\x10 \x01(\x0b\x32\x1f.bayplan.api.report.v1.Revision\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41llocatableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcd\x03\n\x03Pod\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\r\n\x05phase\x18\x04 \x01(\t\x12\x11\n\tqos_class\x18\x05 \x01(\t\x12\x12\n\ncgroup_dir\x18\x06 \x01(\t\x12\x10\n\x08node_uid\x18\x07 \x01(\t\x12\x38\n\x06labels\x18\x08 \x03(\x0b\x32(.bayplan.api.informer.v1.Pod.LabelsEntry\x12\x42\n\x0b\x61nnotations\x18\t \x03(\x0b\x32-.bayplan.api.informer.v1.Pod.AnnotationsEntry\x12\x13\n\x0bterminating\x18\n \x01(\x08\x12\x15\n\x08priority\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x36\n\ncontainers\x18\x0c \x03(\x0b\x32\".bayplan.api.informer.v1.Container\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_priority\"\x97\x02\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04init\x18\x02 \x01(\x08\x12\n\n\x02id\x18\x03 \x01(\t\x12\x42\n\x08requests\x18\x04 \x03(\x0b\x32\x30.bayplan.api.informer.v1.Container.RequestsEntry\x12>\n\x06limits\x18\x05 \x03(\x0b\x32..bayplan.api.informer.v1.Container.LimitsEntry\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\nNodeReport\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x33\n\tfreshness\x18\x02 \x01(\x0e\x32 .bayplan.api.report.v1.Freshness\x12-\n\x06report\x18\x03 \x01(\x0b\x32\x1d.bayplan.api.report.v1.Report*\x9e\x01\n\x07Trigger\x12\x17\n\x13TRIGGER_UNSPECIFIED\x10\x00\x12\x19\n\x15TRIGGER_NODE_SLO_SPEC\x10\x01\x12\x14\n\x10TRIGGER_ALL_PODS\x10\x02\x12\x19\n\x15TRIGGER_NODE_TOPOLOGY\x10\x03\x12\x19\n\x15TRIGGER_NODE_METADATA\x10\x04\x12\x13\n\x0fTRIGGER_REPORTS\x10\x05*n\n\tEventType\x12\x1a\n\x16\x45VENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45VENT_TYPE_UPDATED\x10\x01\x12\x16\n\x12\x45VENT_TYPE_DELETED\x10\x02\x12\x15\n\x11\x45VENT_TYPE_SYNCED\x10\x03\x32\xac\x03\n\x0fInformerService\x12\\\n\x07GetNode\x12\'.bayplan.api.informer.v1.GetNodeRequest\x1a(.bayplan.api.informer.v1.GetNodeResponse\x12\x62\n\tListNodes\x12).bayplan.api.informer.v1.ListNodesRequest\x1a*.bayplan.api.informer.v1.ListNodesResponse\x12g\n\nWatchNodes\x12*.bayplan.api.informer.v1.WatchNodesRequest\x1a+.bayplan.api.informer.v1.WatchNodesResponse0\x01\x12n\n\rGetVolumeName\x12-.bayplan.api.informer.v1.GetVolumeNameRequest\x1a..bayplan.api.informer.v1.GetVolumeNameResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +35,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NODESTATE_LABELSENTRY']._loaded_options = None
   _globals['_NODESTATE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_EVENTTYPE']._serialized_start=1048
-  _globals['_EVENTTYPE']._serialized_end=1158
+  _globals['_NODESTATE_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_NODESTATE_ANNOTATIONSENTRY']._serialized_options = b'8\001'
+  _globals['_NODESTATE_CAPACITYENTRY']._loaded_options = None
+  _globals['_NODESTATE_CAPACITYENTRY']._serialized_options = b'8\001'
+  _globals['_NODESTATE_ALLOCATABLEENTRY']._loaded_options = None
+  _globals['_NODESTATE_ALLOCATABLEENTRY']._serialized_options = b'8\001'
+  _globals['_POD_LABELSENTRY']._loaded_options = None
+  _globals['_POD_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_POD_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_POD_ANNOTATIONSENTRY']._serialized_options = b'8\001'
+  _globals['_CONTAINER_REQUESTSENTRY']._loaded_options = None
+  _globals['_CONTAINER_REQUESTSENTRY']._serialized_options = b'8\001'
+  _globals['_CONTAINER_LIMITSENTRY']._loaded_options = None
+  _globals['_CONTAINER_LIMITSENTRY']._serialized_options = b'8\001'
+  _globals['_TRIGGER']._serialized_start=2406
+  _globals['_TRIGGER']._serialized_end=2564
+  _globals['_EVENTTYPE']._serialized_start=2566
+  _globals['_EVENTTYPE']._serialized_end=2676
   _globals['_GETNODEREQUEST']._serialized_start=138
   _globals['_GETNODEREQUEST']._serialized_end=168
   _globals['_GETNODERESPONSE']._serialized_start=170
@@ -46,17 +62,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTNODESRESPONSE']._serialized_start=298
   _globals['_LISTNODESRESPONSE']._serialized_end=393
   _globals['_WATCHNODESREQUEST']._serialized_start=395
-  _globals['_WATCHNODESREQUEST']._serialized_end=428
-  _globals['_WATCHNODESRESPONSE']._serialized_start=430
-  _globals['_WATCHNODESRESPONSE']._serialized_end=550
-  _globals['_NODESTATE']._serialized_start=553
-  _globals['_NODESTATE']._serialized_end=807
-  _globals['_NODESTATE_LABELSENTRY']._serialized_start=762
-  _globals['_NODESTATE_LABELSENTRY']._serialized_end=807
-  _globals['_POD']._serialized_start=809
-  _globals['_POD']._serialized_end=914
-  _globals['_NODEREPORT']._serialized_start=917
-  _globals['_NODEREPORT']._serialized_end=1046
-  _globals['_INFORMERSERVICE']._serialized_start=1161
-  _globals['_INFORMERSERVICE']._serialized_end=1477
+  _globals['_WATCHNODESREQUEST']._serialized_end=480
+  _globals['_WATCHNODESRESPONSE']._serialized_start=482
+  _globals['_WATCHNODESRESPONSE']._serialized_end=602
+  _globals['_GETVOLUMENAMEREQUEST']._serialized_start=604
+  _globals['_GETVOLUMENAMEREQUEST']._serialized_end=659
+  _globals['_GETVOLUMENAMERESPONSE']._serialized_start=661
+  _globals['_GETVOLUMENAMERESPONSE']._serialized_end=705
+  _globals['_NODESTATE']._serialized_start=708
+  _globals['_NODESTATE']._serialized_end=1525
+  _globals['_NODESTATE_LABELSENTRY']._serialized_start=1327
+  _globals['_NODESTATE_LABELSENTRY']._serialized_end=1372
+  _globals['_NODESTATE_ANNOTATIONSENTRY']._serialized_start=1374
+  _globals['_NODESTATE_ANNOTATIONSENTRY']._serialized_end=1424
+  _globals['_NODESTATE_CAPACITYENTRY']._serialized_start=1426
+  _globals['_NODESTATE_CAPACITYENTRY']._serialized_end=1473
+  _globals['_NODESTATE_ALLOCATABLEENTRY']._serialized_start=1475
+  _globals['_NODESTATE_ALLOCATABLEENTRY']._serialized_end=1525
+  _globals['_POD']._serialized_start=1528
+  _globals['_POD']._serialized_end=1989
+  _globals['_POD_LABELSENTRY']._serialized_start=1327
+  _globals['_POD_LABELSENTRY']._serialized_end=1372
+  _globals['_POD_ANNOTATIONSENTRY']._serialized_start=1374
+  _globals['_POD_ANNOTATIONSENTRY']._serialized_end=1424
+  _globals['_CONTAINER']._serialized_start=1992
+  _globals['_CONTAINER']._serialized_end=2271
+  _globals['_CONTAINER_REQUESTSENTRY']._serialized_start=2177
+  _globals['_CONTAINER_REQUESTSENTRY']._serialized_end=2224
+  _globals['_CONTAINER_LIMITSENTRY']._serialized_start=2226
+  _globals['_CONTAINER_LIMITSENTRY']._serialized_end=2271
+  _globals['_NODEREPORT']._serialized_start=2274
+  _globals['_NODEREPORT']._serialized_end=2403
+  _globals['_INFORMERSERVICE']._serialized_start=2679
+  _globals['_INFORMERSERVICE']._serialized_end=3107
 # @@protoc_insertion_point(module_scope)

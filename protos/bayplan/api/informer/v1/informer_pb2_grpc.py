@@ -53,6 +53,11 @@ class InformerServiceStub(object):
                 request_serializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.WatchNodesRequest.SerializeToString,
                 response_deserializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.WatchNodesResponse.FromString,
                 _registered_method=True)
+        self.GetVolumeName = channel.unary_unary(
+                '/bayplan.api.informer.v1.InformerService/GetVolumeName',
+                request_serializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.GetVolumeNameRequest.SerializeToString,
+                response_deserializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.GetVolumeNameResponse.FromString,
+                _registered_method=True)
 
 
 class InformerServiceServicer(object):
@@ -81,6 +86,13 @@ class InformerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVolumeName(self, request, context):
+        """The volume that a PersistentVolumeClaim is bound to. Needs the right to list.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InformerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -98,6 +110,11 @@ def add_InformerServiceServicer_to_server(servicer, server):
                     servicer.WatchNodes,
                     request_deserializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.WatchNodesRequest.FromString,
                     response_serializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.WatchNodesResponse.SerializeToString,
+            ),
+            'GetVolumeName': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVolumeName,
+                    request_deserializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.GetVolumeNameRequest.FromString,
+                    response_serializer=bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.GetVolumeNameResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -185,6 +202,33 @@ class InformerService(object):
             '/bayplan.api.informer.v1.InformerService/WatchNodes',
             bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.WatchNodesRequest.SerializeToString,
             bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.WatchNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVolumeName(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/bayplan.api.informer.v1.InformerService/GetVolumeName',
+            bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.GetVolumeNameRequest.SerializeToString,
+            bayplan_dot_api_dot_informer_dot_v1_dot_informer__pb2.GetVolumeNameResponse.FromString,
             options,
             channel_credentials,
             insecure,

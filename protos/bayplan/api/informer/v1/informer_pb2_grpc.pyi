@@ -41,6 +41,8 @@ class InformerServiceStub:
     ListNodes: _grpc.UnaryUnaryMultiCallable[_informer_pb2.ListNodesRequest, _informer_pb2.ListNodesResponse]
     WatchNodes: _grpc.UnaryStreamMultiCallable[_informer_pb2.WatchNodesRequest, _informer_pb2.WatchNodesResponse]
     """A snapshot of each node, a SYNCED marker, then changes. A slow reader's changes are coalesced."""
+    GetVolumeName: _grpc.UnaryUnaryMultiCallable[_informer_pb2.GetVolumeNameRequest, _informer_pb2.GetVolumeNameResponse]
+    """The volume that a PersistentVolumeClaim is bound to. Needs the right to list."""
 
 @_typing.type_check_only
 class InformerServiceAsyncStub(InformerServiceStub):
@@ -55,6 +57,8 @@ class InformerServiceAsyncStub(InformerServiceStub):
     ListNodes: _aio.UnaryUnaryMultiCallable[_informer_pb2.ListNodesRequest, _informer_pb2.ListNodesResponse]  # type: ignore[assignment]
     WatchNodes: _aio.UnaryStreamMultiCallable[_informer_pb2.WatchNodesRequest, _informer_pb2.WatchNodesResponse]  # type: ignore[assignment]
     """A snapshot of each node, a SYNCED marker, then changes. A slow reader's changes are coalesced."""
+    GetVolumeName: _aio.UnaryUnaryMultiCallable[_informer_pb2.GetVolumeNameRequest, _informer_pb2.GetVolumeNameResponse]  # type: ignore[assignment]
+    """The volume that a PersistentVolumeClaim is bound to. Needs the right to list."""
 
 class InformerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The state of every node. Any replica answers for any node.
@@ -84,5 +88,13 @@ class InformerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_informer_pb2.WatchNodesResponse], _abc.AsyncIterator[_informer_pb2.WatchNodesResponse]]:
         """A snapshot of each node, a SYNCED marker, then changes. A slow reader's changes are coalesced."""
+
+    @_abc_1.abstractmethod
+    def GetVolumeName(
+        self,
+        request: _informer_pb2.GetVolumeNameRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_informer_pb2.GetVolumeNameResponse, _abc.Awaitable[_informer_pb2.GetVolumeNameResponse]]:
+        """The volume that a PersistentVolumeClaim is bound to. Needs the right to list."""
 
 def add_InformerServiceServicer_to_server(servicer: InformerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
