@@ -79,6 +79,8 @@ class KubeletStub:
             auth=auth if scheme == "https" else None,
             timeout=timeout,
             trust_env=False,
+            # Outlast the pause between polls: a handshake costs more than the poll.
+            limits=httpx.Limits(keepalive_expiry=60),
             headers={"Accept-Encoding": "identity"},
         )
 

@@ -78,7 +78,7 @@ async def store_report(redis: "Redis", report: Report) -> None:
         WRITES.inc()
     write.expire(key, FORGET_AFTER_SECONDS)
     await write.execute()
-    if stored != revision or _is_stale(left_ms):
+    if stored != revision or is_stale(left_ms):
         await redis.publish(report_channel(report.node), report.service)
 
 
@@ -104,8 +104,8 @@ async def load_report(redis: "Redis", node: str, service: str) -> ReportView:
     except DecodeError as error:
         log.warning("ignoring a report in Redis", key=key, error=str(error))
         return ReportView(STALE)
-    return ReportView(STALE if _is_stale(left_ms) else FRESH, report)
+    return ReportView(STALE if is_stale(left_ms) else FRESH, report)
 
 
-def _is_stale(left_ms: int) -> bool:
+def is_stale(left_ms: int) -> bool:
     return not 0 <= FORGET_AFTER_SECONDS - left_ms / 1000 <= STALE_AFTER_SECONDS

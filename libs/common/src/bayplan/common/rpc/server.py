@@ -67,6 +67,7 @@ async def serve_tcp(
     credentials: grpc.ServerCredentials | None = None,
     readiness: Readiness | None = None,
     grace: float = GRACE_SECONDS,
+    max_request_bytes: int = MAX_MESSAGE_BYTES,
 ) -> AsyncIterator[int]:
     """Gives the port, which is useful when the address asks for port 0."""
     host = address[0] or "::"
@@ -80,7 +81,7 @@ async def serve_tcp(
         except RuntimeError:
             raise ConfigError(f"cannot listen on {target}; is the port in use?") from None
 
-    async with _serving(services, listen, readiness, grace) as port:
+    async with _serving(services, listen, readiness, grace, max_request_bytes) as port:
         yield port
 
 
@@ -90,6 +91,7 @@ async def _serving(
     listen: Callable[[grpc.aio.Server], int],
     readiness: Readiness | None,
     grace: float,
+    max_request_bytes: int = MAX_MESSAGE_BYTES,
 ) -> AsyncIterator[int]:
     stopping = asyncio.Event()
     names = [service.full_name for service in services]
@@ -99,7 +101,7 @@ async def _serving(
             *(bind(service, servicer, stopping=stopping) for service, servicer in services.items()),
             bind(HEALTH_SERVICE, health, stopping=stopping, traced=False),
         ],
-        options=[("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)],
+        options=[("grpc.max_receive_message_length", max_request_bytes), ("grpc.so_reuseport", 0)],
     )
     reflection.enable_server_reflection(
         [*names, HEALTH_SERVICE.full_name, reflection.SERVICE_NAME], server
