@@ -1,0 +1,3 @@
+python_sources(name="src", sources=["**/*.py", "**/*.pyi", "!tests/**"])
+
+python_tests(name="tests", sources=["tests/**/test_*.py"], dependencies=[":src"])
