@@ -8,7 +8,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: bayplan-podresources
-rules: []
+rules:
+  # Kubelet's answer has no UIDs or labels, and before 1.34 it includes finished pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,0 +1,98 @@
+"""Follows everything but kubelet's socket: the node's pods and the other services' reports."""
+
+import os
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.api.report.v1.types_pb2 import Freshness, Machine
+from bayplan.common.kube.list_watch import ListWatch
+from bayplan.common.kube.objects import Pod
+from bayplan.common.latest import Latest
+from bayplan.common.reports.reader import ReportFollower
+from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
+from bayplan.common.tasks import Supervisor
+from bayplan.podresources.merge import Knowledge
+
+SERVICES = ("device-plugin", "dra-driver", "orm")
+WATCH_LAG_SECONDS = 10.0
+"""A pod's folder that a working watch has not explained in this time is an orphan."""
+
+
+class Neighbours:
+    def __init__(
+        self, run_dir: Path, pod_folders: Path, pods: ListWatch[Pod] | None, machine: Machine
+    ) -> None:
+        self._followers = {service: ReportFollower(run_dir, service) for service in SERVICES}
+        self._pod_folders = pod_folders
+        self._pods = pods
+        self._machine = machine
+        self._explained: set[str] = set()
+        self._connected_at = time.time()
+        self._inputs: list[Latest[Any]] = [each.view for each in self._followers.values()]
+        if pods:
+            self._inputs += [pods.objects, pods.connected]
+
+    def start(self, tasks: Supervisor, on_change: Callable[[], None]) -> None:
+        async def relay(latest: Latest[Any]) -> None:
+            async for _ in latest.watch():
+                on_change()
+
+        for service, follower in self._followers.items():
+            tasks.start(f"follow-{service}", follower.run)
+        if self._pods:
+            tasks.start("watch-pods", self._pods.run)
+        for latest in self._inputs:
+            tasks.start("relay-changes", partial(relay, latest))
+
+    async def first_news(self) -> None:
+        """Until every source that is deployed has been heard."""
+        for follower in self._followers.values():
+            await follower.view.until(lambda view: view.freshness != STALE)
+        if self._pods:
+            await self._pods.synced.until(bool)
+
+    @property
+    def version(self) -> Hashable:
+        return tuple(latest.version for latest in self._inputs)
+
+    def report(self, service: str) -> Report:
+        """A stale report still counts: what a stopped service gave out is still held."""
+        return self._followers[service].view.value.report or Report()
+
+    def freshness(self) -> dict[str, Freshness.ValueType]:
+        states = {name: each.view.value.freshness for name, each in self._followers.items()}
+        api = (FRESH if self._pods.connected.value else STALE) if self._pods else NOT_DEPLOYED
+        return states | {"api-server": api}
+
+    def knowledge(self) -> Knowledge:
+        placements = self.report("orm").placements
+        return Knowledge(
+            pods=dict(self._pods.objects.value) if self._pods else {},
+            newcomers=self._newcomers(self._pods) if self._pods else frozenset(),
+            placements=placements,
+            claims=self.report("dra-driver").claims,
+            machine=placements.machine if placements.machine.cpus else self._machine,
+        )
+
+    def _newcomers(self, pods: ListWatch[Pod]) -> frozenset[str]:
+        """Kubelet hears of a pod by its own watch, which can be ahead of ours."""
+        if pods.connected.value:
+            self._connected_at = time.time()
+        folders: set[str] = set()
+        with suppress(OSError):
+            folders.update(os.listdir(self._pod_folders))
+        # A deleted pod's folder lingers, and stays explained for as long.
+        self._explained &= folders
+        self._explained.update(pod.node_uid for pod in pods.objects.value.values())
+        recent = set()
+        for uid in folders - self._explained:
+            with suppress(OSError):
+                made = (self._pod_folders / uid).stat().st_mtime
+                if made > self._connected_at - WATCH_LAG_SECONDS:
+                    recent.add(uid)
+        return frozenset(recent)

@@ -1,0 +1,109 @@
+"""Keeps the report current, and adds a span to a pod's trace when its holdings change."""
+
+import asyncio
+from collections.abc import Mapping
+
+import grpc
+import structlog
+from opentelemetry.util.types import AttributeValue
+
+from bayplan.api.report.v1.holdings_pb2 import HoldingsReport, PodHoldings
+from bayplan.common.cpulist import format_cpulist
+from bayplan.common.errors import describe
+from bayplan.common.folder_watch import FolderWatch
+from bayplan.common.readiness import Readiness
+from bayplan.common.reports.view import FRESH, STALE
+from bayplan.common.reports.writer import Reporter
+from bayplan.common.tracing import pod_span
+from bayplan.podresources.answers import Snapshots
+from bayplan.podresources.holdings import holdings_report, holds_something
+from bayplan.podresources.kubelet import Kubelet
+from bayplan.podresources.merge import MergedNode
+from bayplan.podresources.neighbours import Neighbours
+from bayplan.wire import podresources_v1_pb2 as v1
+
+log = structlog.get_logger()
+KUBELET = "kubelet's PodResources socket"
+COALESCE_SECONDS = 0.1
+
+
+class Publisher:
+    def __init__(
+        self,
+        *,
+        kubelet: Kubelet,
+        neighbours: Neighbours,
+        snapshots: Snapshots,
+        reporter: Reporter,
+        readiness: Readiness,
+    ) -> None:
+        self._kubelet = kubelet
+        self._neighbours = neighbours
+        self._snapshots = snapshots
+        self._reporter = reporter
+        self._readiness = readiness
+        self._listed = v1.ListPodResourcesResponse()
+        self._totals = v1.AllocatableResourcesResponse()
+        self._error = ""
+        self._published: object = None
+        self._traced: dict[str, PodHoldings] = {}
+        readiness.set(KUBELET, met=False)
+
+    async def run(self, folders: FolderWatch) -> None:
+        async for _ in folders.changes():
+            await self._ask_kubelet()
+            leading = self._reporter.leading.value
+            inputs = self._listed, self._totals, self._error, self._neighbours.version, leading
+            if inputs != self._published:
+                report = self._report()
+                if leading:
+                    self._trace(report)
+                self._reporter.publish(report)
+                self._published = inputs
+            self._readiness.set(KUBELET, met=not self._error)
+            await asyncio.sleep(COALESCE_SECONDS)
+
+    async def _ask_kubelet(self) -> None:
+        """While kubelet is away its last answers stand, as its containers do."""
+        try:
+            self._totals = await self._kubelet.allocatable.answer()
+            self._listed = (await self._snapshots.now()).listed
+        except grpc.aio.AioRpcError as error:
+            if not self._error:
+                log.warning("kubelet does not answer", error=describe(error))
+            self._error = describe(error)
+        else:
+            if self._error:
+                log.info("kubelet answers again")
+            self._error = ""
+
+    def _report(self) -> HoldingsReport:
+        node = MergedNode(self._neighbours.knowledge(), self._listed.pod_resources, self._totals)
+        report = holdings_report(node, self._neighbours.report("device-plugin").devices.devices)
+        report.sources.update(self._neighbours.freshness())
+        report.sources["kubelet"] = STALE if self._error else FRESH
+        return report
+
+    def _trace(self, report: HoldingsReport) -> None:
+        before = self._traced
+        self._traced = {
+            pod.pod.uid: pod
+            for pod in report.pods
+            if pod.pod.uid and (pod.pod.uid in before or any(map(holds_something, pod.containers)))
+        }
+        for uid, pod in self._traced.items():
+            if pod != before.get(uid):
+                attributes = _attributes(pod)
+                with pod_span("podresources.holdings", uid, attributes):
+                    log.info("holdings changed", **attributes)
+
+
+def _attributes(pod: PodHoldings) -> Mapping[str, AttributeValue]:
+    containers = pod.containers
+    return {
+        "k8s.namespace.name": pod.pod.namespace,
+        "k8s.pod.name": pod.pod.name,
+        "bayplan.device.ids": [f"{d.resource}={d.id}" for c in containers for d in c.devices],
+        "bayplan.cpus": format_cpulist(cpu for c in containers for cpu in c.cpus),
+        "bayplan.memory_nodes": format_cpulist(n for c in containers for n in c.memory_nodes),
+    }

@@ -1,0 +1,112 @@
+"""Puts the service together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+from prometheus_client import REGISTRY
+
+from bayplan.api.report.v1.types_pb2 import Machine
+from bayplan.common.errors import ConfigError
+from bayplan.common.files import identify
+from bayplan.common.flags import Duration, Interval, flag
+from bayplan.common.folder_watch import FolderWatch
+from bayplan.common.kube.client import optional_client
+from bayplan.common.kube.list_watch import watch_pods
+from bayplan.common.kubelet.layout import KubeletLayout
+from bayplan.common.readiness import Readiness
+from bayplan.common.reports.writer import reporting
+from bayplan.common.rpc.server import Services, serve_unix
+from bayplan.common.settings import NodeServiceSettings
+from bayplan.common.socket_watcher import SocketWatcher
+from bayplan.common.tasks import Supervisor
+from bayplan.hardware.topology import read_machine
+from bayplan.hardware.topology_report import machine_message
+from bayplan.podresources.answers import Snapshots, exporter_services
+from bayplan.podresources.clients import SOCKET
+from bayplan.podresources.kubelet import Kubelet
+from bayplan.podresources.metrics import HoldingsCollector
+from bayplan.podresources.neighbours import Neighbours
+from bayplan.podresources.publisher import Publisher
+
+log = structlog.get_logger()
+FIRST_NEWS_SECONDS = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(NodeServiceSettings):
+    """Serves kubelet's PodResources API, merged with what bayplan's other services gave out."""
+
+    max_age: Duration = flag(0.5, "The longest that an answer of kubelet's is reused; 0 for never.")
+    poll_interval: Interval = flag(2.0, "How often to look for changes that touch no file.")
+
+    @property
+    def socket(self) -> Path:
+        return self.run_dir / "pod-resources" / f"{SOCKET}.sock"
+
+
+@asynccontextmanager
+async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[None]:
+    layout = KubeletLayout(settings.kubelet_dir)
+    if settings.socket.resolve() == layout.pod_resources_socket.resolve():
+        raise ConfigError("--run-dir is kubelet's folder: this would replace kubelet's own socket")
+    async with AsyncExitStack() as stack:
+        reporter = await stack.enter_async_context(reporting("podresources", settings, readiness))
+        client = await stack.enter_async_context(
+            optional_client(settings.kubeconfig, field_manager="bayplan-podresources")
+        )
+        pods = watch_pods(client, settings.node_name) if client else None
+        kubelet = Kubelet(layout, max_age=settings.max_age)
+        stack.push_async_callback(kubelet.close)
+        if not kubelet.files.pods.is_dir():
+            log.warning("no answer is cached until this folder exists", folder=kubelet.files.pods)
+        machine = await asyncio.to_thread(_machine, settings.sysroot)
+        neighbours = Neighbours(settings.run_dir, kubelet.files.pods, pods, machine)
+        snapshots = Snapshots(kubelet.pods, neighbours)
+        publisher = Publisher(
+            kubelet=kubelet,
+            neighbours=neighbours,
+            snapshots=snapshots,
+            reporter=reporter,
+            readiness=readiness,
+        )
+        collector = HoldingsCollector(reporter.report)
+        REGISTRY.register(collector)
+        stack.callback(REGISTRY.unregister, collector)
+
+        folders = FolderWatch(kubelet.files.folders, backstop=settings.poll_interval)
+        stack.enter_context(folders)
+        tasks = await stack.enter_async_context(Supervisor())
+        neighbours.start(tasks, on_change=folders.wake)
+        # Answers given sooner would show pinned CPUs as free, and finished pods as holders.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_NEWS_SECONDS):
+                await neighbours.first_news()
+        tasks.start("publish-holdings", lambda: publisher.run(folders))
+        services = exporter_services(kubelet, neighbours, snapshots)
+        readiness.set("its socket", met=False)
+        tasks.start("serve-exporters", lambda: _serve(settings.socket, services, readiness))
+        yield
+
+
+async def _serve(socket: Path, services: Services, readiness: Readiness) -> None:
+    """Takes the socket at once. If another instance takes it, waits until that one has left."""
+    with SocketWatcher(stat_interval=30) as sockets:
+        while True:
+            socket.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+            async with serve_unix(socket, services, readiness=readiness) as ours:
+                readiness.set("its socket", met=True)
+                await sockets.changed(socket, ours)
+            while theirs := identify(socket):
+                await sockets.changed(socket, theirs)
+
+
+def _machine(sysroot: Path) -> Machine:
+    try:
+        return machine_message(read_machine(sysroot))
+    except (ConfigError, OSError) as error:
+        log.warning("CPUs are reported without their NUMA nodes", error=str(error))
+        return Machine()
