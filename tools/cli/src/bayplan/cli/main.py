@@ -1,18 +1,36 @@
 """The entry point. Each command has a module in `commands`."""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from bayplan.cli.commands import sandbox
+from bayplan.cli.commands import sandbox, status
 from bayplan.common.errors import ConfigError
+from bayplan.common.version import VERSION
 
 app = typer.Typer(
     help="Gives Kubernetes pods their hardware, and shows who holds what, and why.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.command()(status.status)
 app.add_typer(sandbox.app, name="sandbox")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"bayplan {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the release.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -2,12 +2,15 @@
 
 import json
 import sys
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 import yaml
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 
 class Format(StrEnum):
@@ -29,6 +32,20 @@ def console() -> Console:
 def printable(text: object) -> str:
     """Spells out control characters, so that outside text cannot steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def warn(message: str) -> None:
+    print(f"bayplan: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Columns as kubectl prints them. A cell is made printable, unless it is already a `Text`."""
+    grid = Table(box=None, pad_edge=False, padding=(0, 3, 0, 0), show_header=any(headings))
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
+    return grid
 
 
 def print_data(data: object, output: Format) -> bool:

@@ -1,0 +1,52 @@
+"""`bayplan status`."""
+
+from typing import Annotated
+
+import typer
+
+from bayplan.cli.access import (
+    RUN_DIR,
+    Access,
+    ContextOption,
+    KubeconfigOption,
+    LocalOption,
+    RunDirOption,
+    WatchOption,
+)
+from bayplan.cli.output import Format, OutputOption
+
+
+def status(
+    node: Annotated[str, typer.Argument(help="Draw this node.", show_default=False)] = "",
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="List only this namespace's pods.")
+    ] = None,
+    all_namespaces: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="The default; it overrides -n.")
+    ] = False,
+    output: OutputOption = Format.TABLE,
+    watch: WatchOption = False,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+    local: LocalOption = False,
+    run_dir: RunDirOption = RUN_DIR,
+) -> None:
+    """Show who holds which devices and CPUs: the cluster at a glance, or one node as a picture."""
+    from bayplan.cli.nodes import read_nodes
+    from bayplan.cli.screen import Screen, run
+    from bayplan.cli.status_view import cluster_view, node_view, status_data
+
+    access = Access(kubeconfig=kubeconfig, context=context, local=local, run_dir=run_dir)
+    only, wide = None if all_namespaces else namespace, output is Format.WIDE
+
+    async def show() -> None:
+        screen = Screen(output, watch=watch)
+        async for nodes in read_nodes(access, node, watch=watch):
+            one = node and nodes
+            screen.show(
+                status_data(nodes, only),
+                node_view(nodes[0], only, wide) if one else cluster_view(nodes, only, wide),
+                caveats=[f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats],
+            )
+
+    run(show())

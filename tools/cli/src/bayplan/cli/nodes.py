@@ -1,0 +1,187 @@
+"""The nodes' reports: from the informer, or on a node from its own sockets."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from bayplan.api.informer.v1.informer_pb2 import NodeState
+from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
+from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.cli.access import Access, CommandError
+from bayplan.cli.informer_client import UnreachableError, connect_informer
+from bayplan.cli.output import warn
+from bayplan.common.kube.client import KubeClient
+from bayplan.common.latest import Latest
+from bayplan.common.reports.reader import DEADLINE_SECONDS, ReportFollower, read_report
+from bayplan.common.reports.view import (
+    FRESH,
+    NODE_SERVICES,
+    NOT_DEPLOYED,
+    STALE,
+    ReportView,
+    report_socket,
+)
+from bayplan.common.retry import backoff
+from bayplan.common.settings import NodeServiceSettings
+from bayplan.common.tasks import Supervisor
+from bayplan.podresources.holdings import holdings_report
+from bayplan.podresources.merge import Knowledge, MergedNode
+from bayplan.wire import podresources_v1_pb2 as v1
+
+
+@dataclass(frozen=True)
+class NodeReports:
+    name: str
+    views: Mapping[str, ReportView]
+
+    def view(self, service: str) -> ReportView:
+        return self.views.get(service, ReportView())
+
+    def report(self, service: str) -> Report:
+        return self.view(service).report or Report()
+
+    @property
+    def knows_holders(self) -> bool:
+        """Only podresources can say who holds a device."""
+        return self.view("podresources").report is not None
+
+    @cached_property
+    def holdings(self) -> HoldingsReport:
+        """Without podresources: the ORM's pods and CPUs, and no devices."""
+        if self.knows_holders:
+            return self.report("podresources").holdings
+        placements = self.report("orm").placements
+        pods = [
+            v1.PodResources(namespace=each.pod.namespace, name=each.pod.name)
+            for each in placements.pods
+            if each.admitted
+        ]
+        knowledge = Knowledge(placements=placements, machine=placements.machine)
+        return holdings_report(MergedNode(knowledge, pods), ())
+
+    @property
+    def stale(self) -> list[str]:
+        """The services, and the sources of podresources, that have stopped answering."""
+        states = {**self.holdings.sources, **{s: v.freshness for s, v in self.views.items()}}
+        return sorted(name for name, freshness in states.items() if freshness == STALE)
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in NODE_SERVICES if self.view(name).freshness == NOT_DEPLOYED]
+
+    @property
+    def caveats(self) -> list[str]:
+        """Why what is shown of this node may be wrong or incomplete."""
+        caveats = [f"{name} is stale: what is shown is its last word" for name in self.stale]
+        if not self.knows_holders:
+            caveats.append("podresources has no report, so devices and their holders are unknown")
+        return caveats
+
+
+async def read_nodes(
+    access: Access, name: str = "", *, watch: bool = False
+) -> AsyncIterator[list[NodeReports]]:
+    """One node or all: once, or with `watch` after every change. Raises CommandError."""
+    if credentials := access.credentials():
+        try:
+            async with KubeClient(credentials) as kube:
+                async for states in _from_informer(kube, access, name, watch):
+                    yield from_informer(states)
+            return
+        except UnreachableError as error:
+            if access.names_a_cluster or not has_sockets(access.run_dir):
+                raise
+            warn(f"{error}; showing this node alone, from its sockets")
+    async for node in _from_sockets(access, watch):
+        if name not in ("", node.name):
+            raise CommandError(f"this is node {node.name}; only the informer knows {name}")
+        yield [node]
+
+
+def from_informer(states: Iterable[NodeState]) -> list[NodeReports]:
+    return [
+        NodeReports(
+            state.name,
+            {
+                each.service: ReportView(
+                    each.freshness, each.report if each.HasField("report") else None
+                )
+                for each in state.reports
+            },
+        )
+        for state in sorted(states, key=lambda state: state.name)
+    ]
+
+
+async def _from_informer(
+    kube: KubeClient, access: Access, name: str, watch: bool
+) -> AsyncIterator[list[NodeState]]:
+    """A watch that has begun outlives its token and its replica."""
+    begun, failures = False, 0
+    while True:
+        try:
+            async with connect_informer(kube, direct=not access.context) as informer:
+                if not begun:
+                    yield await informer.nodes(name)
+                if not watch:
+                    return
+                begun = True
+                async for states in informer.watch(name):
+                    failures = 0
+                    yield states
+        except UnreachableError as error:
+            if not begun:
+                raise
+            if (failures := failures + 1) == 2:
+                warn(f"{error}; what is shown may be out of date until it is back")
+            await asyncio.sleep(backoff(failures, first=0.5))
+
+
+def has_sockets(run_dir: Path) -> bool:
+    return any(os.path.exists(report_socket(run_dir, service)) for service in NODE_SERVICES)
+
+
+async def read_this_node(run_dir: Path) -> NodeReports:
+    try:
+        views = await asyncio.gather(*(read_report(run_dir, name) for name in NODE_SERVICES))
+    except PermissionError:
+        raise CommandError(f"only root can read the sockets in {run_dir}") from None
+    return _this_node(dict(zip(NODE_SERVICES, views, strict=True)))
+
+
+async def _from_sockets(access: Access, watch: bool) -> AsyncIterator[NodeReports]:
+    node = await read_this_node(access.run_dir)
+    if len(node.missing) == len(NODE_SERVICES):
+        advice = "" if access.local else ", and no cluster is configured; pass --kubeconfig"
+        raise CommandError(f"no bayplan service has a socket in {access.run_dir}{advice}")
+    yield node
+    if not watch:
+        return
+    followers = {service: ReportFollower(access.run_dir, service) for service in NODE_SERVICES}
+    changes = Latest(None)
+
+    async def relay(follower: ReportFollower) -> None:
+        async for _ in follower.view.watch():
+            changes.touch()
+
+    async with Supervisor() as tasks:
+        for service, follower in followers.items():
+            tasks.start(f"follow-{service}", follower.run)
+            tasks.start("relay-changes", partial(relay, follower))
+        # A follower starts out stale, which must not be shown of a service that just answered.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                for service, follower in followers.items():
+                    if node.view(service).freshness == FRESH:
+                        await follower.view.until(lambda view: view.report is not None)
+        async for _ in changes.watch():
+            yield _this_node({service: each.view.value for service, each in followers.items()})
+
+
+def _this_node(views: Mapping[str, ReportView]) -> NodeReports:
+    named = (view.report.node for view in views.values() if view.report)
+    return NodeReports(next(named, NodeServiceSettings().node_name), views)

@@ -1,0 +1,94 @@
+"""A loopback port that leads to a pod's, through the API server, as kubectl port-forward does."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2 as httpx
+from httpx2.websockets import AsyncWebSocketSession, HTTPXWSException, WebSocketUpgradeError
+
+from bayplan.common.errors import describe
+from bayplan.common.kube.client import DEADLINE_SECONDS
+from bayplan.common.kube.credentials import Credentials
+from bayplan.common.kube.objects import Key
+from bayplan.common.kube.resources import PODS
+from bayplan.common.tasks import cancel_all, first_of
+
+_PROTOCOL = "v4.channel.k8s.io"
+_DATA = b"\0"
+_CHUNK_BYTES = 32 << 10
+
+
+@dataclass
+class Tunnel:
+    port: int = 0
+    error: str = ""
+    """Why the last connection broke. The client at this end sees only a closed socket."""
+
+
+@asynccontextmanager
+async def port_forward(credentials: Credentials, pod: Key, port: int) -> AsyncIterator[Tunnel]:
+    tunnel = Tunnel()
+    path = PODS.path(pod.name, namespace=pod.namespace, subresource="portforward")
+    connections: set[asyncio.Task[Any]] = set()
+    http = httpx.AsyncClient(
+        base_url=credentials.server,
+        verify=credentials.tls,
+        auth=credentials.auth,
+        timeout=DEADLINE_SECONDS,
+    )
+
+    async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            try:
+                async with http.websocket(
+                    path, params={"ports": port}, subprotocols=[_PROTOCOL]
+                ) as socket:
+                    tunnel.error = await first_of(_send(reader, socket), _receive(socket, writer))
+            except* (HTTPXWSException, httpx.HTTPError, OSError) as errors:
+                tunnel.error = _explain(errors.exceptions[0])
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = asyncio.create_task(carry(reader, writer))
+        connections.add(connection)
+        connection.add_done_callback(connections.discard)
+
+    async with http:
+        with closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as server:
+            tunnel.port = server.sockets[0].getsockname()[1]
+            try:
+                yield tunnel
+            finally:
+                await cancel_all(connections)
+
+
+async def _send(reader: asyncio.StreamReader, socket: AsyncWebSocketSession) -> str:
+    while data := await reader.read(_CHUNK_BYTES):
+        await socket.send_bytes(_DATA + data)
+    return ""
+
+
+async def _receive(socket: AsyncWebSocketSession, writer: asyncio.StreamWriter) -> str:
+    """Gives the far end's complaint. A message's first byte is its channel: data, or errors."""
+    greeted: set[bytes] = set()
+    while True:
+        message = await socket.receive_bytes()
+        channel, content = message[:1], message[1:]
+        if channel not in greeted:
+            greeted.add(channel)
+            content = content[2:]  # Each channel opens with the port's number.
+        if channel == _DATA:
+            writer.write(content)
+            await writer.drain()
+        elif content:
+            return content.decode(errors="replace")
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, WebSocketUpgradeError):
+        status = error.response.status_code
+        advice = "; you need get and create on pods/portforward" if status == 403 else ""
+        return f"the API server refused the port-forward with {status}{advice}"
+    return f"the port-forward broke: {describe(error)}"
