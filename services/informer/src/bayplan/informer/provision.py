@@ -1,0 +1,157 @@
+"""Makes a deployment's credentials inside the cluster, once. deploy/ runs this as a Job.
+
+It fills Secrets that were shipped empty and never changes one that is filled, so it needs no right
+to create anything, and credentials that an operator brought are left alone.
+"""
+
+import asyncio
+import hashlib
+import secrets
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import msgspec
+import structlog
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from bayplan.common.errors import ConfigError
+from bayplan.common.flags import flag, parse_flags
+from bayplan.common.kube.client import ApiError, KubeClient, has_status, is_transient
+from bayplan.common.kube.credentials import load_credentials
+from bayplan.common.kube.resources import Resource
+from bayplan.common.logs import configure_logging
+from bayplan.common.retry import retrying
+
+SECRETS = Resource("", "v1", "secrets")
+CONFIG_MAPS = Resource("", "v1", "configmaps")
+VALID_FOR = timedelta(days=3650)
+CLOCK_SKEW = timedelta(days=1)
+
+Data = dict[str, bytes]
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Fills empty Secrets with new credentials."""
+
+    password_in: tuple[str, ...] = flag((), "A Secret that is to hold a password.")
+    certificate_for: str = flag("", "A Service; its certificate goes in the Secret NAME-tls.")
+    ca_config_map: str = flag("", "A ConfigMap that is to publish that certificate's CA.")
+    namespace: str = flag("", "Where they all are. Without it: the pod's own namespace.")
+    kubeconfig: Path | None = flag(None, "Without it: $KUBECONFIG, else the pod's own account.")
+
+
+class _Secret(msgspec.Struct):
+    metadata: dict[str, object]
+    data: Data = {}
+
+
+def new_password() -> Data:
+    """Redis is given only the hash, since it takes its users from its command line."""
+    password = secrets.token_urlsafe(32).encode()
+    return {"password": password, "sha256": hashlib.sha256(password).hexdigest().encode()}
+
+
+def new_certificate(host: str) -> Data:
+    """Signed by a CA of its own whose key is thrown away, so the CA vouches for nothing else."""
+    ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
+    ca_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
+    now = datetime.now(UTC)
+
+    def sign(name: str, owner: ec.EllipticCurvePrivateKey, *uses: x509.ExtensionType) -> bytes:
+        builder = x509.CertificateBuilder(
+            issuer_name=_name("bayplan CA"),
+            subject_name=_name(name),
+            public_key=owner.public_key(),
+            serial_number=x509.random_serial_number(),
+        )
+        builder = builder.not_valid_before(now - CLOCK_SKEW).not_valid_after(now + VALID_FOR)
+        for extension in (
+            *uses,
+            ca_id,
+            x509.SubjectKeyIdentifier.from_public_key(owner.public_key()),
+        ):
+            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+            builder = builder.add_extension(extension, critical)
+        return builder.sign(ca_key, hashes.SHA256()).public_bytes(Encoding.PEM)
+
+    signs_certificates = x509.KeyUsage(
+        key_cert_sign=True,
+        crl_sign=False,
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return {
+        "ca.crt": sign("bayplan CA", ca_key, x509.BasicConstraints(True, 0), signs_certificates),
+        "tls.crt": sign(
+            host.partition(".")[0],
+            key,
+            x509.SubjectAlternativeName([x509.DNSName(host)]),
+            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+        ),
+        "tls.key": key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
+    }
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+async def fill(kube: KubeClient, namespace: str, name: str, make: Callable[[], Data]) -> Data:
+    """The Secret's content, made now if it had none."""
+    secret, fresh = await kube.get(SECRETS, name, _Secret, namespace=namespace), make()
+    if secret.data:
+        if missing := fresh.keys() - secret.data.keys():
+            raise ConfigError(f"Secret {name} lacks {', '.join(sorted(missing))}; add or empty it")
+        return secret.data
+    # With the version, only one of two Jobs that race can win.
+    unchanged = {"resourceVersion": secret.metadata["resourceVersion"]}
+    await kube.patch(SECRETS, name, {"metadata": unchanged, "data": fresh}, namespace=namespace)
+    log.info("filled", secret=name)
+    return fresh
+
+
+async def provision(kube: KubeClient, settings: Settings) -> None:
+    namespace = settings.namespace or kube.credentials.namespace
+    for name in settings.password_in:
+        await fill(kube, namespace, name, new_password)
+    if service := settings.certificate_for:
+        host = f"{service}.{namespace}.svc"
+        tls = await fill(kube, namespace, f"{service}-tls", lambda: new_certificate(host))
+        if settings.ca_config_map:
+            published = {"data": {"ca.crt": tls["ca.crt"].decode()}}
+            await kube.patch(CONFIG_MAPS, settings.ca_config_map, published, namespace=namespace)
+
+
+async def _run(settings: Settings) -> None:
+    patiently = retrying(
+        "make credentials", when=lambda e: is_transient(e) or has_status(e, 409), attempts=10
+    )
+    async with KubeClient(load_credentials(settings.kubeconfig)) as kube:
+        await patiently(provision, kube, settings)
+
+
+def main() -> None:
+    configure_logging("provision")
+    try:
+        asyncio.run(_run(parse_flags(Settings, program="bayplan.informer.provision")))
+    except (ConfigError, ApiError) as error:
+        print(f"provision: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Wakes the tasks that care when something about one node changes. Bursts coalesce."""
+
+import asyncio
+import random
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._waiters: dict[str, dict[str, list[asyncio.Event]]] = defaultdict(dict)
+        self._listeners: dict[str, list[Callable[[str], None]]] = defaultdict(list)
+
+    def send(self, topic: str, node: str) -> None:
+        for listener in self._listeners[topic]:
+            listener(node)
+        for waiter in self._waiters[topic].get(node, ()):
+            waiter.set()
+
+    def broadcast(self, topic: str) -> None:
+        """Wakes every node's waiters. Listeners are given an empty name."""
+        for node in ("", *self._waiters[topic]):
+            self.send(topic, node)
+
+    def listen(self, topic: str, listener: Callable[[str], None]) -> None:
+        """Call `listener` with the node's name, for every node."""
+        self._listeners[topic].append(listener)
+
+    async def changes(
+        self, topics: Iterable[str], node: str, *, every: float | None = None
+    ) -> AsyncIterator[None]:
+        """Yields at once, after each signal, and after about `every` seconds without one."""
+        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        tables = [self._waiters[topic] for topic in topics]
+        for table in tables:
+            table.setdefault(node, []).append(woken)
+        try:
+            while True:
+                woken.clear()
+                yield
+                timer = loop.call_later(jittered(every), woken.set) if every else None
+                try:
+                    await woken.wait()
+                finally:
+                    if timer:
+                        timer.cancel()
+        finally:
+            for table in tables:
+                table[node].remove(woken)
+                if not table[node]:
+                    del table[node]
+
+
+def jittered(seconds: float) -> float:
+    """Nodes that start together must not poll together for ever."""
+    return seconds * random.uniform(0.9, 1.1)

@@ -1,0 +1,213 @@
+"""Informers to test, the objects that they watch, and a caller."""
+
+import asyncio
+import secrets
+import sys
+from contextlib import asynccontextmanager, suppress
+
+import grpc
+import httpx2 as httpx
+
+from bayplan.api.informer.v1 import informer_pb2 as api
+from bayplan.api.informer.v1.informer_pb2_grpc import InformerServiceStub
+from bayplan.api.report.v1.report_pb2 import Report, Revision
+from bayplan.common.flags import parse_flags
+from bayplan.common.kube.resources import NODES, PODS
+from bayplan.common.readiness import Readiness
+from bayplan.informer.__main__ import service
+from bayplan.informer.server.settings import Settings
+from testkit.processes import free_port, running
+from testkit.waiting import eventually
+
+NAMESPACE = "bayplan-system"
+_SERVICE_OF = {
+    "devices": "device-plugin",
+    "claims": "dra-driver",
+    "placements": "orm",
+    "holdings": "podresources",
+}
+
+
+def unique(prefix):
+    return f"{prefix}-{secrets.token_hex(4)}"
+
+
+async def add_node(kube, name, *, kubelet=None, **metadata):
+    """Without a kubelet, the node has no address."""
+    status = kubelet and {
+        "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port}},
+    }
+    return await kube.create(NODES, {"metadata": {"name": name, **metadata}, "status": status})
+
+
+async def add_pod(kube, node, name, *, container=None, spec=None, **metadata):
+    containers = [{"name": "main", "image": "busybox", **(container or {})}]
+    body = {
+        "metadata": {"name": name, "namespace": "default", **metadata},
+        "spec": {
+            "nodeName": node,
+            "containers": containers,
+            "terminationGracePeriodSeconds": 0,
+            **(spec or {}),
+        },
+    }
+    return await kube.create(PODS, body)
+
+
+def report(node, counter=1, **body):
+    """`body` is one of devices, claims, placements or holdings."""
+    (kind,) = body
+    revision = Revision(epoch=1, counter=counter)
+    return Report(node=node, service=_SERVICE_OF[kind], revision=revision, **body)
+
+
+def token_for(cluster, account="bayplan-cli", *, audience="bayplan-informer"):
+    path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token"
+    reply = cluster.call("POST", path, {"spec": {"audiences": [audience] if audience else []}})
+    assert reply.is_success, reply.text
+    return reply.json()["status"]["token"]
+
+
+class Caller:
+    def __init__(self, channel, token):
+        self.stub = InformerServiceStub(channel)
+        self.options = {"metadata": [("authorization", f"Bearer {token}")] if token else []}
+
+    async def get(self, name):
+        request = api.GetNodeRequest(name=name)
+        return (await self.stub.GetNode(request, timeout=30, **self.options)).node
+
+    async def until(self, name, condition=lambda state: True, *, within=30):
+        """The node's state, once it has synced and meets the condition."""
+
+        async def check():
+            try:
+                state = await self.get(name)
+            except grpc.aio.AioRpcError as error:
+                raise AssertionError(error.details()) from None
+            assert state.has_synced, state
+            assert condition(state), state
+            return state
+
+        return await eventually(check, within=within)
+
+    async def pages(self, size=0):
+        pages = []
+        while not pages or pages[-1].next_page_token:
+            token = pages[-1].next_page_token if pages else ""
+            request = api.ListNodesRequest(page_size=size, page_token=token)
+            pages.append(await self.stub.ListNodes(request, timeout=60, **self.options))
+        return pages
+
+    async def list(self):
+        return {node.name: node for page in await self.pages() for node in page.nodes}
+
+    def watch(self, name="", **fields):
+        return self.stub.WatchNodes(api.WatchNodesRequest(name=name, **fields), **self.options)
+
+    @asynccontextmanager
+    async def following(self, name="", **fields):
+        """Gives a Subscriber whose snapshot is complete."""
+        subscriber, call = Subscriber(), self.watch(name, **fields)
+        task = asyncio.create_task(subscriber.read(call))
+        try:
+            await eventually(lambda: subscriber.synced or (task.done() and task.result()))
+            yield subscriber
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+
+class Subscriber:
+    def __init__(self):
+        self.events = []
+        self.nodes = {}
+        self.synced = False
+
+    async def read(self, call):
+        async for event in call:
+            self.events.append(event)
+            if event.type == api.EVENT_TYPE_SYNCED:
+                self.synced = True
+            elif event.type == api.EVENT_TYPE_DELETED:
+                del self.nodes[event.node.name]
+            else:
+                self.nodes[event.node.name] = event.node
+
+    def pods(self, node):
+        return {pod.name for pod in self.nodes[node].pods}
+
+
+@asynccontextmanager
+async def calling(port, ca_file, token, *, options=()):
+    credentials = grpc.ssl_channel_credentials(ca_file.read_bytes())
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), *options]
+    async with grpc.aio.secure_channel(f"127.0.0.1:{port}", credentials, options) as channel:
+        caller = Caller(channel, token)
+        caller.port, caller.address = port, f"127.0.0.1:{port}"
+        yield caller
+
+
+class Informers:
+    """Starts informers with their shipped rights. Each is given as a caller that may read it."""
+
+    def __init__(self, api_server):
+        self.api_server = api_server
+        self.pki = api_server.pki
+        self.kubeconfig = api_server.kubeconfig_for("informer")
+        self.token = token_for(api_server)
+        for name in ("informer", "simulated-kubelet"):
+            api_server.authority.issue(name, hosts=["127.0.0.1"])
+
+    @asynccontextmanager
+    async def in_process(self, *flags, ready=True):
+        port, readiness = free_port(), Readiness()
+        settings = parse_flags(Settings, self._flags(port, flags), environment={})
+        async with service(settings, readiness), self.calling(port) as caller:
+            await eventually(lambda: readiness.ready or not ready, within=60)
+            caller.readiness = readiness
+            yield caller
+
+    @asynccontextmanager
+    async def as_process(self, *flags, within=90, **options):
+        """The caller also has `process`, `log` and `metric`."""
+        port, http_port = free_port(), free_port()
+        command = [sys.executable, "-m", "bayplan.informer", *self._flags(port, flags)]
+        log = self.pki.parent / f"informer-{port}.log"
+        web = httpx.AsyncClient(base_url=f"http://127.0.0.1:{http_port}", trust_env=False)
+
+        async def is_ready():
+            if process.poll() is not None:
+                raise RuntimeError(log.read_text())
+            with suppress(httpx.HTTPError):
+                return (await web.get("/readyz")).is_success
+            return False
+
+        async def metric(name):
+            lines = (await web.get("/metrics", timeout=30)).text.splitlines()
+            return sum(
+                float(x.split()[-1]) for x in lines if x.startswith((f"{name} ", f"{name}{{"))
+            )
+
+        with running(
+            [*command, f"--http-address=127.0.0.1:{http_port}"], log=log, **options
+        ) as process:
+            async with web, self.calling(port) as caller:
+                await eventually(is_ready, within=within)
+                caller.process, caller.log, caller.metric = process, log, metric
+                yield caller
+
+    def calling(self, port, token=None, **options):
+        return calling(port, self.pki / "ca.crt", self.token if token is None else token, **options)
+
+    def _flags(self, port, flags):
+        return [
+            f"--kubeconfig={self.kubeconfig}",
+            f"--namespace={NAMESPACE}",
+            f"--listen-address=127.0.0.1:{port}",
+            f"--tls-cert-file={self.pki}/informer.crt",
+            f"--tls-key-file={self.pki}/informer.key",
+            *flags,
+        ]
