@@ -19,6 +19,7 @@ from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.image import write_image
 from bayplan.sandbox.options import (
     API_PORT,
+    DEMO,
     NAMESPACE,
     NODE_ADDRESS,
     NODE_NAME,
@@ -160,7 +161,7 @@ def _lay_out(sandbox: Sandbox, options: Options, progress: Progress) -> None:
     if options.packages:
         progress("Installing packages")
         addons.install_packages(options.packages, home / "packages")
-    shutil.copy(Path(__file__).with_name("demo") / "inventory.yaml", home / "config")
+    shutil.copy(DEMO / "inventory.yaml", home / "config")
     write_image(home / "bin/busybox", home / "busybox.tar")
     _write_credentials(sandbox.pki)
     (home / "cni/sandbox.conflist").write_text(json.dumps(node_config.cni_config()))

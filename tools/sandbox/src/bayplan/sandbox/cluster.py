@@ -24,7 +24,11 @@ class Cluster:
         self.kubeconfig = kubeconfig
         self.pki = pki
         self.server: str = json.loads(kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
-        self._kubectl = [kubectl, f"--kubeconfig={kubeconfig}", f"--cache-dir={pki.parent}/kubectl"]
+        self._kubectl = [
+            str(kubectl),
+            f"--kubeconfig={kubeconfig}",
+            f"--cache-dir={pki.parent}/kubectl",
+        ]
         self._tls = ssl.create_default_context(cafile=pki / "ca.crt")
         self._tls.load_cert_chain(pki / "admin.crt", pki / "admin.key")
 

@@ -13,6 +13,8 @@ NODE_NAME = "sandbox"
 NAMESPACE = "bayplan-system"
 IMAGE = "localhost/busybox:sandbox"
 SERVICES = ("device-plugin", "dra-driver", "orm", "podresources", "informer")
+DEMO = Path(__file__).with_name("demo")
+"""The default inventory, and the pods that go with it."""
 
 # These addresses exist only in the sandbox's own network namespace.
 NODE_ADDRESS = "10.244.0.1"

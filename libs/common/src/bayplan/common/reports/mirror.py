@@ -71,9 +71,10 @@ async def store_report(redis: "Redis", report: Report) -> None:
     read = redis.pipeline(transaction=False)
     read.hget(key, "revision")
     read.pttl(key)
-    stored, left_ms = await read.execute()
+    stored, left_ms = await read.execute(raise_on_error=False)
     write = redis.pipeline(transaction=True)
     if stored != revision:
+        write.delete(key)  # Whatever was there, even if it is not a hash.
         write.hset(key, mapping={"revision": revision, "report": report.SerializeToString()})
         WRITES.inc()
     write.expire(key, FORGET_AFTER_SECONDS)
