@@ -1,0 +1,37 @@
+"""bayplan topology"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bayplan.cli.output import Format, OutputOption, console, print_data
+
+SysrootOption = Annotated[
+    Path,
+    typer.Option(
+        metavar="DIR",
+        help="Where the machine's sys/ is: a capture's folder, or 'example' for a made-up server.",
+    ),
+]
+ConfigOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="An inventory, for its devices and settings.")
+]
+LabelOption = Annotated[
+    list[str] | None,
+    typer.Option("--label", metavar="KEY=VALUE", help="A label of the node, for nodeSelectors."),
+]
+
+
+def topology(
+    sysroot: SysrootOption = Path("/"),
+    config: ConfigOption = None,
+    label: LabelOption = None,
+    output: OutputOption = Format.TABLE,
+) -> None:
+    """Draw this machine: sockets, NUMA nodes, caches, cores, memory and devices."""
+    from bayplan.cli.survey import survey
+
+    found = survey(sysroot, config, label or ())
+    if not print_data(found.data(), output):
+        console().print(found.picture())

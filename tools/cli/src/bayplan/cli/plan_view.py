@@ -1,0 +1,97 @@
+"""What `bayplan plan` shows. All outside text passes through `printable`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from bayplan.cli.dry_run import PlannedPod
+from bayplan.cli.output import printable, table
+from bayplan.cli.survey import Survey
+from bayplan.common.cpulist import format_cpulist
+from bayplan.placement import Settings, reserved_cpus
+
+
+def plan_data(pods: Sequence[PlannedPod]) -> object:
+    def pod_data(pod: PlannedPod) -> dict[str, object]:
+        decision = pod.decision
+        return {
+            "name": pod.manifest.name,
+            "namespace": pod.manifest.pod.metadata.namespace,
+            "admitted": decision.admitted,
+            "reason": decision.reason,
+            "topology_policy": decision.topology_policy,
+            "containers": [
+                {
+                    "name": container.name,
+                    "cpus": container.cpus,
+                    "memory_nodes": container.memory_nodes,
+                    "init": container.init,
+                    "memory": container.memory,
+                    "devices": pod.devices.get(container.name, ()),
+                    "reasons": container.reasons,
+                    "alternatives": container.alternatives,
+                }
+                for container in decision.containers
+            ],
+            "would_fit": decision.would_fit,
+            "flags": decision.flags,
+        }
+
+    return msgspec.to_builtins({"pods": [pod_data(pod) for pod in pods]})
+
+
+def plan_view(
+    found: Survey, pods: Sequence[PlannedPod], settings: Settings, wide: bool
+) -> Iterator[RenderableType]:
+    cpu_holders, device_holders = {}, defaultdict(list)
+    for pod in pods:
+        for container in pod.decision.containers:
+            cpu_holders.update(dict.fromkeys(container.cpus, pod.manifest.name))
+        for device in {device for given in pod.devices.values() for device in given}:
+            device_holders[device.resource, device.id].append(pod.manifest.name)
+    yield found.picture(
+        cpu_holders=cpu_holders,
+        device_holders=device_holders,
+        reserved_cpus=reserved_cpus(found.machine, settings),
+    )
+    yield ""
+    headings = ["POD", "CONTAINER", "CPUS", "MEMORY NODES", "DEVICES"]
+    yield table(headings, [row for pod in pods for row in _rows(pod)])
+    for pod in pods:
+        if lines := list(_explanation(pod, wide)):
+            verdict = ("", "bold") if pod.decision.admitted else (" is refused", "bold red")
+            yield Text(f"\n{printable(pod.manifest.name)}{verdict[0]}", verdict[1])
+            yield from (Padding(Text(printable(line)), (0, 2), expand=False) for line in lines)
+
+
+def _rows(pod: PlannedPod) -> Iterator[tuple[str | Text, ...]]:
+    if not pod.decision.admitted:
+        yield pod.manifest.name, "-", Text("refused", "bold red"), "-", "-"
+        return
+    for container in pod.decision.containers:
+        devices = pod.devices.get(container.name, ())
+        yield (
+            pod.manifest.name,
+            container.name + " (init)" * container.init,
+            format_cpulist(container.cpus) or "shared",
+            format_cpulist(container.memory_nodes) or "any",
+            ", ".join(f"{device.resource} {device.id}" for device in devices) or "-",
+        )
+
+
+def _explanation(pod: PlannedPod, wide: bool) -> Iterator[str]:
+    decision = pod.decision
+    if not decision.admitted:
+        yield decision.reason
+    for container in decision.containers if wide else ():
+        if decision.admitted:
+            yield from (f"{container.name}: {reason}" for reason in container.reasons)
+        for loser in container.alternatives:
+            yield f"{container.name}: not on {format_cpulist(loser.numa_nodes)}: {loser.reason}"
+    if decision.would_fit:
+        yield f"It would fit with {', or with '.join(decision.would_fit)}."
+    yield from (f"Note: {flag}" for flag in decision.flags)
