@@ -1,0 +1,26 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: any
+  labels: {app.kubernetes.io/part-of: bayplan}
+spec:
+  template:
+    metadata:
+      labels: {app.kubernetes.io/part-of: bayplan}
+    spec:
+      priorityClassName: bayplan-cluster-service
+      nodeSelector: {kubernetes.io/os: linux}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: main
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true

@@ -1,0 +1,57 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: bayplan-orm
+  namespace: bayplan-system
+  labels: {app.kubernetes.io/name: bayplan-orm}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: bayplan-orm}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: bayplan-orm}
+      annotations: {bayplan.dev/metrics-port: "21703"}
+    spec:
+      serviceAccountName: bayplan-orm
+      containers:
+        - name: main
+          image: bayplan-orm
+          readinessProbe: {httpGet: {port: 21703}}
+          livenessProbe: {httpGet: {port: 21703}}
+          resources:
+            requests: {cpu: 100m, memory: 80Mi}
+            limits: {memory: 256Mi}
+          args:
+            - --http-address=[$(HTTP_HOST)]:21703
+            - --sysroot=/host
+            - --config=/etc/bayplan/inventory.yaml
+          volumeMounts:
+            - {name: inventory, mountPath: /etc/bayplan, readOnly: true}
+            # To place a container before it starts. The folder, as the runtime replaces its socket.
+            - {name: nri, mountPath: /host/run/nri, readOnly: true}
+            # To resize the shared pool, and to repair cpusets.
+            - {name: cgroups, mountPath: /host/sys/fs/cgroup}
+            # The machine's topology.
+            - {name: sys, mountPath: /host/sys, readOnly: true, recursiveReadOnly: IfPossible}
+            - {name: cpuinfo, mountPath: /host/proc/cpuinfo, readOnly: true}
+            - {name: meminfo, mountPath: /host/proc/meminfo, readOnly: true}
+            # Kubelet's socket, for a container's devices; and the files that say whether its own
+            # CPU or memory manager is on, which are replaced in this folder.
+            - name: kubelet
+              mountPath: /var/lib/kubelet
+              readOnly: true
+              mountPropagation: HostToContainer
+            # Its checkpoint.
+            - {name: state, mountPath: /var/lib/bayplan}
+            # Its report's socket, and those of resource plugins.
+            - {name: run, mountPath: /run/bayplan}
+      volumes:
+        - {name: inventory, configMap: {name: bayplan-inventory}}
+        - {name: nri, hostPath: {path: /run/nri, type: DirectoryOrCreate}}
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: sys, hostPath: {path: /sys, type: Directory}}
+        - {name: cpuinfo, hostPath: {path: /proc/cpuinfo, type: File}}
+        - {name: meminfo, hostPath: {path: /proc/meminfo, type: File}}
+        - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
+        - {name: state, hostPath: {path: /var/lib/bayplan, type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: /run/bayplan, type: DirectoryOrCreate}}

@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: bayplan-kubelet-dir
+  annotations: {config.kubernetes.io/local-config: "true"}
+data:
+  path: /var/lib/k0s/kubelet

@@ -1,0 +1,12 @@
+# What bayplan offers; docs/inventory.md has every key. Edit it and apply again: the services pick
+# up the change when kubelet refreshes the file, in about a minute, and nothing restarts.
+apiVersion: bayplan.dev/v1alpha1
+kind: Inventory
+placement:
+  mode: annotated
+resources:
+  # - name: example.com/serial
+  #   paths: [/dev/ttyUSB*]
+  # - name: example.com/fuse
+  #   paths: [/dev/fuse]
+  #   replicas: 10

@@ -1,0 +1,19 @@
+# The five services and Redis. docs/deploying.md describes the components.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base/common
+  - ../../base/device-plugin
+  - ../../base/dra-driver
+  - ../../base/orm
+  - ../../base/podresources
+  - ../../base/informer
+components:
+  - ../../components/redis
+  # - ../../components/redis-tls
+  # - ../../components/jaeger
+  # - ../../components/monitoring
+  # - ../../components/informer-hpa
+  # - ../../components/crds
+  # - ../../components/k0s
+  # - ../../components/microk8s
