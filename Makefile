@@ -4,7 +4,7 @@ READY := .venv/.ready
 # uv trusts the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test test-slow unit lint format protos pins bench images push
+.PHONY: demo test test-slow unit lint format protos pins bench chaos images push
 
 ## A real node, the five services and three pods. Without root, the parts that need none.
 demo: $(READY)
@@ -41,6 +41,10 @@ protos: $(READY)
 pins: $(READY)
 	$(BIN)/uv pip compile --quiet --universal --no-header --no-annotate --all-extras --group dev \
 		--python-version 3.11 pyproject.toml --output-file requirements.txt
+
+## Faults under pod churn, as root: make chaos ARGS='--seed 2 --faults 100'
+chaos: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 ## make bench ARGS='--generic-device-plugin BINARY'
 bench: $(READY)
