@@ -8,7 +8,13 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: bayplan-device-plugin
-rules: []
+rules:
+  # The labels that the inventory selects on, and the pods that hold devices.
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  # To tell a pod that its device has failed.
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # For `count: nodeinfo`.
+  - {apiGroups: [multitenancy.acn.azure.com], resources: [nodeinfo], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -28,7 +28,7 @@ __all__ = ["Catalog", "Entry", "catalog", "scan_once"]
 log = structlog.get_logger()
 BACKSTOP_SECONDS = 60.0
 POLL_SECONDS = 5.0
-"""For a source that reads sysfs or no folder at all, where a change may make no event."""
+"""For a source that reads sysfs, files or no folder at all, where a change may make no event."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,19 @@ class _Follower:
                 await self._scan()
                 # However many events come, scanning takes at most half of the time.
                 await asyncio.sleep(min(time.monotonic() - began, 1))
-                polled = self.reads_sysfs or self._found.error or not self._found.folders
-                await self.stale.changed(seen, within=POLL_SECONDS if polled else None)
+                await self.stale.changed(seen, within=POLL_SECONDS if self._polled else None)
+
+    @property
+    def _polled(self) -> bool:
+        found = self._found
+        silent = not found.folders and not isinstance(self.resource.source, Watching)
+        return (
+            silent
+            or found.devices is None
+            or bool(found.error)
+            or found.reads_files
+            or self.reads_sysfs
+        )
 
     async def _scan(self) -> None:
         resource = self.resource

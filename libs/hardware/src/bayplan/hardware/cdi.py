@@ -71,8 +71,12 @@ def read_devices(host: Host, kind: str, folders: Iterable[str] = SPEC_FOLDERS) -
         for name in host.names(folder):
             if not name.endswith((".json", ".yaml")):
                 continue
+            # The folder also fills with specs of claims, which are not worth parsing.
+            declared = _declared_kinds(host.path(f"{folder}/{name}"))
+            kinds |= declared
+            if declared and kind not in declared:
+                continue
             for device in _read_spec(host, f"{folder}/{name}"):
-                kinds.add(device.kind)
                 if device.kind != kind:
                     continue
                 if device.name in files:
@@ -83,6 +87,12 @@ def read_devices(host: Host, kind: str, folders: Iterable[str] = SPEC_FOLDERS) -
         others = f"; there are specs for {', '.join(sorted(kinds))}" if kinds else ""
         host.note(f"no CDI spec in {' or '.join(folders)} has the kind {kind}{others}")
     return list(devices.values())
+
+
+def _declared_kinds(path: Path) -> set[str]:
+    with suppress(OSError), path.open(errors="replace") as file:
+        return set(re.findall(r"""\bkind["']?\s*:\s*["']?([-\w.]+/[-\w.]+)""", file.read(1 << 16)))
+    return set()
 
 
 def _read_spec(host: Host, path: str) -> list[SpecDevice]:

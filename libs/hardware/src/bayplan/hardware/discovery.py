@@ -25,6 +25,8 @@ class Entry:
     """What the operator must fix."""
     folders: frozenset[str] = field(default=frozenset(), compare=False)
     """The host's folders in which a change calls for another scan."""
+    reads_files: bool = field(default=False, compare=False)
+    """The scan depends on what is in files, where a change may make no event."""
 
 
 def scan_resource(resource: Resource, sysroot: Path, *, news: object = None) -> Entry:
@@ -37,7 +39,9 @@ def scan_resource(resource: Resource, sysroot: Path, *, news: object = None) -> 
         host.note(str(reason))
     except Exception as failure:
         error = f"{resource.place}: cannot scan for {resource.name}: {describe(failure)}"
-    entry = Entry(resource, devices, tuple(host.notes), error, frozenset(host.folders))
+    entry = Entry(
+        resource, devices, tuple(host.notes), error, frozenset(host.folders), host.reads_files
+    )
     too_long = _list_problem(entry)
     return replace(entry, devices=None, error=too_long) if too_long else entry
 
@@ -87,7 +91,7 @@ def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
     ids: set[str] = set()
     owners: dict[str, str] = {}
     for found in resource.source.scan(host):
-        device = _completed(found, resource, host)
+        device = completed(found, resource, host)
         twin = next((owners[key] for key in device.hardware if key in owners), None)
         if device.id in ids:
             host.note(f"{device.id} matches more than once, and is offered once")
@@ -99,7 +103,7 @@ def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
             yield device
 
 
-def _completed(device: Device, resource: Resource, host: Host) -> Device:
+def completed(device: Device, resource: Resource, host: Host) -> Device:
     hardware = device.hardware or frozenset(host.resolve(node.host_path) for node in device.nodes)
     device = replace(
         device,

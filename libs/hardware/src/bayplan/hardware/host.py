@@ -22,6 +22,7 @@ class Host:
         """What the source's own `watch` yielded last."""
         self.notes: list[str] = []
         self.folders: set[str] = set()
+        self.reads_files = False
         self._root = str(sysroot).rstrip("/")
         self._real_folders: dict[str, str] = {"/": "/"}
 
@@ -31,6 +32,7 @@ class Host:
 
     def path(self, path: str) -> Path:
         """Where this process finds a path of the host."""
+        self.reads_files |= not path.startswith("/sys/")
         return Path(self._root + self.resolve(path))
 
     def resolve(self, path: str, *, links: int = MAX_LINKS) -> str:
@@ -58,7 +60,7 @@ class Host:
     def read(self, path: str) -> str:
         """A small file's text, stripped; empty if it cannot be read, as is common in sysfs."""
         try:
-            with open(self._root + self.resolve(path), errors="replace") as file:
+            with open(self.path(path), errors="replace") as file:
                 return file.read(4096).strip()
         except OSError:
             return ""

@@ -1,10 +1,9 @@
 """Kubelet's checkpoint of device-plugin allocations: the one record that has pods' UIDs."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
-
-from bayplan.common.kubelet.layout import KubeletLayout
 
 MAX_BYTES = 64 << 20
 
@@ -15,8 +14,6 @@ class Allocation:
     container: str
     resource: str
     ids: frozenset[str]
-    response: bytes
-    """The plugin's ContainerAllocateResponse."""
 
 
 class _Entry(msgspec.Struct):
@@ -24,7 +21,6 @@ class _Entry(msgspec.Struct):
     ContainerName: str
     ResourceName: str
     DeviceIDs: dict[str, list[str] | None] | None = None
-    AllocResp: bytes | None = None
 
 
 class _Data(msgspec.Struct):
@@ -35,9 +31,8 @@ class _File(msgspec.Struct):
     Data: _Data
 
 
-def read_allocations(kubelet: KubeletLayout) -> list[Allocation]:
+def read_allocations(path: Path) -> list[Allocation]:
     """Includes pods that have ended, as kubelet prunes lazily. Raises OSError or ValueError."""
-    path = kubelet.device_checkpoint
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
@@ -52,7 +47,6 @@ def read_allocations(kubelet: KubeletLayout) -> list[Allocation]:
             entry.ContainerName,
             entry.ResourceName,
             frozenset(id_ for ids in (entry.DeviceIDs or {}).values() for id_ in ids or ()),
-            entry.AllocResp or b"",
         )
         for entry in entries or ()
     ]

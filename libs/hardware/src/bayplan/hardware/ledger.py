@@ -13,7 +13,7 @@ device that moves to the other door, or to another name, opens there once its ol
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -69,13 +69,14 @@ class Ledger:
         self._admitting: Counter[DeviceKey] = Counter()
         self._turn = asyncio.Lock()
         self._wake = Latest(None)
-        self._waiting = False
+        self.is_waiting = False
+        """True while a hand-over, in either direction, is unfinished."""
         self._awaits_absent_plugin = False
 
     def hold(self, uses: Iterable[Use] | None) -> None:
         """All that pods hold through this door; None if that is not known."""
-        self._held = None if uses is None else {use.key: use for use in uses}
-        if self._waiting:
+        before, self._held = self._held, None if uses is None else {use.key: use for use in uses}
+        if self.is_waiting and before != self._held:
             self._wake.touch()
 
     async def offer(self, uses: Iterable[Use]) -> None:
@@ -87,22 +88,23 @@ class Ledger:
             await self.reconcile()
             self._wake.touch()
 
-    def is_open(self, keys: Iterable[DeviceKey]) -> bool:
-        """The quick check, for a caller that counts the devices as held before it next awaits.
+    async def check(self, keys: Collection[DeviceKey]) -> None:
+        """Raises DoorClosedError. It costs one stat, unless the ledger has changed.
 
-        False may only mean that the ledger has changed; `admitting` finds out.
+        The caller must count the devices as held before it next awaits; else use `admitting`.
         """
-        return self._open.issuperset(keys) and self._store.is_current()
+        if self._open.issuperset(keys) and self._store.is_current():
+            return
+        await self.reconcile()
+        for key in set(keys) - self._open:
+            reason = self.withheld.value.get(key, f"{self._door} does not offer it")
+            raise DoorClosedError(f"{key.id} of {key.resource} is withheld: {reason}")
 
     @asynccontextmanager
     async def admitting(self, keys: Iterable[DeviceKey]) -> AsyncIterator[None]:
         """Raises DoorClosedError. Inside the block, the devices count as held."""
         wanted = Counter(keys)
-        if not self.is_open(wanted):
-            await self.reconcile()
-        for key in wanted.keys() - self._open:
-            reason = self.withheld.value.get(key, f"{self._door} does not offer it")
-            raise DoorClosedError(f"{key.id} of {key.resource} is withheld: {reason}")
+        await self.check(wanted)
         self._admitting += wanted
         try:
             yield
@@ -120,10 +122,10 @@ class Ledger:
             tasks.start("door-ledger-watch", wake_on_writes)
             while True:
                 seen = self._wake.version
-                if self._waiting or not self._store.is_current():
+                if self.is_waiting or not self._store.is_current():
                     await self.reconcile()
                 # A process that ends, or a pod that kubelet drops, makes no event here.
-                await self._wake.changed(seen, within=POLL_SECONDS if self._waiting else None)
+                await self._wake.changed(seen, within=POLL_SECONDS if self.is_waiting else None)
 
     async def reconcile(self) -> None:
         """Where the ledger cannot be written, what is recorded stays open, and no more."""
@@ -152,7 +154,7 @@ class Ledger:
             for reason in set(withheld.values()) - set(self.withheld.value.values()):
                 log.warning("a device is withheld", reason=reason)
             self.withheld.set(withheld)
-            self._waiting = bool(
+            self.is_waiting = bool(
                 trouble
                 or withheld
                 or recorded.keys() - offered.keys()
@@ -196,7 +198,7 @@ class Ledger:
             ) as kubelet:
                 pods = (await kubelet.list_pods()).pod_resources
             # PodResources leaves out init containers, and pods that were deleted by force.
-            allocations = await asyncio.to_thread(read_allocations, self._kubelet)
+            allocations = await asyncio.to_thread(read_allocations, self._kubelet.device_checkpoint)
         except (grpc.RpcError, OSError, ValueError):
             return None
         listed = [

@@ -1,6 +1,6 @@
 """The ledger's content, and the one pure function that changes it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
     resource: str
     id: str
     hardware: frozenset[str] = frozenset()
+    may_overlap: bool = False
+    """It does not wait for holders behind its own door."""
 
     @property
     def key(self) -> DeviceKey:
@@ -66,23 +68,27 @@ def settle(book: Book, stance: Stance) -> tuple[Book, dict[DeviceKey, str]]:
     if stance.other_held is not None:
         theirs = tuple(use for use in theirs if use.key in stance.other_held)
 
-    taken = {
-        name: f"{use.resource} may still be in use on {name}, through {through}"
-        for through, uses in ((door, ours.values()), (other, theirs))
-        for use in uses
-        if through == other or use.key not in offered
-        for name in use.hardware
-    }
+    elsewhere = _claims(theirs, other)
+    anywhere = _claims((use for use in ours.values() if use.key not in offered), door) | elsewhere
     reasons = {}
     for key, use in offered.items():
         recorded = ours[key].hardware if key in ours else frozenset()
-        if clashes := taken.keys() & use.hardware:
+        taken = elsewhere if use.may_overlap else anywhere
+        if clashes := [name for name in use.hardware if name in taken]:
             reasons[key] = taken[min(clashes)]
         elif other in awaiting and not use.hardware <= recorded:
             reasons[key] = f"the ledger was lost, and {other} has not yet said what it holds"
         elif stance.alone:
             ours[key] = use
         else:
-            ours[key] = Use(*key, use.hardware | recorded)
+            ours[key] = Use(*key, use.hardware | recorded, use.may_overlap)
     uses = {door: tuple(ours.values()), other: theirs}
     return Book({k: v for k, v in uses.items() if v}, tuple(sorted(awaiting))), reasons
+
+
+def _claims(uses: Iterable[Use], door: Door) -> dict[str, str]:
+    return {
+        name: f"{name} is still offered or held as {use.resource}, through {door}"
+        for use in uses
+        for name in use.hardware
+    }

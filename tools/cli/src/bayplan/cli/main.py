@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.commands import plan, sandbox, status, topology
+from bayplan.cli.commands import devices, doctor, explain, plan, sandbox, status, topology
 from bayplan.common.errors import ConfigError
 from bayplan.common.version import VERSION
 
@@ -15,7 +15,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(status.status)
+app.command()(explain.explain)
+app.command()(doctor.doctor)
 app.command()(topology.topology)
+app.command()(devices.devices)
 app.command()(plan.plan)
 app.add_typer(sandbox.app, name="sandbox")
 

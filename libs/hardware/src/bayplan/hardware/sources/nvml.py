@@ -1,0 +1,174 @@
+"""`nvml`: NVIDIA GPUs, described by NVML and given to containers through NVIDIA's CDI spec."""
+
+import asyncio
+import ctypes
+import time
+from collections.abc import AsyncIterator, Generator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from bayplan.common.flags import Interval
+from bayplan.hardware.cdi import SpecDevice, parse_kind, read_devices
+from bayplan.hardware.device import Device
+from bayplan.hardware.host import Host
+from bayplan.hardware.source import NotKnownYetError, Surroundings
+from bayplan.hardware.sources.fields import AbsolutePath
+from bayplan.hardware.sources.sysfs import PCI_DEVICES, locality
+
+APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
+RETRY_SECONDS = 5.0
+_WAIT_MILLISECONDS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nvml:
+    kind: Annotated[str, parse_kind] = "nvidia.com/gpu"
+    """The kind in NVIDIA's CDI spec."""
+    library: AbsolutePath = ""
+    """Where this process finds libnvidia-ml.so.1, if the loader does not."""
+    ignored_xids: tuple[int, ...] = APPLICATION_XIDS
+    """Xids that are the workload's fault, not the GPU's."""
+    recover_after: Interval | None = None
+    """How long a GPU stays unhealthy after an Xid. Unset: until the service restarts."""
+
+    def scan(self, host: Host) -> Iterator[Device]:
+        xids = host.news if isinstance(host.news, dict) else {}
+        with self._started() as nvml:
+            specs = read_devices(host, self.kind)
+            if not (count := nvml.nvmlDeviceGetCount()):
+                host.note("NVML finds no GPU")
+            for index in range(count):
+                try:
+                    yield self._device(nvml, index, host, specs, xids)
+                except nvml.NVMLError as error:
+                    host.note(f"GPU {index} does not answer: {error}")
+
+    async def watch(self, surroundings: Surroundings) -> AsyncIterator[dict[str, int]]:
+        """The last critical Xid of each GPU that has had one, by UUID."""
+        latest: dict[str, tuple[int, float]] = {}
+        while True:
+            xids = self._xids()
+            try:
+                while True:
+                    # Cancelling must not close the generator while its thread is still in it.
+                    waiting = asyncio.ensure_future(asyncio.to_thread(next, xids, None))
+                    try:
+                        events = await asyncio.shield(waiting)
+                    finally:
+                        await asyncio.wait([waiting])
+                    if events is None:
+                        break
+                    now, lasting = time.monotonic(), self.recover_after or float("inf")
+                    before, latest = (
+                        latest,
+                        {u: x for u, x in latest.items() if now - x[1] < lasting},
+                    )
+                    latest |= {uuid: (xid, now) for uuid, xid in events.items()}
+                    if latest != before:
+                        yield {uuid: xid for uuid, (xid, _) in latest.items()}
+            finally:
+                xids.close()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _xids(self) -> Generator[dict[str, int], None, None]:
+        """Blocks for up to a second a step. It ends when NVML fails; the scan says why."""
+        with suppress(NotKnownYetError), self._started() as nvml, suppress(nvml.NVMLError):
+            events = nvml.nvmlEventSetCreate()
+            try:
+                uuids = {}
+                for index in range(nvml.nvmlDeviceGetCount()):
+                    with suppress(nvml.NVMLError):  # Old and lost GPUs have no events.
+                        gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+                        uuids[_address_of(gpu)] = nvml.nvmlDeviceGetUUID(gpu)
+                        nvml.nvmlDeviceRegisterEvents(
+                            gpu, nvml.nvmlEventTypeXidCriticalError, events
+                        )
+                while True:
+                    try:
+                        event = nvml.nvmlEventSetWait(events, _WAIT_MILLISECONDS)
+                    except nvml.NVMLError_Timeout:
+                        yield {}
+                        continue
+                    # An event from no known GPU may concern any of them.
+                    uuid = uuids.get(_address_of(event.device))
+                    hit = (
+                        ()
+                        if event.eventData in self.ignored_xids
+                        else [uuid]
+                        if uuid
+                        else uuids.values()
+                    )
+                    yield dict.fromkeys(hit, event.eventData)
+            finally:
+                nvml.nvmlEventSetFree(events)
+
+    @contextmanager
+    def _started(self) -> Iterator[Any]:
+        try:
+            import pynvml
+        except ImportError:
+            raise RuntimeError("it needs NVIDIA's bindings: pip install 'bayplan[nvml]'") from None
+        try:
+            if self.library:
+                ctypes.CDLL(self.library)  # The bindings then find it, already loaded, by name.
+            pynvml.nvmlInit()
+        except (OSError, pynvml.NVMLError) as error:
+            # At boot the driver may simply not be loaded yet.
+            raise NotKnownYetError(f"NVML does not start: {error}") from None
+        try:
+            yield pynvml
+        finally:
+            pynvml.nvmlShutdown()
+
+    def _device(
+        self, nvml: Any, index: int, host: Host, specs: list[SpecDevice], xids: dict[str, int]
+    ) -> Device:
+        gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, minor = nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetMinorNumber(gpu)
+        domain, _, rest = nvml.nvmlDeviceGetPciInfo(gpu).busId.lower().partition(":")
+        address, node = f"{int(domain, 16):04x}:{rest}", f"/dev/nvidia{minor}"
+        numa_node, where = locality(host, f"{PCI_DEVICES}/{address}")
+        # An index in an old spec may mean another GPU by now, so it counts only by its node.
+        names = [each for each in specs if each.name == uuid] or [
+            each for each in specs if each.name.isdecimal() and node in each.node_paths
+        ]
+        attributes = {
+            "type": "gpu",
+            "uuid": uuid,
+            "minor": minor,
+            "model": nvml.nvmlDeviceGetName(gpu),
+            "driverVersion": nvml.nvmlSystemGetDriverVersion(),
+            **where,
+            "pciBusID": address,
+        }
+        with suppress(nvml.NVMLError_NotSupported):  # A GPU that shares the system's memory.
+            attributes["memoryBytes"] = nvml.nvmlDeviceGetMemoryInfo(gpu).total
+        faults = [
+            f"Xid {xids[uuid]}" if uuid in xids else "",
+            _memory_fault(nvml, gpu),
+            names[0].fault
+            if names
+            else f"no CDI spec of {self.kind} has it; run nvidia-ctk cdi generate",
+        ]
+        return Device(
+            id=uuid,
+            cdi_names=tuple(each.qualified_name for each in names[:1]),
+            attributes=attributes,
+            numa_node=numa_node,
+            fault="; ".join(filter(None, faults)),
+            hardware=frozenset([f"pci:{address}", node]),
+        )
+
+
+def _address_of(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _memory_fault(nvml: Any, gpu: Any) -> str:
+    """Unlike an Xid, this is still there to be seen after a restart."""
+    with suppress(nvml.NVMLError):
+        *_, pending, failed = nvml.nvmlDeviceGetRemappedRows(gpu)
+        if failed or pending:
+            return "remapping bad memory failed" if failed else "bad memory awaits a reset"
+    return ""

@@ -1,0 +1,115 @@
+"""Runs any number of plugins."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from bayplan.common.errors import ConfigError
+from bayplan.common.latest import Latest
+from bayplan.common.rpc.server import MAX_SOCKET_PATH
+from bayplan.common.socket_watcher import SocketWatcher
+from bayplan.common.tasks import Supervisor, cancel_all
+from bayplan.device_plugin.plugin import DEFAULT_SOCKET_DIR, SOCKET_NAME_LENGTH, Plugin
+from bayplan.device_plugin.server import OnAllocate
+
+
+class PluginManager:
+    """Plugins run inside its `async with` block, or while `run` runs.
+
+    `kubelet_socket` defaults to kubelet.sock in `socket_dir`. Changes are seen at once;
+    `check_interval` is how often to look anyway, in seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        socket_dir: Path = DEFAULT_SOCKET_DIR,
+        kubelet_socket: Path | None = None,
+        check_interval: float = 5.0,
+    ) -> None:
+        if len(bytes(socket_dir)) + 1 + SOCKET_NAME_LENGTH > MAX_SOCKET_PATH:
+            raise ConfigError(f"{socket_dir} is too long a path to hold sockets; use a shorter one")
+        self.unregistered = Latest(frozenset[str]())
+        """The resources that kubelet does not watch now."""
+        self._socket_dir = socket_dir
+        self._kubelet_socket = kubelet_socket
+        self._watcher = SocketWatcher(stat_interval=check_interval)
+        self._plugins: dict[str, Plugin] = {}
+        self._running: dict[str, list[asyncio.Task[None]]] = {}
+        self._tasks: Supervisor | None = None
+        self._open = AsyncExitStack()
+
+    @property
+    def plugins(self) -> Mapping[str, Plugin]:
+        return self._plugins
+
+    def add_plugin(
+        self, resource_name: str, count: int | None = None, *, on_allocate: OnAllocate | None = None
+    ) -> Self:
+        """Also while running. Without a count, it waits for `track_devices` or an update."""
+        if resource_name in self._plugins:
+            raise ValueError(f"there is already a plugin for {resource_name}")
+        plugin = self._plugins[resource_name] = Plugin(
+            resource_name,
+            self._watcher,
+            count=count,
+            socket_dir=self._socket_dir,
+            kubelet_socket=self._kubelet_socket,
+            on_allocate=on_allocate,
+        )
+        self._recount()
+        self._start(plugin)
+        return self
+
+    async def remove_plugin(self, resource_name: str) -> None:
+        del self._plugins[resource_name]
+        await cancel_all(self._running.pop(resource_name, ()))
+        self._recount()
+
+    def track_devices(self, resource_name: str, count: int) -> None:
+        """Raises KeyError for a resource that has no plugin."""
+        self._plugins[resource_name].update_device_count(count)
+
+    async def wait_ready(self) -> None:
+        """Until kubelet watches every plugin."""
+        await self.unregistered.until(lambda names: not names)
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        async with self:
+            await asyncio.Event().wait()
+
+    async def __aenter__(self) -> Self:
+        self._open.enter_context(self._watcher)
+        self._tasks = await self._open.enter_async_context(Supervisor())
+        for plugin in self._plugins.values():
+            self._start(plugin)
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._tasks = None
+        await self._open.aclose()
+        self._recount()
+
+    def _start(self, plugin: Plugin) -> None:
+        async def follow() -> None:
+            async for _ in plugin.registered.watch():
+                self._recount()
+
+        if self._tasks:
+            self._running[plugin.resource_name] = [
+                self._tasks.start("plugin", plugin.run),
+                self._tasks.start("plugin-readiness", follow),
+            ]
+
+    def _recount(self) -> None:
+        waiting = [name for name, plugin in self._plugins.items() if not plugin.registered.value]
+        self.unregistered.set(frozenset(waiting))

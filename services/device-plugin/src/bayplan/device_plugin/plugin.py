@@ -1,0 +1,167 @@
+"""One resource: keeps a server registered with kubelet, whatever happens to either side."""
+
+import asyncio
+import re
+import secrets
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+import structlog
+import xxhash
+
+from bayplan.common.errors import describe
+from bayplan.common.files import FileIdentity, identify
+from bayplan.common.latest import Latest
+from bayplan.common.retry import backoff, is_worth_logging
+from bayplan.common.rpc.channel import unix_channel
+from bayplan.common.socket_watcher import SocketWatcher
+from bayplan.common.tasks import first_of
+from bayplan.device_plugin import metrics
+from bayplan.device_plugin.listing import DeviceList
+from bayplan.device_plugin.server import OPTIONS, OnAllocate, Server
+from bayplan.hardware.device import Device
+from bayplan.hardware.resource import parse_resource_name
+from bayplan.wire import deviceplugin_v1beta1_pb2 as wire
+from bayplan.wire.deviceplugin_v1beta1_pb2_grpc import RegistrationStub
+
+log = structlog.get_logger()
+DEFAULT_SOCKET_DIR = Path("/var/lib/kubelet/device-plugins")
+REGISTER_SECONDS = 15.0
+"""Kubelet gives its own call back ten seconds."""
+STEADY_SECONDS = 5.0
+SOCKET_NAME_LENGTH = 36
+
+
+class Plugin:
+    """Until it has devices, even none, it does not register: a false zero fails pods at boot."""
+
+    def __init__(
+        self,
+        resource_name: str,
+        socket_watcher: SocketWatcher,
+        *,
+        count: int | None = None,
+        socket_dir: Path = DEFAULT_SOCKET_DIR,
+        kubelet_socket: Path | None = None,
+        on_allocate: OnAllocate | None = None,
+    ) -> None:
+        self.resource_name = parse_resource_name(resource_name)
+        self.socket_watcher = socket_watcher
+        self.registered = Latest(False)
+        """True while kubelet watches the list."""
+        self._socket_dir = socket_dir
+        self._kubelet_socket = kubelet_socket or socket_dir / "kubelet.sock"
+        self._on_allocate = on_allocate
+        self._list = Latest(None if count is None else DeviceList.counted(count))
+        self._server: Server | None = None
+        self._log = log.bind(resource=resource_name)
+        digest = xxhash.xxh3_64_hexdigest(resource_name.encode())[:8]
+        self._prefix = f"bp-{resource_name.partition('/')[2][:12]}-{digest}-"
+
+    @property
+    def socket(self) -> Path | None:
+        """Where it serves now. Each registration has a new name, which kubelet cannot confuse."""
+        return self._server.address if self._server else None
+
+    @property
+    def devices(self) -> DeviceList | None:
+        return self._list.value
+
+    def update_device_count(self, count: int) -> None:
+        self.update(DeviceList.counted(count))
+
+    def update_devices(self, devices: Iterable[Device], *, replicas: int = 1) -> None:
+        self.update(DeviceList.of(devices, replicas=replicas))
+
+    def update(self, devices: DeviceList) -> None:
+        """Kubelet hears of it at once. Call it on the event loop."""
+        self._list.set(devices)
+        if self._server:
+            self._server.update(devices)
+
+    def clean_old_state(self) -> None:
+        """Remove this resource's sockets that nothing listens on, and nothing else."""
+        for path in self._socket_dir.glob(f"{self._prefix}*.sock"):
+            ours = re.fullmatch("[0-9a-f]{6}", path.stem.removeprefix(self._prefix))
+            if ours and path.is_socket() and _is_abandoned(path):
+                path.unlink(missing_ok=True)
+
+    async def run(self) -> None:
+        """Until cancelled. Kubelet need not be there yet."""
+        await self._list.until(lambda devices: devices is not None)
+        self.clean_old_state()
+        failures = 0
+        while True:
+            if not identify(self._kubelet_socket):
+                self._log.info("waiting for kubelet", socket=self._kubelet_socket)
+            kubelet = await self.socket_watcher.present(self._kubelet_socket)
+            began = time.monotonic()
+            try:
+                ending = await self._attend(kubelet)
+            except (grpc.RpcError, OSError) as error:
+                ending = describe(error)
+            failures = 1 if time.monotonic() - began > STEADY_SECONDS else failures + 1
+            if is_worth_logging(failures):
+                self._log.warning("registering again", because=ending)
+            with suppress(TimeoutError):
+                # A new kubelet starts afresh, and at once.
+                async with asyncio.timeout(backoff(failures, first=0.01)):
+                    await self.socket_watcher.changed(self._kubelet_socket, kubelet)
+                failures = 0
+
+    async def _attend(self, kubelet: FileIdentity) -> str:
+        """Serve and register, then say why that no longer holds."""
+        address = self._socket_dir / f"{self._prefix}{secrets.token_hex(3)}.sock"
+        server = Server(address, self._list.value or DeviceList({}), on_allocate=self._on_allocate)
+        self._server = server
+        try:
+            async with server.serving() as ours:
+                return await first_of(
+                    self._replaced(address, ours, "its socket was removed or replaced"),
+                    self._replaced(self._kubelet_socket, kubelet, "kubelet restarted"),
+                    self._stay_registered(server),
+                )
+        finally:
+            self._server = None
+
+    async def _replaced(self, path: Path, known: FileIdentity, meaning: str) -> str:
+        await self.socket_watcher.changed(path, known)
+        return meaning
+
+    async def _stay_registered(self, server: Server) -> str:
+        untouched = server.streams.version
+        request = wire.RegisterRequest(
+            version="v1beta1",
+            endpoint=server.address.name,
+            resource_name=self.resource_name,
+            options=OPTIONS,
+        )
+        async with unix_channel(self._kubelet_socket) as channel:
+            await RegistrationStub(channel).Register(request, timeout=REGISTER_SECONDS)
+        if not await server.streams.changed(untouched, within=REGISTER_SECONDS):
+            return "kubelet did not ask for the list"
+        metrics.REGISTRATIONS.labels(self.resource_name).inc()
+        self._log.info("registered", socket=server.address.name)
+        self._set_registered(True)
+        try:
+            await server.streams.until(lambda streams: not streams)
+        finally:
+            self._set_registered(False)
+        return "kubelet closed the stream"
+
+    def _set_registered(self, registered: bool) -> None:
+        metrics.REGISTERED.labels(self.resource_name).set(registered)
+        self.registered.set(registered)
+
+
+def _is_abandoned(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as caller:
+        try:
+            caller.connect(str(path))
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+    return False

@@ -1,0 +1,285 @@
+"""The service over real sockets and files, with kubelet faked at the wire."""
+
+import json
+import shutil
+
+import grpc
+import pytest
+from prometheus_client import REGISTRY
+from structlog.testing import capture_logs
+
+from bayplan.api.report.v1.report_pb2 import GetReportRequest
+from bayplan.api.report.v1.report_pb2_grpc import ReportServiceStub
+from bayplan.common.errors import ConfigError
+from bayplan.common.reports.view import report_socket
+from bayplan.common.rpc.channel import unix_channel
+from bayplan.hardware.ledger import DeviceKey, Use, door_ledger
+from testkit.devices import inventory_text
+from testkit.waiting import eventually
+
+SERIAL = "example.com/serial"
+SERIALS = f"name: {SERIAL}, paths: [/dev/ttyUSB*]"
+ZIGBEE = f"name: {SERIAL}, usb: {{vendor: 1a86, containerPath: /dev/zigbee}}"
+
+
+async def report(service):
+    async with unix_channel(report_socket(service.folder / "run", "device-plugin")) as channel:
+        stub = ReportServiceStub(channel)
+        reply = await stub.GetReport(GetReportRequest(), wait_for_ready=True, timeout=20)
+    return reply.report.devices
+
+
+async def inventory_error(service):
+    return (await report(service)).inventory_error
+
+
+async def test_capacity_follows_hot_plug_and_edits(kubelet, machine, service):
+    service.edit(SERIALS)
+    async with service.running() as readiness:
+        await kubelet.sees(SERIAL, {})
+        await eventually(lambda: readiness.ready)
+        machine.touch("/dev/ttyUSB0", "/dev/ttyUSB1")
+        await kubelet.sees(SERIAL, {"ttyUSB0": True, "ttyUSB1": True})
+        machine.path("/dev/ttyUSB0").unlink()
+        service.edit(f"{SERIALS}, replicas: 2", "name: example.com/nic, count: 1")
+        await kubelet.sees(SERIAL, {"ttyUSB1": True, "ttyUSB1::1": True})
+        await kubelet.sees("example.com/nic", {"NIC-0": True})
+        assert len(kubelet.connections[SERIAL]) == 1
+        devices = (await report(service)).devices
+        assert [d.physical_id for d in devices if d.resource == SERIAL] == ["ttyUSB1", "ttyUSB1"]
+
+
+async def test_a_folder_may_appear_later(kubelet, machine, service):
+    service.edit(f"name: {SERIAL}, paths: [/dev/serial/by-id/*]")
+    async with service.running():
+        for _ in range(2):
+            await kubelet.sees(SERIAL, {})
+            machine.link("/dev/serial/by-id/stick", "../../ttyUSB0")
+            machine.touch("/dev/ttyUSB0")
+            await kubelet.sees(SERIAL, {"serial/by-id/stick": True})
+            shutil.rmtree(machine.path("/dev/serial"))
+
+
+async def test_a_removed_resource_ends_with_an_empty_list(kubelet, service):
+    service.edit(f"name: {SERIAL}, count: 1")
+    async with service.running():
+        plugin = await kubelet.plugin(SERIAL)
+        service.edit()
+        await kubelet.until(lambda: not plugin.open)
+        assert plugin.health == {}
+
+
+async def test_a_bad_edit_keeps_the_last_good_inventory(kubelet, machine, service):
+    machine.touch("/dev/ttyUSB0")
+    service.edit(SERIALS)
+    async with service.running():
+        plugin = await kubelet.plugin(SERIAL)
+        for edit, message in [
+            ([f"{SERIALS}, replica: 2"], "did you mean 'replicas'"),
+            ([SERIALS, "name: example.com/b, paths: [/dev/tty*]"], "both claim /dev/ttyUSB0"),
+        ]:
+            service.edit(*edit)
+
+            async def refused(message=message):
+                return message in await inventory_error(service)
+
+            await eventually(refused)
+            assert REGISTRY.get_sample_value("bayplan_inventory_valid") == 0
+        assert (await plugin.allocate("ttyUSB0")).devices[0].host_path == "/dev/ttyUSB0"
+        assert len(plugin.lists) == 1
+        service.config.write_text(inventory_text(f"{SERIALS}, replicas: 2"))
+        await kubelet.sees(SERIAL, {"ttyUSB0": True, "ttyUSB0::1": True})
+        assert REGISTRY.get_sample_value("bayplan_inventory_valid") == 1
+
+
+async def test_a_bad_inventory_stops_the_start(kubelet, service):
+    service.edit("name: serial, count: 1")
+    with pytest.raises(ConfigError, match=r"inventory\.yaml:4: .* needs a domain"):
+        async with service.running():
+            pass
+
+
+async def test_a_config_maps_symlink_swap_is_an_edit(kubelet, service):
+    volume = service.folder / "volume"
+
+    def project(count):
+        (volume / f"..{count}").mkdir(parents=True)
+        (volume / f"..{count}/i.yaml").write_text(inventory_text(f"name: {SERIAL}, count: {count}"))
+        (volume / "..data_tmp").symlink_to(f"..{count}")
+        (volume / "..data_tmp").replace(volume / "..data")
+        shutil.rmtree(volume / f"..{count - 1}", ignore_errors=True)
+
+    project(1)
+    (volume / "i.yaml").symlink_to("..data/i.yaml")
+    async with service.running(f"--config={volume}/i.yaml"):
+        for count in (1, 2, 3):
+            await kubelet.sees(SERIAL, {f"NIC-{n}": True for n in range(count)})
+            project(count + 1)
+
+
+async def test_a_replugged_usb_device_keeps_its_id(kubelet, machine, service):
+    machine.plug("1-2", 7, serial="A1", below=["ttyUSB0/tty/ttyUSB0"])
+    service.edit(ZIGBEE)
+    async with service.running():
+        await kubelet.sees(SERIAL, {"1a86-7523-A1": True})
+        machine.unplug("1-2", "/dev/bus/usb/001/007", "/dev/ttyUSB0")
+        await kubelet.sees(SERIAL, {})
+        machine.plug("1-4", 9, serial="A1", below=["ttyUSB1/tty/ttyUSB1"])
+        await kubelet.sees(SERIAL, {"1a86-7523-A1": True})
+        given = (await kubelet.current(SERIAL).allocate("1a86-7523-A1")).devices
+        assert {node.container_path: node.host_path for node in given} == {
+            "/dev/zigbee": "/dev/ttyUSB1",
+            "/dev/bus/usb/001/009": "/dev/bus/usb/001/009",
+        }
+
+
+async def test_with_cdi_the_name_stays_and_the_spec_follows(kubelet, machine, service):
+    def specs():
+        return [json.loads(p.read_text()) for p in machine.path("/var/run/cdi").glob("*.json")]
+
+    def host_path():
+        return specs()[0]["devices"][0]["containerEdits"]["deviceNodes"][0]["hostPath"]
+
+    machine.plug("1-2", 7, serial="A1", below=["ttyUSB0/tty/ttyUSB0"])
+    service.edit(ZIGBEE)
+    async with service.running("--cdi"):
+        given = await kubelet.admit("hub", SERIAL, "1a86-7523-A1")
+        [spec] = specs()
+        assert not given.devices
+        assert given.cdi_devices[0].name == f"{spec['kind']}={spec['devices'][0]['name']}"
+        assert host_path() == "/dev/ttyUSB0"
+        machine.unplug("1-2", "/dev/bus/usb/001/007", "/dev/ttyUSB0")
+        await kubelet.sees(SERIAL, {"1a86-7523-A1": False})
+        machine.plug("1-2", 9, serial="A1", below=["ttyUSB1/tty/ttyUSB1"])
+        await kubelet.sees(SERIAL, {"1a86-7523-A1": True})
+        assert host_path() == "/dev/ttyUSB1"
+        assert specs()[0]["devices"][0]["name"] == spec["devices"][0]["name"]
+        kubelet.end_pod("hub")
+        service.edit()
+        await eventually(lambda: not list(machine.path("/var/run/cdi").iterdir()))
+
+
+async def test_an_allocated_device_that_goes_is_unhealthy_and_names_its_pod(
+    kubelet, machine, service
+):
+    machine.touch("/dev/ttyUSB0", "/dev/ttyUSB1")
+    service.edit(SERIALS)
+    async with service.running():
+        await kubelet.admit("printer", SERIAL, "ttyUSB0")
+        with capture_logs() as logs:
+            for name in ("ttyUSB0", "ttyUSB1"):
+                machine.path(f"/dev/{name}").unlink()
+            await kubelet.sees(SERIAL, {"ttyUSB0": False})
+            await eventually(lambda: any(line.get("pod") == "default/printer" for line in logs))
+    async with service.running():
+        plugin = await kubelet.plugin(SERIAL, after=kubelet.connections[SERIAL][0])
+        assert [(d.ID, d.health) for d in plugin.lists[0]] == [("ttyUSB0", "Unhealthy")]
+        kubelet.end_pod("printer")
+        await kubelet.sees(SERIAL, {})
+
+
+async def test_a_probe_fails_and_passes_and_is_run_before_the_first_list(kubelet, machine, service):
+    machine.touch("/dev/ttyUSB0", "/dev/ttyUSB1", "/ok/ttyUSB1")
+    probe = f"command: [test, -e, '{machine.root}/ok/{{id}}'], interval: 20ms, timeout: 30s"
+    service.edit(f"{SERIALS}, probe: {{{probe}}}")
+    async with service.running():
+        plugin = await kubelet.plugin(SERIAL)
+        assert [each.health for each in plugin.lists[0]] == ["Unhealthy", "Healthy"]
+        machine.touch("/ok/ttyUSB0")
+        await kubelet.sees(SERIAL, {"ttyUSB0": True, "ttyUSB1": True})
+        machine.path("/ok/ttyUSB1").unlink()
+        await kubelet.sees(SERIAL, {"ttyUSB0": True, "ttyUSB1": False})
+
+
+async def test_a_probe_that_hangs_is_a_failure(kubelet, service):
+    service.edit(f"name: {SERIAL}, count: 1, probe: {{command: [sleep, 600], timeout: 50ms}}")
+    async with service.running():
+        with pytest.raises(grpc.RpcError, match=r"the probe took longer than 0\.05 s"):
+            await (await kubelet.plugin(SERIAL)).allocate("NIC-0")
+
+
+async def test_a_shrinking_count_never_drops_an_allocated_id(kubelet, service):
+    service.edit(f"name: {SERIAL}, count: 4")
+    async with service.running():
+        await kubelet.admit("a", SERIAL, "NIC-3", "NIC-2")
+        service.edit(f"name: {SERIAL}, count: 3")
+        await kubelet.sees(SERIAL, {"NIC-0": True, "NIC-2": True, "NIC-3": True})
+        service.edit(f"name: {SERIAL}, count: 1")
+        await kubelet.sees(SERIAL, {"NIC-2": True, "NIC-3": False})
+        assert all(
+            {"NIC-2", "NIC-3"} <= {d.ID for d in each} for each in kubelet.current(SERIAL).lists
+        )
+        kubelet.end_pod("a")
+        await kubelet.sees(SERIAL, {"NIC-0": True})
+
+
+async def test_sriov_workloads_get_their_variables_and_files(kubelet, machine, service):
+    machine.pci("0000:3b:00.0", device="0x1521", sriov_numvfs=2, net={"eth0": "up"})
+    for n in (1, 2):
+        machine.pci(f"0000:3b:10.{n}", driver="vfio-pci", group=n, physfn="0000:3b:00.0", numa=1)
+    service.edit("name: intel.com/sriov_a, pci: {physicalFunction: eth0}")
+    async with service.running():
+        given = await kubelet.admit("a", "intel.com/sriov_a", "0000:3b:10.2", "0000:3b:10.1")
+        assert kubelet.current("intel.com/sriov_a").lists[0][0].topology.nodes[0].ID == 1
+    assert [d.host_path for d in given.devices] == ["/dev/vfio/2", "/dev/vfio/vfio", "/dev/vfio/1"]
+    assert given.envs["PCIDEVICE_INTEL_COM_SRIOV_A"] == "0000:3b:10.2,0000:3b:10.1"
+    assert json.loads(given.envs["PCIDEVICE_INTEL_COM_SRIOV_A_INFO"]) == {
+        f"0000:3b:10.{n}": {
+            "generic": {"deviceID": f"0000:3b:10.{n}"},
+            "vfio": {"dev-mount": f"/dev/vfio/{n}", "mount": "/dev/vfio/vfio"},
+        }
+        for n in (1, 2)
+    }
+    info = "/var/run/k8s.cni.cncf.io/devinfo/dp/intel.com-sriov_a-0000:3b:10.1-device.json"
+    assert json.loads(machine.path(info).read_text()) == {
+        "type": "pci",
+        "version": "1.1.0",
+        "pci": {"pci-address": "0000:3b:10.1", "pf-pci-address": "0000:3b:00.0"},
+    }
+
+
+async def test_a_device_moves_to_dra_only_when_its_holder_has_gone(kubelet, machine, service):
+    machine.touch("/dev/ttyUSB0", "/dev/ttyUSB1")
+    uses = [Use("example.com/new", f"n{n}", frozenset([f"/dev/ttyUSB{n}"])) for n in (0, 1)]
+    service.edit(SERIALS)
+    async with service.running(), door_ledger(service.settings(), "dra") as dra:
+        await kubelet.admit("old", SERIAL, "ttyUSB0")
+        await dra.offer(uses)
+        assert len(dra.withheld.value) == 2
+        service.edit(f"{SERIALS}, expose: dra")
+        await eventually(lambda: dra.withheld.value.keys() == {DeviceKey("example.com/new", "n0")})
+        kubelet.end_pod("old")
+        await eventually(lambda: not dra.withheld.value)
+
+        dra.hold(uses[:1])
+        await dra.offer([])
+        service.edit(SERIALS)
+        await kubelet.sees(SERIAL, {"ttyUSB0": False, "ttyUSB1": True})
+        with pytest.raises(grpc.RpcError, match=r"held as example\.com/new, through dra"):
+            await kubelet.current(SERIAL).allocate("ttyUSB0")
+        dra.hold([])
+        await kubelet.sees(SERIAL, {"ttyUSB0": True, "ttyUSB1": True})
+
+
+async def test_a_renamed_resource_waits_for_the_old_names_holder(kubelet, machine, service):
+    machine.touch("/dev/ttyUSB0")
+    service.edit(SERIALS)
+    async with service.running():
+        await kubelet.admit("old", SERIAL, "ttyUSB0")
+    service.edit("name: example.com/renamed, paths: [/dev/ttyUSB0]")
+    async with service.running():
+        assert (await kubelet.plugin("example.com/renamed")).lists[0][0].health == "Unhealthy"
+        kubelet.end_pod("old")
+        await kubelet.sees("example.com/renamed", {"ttyUSB0": True})
+
+
+async def test_an_overlap_that_a_plug_brings_costs_only_the_later_resource(
+    kubelet, machine, service
+):
+    service.edit(SERIALS, "name: example.com/any, paths: [/dev/tty*]")
+    async with service.running():
+        await kubelet.sees("example.com/any", {})
+        machine.touch("/dev/ttyUSB0", "/dev/ttyS0")
+        await kubelet.sees("example.com/any", {"ttyUSB0": False, "ttyS0": True})
+        await kubelet.sees(SERIAL, {"ttyUSB0": True})
+        assert "both claim /dev/ttyUSB0" in await inventory_error(service)

@@ -1,0 +1,95 @@
+"""A made-up machine's /dev and /sys, laid out as the kernel does, and inventories for it."""
+
+import json
+import shutil
+
+from bayplan.hardware.discovery import scan_inventory
+from bayplan.hardware.inventory import load_inventory
+
+HEADER = "apiVersion: bayplan.dev/v1alpha1\nkind: Inventory\n"
+
+
+def inventory_text(*resources):
+    """Each resource is the inside of a YAML flow mapping."""
+    return HEADER + "resources:\n" + "".join(f"  - {{{each}}}\n" for each in resources)
+
+
+class Sysroot:
+    """Plain files stand for device nodes, so that no test needs root."""
+
+    def __init__(self, root):
+        self.root = root
+        (root / "dev").mkdir(parents=True, exist_ok=True)
+
+    def path(self, path):
+        return self.root / path.lstrip("/")
+
+    def write(self, path, text=""):
+        self.path(path).parent.mkdir(parents=True, exist_ok=True)
+        self.path(path).write_text(f"{text}\n")
+
+    def touch(self, *paths):
+        for path in paths:
+            self.write(path)
+
+    def link(self, path, target):
+        self.path(path).parent.mkdir(parents=True, exist_ok=True)
+        self.path(path).unlink(missing_ok=True)
+        self.path(path).symlink_to(target)
+
+    def pci(self, address, *, numa=-1, driver="", group=None, physfn="", net=None, **files):
+        """Returns its folder. `net` maps interfaces to their state."""
+        folder = f"/sys/devices/pci{address[:7]}/{address}"
+        defaults = {"vendor": "0x8086", "device": "0x1520", "class": "0x020000", "numa_node": numa}
+        for name, value in (defaults | files).items():
+            self.write(f"{folder}/{name}", value)
+        for name, state in (net or {}).items():
+            self.write(f"{folder}/net/{name}/operstate", state)
+        if driver:
+            self.link(f"{folder}/driver", f"../../../bus/pci/drivers/{driver}")
+        if group is not None:
+            self.link(f"{folder}/iommu_group", f"../../../kernel/iommu_groups/{group}")
+        if physfn:
+            self.link(f"{folder}/physfn", f"../{physfn}")
+        self.link(f"/sys/bus/pci/devices/{address}", f"../../..{folder.removeprefix('/sys')}")
+        return folder
+
+    def plug(self, port, number, *, ids="1a86:7523", serial="", below=()):
+        """`below` are folders under its interface, such as ttyUSB0/tty/ttyUSB0."""
+        folder = self._usb_folder(port)
+        vendor, product = ids.split(":")
+        files = {"idVendor": vendor, "idProduct": product, "busnum": 1, "devnum": number}
+        for name, value in (files | ({"serial": serial} if serial else {})).items():
+            self.write(f"{folder}/{name}", value)
+        for each in below:
+            self.write(f"{folder}/{port}:1.0/{each}/dev")
+        self.link(f"/sys/bus/usb/devices/{port}", f"../../..{folder.removeprefix('/sys')}")
+        self.touch(f"/dev/bus/usb/001/{number:03}", *(f"/dev/{b.split('/')[-1]}" for b in below))
+
+    def unplug(self, port, *nodes):
+        self.path(f"/sys/bus/usb/devices/{port}").unlink()
+        shutil.rmtree(self.path(self._usb_folder(port)))
+        for node in nodes:
+            self.path(node).unlink()
+
+    def cdi_spec(self, path, kind, devices):
+        """`devices` maps names to their nodes."""
+        listed = [
+            {"name": name, "containerEdits": {"deviceNodes": [{"path": node} for node in nodes]}}
+            for name, nodes in devices.items()
+        ]
+        self.write(path, json.dumps({"cdiVersion": "0.5.0", "kind": kind, "devices": listed}))
+
+    def scan(self, source, *more):
+        """The entry of a resource example.com/it with these keys."""
+        path = self.root / "inventory.yaml"
+        path.write_text(inventory_text(f"name: example.com/it, {source}", *more))
+        return scan_inventory(load_inventory(path), self.root)[0]
+
+    def devices(self, source):
+        entry = self.scan(source)
+        assert entry.devices is not None, entry
+        return {device.id: device for device in entry.devices}
+
+    def _usb_folder(self, port):
+        return f"/sys/devices/pci0000:00/0000:00:14.0/usb1/{port}"

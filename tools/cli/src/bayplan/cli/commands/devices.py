@@ -1,0 +1,119 @@
+"""`bayplan devices`: what a file would offer on this machine."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from bayplan.cli.output import Format, OutputOption, console, print_data, printable
+from bayplan.common.errors import ConfigError
+
+if TYPE_CHECKING:
+    from bayplan.hardware.discovery import Entry
+
+
+def devices(
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="BAYPLAN_CONFIG", help="An inventory, or generic-device-plugin's file."
+        ),
+    ] = None,
+    sysroot: Annotated[
+        Path, typer.Option(envvar="BAYPLAN_SYSROOT", help="Read host paths under this folder.")
+    ] = Path("/"),
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label of the node. Repeatable.")
+    ] = None,
+    device: Annotated[
+        list[str] | None, typer.Option(help="A device in generic-device-plugin's form. Repeatable.")
+    ] = None,
+    domain: Annotated[str, typer.Option(help="The domain of those; squat.ai if not given.")] = "",
+    output: OutputOption = Format.TABLE,
+) -> None:
+    """Show what an inventory would offer on this machine, and why a resource matches nothing."""
+    import asyncio
+
+    from bayplan.common.logs import configure_logging
+    from bayplan.hardware.catalog import Entry, scan_once
+    from bayplan.hardware.discovery import overlaps
+    from bayplan.hardware.generic_config import load_configuration
+
+    if not config and not device:
+        raise ConfigError("name an inventory with --config FILE")
+    if not sysroot.is_dir():
+        raise ConfigError(f"--sysroot: {sysroot} is not a folder")
+    configure_logging("cli", "warning")
+    whole = load_configuration(config, device or (), domain)
+    inventory = whole.for_node(dict(each.partition("=")[::2] for each in label or ()))
+    entries = asyncio.run(scan_once(inventory, sysroot.absolute()))
+    entries += [
+        Entry(resource, (), ("its nodeSelector does not match; give labels with --label",))
+        for resource in whole.resources
+        if all(resource.name != chosen.name for chosen in inventory.resources)
+    ]
+    notes = [(e.resource.name, note) for e in entries for note in (e.error, *e.notes) if note]
+    notes += dict.fromkeys((each.resource.name, each.message) for each in overlaps(entries))
+    rows = [row for entry in entries for row in _rows(entry)]
+    if print_data({"devices": rows}, output):
+        for name, note in notes:
+            print(printable(f"{name}: {note}"), file=sys.stderr)
+    else:
+        _draw(entries, notes, wide=output is Format.WIDE)
+    if any(entry.error for entry in entries):
+        raise typer.Exit(1)
+
+
+def _rows(entry: "Entry") -> list[dict[str, Any]]:
+    from bayplan.hardware.device import replica_ids
+
+    return [
+        {
+            "resource": entry.resource.name,
+            "id": id_,
+            "healthy": device.healthy,
+            "numa_node": device.numa_node,
+            "attributes": dict(device.attributes),
+            "health_reason": device.fault,
+            "expose": entry.resource.expose,
+        }
+        for device in entry.devices or ()
+        for id_ in replica_ids(device.id, entry.resource.replicas)
+    ]
+
+
+def _draw(entries: list["Entry"], notes: list[tuple[str, str]], *, wide: bool) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ["RESOURCE", "DOOR", "ID", "REPLICAS", "NUMA", "HEALTH", "GIVES"]:
+        table.add_column(heading, overflow="fold")
+    if wide:
+        table.add_column("ATTRIBUTES", overflow="fold")
+    for entry in entries:
+        resource = entry.resource
+        if not entry.devices:
+            nothing = Text("not known" if entry.devices is None else "nothing", "yellow")
+            table.add_row(resource.name, resource.expose, nothing)
+        for device in entry.devices or ():
+            paths = [each.container_path for each in device.nodes]
+            paths += [each.container_path for each in device.mounts]
+            attributes = " ".join(f"{name}={value}" for name, value in device.attributes.items())
+            table.add_row(
+                resource.name,
+                resource.expose,
+                printable(device.id),
+                str(resource.replicas),
+                "-" if device.numa_node is None else str(device.numa_node),
+                Text(printable(device.fault), "red") if device.fault else Text("healthy", "green"),
+                printable(" ".join([*paths, *device.cdi_names]) or "-"),
+                *([printable(attributes)] if wide else []),
+            )
+    screen = console()
+    screen.print(table)
+    if notes:
+        screen.print()
+    for name, note in notes:
+        screen.print(Text.assemble((name, "bold"), ": ", printable(note)), soft_wrap=True)
