@@ -30,6 +30,7 @@ class ClaimsReport(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     CLAIMS_FIELD_NUMBER: _builtins.int
     INVENTORY_ERROR_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
     inventory_error: _builtins.str
     """Why the inventory file is not in force; empty when it is."""
@@ -37,6 +38,10 @@ class ClaimsReport(_message.Message):
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[_devices_pb2.Device]: ...
     @_builtins.property
     def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreparedClaim]: ...
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What else the operator should see to: DRA is off, a DeviceClass is someone else's, and so on."""
+
     def __init__(
         self,
         *,
@@ -44,10 +49,11 @@ class ClaimsReport(_message.Message):
         devices: _abc.Iterable[_devices_pb2.Device] | None = ...,
         claims: _abc.Iterable[Global___PreparedClaim] | None = ...,
         inventory_error: _builtins.str = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "devices", b"devices", "driver", b"driver", "inventory_error", b"inventory_error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "devices", b"devices", "driver", b"driver", "inventory_error", b"inventory_error", "problems", b"problems"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

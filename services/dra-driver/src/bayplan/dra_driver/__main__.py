@@ -1,0 +1,30 @@
+"""bayplan-dra-driver."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from bayplan.common.kube.client import ApiError
+from bayplan.common.readiness import Readiness
+from bayplan.common.service import run_service
+from bayplan.dra_driver.service import SERVICE, clean_up, node_server
+from bayplan.dra_driver.settings import Settings
+
+
+@asynccontextmanager
+async def _service(settings: Settings, readiness: Readiness) -> AsyncIterator[None]:
+    if settings.cleanup:
+        try:
+            await clean_up(settings)
+        except ApiError as error:
+            raise SystemExit(f"bayplan-{SERVICE}: the slices were not removed: {error}") from None
+        raise SystemExit(0)
+    async with node_server(settings, readiness):
+        yield
+
+
+def main() -> None:
+    run_service(SERVICE, Settings, _service)
+
+
+if __name__ == "__main__":
+    main()

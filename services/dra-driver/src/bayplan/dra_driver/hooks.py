@@ -1,0 +1,100 @@
+"""Runs a source's prepare and unprepare hooks: within a time limit, and never two on one device."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import structlog
+
+from bayplan.common.errors import describe
+from bayplan.common.files import file_lock
+from bayplan.dra_driver.claims import RefusedError
+from bayplan.dra_driver.offer import Offer, Offered, physical_name
+from bayplan.dra_driver.parameters import typed_parameters
+from bayplan.dra_driver.store import Grant
+from bayplan.hardware.resource import Resource
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+def has_hooks(resource: Resource) -> bool:
+    return hasattr(resource.source, "prepare") or hasattr(resource.source, "unprepare")
+
+
+class Hooks:
+    def __init__(self, lock_folder: Path, *, timeout: float) -> None:
+        self._lock_folder = lock_folder
+        self._timeout = timeout
+
+    @asynccontextmanager
+    async def exclusive(self, grants: Iterable[Grant]) -> AsyncIterator[None]:
+        """Locks only the devices that have hooks, so a slow hook delays no other device."""
+        async with AsyncExitStack() as locks:
+            for name in sorted(_hooked(grants)):
+                self._lock_folder.mkdir(parents=True, exist_ok=True)
+                await locks.enter_async_context(file_lock(self._lock_folder / name))
+            yield
+
+    async def prepare(
+        self, grants: Iterable[Grant], offer: Offer
+    ) -> dict[str, dict[str, str] | RefusedError]:
+        """By physical name: the variables that the hook returned, or its failure."""
+
+        async def run(offered: Offered, grant: Grant) -> dict[str, str]:
+            if not (hook := getattr(offered.resource.source, "prepare", None)):
+                return {}
+            parameters = typed_parameters(offered.resource, grant.parameters)
+            return _variables(await hook(offered.device, parameters))
+
+        return await self._each("set-up", run, grants, offer)
+
+    async def unprepare(self, grants: Iterable[Grant], offer: Offer) -> dict[str, RefusedError]:
+        """The failures, by physical name."""
+
+        async def run(offered: Offered, grant: Grant) -> None:
+            if hook := getattr(offered.resource.source, "unprepare", None):
+                await hook(offered.device)
+
+        outcomes = await self._each("clean-up", run, grants, offer)
+        return {name: error for name, error in outcomes.items() if error}
+
+    async def _each(
+        self,
+        what: str,
+        run: Callable[[Offered, Grant], Awaitable[T]],
+        grants: Iterable[Grant],
+        offer: Offer,
+    ) -> dict[str, T | RefusedError]:
+        async def guarded(name: str, grant: Grant) -> T | RefusedError:
+            if not (offered := offer.find(name)):
+                return RefusedError(f"the {what} of {name} waits for it to be in the inventory")
+            try:
+                async with asyncio.timeout(self._timeout) as limit:
+                    return await run(offered, grant)
+            except Exception as error:
+                late = f"it took more than {self._timeout:g} s"
+                log.debug("a hook failed", device=name, exc_info=error)
+                reason = late if limit.expired() else describe(error)
+                return RefusedError(f"the {what} of {name} failed: {reason[:400]}")
+
+        hooked = _hooked(grants)
+        outcomes = await asyncio.gather(*(guarded(*each) for each in hooked.items()))
+        return dict(zip(hooked, outcomes, strict=True))
+
+
+def _hooked(grants: Iterable[Grant]) -> dict[str, Grant]:
+    return {physical_name(grant.device): grant for grant in grants if grant.hooked}
+
+
+def _variables(returned: Any) -> dict[str, str]:
+    if returned is None:
+        return {}
+    if not isinstance(returned, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, str) and name and "=" not in name
+        for name, value in returned.items()
+    ):
+        raise TypeError("the hook must return None, or a mapping of variable names to text")
+    return dict(returned)

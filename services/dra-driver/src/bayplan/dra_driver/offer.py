@@ -1,0 +1,144 @@
+"""The catalog's devices under the names and attributes that DRA allows. No I/O."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import xxhash
+
+from bayplan.hardware.catalog import Catalog
+from bayplan.hardware.device import Attribute, Device
+from bayplan.hardware.ledger import DeviceKey
+from bayplan.hardware.resource import Resource
+
+RESOURCE_ATTRIBUTE = "resource"
+STANDARD_DOMAIN = "resource.kubernetes.io"
+MAX_ATTRIBUTES = 31
+"""The API allows 32, and the capacity of a device with replicas takes one."""
+MAX_TEXT_BYTES = 64
+MAX_LISTED_REPLICAS = 1024
+"""Without consumable capacity each replica is an entry in a slice; no node runs so many pods."""
+_STANDARD = ("pcieRoot", "pciBusID")
+_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_ATTRIBUTE_NAME = re.compile(
+    rf"((?=[^/]{{1,63}}/){_LABEL}(\.{_LABEL})*/)?[A-Za-z_][A-Za-z0-9_]{{0,31}}"
+)
+_REPLICA = re.compile("-r[0-9]+$")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Offered:
+    """One physical device."""
+
+    name: str
+    resource: Resource
+    device: Device
+    attributes: Mapping[str, Attribute]
+    fault: str = ""
+    """Why no new claim may have it: its own fault, or the reason that it is withheld."""
+
+    @property
+    def key(self) -> DeviceKey:
+        return DeviceKey(self.resource.name, self.device.id)
+
+    @property
+    def replicas(self) -> int:
+        return self.resource.replicas
+
+    @property
+    def replica_names(self) -> list[str]:
+        """The first is the device's own name, so a change of `replicas` renames nothing."""
+        numbers = range(1, min(self.replicas, MAX_LISTED_REPLICAS))
+        return [self.name, *(f"{self.name}-r{number}" for number in numbers)]
+
+
+@dataclass(frozen=True)
+class Offer:
+    devices: Mapping[str, Offered] = field(default_factory=dict)
+    """By name, in the catalog's order."""
+    retired: Mapping[str, Offered] = field(default_factory=dict)
+    """Gone from the catalog but still held, as last seen."""
+    problems: tuple[str, ...] = ()
+
+    def find(self, name: str) -> Offered | None:
+        """By the name of the device or of any of its replicas."""
+        name = physical_name(name)
+        return self.devices.get(name) or self.retired.get(name)
+
+
+def device_name(resource: str, device_id: str) -> str:
+    """A DNS label that depends on nothing else, so that no neighbour's arrival can change it."""
+    kind = _label(resource.rpartition("/")[2])[:16].strip("-")
+    digest = xxhash.xxh3_64_hexdigest(f"{resource}\0{device_id}".encode())[:8]
+    return "-".join(filter(None, [kind, _label(device_id)[-30:].strip("-"), digest]))
+
+
+def physical_name(name: str) -> str:
+    return _REPLICA.sub("", name)
+
+
+def attribute_text(text: str) -> str:
+    """Text that is too long keeps its beginning, and stays distinct."""
+    raw = text.encode(errors="replace")
+    if len(raw) <= MAX_TEXT_BYTES:
+        return raw.decode()
+    head = raw[: MAX_TEXT_BYTES - 9].decode(errors="ignore")
+    return f"{head}-{xxhash.xxh3_64_hexdigest(raw)[:8]}"
+
+
+def build_offer(
+    catalog: Catalog,
+    *,
+    withheld: Mapping[DeviceKey, str],
+    held: Collection[str] = (),
+    before: Offer | None = None,
+) -> Offer:
+    """`held` has physical names; those of `before` that the catalog has lost become retired."""
+    devices: dict[str, Offered] = {}
+    problems: dict[str, None] = {}
+    for entry in catalog.entries.values():
+        resource = entry.resource
+        for device in entry.devices or ():
+            attributes: dict[str, Attribute] = {}
+            for name, value in _attributes(resource, device):
+                if reason := _objection(name, value, attributes):
+                    problems[f"{resource.name}: attribute {name[:80]!r} is left out: {reason}"] = (
+                        None
+                    )
+                else:
+                    attributes[name] = attribute_text(value) if isinstance(value, str) else value
+            name = device_name(resource.name, device.id)
+            fault = device.fault or withheld.get(DeviceKey(resource.name, device.id), "")
+            devices[name] = Offered(
+                name=name, resource=resource, device=device, attributes=attributes, fault=fault
+            )
+    gone = (before.find(name) for name in held if name not in devices) if before else ()
+    return Offer(devices, {each.name: each for each in gone if each}, tuple(problems))
+
+
+def _attributes(resource: Resource, device: Device) -> Iterator[tuple[str, Attribute]]:
+    """Most needed first, since only so many fit."""
+    yield RESOURCE_ATTRIBUTE, resource.name
+    yield "id", device.id
+    if device.numa_node is not None and device.numa_node >= 0:
+        yield f"{STANDARD_DOMAIN}/numaNode", device.numa_node
+    for name in _STANDARD:
+        if name in device.attributes:
+            yield f"{STANDARD_DOMAIN}/{name}", device.attributes[name]
+    yield from (each for each in device.attributes.items() if each[0] not in _STANDARD)
+
+
+def _objection(name: str, value: object, taken: Collection[str]) -> str:
+    if name in taken:
+        return "the driver sets it"
+    if len(taken) >= MAX_ATTRIBUTES:
+        return f"a device has at most {MAX_ATTRIBUTES}"
+    if not _ATTRIBUTE_NAME.fullmatch(name):
+        return "a name is at most 32 letters, digits and '_', after an optional domain/"
+    if not (isinstance(value, str) or (isinstance(value, int) and value.bit_length() < 64)):
+        return "a value is text, a 64-bit whole number, true or false"
+    return ""
+
+
+def _label(text: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", text.lower())

@@ -1,0 +1,71 @@
+"""Checks opaque parameters, which pod authors write, against a source's schema. No I/O."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from bayplan.dra_driver.claims import RefusedError
+from bayplan.hardware.resource import Resource
+
+MAX_BYTES = 10 << 10
+MAX_DEPTH = 16
+_TYPE_MARKS = ("apiVersion", "kind")
+"""Customary in opaque parameters, and ignored unless the schema has them."""
+
+
+def takes_parameters(resource: Resource) -> bool:
+    return getattr(resource.source, "parameters", None) is not None
+
+
+def typed_parameters(resource: Resource, given: Any, *, origin: str = "claim") -> Any:
+    """An instance of the source's schema; None if it has none. Raises RefusedError."""
+    if (schema := getattr(resource.source, "parameters", None)) is None:
+        return None
+    given = {} if given is None else given
+    try:
+        if _is_deeper(given, MAX_DEPTH) or len(msgspec.json.encode(given)) > MAX_BYTES:
+            raise ValueError(f"they pass the limit of {MAX_BYTES >> 10} KiB or {MAX_DEPTH} levels")
+        from msgspec.inspect import type_info
+
+        for complaint in _unknown_keys(given, type_info(schema), ignored=_TYPE_MARKS):
+            raise ValueError(complaint)
+        return msgspec.convert(given, schema)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise RefusedError(
+            f"the {origin}'s parameters for {resource.name} are not valid: {str(error)[:400]}"
+        ) from None
+
+
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
+
+
+def _unknown_keys(value: object, shape: Any, *, ignored: tuple[str, ...] = ()) -> Iterator[str]:
+    """msgspec skips them in a dataclass, which would turn a misspelt key into a silent default."""
+    if isinstance(value, dict) and hasattr(shape, "fields"):
+        fields = {field.encode_name: field.type for field in shape.fields}
+        for key, item in value.items():
+            if key in fields:
+                yield from _unknown_keys(item, fields[key])
+            elif key not in (*ignored, getattr(shape, "tag_field", None)):
+                yield f"unknown key {key[:80]!r}; the keys are {', '.join(fields) or 'none'}"
+    elif isinstance(value, dict) and hasattr(shape, "value_type"):
+        for item in value.values():
+            yield from _unknown_keys(item, shape.value_type)
+    elif isinstance(value, list) and hasattr(shape, "item_type"):
+        for item in value:
+            yield from _unknown_keys(item, shape.item_type)
+    elif hasattr(shape, "types"):
+        # Of a union, the one member that a mapping or a list can be.
+        members = [each for each in shape.types if _could_be(value, each)]
+        if len(members) == 1:
+            yield from _unknown_keys(value, members[0])
+
+
+def _could_be(value: object, shape: object) -> bool:
+    marks = ("fields", "value_type") if isinstance(value, dict) else ("item_type",)
+    return any(hasattr(shape, mark) for mark in marks)

@@ -1,0 +1,28 @@
+"""What an operator should see to, gathered from every part of the driver."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+import structlog
+
+from bayplan.common.latest import Latest
+
+log = structlog.get_logger()
+Topic = Literal["cluster", "kubelet", "slices", "classes", "attributes", "repair"]
+
+
+class Problems:
+    def __init__(self) -> None:
+        self.by_topic: Latest[Mapping[Topic, tuple[str, ...]]] = Latest({})
+
+    def set(self, topic: Topic, *messages: str) -> None:
+        """Replaces the topic's messages, and logs those that are new."""
+        before = self.by_topic.value
+        for message in messages:
+            if message not in before.get(topic, ()):
+                log.error(message, topic=topic)
+        if messages != before.get(topic, ()):
+            self.by_topic.set({**before, topic: messages})
+
+    def __iter__(self) -> Iterator[str]:
+        return (message for messages in self.by_topic.value.values() for message in messages)

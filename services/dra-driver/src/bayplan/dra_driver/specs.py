@@ -1,0 +1,161 @@
+"""One CDI spec for each claim. Its device names double as a second record of what is held."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from bayplan.common.files import FileIdentity, identify
+from bayplan.dra_driver.offer import Offer, physical_name
+from bayplan.dra_driver.store import Grant, Record
+from bayplan.hardware.cdi import build_spec, container_edits, write_spec
+from bayplan.hardware.device import Device, container_env
+
+UID = "[A-Za-z0-9][A-Za-z0-9.-]{0,127}"
+"""A claim's UID becomes part of a file name and of CDI names."""
+MAX_SPEC_BYTES = 16 << 20
+_ADMIN = "admin"
+_DEVICE_NAME = re.compile(rf"({UID})_([a-z0-9-]{{1,63}})(?:_([A-Za-z0-9-]+))?")
+
+
+class Witnessed(NamedTuple):
+    """What one of the driver's CDI names tells."""
+
+    uid: str
+    device: str
+    admin: bool
+    share_id: str
+
+
+class _Named(msgspec.Struct):
+    name: str
+
+
+class _Spec(msgspec.Struct):
+    devices: list[_Named]
+
+
+class Specs:
+    """The methods that touch files block. `hook_env` is by physical name."""
+
+    def __init__(self, root: Path, *, driver: str, sysroot: Path) -> None:
+        self.root = root
+        self._kind = f"{driver}/claim"
+        self._prefix = f"{driver}-claim_"
+        self._sysroot = sysroot
+        self._written: dict[str, tuple[Record, Offer, FileIdentity | None]] = {}
+
+    def path(self, uid: str) -> Path:
+        return self.root / f"{self._prefix}{uid}.json"
+
+    def cdi_names(self, record: Record, grant: Grant, offer: Offer) -> tuple[str, ...]:
+        """Ours, then those of the vendor's own specs."""
+        offered = offer.find(grant.device)
+        vendors = offered.device.cdi_names if offered else ()
+        return f"{self._kind}={_name(record, grant)}", *vendors
+
+    def write(
+        self, records: Iterable[Record], offer: Offer, hook_env: Mapping[str, Mapping[str, str]]
+    ) -> dict[str, bool | OSError]:
+        """By UID: whether the file had to change. A claim that lacks a device is left out."""
+        edits = _Edits(offer, hook_env, self._sysroot)
+        outcomes: dict[str, bool | OSError] = {}
+        for record in records:
+            uid, path = record.claim.uid, self.path(record.claim.uid)
+            try:
+                if all(offer.find(grant.device) for grant in record.grants):
+                    devices = {_name(record, grant): edits.of(grant) for grant in record.grants}
+                    outcomes[uid] = write_spec(path, build_spec(self._kind, devices))
+                self._written[uid] = record, offer, identify(path)
+            except OSError as error:
+                outcomes[uid] = error
+        return outcomes
+
+    def is_current(self, record: Record, offer: Offer) -> bool:
+        """Whether the file is as this instance wrote it, from this very record and offer."""
+        known = self._written.get(record.claim.uid)
+        return bool(
+            known
+            and known[0] is record
+            and known[1] is offer
+            and known[2] == identify(self.path(record.claim.uid))
+        )
+
+    def remove(self, uids: Iterable[str]) -> None:
+        for uid in uids:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                self.path(uid).unlink()
+
+    def forget(self, uid: str) -> None:
+        self._written.pop(uid, None)
+
+    def uids(self) -> set[str]:
+        try:
+            names = os.listdir(self.root)
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+        pattern = re.compile(rf"{re.escape(self._prefix)}({UID})\.json")
+        return {match[1] for name in names if (match := pattern.fullmatch(name))}
+
+    def read(self, uid: str) -> list[Witnessed]:
+        """Nothing, from a spec that cannot be read."""
+        with suppress(OSError, ValueError, RecursionError), self.path(uid).open("rb") as file:
+            spec = msgspec.json.decode(file.read(MAX_SPEC_BYTES), type=_Spec)
+            found = (self.parse(f"{self._kind}={device.name}") for device in spec.devices)
+            return [each for each in found if each and each.uid == uid]
+        return []
+
+    def parse(self, cdi_name: str) -> Witnessed | None:
+        kind, _, name = cdi_name.partition("=")
+        if kind != self._kind or not (match := _DEVICE_NAME.fullmatch(name)):
+            return None
+        uid, device, mark = match.groups("")
+        return Witnessed(uid, device, mark == _ADMIN, "" if mark == _ADMIN else mark)
+
+
+def _name(record: Record, grant: Grant) -> str:
+    mark = _ADMIN if grant.admin else grant.share_id
+    return "_".join(filter(None, [record.claim.uid, grant.device, mark]))
+
+
+class _Edits:
+    """A runtime lets the last device's variable win. So devices that meet in a container all give
+    the same, combined, value; and each also gives its own under a name that nothing else has.
+    """
+
+    def __init__(
+        self, offer: Offer, hook_env: Mapping[str, Mapping[str, str]], sysroot: Path
+    ) -> None:
+        self._offer = offer
+        self._hook_env = hook_env
+        self._sysroot = sysroot
+        self._combined: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def of(self, grant: Grant) -> dict[str, object]:
+        group = grant.beside or (grant.device,)
+        if group not in self._combined:
+            self._combined[group] = container_env(map(self._device, group))
+        device, index = self._device(grant.device), str(group.index(grant.device))
+        prefix = _variable(f"BAYPLAN_DEVICE_{grant.device}")
+        env = {prefix: device.id}
+        for name, value in device.env.items():
+            plain = name.replace("{index}", index)
+            env[plain] = self._combined[group][plain]
+            env[_variable(f"{prefix}_{name.replace('{index}', '')}")] = value
+        edits = container_edits([device], self._sysroot, env=False)
+        return edits | {"env": [f"{name}={value}" for name, value in env.items()]}
+
+    def _device(self, name: str) -> Device:
+        offered = self._offer.find(name)
+        device = offered.device if offered else Device(id=name)
+        added = self._hook_env.get(physical_name(name))
+        return replace(device, env={**device.env, **added}) if added else device
+
+
+def _variable(text: str) -> str:
+    return re.sub("[^A-Z0-9]", "_", text.upper()).rstrip("_")
