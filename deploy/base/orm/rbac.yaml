@@ -8,7 +8,15 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: bayplan-orm
-rules: []
+rules:
+  # This node's pods: their containers in order, their priority, and when they end.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # This node's labels, where the inventory differs by node.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Where DRA devices are, and which ones a container has when kubelet doesn't say.
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,0 +1,75 @@
+"""The uninstall: gives containers their CPUs back, and leaves nothing behind."""
+
+import asyncio
+import shutil
+from contextlib import suppress
+
+import structlog
+
+from bayplan.common.errors import ConfigError
+from bayplan.common.files import file_lock
+from bayplan.common.reports.view import report_socket
+from bayplan.orm.cgroups import CgroupTree
+from bayplan.orm.conditions import static_kubelet_manager
+from bayplan.orm.plugins.registration import remove_sockets
+from bayplan.orm.records import State
+from bayplan.orm.settings import Settings
+from bayplan.orm.store import Store
+
+STOP_SECONDS = 30.0
+log = structlog.get_logger()
+
+
+async def clean_up(settings: Settings) -> None:
+    """Raises ConfigError, and then keeps the state, so that it can be run again."""
+    folder = report_socket(settings.run_dir, "orm").parent
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        async with asyncio.timeout(STOP_SECONDS) as waiting, file_lock(folder / "writer.lock"):
+            waiting.reschedule(None)
+            await asyncio.to_thread(_undo, settings)
+            shutil.rmtree(folder)
+    except TimeoutError:
+        raise ConfigError("an ORM is still running on this node; stop it first") from None
+
+
+def _undo(settings: Settings) -> None:
+    store = Store(settings.state_dir, settings.run_dir)
+    state = store.load()
+    if (state is None or state.narrowed) and not static_kubelet_manager(settings):
+        count = _give_back(CgroupTree(settings.cgroups), state or State())
+        log.info("containers have every CPU again", changed=count)
+    try:
+        store.remove()
+        remove_sockets(settings.registration_socket.parent)
+    except OSError as error:
+        raise ConfigError(f"cannot remove {error.filename}: {error.strerror}") from None
+    for folder in (settings.registration_socket.parent, settings.run_dir / "plugin-socks"):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _give_back(tree: CgroupTree, state: State) -> int:
+    cpus, mems = tree.allowed("cpus"), tree.allowed("mems")
+    if not cpus or not mems:
+        if state.narrowed:
+            raise ConfigError(f"--cgroup-root: there is no cpuset hierarchy at {tree.root}")
+        return 0
+    exclusive = {frozenset(c.cpus) for pod in state.pods for c in pod.decision.containers if c.cpus}
+    changed, failures = 0, []
+    for cgroup in (each for pod in tree.scan().values() for each in pod.containers):
+        try:
+            # The pod's quota stays lifted: each of its containers has one of its own.
+            if cgroup.cpus in exclusive:
+                tree.limit(cgroup.path, 1000 * len(cgroup.cpus))
+            if (cgroup.cpus or cpus, cgroup.mems or mems) != (cpus, mems):
+                tree.confine(cgroup, cpus, mems)
+                changed += 1
+        except OSError as error:
+            if tree.exists(cgroup):
+                failures.append(f"{cgroup.path}: {error.strerror}")
+    if failures:
+        raise ConfigError(
+            f"{len(failures)} cgroups could not be changed; the first is {failures[0]}"
+        )
+    return changed

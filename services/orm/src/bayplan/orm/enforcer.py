@@ -1,0 +1,118 @@
+"""Makes cgroups agree with the book."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import structlog
+
+from bayplan.common.latest import Latest
+from bayplan.orm.book import Book
+from bayplan.orm.cgroups import CgroupTree, ContainerCgroup, PodCgroup
+from bayplan.orm.metrics import CGROUP_ERRORS, CGROUP_WRITES
+from bayplan.orm.records import Confinement
+from bayplan.orm.workloads import Workloads
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The book at one moment, in a form that another thread can read."""
+
+    shared: Confinement
+    by_id: Mapping[str, Confinement]
+    by_cpus: Mapping[str, Mapping[frozenset[int], Confinement]]
+    """For every pod that this node is known to have. No other is touched."""
+
+    def target(self, uid: str, cgroup: ContainerCgroup) -> Confinement:
+        """A container that nobody has named yet is known by the CPUs that it is on."""
+        return self.by_id.get(cgroup.id) or self.by_cpus[uid].get(cgroup.cpus, self.shared)
+
+
+class Enforcer:
+    """One thread does the work in order, so an older layout never overwrites a newer one."""
+
+    def __init__(self, tree: CgroupTree, book: Book, workloads: Workloads) -> None:
+        self.tree = tree
+        self.failures: Latest[Mapping[str, str]] = Latest({})
+        """By pod UID, as of the last pass over every pod."""
+        self._book = book
+        self._workloads = workloads
+        self._thread = ThreadPoolExecutor(1, "cgroups")
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def scan(self) -> dict[str, PodCgroup] | None:
+        """None where the tree has no sign of kubelet, so that an absence proves nothing."""
+        return await self._run(
+            lambda: self.tree.scan() or ({} if self.tree.has_kubelet() else None)
+        )
+
+    async def enforce_all(self) -> None:
+        layout = self._layout()
+        failures = await self._run(lambda: self._apply(layout, self.tree.scan()))
+        for uid in failures.keys() - self.failures.value.keys():
+            log.warning("a cgroup could not be changed", pod_uid=uid, error=failures[uid])
+        self.failures.set(failures)
+
+    async def enforce_pod(self, uid: str) -> None:
+        layout, sandboxes = self._layout(), self._workloads.sandboxes(uid)
+
+        def work() -> None:
+            pod = self.tree.scan_pod(sandboxes[-1].cgroup, uid) if sandboxes else None
+            self._apply(layout, {uid: pod} if pod else self.tree.scan())
+
+        await self._run(work)
+
+    def confinement(self, uid: str, container_id: str, name: str) -> Confinement:
+        exempt = container_id in self._book.exempt
+        return Confinement(self._book.shared_cpus) if exempt else self._book.confinement(uid, name)
+
+    def _layout(self) -> _Layout:
+        book = self._book
+        shared = Confinement(book.shared_cpus)
+        by_id: dict[str, Confinement] = {}
+        by_cpus: dict[str, dict[frozenset[int], Confinement]] = {
+            uid: {} for uid in self._workloads.uids()
+        }
+        for uid, record in book.records.items():
+            held = (book.confinement(uid, each.name) for each in record.decision.containers)
+            by_cpus[uid] = {each.cpus: each for each in held if each.cpus != shared.cpus}
+            for id_, instance in self._workloads.instances(uid).items():
+                by_id[id_] = self.confinement(uid, id_, instance.name)
+        return _Layout(shared, by_id, by_cpus)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        # A caller that runs out of time leaves its writes to finish.
+        return await asyncio.shield(asyncio.wrap_future(self._thread.submit(work)))
+
+    def _apply(self, layout: _Layout, pods: Mapping[str, PodCgroup]) -> dict[str, str]:
+        allowed = self.tree.allowed("cpus")
+        targets = [
+            (uid, cgroup, layout.target(uid, cgroup))
+            for uid in pods.keys() & layout.by_cpus.keys()
+            for cgroup in pods[uid].containers
+        ]
+        failures = {}
+        # The others leave a CPU before its holder arrives.
+        for uid, cgroup, target in sorted(targets, key=lambda each: each[2].exclusive):
+            cpus = target.cpus if target.exclusive or not allowed else target.cpus & allowed
+            new_cpus = cpus if cpus != (cgroup.cpus or allowed) else frozenset()
+            new_mems = target.mems if target.mems != cgroup.mems else frozenset()
+            try:
+                if new_cpus or new_mems:
+                    self.tree.confine(cgroup, new_cpus, new_mems)
+                    CGROUP_WRITES.inc()
+                if target.exclusive:
+                    for path in filter(None, (pods[uid].path, cgroup.path)):
+                        self.tree.limit(path, None)
+            except OSError as error:
+                if self.tree.exists(cgroup):
+                    CGROUP_ERRORS.inc()
+                    failures[uid] = f"{cgroup.path} cannot be changed: {error.strerror}"
+        return failures

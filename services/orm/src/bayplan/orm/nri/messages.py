@@ -1,0 +1,75 @@
+"""NRI's messages, in the ORM's words and back."""
+
+import re
+
+from bayplan.common.cpulist import format_cpulist
+from bayplan.common.kube.objects import Metadata, Pod, PodStatus, Quantity, Resources
+from bayplan.orm.records import Confinement
+from bayplan.orm.workloads import Instance, Sandbox
+from bayplan.wire import nri_pb2 as nri
+
+OWNER_ANNOTATION = "bayplan.dev/cpuset-owner"
+"""On a container whose cpuset the ORM chose; after a restart it tells ours from another's."""
+_MAX_SHARES = 262_144
+
+
+def sandbox_of(message: nri.PodSandbox) -> Sandbox:
+    parent = message.linux.cgroup_parent
+    tier = re.search("(burstable|besteffort)[-/]pod", parent)
+    qos_class = {"burstable": "Burstable", "besteffort": "BestEffort"}[tier[1]] if tier else ""
+    metadata = Metadata(
+        name=message.name,
+        namespace=message.namespace,
+        uid=message.uid,
+        labels=dict(message.labels),
+        # The rest can be large, and can hold secrets.
+        annotations={k: v for k, v in message.annotations.items() if _is_ours(k)},
+    )
+    pod = Pod(metadata=metadata, status=PodStatus(qos_class=qos_class or "Guaranteed"))
+    return Sandbox(id=message.id, pod=pod, cgroup=parent)
+
+
+def _is_ours(annotation: str) -> bool:
+    return annotation.startswith(("bayplan.dev/", "kubernetes.io/config.source"))
+
+
+def instance_of(
+    message: nri.Container, pod_uid: str, *, resources: nri.LinuxResources | None = None
+) -> Instance:
+    """`resources` are those of a resize that is about to happen."""
+    stored = message.linux.resources
+    has_cpuset = bool(stored.cpu.cpus or stored.cpu.mems)
+    return Instance(
+        id=message.id,
+        pod_uid=pod_uid,
+        name=message.name,
+        running=message.state != nri.CONTAINER_STOPPED,
+        resources=_resources_of(resources or stored),
+        has_cpuset=has_cpuset,
+        foreign=has_cpuset and OWNER_ANNOTATION not in message.annotations,
+    )
+
+
+def _resources_of(linux: nri.LinuxResources) -> Resources:
+    """Undoes kubelet's arithmetic. Shares come first, since the ORM itself lifts quotas."""
+    cpu = linux.cpu
+    millis = -(-cpu.shares.value * 1000 // 1024)
+    if cpu.shares.value >= _MAX_SHARES and cpu.quota.value > 0 and cpu.period.value:
+        millis = cpu.quota.value * 1000 // cpu.period.value
+    amounts: dict[str, Quantity] = {
+        f"hugepages-{each.page_size.removesuffix('B')}i": each.limit
+        for each in linux.hugepage_limits
+        if each.limit
+    }
+    if millis:
+        amounts["cpu"] = f"{millis}m" if millis % 1000 else str(millis // 1000)
+    if linux.memory.limit.value > 0:
+        amounts["memory"] = linux.memory.limit.value
+    return Resources(requests=amounts, limits=amounts)
+
+
+def resources_for(confinement: Confinement) -> nri.LinuxResources:
+    cpu = nri.LinuxCPU(cpus=format_cpulist(confinement.cpus), mems=format_cpulist(confinement.mems))
+    if confinement.exclusive:
+        cpu.quota.value = -1
+    return nri.LinuxResources(cpu=cpu)

@@ -1,0 +1,268 @@
+"""Keeps each plugin and the book in step, behind the work that containers wait for."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import structlog
+from msgspec.structs import replace
+from prometheus_client import Counter
+
+from bayplan.api.report.v1.placements_pb2 import PluginResource
+from bayplan.common.kube.objects import Pod
+from bayplan.common.latest import Latest
+from bayplan.common.tasks import Supervisor, cancel_all
+from bayplan.orm import metrics
+from bayplan.orm.book import Book
+from bayplan.orm.plugins import protocol
+from bayplan.orm.plugins.broker import Broker, is_built_in
+from bayplan.orm.plugins.protocol import Ask
+from bayplan.orm.plugins.registry import Plugin, PluginError, PluginUnavailableError
+from bayplan.orm.records import Allocations, PodRecord
+from bayplan.orm.workloads import Fate, Workloads, containers_of
+from bayplan.placement import ContainerPlacement, Hint
+from bayplan.wire import resourceplugin_v1alpha1_pb2 as api
+
+FORGET_AFTER_SECONDS = 300.0
+log = structlog.get_logger()
+
+
+class Keeper:
+    """Looks after one registration."""
+
+    def __init__(self, plugin: Plugin, broker: Broker, book: Book, workloads: Workloads) -> None:
+        self.plugin = plugin
+        self.allocatable: list[PluginResource] = []
+        self.held: dict[tuple[str, str], tuple[Allocations, list[PluginResource]]] = {}
+        """By pod UID and container, each with the allocations for which it was asked."""
+        self.trouble = ""
+        self.answered_at = time.monotonic()
+        self._broker = broker
+        self._book = book
+        self._workloads = workloads
+        self._compared = False
+        self._turn = asyncio.Lock()
+
+    async def round(self) -> None:
+        async with self._turn:
+            errors: list[PluginError] = []
+            try:
+                for step in (self._remove, self._compare, self._fill, self._count):
+                    await step(errors)
+            except PluginUnavailableError as error:
+                errors.insert(0, error)
+            else:
+                self.plugin.responsive, self.answered_at = True, time.monotonic()
+            if (trouble := str(errors[0]) if errors else "") and trouble != self.trouble:
+                log.warning("a plugin is in trouble", resource=self.plugin.name, error=trouble)
+            self.trouble = trouble
+
+    async def _remove(self, errors: list[PluginError]) -> None:
+        name = self.plugin.name
+        for uid in self._book.plugins.get(name, ()):
+            if uid in self._book.plugins.get(name, ()):
+                with _noting(errors, metrics.DELETE_POD_TIMEOUTS):
+                    await self._broker.remove(self.plugin, uid)
+
+    async def _compare(self, errors: list[PluginError]) -> None:
+        """Every plugin is asked once, for pods that ended while it or the ORM was away."""
+        if self._compared and not self.plugin.options.need_reconcile:
+            return
+        asked = list(self._containers())
+        with _noting(errors):
+            request = api.GetResourcesAllocationRequest()
+            reply = await self.plugin.call("GetResourcesAllocation", request)
+            self._compared = True
+            if reply is None:
+                return
+            for uid in reply.pod_resources.keys() - self._book.records.keys():
+                if self._is_gone(uid):
+                    self._broker.owe_removal(uid, [self.plugin.name])
+            current = [each for each in asked if self._book.records.get(each[1].uid) is each[1]]
+            for _, record, placed, _ in current if self.plugin.options.need_reconcile else ():
+                pod = reply.pod_resources.get(record.uid)
+                given = pod and pod.container_resources.get(placed.name)
+                with _noting(errors):
+                    found = protocol.parse_allocations(self.plugin.name, given) if given else {}
+                    self._store(record.uid, placed.name, found)
+
+    async def _fill(self, errors: list[PluginError]) -> None:
+        """Allocate for containers that started without this plugin, or that it has forgotten."""
+        name = self.plugin.name
+        for pod, record, placed, ask in list(self._containers()):
+            if name in record.allocations.get(placed.name, {}):
+                continue
+            with _noting(errors):
+                hints = await self._broker.hints(pod, placed.name, name, ask, None)
+                hint = _nearest(hints or (), placed, placed.hints.get(name))
+                given = await self._broker.allocate(pod, placed.name, name, ask, hint, None)
+                if not self._store(record.uid, placed.name, given):
+                    self._broker.owe_removal(record.uid, [name])
+
+    async def _count(self, errors: list[PluginError]) -> None:
+        with _noting(errors, metrics.TOPOLOGY_ALLOCATABLE_FAILURES):
+            everything = api.GetTopologyAwareAllocatableResourcesRequest()
+            reply = await self.plugin.call("GetTopologyAwareAllocatableResources", everything)
+            totals = reply.allocatable_resources if reply else {}
+            self.allocatable = [protocol.allocatable_resource(n, totals[n]) for n in sorted(totals)]
+        current = {
+            (record.uid, container): allocations
+            for record in self._book.records.values()
+            for container, allocations in record.allocations.items()
+            if self.plugin.name in allocations
+        }
+        self.held = {key: old for key, old in self.held.items() if current.get(key) == old[0]}
+        for key in current.keys() - self.held.keys():
+            with _noting(errors, metrics.TOPOLOGY_RESOURCE_FAILURES):
+                one = api.GetTopologyAwareResourcesRequest(pod_uid=key[0], container_name=key[1])
+                reply = await self.plugin.call("GetTopologyAwareResources", one)
+                held = reply.container_topology_aware_resources.allocated_resources if reply else {}
+                described = [protocol.held_resource(name, held[name]) for name in sorted(held)]
+                self.held[key] = current[key], described
+
+    def _containers(self) -> Iterator[tuple[Pod, PodRecord, ContainerPlacement, Ask]]:
+        """Those that this plugin serves. One that a built-in resource already serves stays so."""
+        name = self.plugin.name
+        for uid, record in self._book.records.items():
+            pod = self._workloads.spec(uid)
+            if not pod or protocol.is_left_out(pod) or self._book.mode == "observe":
+                continue
+            for container in containers_of(pod):
+                placed = record.placement(container.name)
+                if placed and not placed.init and not is_built_in(placed, name):
+                    with _noting([]):
+                        if ask := self._broker.asks(pod, container).get(name):
+                            yield pod, record, placed, ask
+
+    def _is_gone(self, uid: str) -> bool:
+        workloads = self._workloads
+        if any(each.running for each in workloads.instances(uid).values()):
+            return False
+        if workloads.runtime_connected.value and uid not in workloads.uids():
+            return True
+        return workloads.fate(uid, static=False) is Fate.OVER
+
+    def _store(self, uid: str, container: str, given: Allocations) -> bool:
+        if not (record := self._book.records.get(uid)) or not record.placement(container):
+            return False
+        name, before = self.plugin.name, record.allocations.get(container, {})
+        after = {key: each for key, each in before.items() if each.plugin != name} | given
+        allocations = record.allocations | {container: after}
+        self._book.commit(replace(record, allocations=allocations, plugins=record.plugins | {name}))
+        return True
+
+
+class Keepers:
+    """Each plugin has a task of its own, so a slow one delays no other."""
+
+    def __init__(self, broker: Broker, book: Book, workloads: Workloads, period: float) -> None:
+        self.by_name: dict[str, Keeper] = {}
+        self.rounds = Latest(None)
+        self.allocated = Latest(None)
+        """Touched when a round has changed the book, and so perhaps a cpuset."""
+        self._broker = broker
+        self._book = book
+        self._workloads = workloads
+        self._period = period
+        self._missing_since: dict[str, float] = {}
+
+    async def run(self) -> None:
+        running: dict[Plugin, asyncio.Task[None]] = {}
+        async with Supervisor() as tasks:
+            async for plugins in self._broker.registry.plugins.watch(repeat_after=self._period):
+                for new in set(plugins.values()) - running.keys():
+                    running[new] = tasks.start("plugin-keeper", partial(self._keep, self.of(new)))
+                self._expect(plugins)
+                for old in running.keys() - plugins.values():
+                    await cancel_all([running.pop(old)])
+                    await old.channel.close()
+
+    def of(self, plugin: Plugin) -> Keeper:
+        keeper = self.by_name.get(plugin.name)
+        if not keeper or keeper.plugin is not plugin:
+            keeper = Keeper(plugin, self._broker, self._book, self._workloads)
+            self.by_name[plugin.name] = keeper
+        return keeper
+
+    def allocatable(self) -> list[PluginResource]:
+        found = {r.name: r for keeper in self.by_name.values() for r in keeper.allocatable}
+        return [found[name] for name in sorted(found)]
+
+    def held(self, record: PodRecord, container: str) -> list[PluginResource]:
+        """In a plugin's own figures where it has given them, else as it allocated."""
+        found = {
+            name: PluginResource(
+                name=name,
+                is_node_resource=each.is_node_resource,
+                is_scalar_resource=each.is_scalar_resource,
+                quantity=each.quantity,
+                full_quantity=each.quantity,
+            )
+            for name, each in record.allocations.get(container, {}).items()
+        }
+        for keeper in self.by_name.values():
+            _, described = keeper.held.get((record.uid, container), ({}, []))
+            found |= {each.name: each for each in described}
+        return [found[name] for name in sorted(found)]
+
+    def troubles(self) -> list[str]:
+        absent = (f"the {name} plugin is not registered" for name in self._missing_since)
+        return sorted([*absent, *filter(None, (each.trouble for each in self.by_name.values()))])
+
+    async def _keep(self, keeper: Keeper) -> None:
+        async for _ in self._book.changes.watch(repeat_after=self._period):
+            version = self._book.changes.version
+            await keeper.round()
+            if self._book.changes.version != version:
+                self.allocated.touch()
+            self.rounds.touch()
+            if time.monotonic() - keeper.answered_at > FORGET_AFTER_SECONDS:
+                self._broker.registry.deregister(keeper.plugin.name, only=keeper.plugin)
+            # A plugin whose every answer differs must not keep both sides spinning.
+            await asyncio.sleep(min(self._period, 0.25))
+
+    def _expect(self, plugins: Mapping[str, Plugin]) -> None:
+        """One that has left is expected back for a while, or while a pod holds its resource."""
+        book, now = self._book, time.monotonic()
+        self.by_name = {name: keeper for name, keeper in self.by_name.items() if name in plugins}
+        absent = book.plugins.keys() - plugins.keys()
+        self._missing_since = {name: self._missing_since.get(name, now) for name in absent}
+        in_use = {
+            each.plugin
+            for record in book.records.values()
+            for allocations in record.allocations.values()
+            for each in allocations.values()
+        }
+        recent = {
+            n for n, since in self._missing_since.items() if now - since < FORGET_AFTER_SECONDS
+        }
+        expected = plugins.keys() | recent | (absent & in_use)
+        if expected != book.plugins.keys():
+            book.plugins = {name: book.plugins.get(name, ()) for name in expected}
+            book.changes.touch()
+        self.rounds.touch()
+
+
+def _nearest(hints: Sequence[Hint], placed: ContainerPlacement, merged: Hint | None) -> Hint | None:
+    """The container is already placed, so the best hint is the one closest to it."""
+    home = frozenset(placed.memory_nodes) or (merged and merged.nodes) or frozenset()
+
+    def rank(hint: Hint) -> tuple[int, bool, list[int]]:
+        return len((hint.nodes or home) - home), not hint.preferred, sorted(hint.nodes or ())
+
+    return min(hints, key=rank, default=merged)
+
+
+@contextmanager
+def _noting(errors: list[PluginError], failures: Counter | None = None) -> Iterator[None]:
+    """One refusal doesn't end a round; silence does."""
+    try:
+        yield
+    except PluginError as error:
+        if failures:
+            failures.inc()
+        if isinstance(error, PluginUnavailableError):
+            raise
+        errors.append(error)

@@ -1,0 +1,153 @@
+"""Starts and stops the ORM's tasks."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+from bayplan.common.kube.client import KubeClient, optional_client
+from bayplan.common.kube.events import EventRecorder
+from bayplan.common.kube.list_watch import ListWatch, watch_pods
+from bayplan.common.kube.objects import Pod
+from bayplan.common.kubelet.layout import KubeletLayout
+from bayplan.common.kubelet.pod_resources import PodResourcesClient
+from bayplan.common.latest import Latest
+from bayplan.common.readiness import Readiness
+from bayplan.common.reports.writer import Reporter, reporting
+from bayplan.common.tasks import Supervisor
+from bayplan.hardware.live_inventory import live_inventory
+from bayplan.orm.announcer import Announcer
+from bayplan.orm.cgroups import CgroupTree
+from bayplan.orm.conditions import usable_machine
+from bayplan.orm.engine import Engine
+from bayplan.orm.locality import Locator
+from bayplan.orm.manager import Manager
+from bayplan.orm.nri.plugin import NriPlugin
+from bayplan.orm.plugins.registration import serve_register, watch_folder
+from bayplan.orm.records import State
+from bayplan.orm.settings import Settings
+from bayplan.orm.slices import Slices
+
+COMPONENT = "bayplan-orm"
+PATIENCE_SECONDS = 5.0
+"""How long start-up waits for the runtime, which knows best what runs, before doing without."""
+_FIRST_PASS = "a first look at the node's containers"
+
+
+@asynccontextmanager
+async def running_manager(
+    settings: Settings, readiness: Readiness | None = None
+) -> AsyncIterator[Manager]:
+    """The whole ORM, until the block is left. Leaving changes no container.
+
+    While another instance runs on the node, this one stands by. Raises ConfigError.
+    """
+    readiness = readiness or Readiness()
+    readiness.set(_FIRST_PASS, met=False)
+    machine = await asyncio.to_thread(usable_machine, settings, CgroupTree(settings.cgroups))
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        client = await enter(optional_client(settings.kubeconfig, field_manager=COMPONENT))
+        inventory = await enter(live_inventory(settings, client, resources=False))
+        reporter = await enter(reporting("orm", settings, readiness))
+        helpers = await enter(Supervisor())
+        events = EventRecorder(client, component=COMPONENT, node_name=settings.node_name)
+        helpers.start("events", events.run)
+        engine = Engine(
+            settings,
+            machine=machine,
+            inventory=inventory,
+            locator=await _locator(settings, client, stack, helpers),
+            announcer=Announcer(events, settings.node_name),
+            reporter=reporter,
+        )
+        stack.callback(engine.enforcer.close)
+        await asyncio.to_thread(engine.store.load)  # A newer format must stop the process.
+        pods = None
+        tasks = await enter(Supervisor())
+        if client:
+            pods = watch = watch_pods(client, settings.node_name, on_change=engine.pod_changed)
+            engine.workloads.api_current = lambda: watch.connected.value
+            tasks.start("pod-watch", pods.run)
+        tasks.start("lead", partial(_lead, engine, settings, reporter, readiness, pods))
+        yield Manager(engine)
+
+
+async def _locator(
+    settings: Settings, client: KubeClient | None, stack: AsyncExitStack, tasks: Supervisor
+) -> Locator | None:
+    if settings.devices_provider == "none":
+        return None
+    layout = KubeletLayout(settings.kubelet_dir)
+    kubelet = await stack.enter_async_context(PodResourcesClient(layout.pod_resources_socket))
+    slices = Slices(client, settings.node_name, settings.sysroot) if client else None
+    if slices:
+        tasks.start("slice-watch", slices.run)
+    return Locator(layout, kubelet, slices)
+
+
+async def _lead(
+    engine: Engine,
+    settings: Settings,
+    reporter: Reporter,
+    readiness: Readiness,
+    pods: ListWatch[Pod] | None,
+) -> None:
+    if not reporter.leading.value and not await reporter.leading.changed(0, within=1):
+        readiness.set(_FIRST_PASS, met=True)  # A rolling update waits for this to stop the other.
+        await reporter.leading.until(bool)
+    book, workloads, reconciler = engine.book, engine.workloads, engine.reconciler
+    stored = await asyncio.to_thread(engine.store.load)
+    book.restore(stored or State())
+    registry, sysroot = engine.broker.registry, settings.sysroot
+    nri = NriPlugin(settings.runtime_socket, workloads, engine, budget=settings.handler_budget)
+    async with Supervisor() as tasks:
+        tasks.start("checkpoint", partial(engine.store.run, book))
+        tasks.start("nri", nri.run)
+        tasks.start("reconcile", partial(reconciler.run, settings.reconcile_period))
+        tasks.start("plugin-keepers", engine.keepers.run)
+        tasks.start(
+            "register", partial(serve_register, registry, settings.registration_socket, sysroot)
+        )
+        tasks.start(
+            "plugin-folder", partial(watch_folder, registry, settings.registration_folder, sysroot)
+        )
+        causes: list[Latest[Any]] = [
+            workloads.runtime_connected,
+            engine.conditions.inventory,
+            registry.plugins,
+            engine.keepers.allocated,
+        ]
+        for cause in causes:
+            tasks.start("wake", partial(_on_change, cause, reconciler.wake))
+        causes += [
+            book.changes,
+            engine.conditions.changes,
+            engine.enforcer.failures,
+            engine.keepers.rounds,
+            engine.store.trouble,
+            reconciler.unseen,
+        ]
+        for cause in causes:
+            tasks.start("publish", partial(_on_change, cause, engine.publish))
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                if settings.runtime_socket.exists():
+                    await reconciler.rebuilt.until(bool)
+                elif pods:
+                    await pods.synced.until(bool)
+        if pods and not pods.synced.value and not workloads.informed:
+            readiness.set(_FIRST_PASS, met=True)
+            await pods.synced.until(bool)
+        if pods or not settings.runtime_socket.exists():
+            workloads.informed = True
+            await reconciler.once()
+        readiness.set(_FIRST_PASS, met=True)
+        await asyncio.Event().wait()
+
+
+async def _on_change(cause: Latest[Any], act: Callable[[], None]) -> None:
+    async for _ in cause.watch():
+        act()

@@ -1,0 +1,159 @@
+"""The NUMA nodes of DRA devices, from the attributes in this node's ResourceSlices."""
+
+import asyncio
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import field
+
+from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.list_watch import ListWatch
+from bayplan.common.kube.objects import ClaimUse, Fields, KubeObject, Pod
+from bayplan.common.kube.resources import Resource
+from bayplan.common.retry import retrying
+from bayplan.common.tasks import first_of
+
+GROUP = "resource.k8s.io"
+VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
+DISCOVERY_SECONDS = 60.0
+# Drivers agree on no one name, so any domain will do.
+_NUMA_ATTRIBUTES = ("numanode", "numa", "numanodeid", "numa_node")
+_PCI_ATTRIBUTES = ("pcibusid", "pciaddress", "pcieroot")
+_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_PCI_ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
+
+
+class DraDevice(NamedTuple):
+    driver: str
+    pool: str
+    name: str
+
+
+class _Attribute(Fields, frozen=True):
+    number: int | None = field(default=None, name="int")
+    string: str = ""
+
+
+class _Basic(Fields, frozen=True):
+    attributes: dict[str, _Attribute] = field(default_factory=dict)
+
+
+class _Device(_Basic, frozen=True):
+    name: str = ""
+    basic: _Basic | None = None
+    """Where the attributes are before v1beta2."""
+
+
+class _Pool(Fields, frozen=True):
+    name: str = ""
+    generation: int = 0
+
+
+class _SliceSpec(Fields, frozen=True):
+    driver: str = ""
+    pool: _Pool = _Pool()
+    devices: tuple[_Device, ...] = ()
+
+
+class _Slice(KubeObject, frozen=True):
+    spec: _SliceSpec = _SliceSpec()
+
+
+class _Result(Fields, frozen=True):
+    request: str
+    driver: str
+    pool: str
+    device: str
+
+
+class _Results(Fields, frozen=True):
+    results: tuple[_Result, ...] = ()
+
+
+class _Allocation(Fields, frozen=True):
+    devices: _Results = _Results()
+
+
+class _ClaimStatus(Fields, frozen=True):
+    allocation: _Allocation = _Allocation()
+
+
+class _Claim(KubeObject, frozen=True):
+    status: _ClaimStatus = _ClaimStatus()
+
+
+class Slices:
+    """Current while `run` runs. Where the cluster has no DRA, no device is ever found."""
+
+    def __init__(self, client: KubeClient, node_name: str, sysroot: Path) -> None:
+        self._client = client
+        self._node_name = node_name
+        self._sysroot = sysroot
+        self._version = VERSIONS[0]
+        self._watch: ListWatch[_Slice] | None = None
+
+    async def run(self) -> None:
+        while True:
+            served: list[str] = await retrying(
+                "find the DRA API", when=lambda e: isinstance(e, ApiError)
+            )(self._client.served_versions, GROUP)
+            if version := next((each for each in VERSIONS if each in served), None):
+                await self._follow(version)
+            await asyncio.sleep(1 if version else DISCOVERY_SECONDS)
+
+    async def _follow(self, version: str) -> None:
+        """Until an upgrade of the cluster withdraws this version."""
+        resource = Resource(GROUP, version, "resourceslices")
+        watch = ListWatch(self._client, resource, _Slice, fields=f"spec.nodeName={self._node_name}")
+        self._version, self._watch = version, watch
+
+        async def withdrawn() -> None:
+            await watch.synced.until(bool)
+            await watch.served.until(lambda served: not served)
+
+        await first_of(watch.run(), withdrawn())
+
+    async def allocated(self, pod: Pod, use: ClaimUse) -> list[DraDevice]:
+        """The devices behind one of a container's claims. Raises ApiError."""
+        claims = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
+        names = [c.resource_claim_name for c in claims if c.name == use.name]
+        if not (name := next(filter(None, names), None)):
+            return []
+        resource = Resource(GROUP, self._version, "resourceclaims")
+        claim = await self._client.get(resource, name, _Claim, namespace=pod.metadata.namespace)
+        return [
+            DraDevice(result.driver, result.pool, result.device)
+            for result in claim.status.allocation.devices.results
+            if use.request in ("", result.request.partition("/")[0])
+        ]
+
+    def numa_nodes(self, wanted: DraDevice) -> frozenset[int] | None:
+        """Empty if its slice doesn't say, and None if no slice of this node lists it."""
+        specs = [each.spec for each in self._watch.objects.value.values()] if self._watch else []
+        for spec in sorted(specs, key=lambda spec: -spec.pool.generation):
+            if (spec.driver, spec.pool.name) == (wanted.driver, wanted.pool):
+                for device in spec.devices:
+                    if device.name == wanted.name:
+                        node = self._node_of((device.basic or device).attributes)
+                        return frozenset([node] if node >= 0 else [])
+        return None
+
+    def _node_of(self, attributes: dict[str, _Attribute]) -> int:
+        plain = {name.rpartition("/")[2].lower(): value for name, value in attributes.items()}
+        for value in filter(None, map(plain.get, _NUMA_ATTRIBUTES)):
+            with suppress(ValueError):
+                return int(value.string) if value.number is None else value.number
+        for value in filter(None, map(plain.get, _PCI_ATTRIBUTES)):
+            for file in self._numa_files(value.string.lower()):
+                with suppress(OSError, ValueError):
+                    return int(file.read_text())
+        return -1
+
+    def _numa_files(self, pci: str) -> list[Path]:
+        if _PCI_ADDRESS.fullmatch(pci):
+            return [self._sysroot / "sys/bus/pci/devices" / pci / "numa_node"]
+        if _PCI_ROOT.fullmatch(pci):
+            return sorted((self._sysroot / "sys/devices" / pci).glob("*/numa_node"))
+        return []

@@ -1,0 +1,89 @@
+"""Keeps the book on disk."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
+from bayplan.common.latest import Latest
+from bayplan.orm.book import Book
+from bayplan.orm.metrics import CHECKPOINT_ERRORS
+from bayplan.orm.records import State
+
+RETRY_SECONDS = 2.0
+log = structlog.get_logger()
+
+
+class Store:
+    """While the state folder is full or read-only, a spare copy is kept in the run folder.
+
+    That one is lost at a reboot, but so is every container.
+    """
+
+    def __init__(self, state_dir: Path, run_dir: Path) -> None:
+        self._main, self._spare = (
+            Checkpoint(folder / "orm/placements.json", State, kind="orm-placements")
+            for folder in (state_dir, run_dir)
+        )
+        self.trouble = Latest("")
+        self._tried = Latest(-1)
+
+    def load(self) -> State | None:
+        """None on a node where the ORM has never run. Blocks; raises NewerCheckpointError."""
+        for file in (self._spare, self._main):
+            try:
+                if state := file.load():
+                    return state
+            except (DamagedCheckpointError, OSError) as error:
+                CHECKPOINT_ERRORS.inc()
+                log.error("state will be rebuilt from the runtime and cgroups", error=str(error))
+                return State(narrowed=True)
+        # The process that set a file aside may have died before it could write a new one.
+        damaged = self._main.path.parent.glob(f"{self._main.path.name}.damaged-*")
+        return State(narrowed=True) if any(damaged) else None
+
+    def remove(self) -> None:
+        """Damaged files too, since they would make the next install expect containers to mend."""
+        for file in (self._spare, self._main):
+            for path in file.path.parent.glob(f"{file.path.name}*"):
+                path.unlink()
+        with suppress(OSError):
+            self._main.path.parent.rmdir()
+
+    async def run(self, book: Book) -> None:
+        saved = None
+        while True:
+            version, state = book.changes.version, book.state()
+            if state != saved or self.trouble.value:
+                self.trouble.set(await asyncio.to_thread(self._save, state))
+                saved = state
+            self._tried.set(version)
+            await book.changes.changed(
+                version, within=RETRY_SECONDS if self.trouble.value else None
+            )
+
+    async def flushed(self, book: Book) -> None:
+        """Wait until `run` has written the book as it is now, or has failed to."""
+        version = book.changes.version
+        await self._tried.until(lambda tried: tried >= version)
+
+    def _save(self, state: State) -> str:
+        try:
+            _write(self._main, state)
+            self._spare.path.unlink(missing_ok=True)
+        except OSError as error:
+            CHECKPOINT_ERRORS.inc()
+            with suppress(OSError):
+                _write(self._spare, state)
+            trouble = f"{self._main.path} cannot be written: {error.strerror or error}"
+            if trouble != self.trouble.value:
+                log.error("the checkpoint was not saved", error=trouble)
+            return trouble
+        return ""
+
+
+def _write(file: Checkpoint[State], state: State) -> None:
+    file.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file.save(state)

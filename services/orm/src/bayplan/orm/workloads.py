@@ -1,0 +1,208 @@
+"""What runs on the node. The runtime and the API server each know part, and either may be away."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from msgspec.structs import replace
+
+from bayplan.common.kube.objects import Container, Pod, PodSpec, Resources
+from bayplan.common.latest import Latest
+from bayplan.common.quantity import parse_quantity
+
+CONFIG_SOURCE = "kubernetes.io/config.source"
+_SYSTEM_NAMESPACES = ("kube-system", "bayplan-system")
+_SYSTEM_PRIORITY = 2_000_000_000
+
+
+def is_static(pod: Pod) -> bool:
+    return pod.metadata.annotations.get(CONFIG_SOURCE, "api") != "api"
+
+
+def is_system(pod: Pod) -> bool:
+    """A pod that the node may depend on, which is therefore never refused."""
+    return (
+        pod.metadata.namespace in _SYSTEM_NAMESPACES
+        or (pod.spec.priority or 0) >= _SYSTEM_PRIORITY
+        or is_static(pod)
+    )
+
+
+def containers_of(pod: Pod) -> tuple[Container, ...]:
+    return (*pod.spec.init_containers, *pod.spec.containers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandbox:
+    id: str
+    pod: Pod
+    """Its metadata and QoS class; the runtime knows no more."""
+    cgroup: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instance:
+    """One run of a container: a restart makes another, with a new id."""
+
+    id: str
+    pod_uid: str
+    name: str
+    running: bool
+    resources: Resources | None = None
+    """As the runtime applies them. None where only the API server has told of it."""
+    has_cpuset: bool = False
+    """Whether the runtime keeps a cpuset of its own for it, which a resize would put back."""
+    foreign: bool = False
+    """Something other than the ORM chose that cpuset."""
+
+
+class Fate(Enum):
+    ALIVE = auto()
+    OVER = auto()
+    UNKNOWN = auto()
+
+
+class Workloads:
+    def __init__(self) -> None:
+        self.runtime_connected = Latest(False)
+        self.api_current: Callable[[], bool] = lambda: False
+        """Whether a pod's absence from the API server's list means anything now."""
+        self.informed = False
+        """Whether what runs has been learnt at all since start-up."""
+        self.introduced: dict[str, Pod] = {}
+        """Pods that a program which embeds the ORM vouches for."""
+        self._sandboxes: dict[str, dict[str, Sandbox]] = {}
+        self._instances: dict[str, dict[str, Instance]] = {}
+        self._pods: Latest[dict[str, Pod]] = Latest({})
+        self._unseen: set[str] = set()
+
+    # What the runtime says.
+
+    def synchronize(self, sandboxes: Iterable[Sandbox], instances: Iterable[Instance]) -> None:
+        self._sandboxes, self._instances = {}, {}
+        for sandbox in sandboxes:
+            self._sandboxes.setdefault(sandbox.pod.node_uid, {})[sandbox.id] = sandbox
+        for instance in instances:
+            self.note_instance(instance)
+        self._unseen &= self._sandboxes.keys()
+        self.informed = True
+        self.runtime_connected.set(True)
+
+    def note_sandbox(self, sandbox: Sandbox) -> None:
+        uid = sandbox.pod.node_uid
+        if uid not in self._sandboxes and uid not in self._pods.value:
+            self._unseen.add(uid)
+        self._sandboxes.setdefault(uid, {})[sandbox.id] = sandbox
+
+    def forget_sandbox(self, sandbox: Sandbox) -> None:
+        uid = sandbox.pod.node_uid
+        remaining = self._sandboxes.get(uid, {})
+        remaining.pop(sandbox.id, None)
+        if not remaining:
+            self._sandboxes.pop(uid, None)
+            self._instances.pop(uid, None)
+            self._unseen.discard(uid)
+
+    def note_instance(self, instance: Instance) -> None:
+        self._instances.setdefault(instance.pod_uid, {})[instance.id] = instance
+
+    def forget_instance(self, instance: Instance) -> None:
+        remaining = self._instances.get(instance.pod_uid, {})
+        remaining.pop(instance.id, None)
+        if not remaining:
+            self._instances.pop(instance.pod_uid, None)
+
+    # What the API server says.
+
+    def note_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old:
+            self._pods.value.pop(old.node_uid, None)
+        if new:
+            self._pods.value[new.node_uid] = new
+            self._unseen.discard(new.node_uid)
+        self._pods.touch()
+
+    async def await_spec(self, uid: str, *, deadline: float) -> None:
+        """Kubelet's watch may be a moment ahead of this one."""
+        if self.api_current():
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await self._pods.until(lambda _: self.spec(uid))
+
+    # Both together.
+
+    def uids(self) -> set[str]:
+        return self._sandboxes.keys() | self._pods.value.keys()
+
+    def spec(self, uid: str) -> Pod | None:
+        """The API server's pod."""
+        return self._pods.value.get(uid) or self.introduced.get(uid)
+
+    def pod(self, uid: str) -> Pod | None:
+        """The API server's pod, else one made up of the containers that the runtime has shown."""
+        applied = {
+            each.name: each.resources
+            for each in self._instances.get(uid, {}).values()
+            if each.resources and each.running
+        }
+        if pod := self.spec(uid):
+            return _as_applied(pod, applied) if pod.qos_class == "Guaranteed" else pod
+        if not (sandboxes := self.sandboxes(uid)):
+            return None
+        shown = tuple(Container(name=name, resources=each) for name, each in applied.items())
+        return replace(sandboxes[-1].pod, spec=PodSpec(containers=shown))
+
+    def sandboxes(self, uid: str) -> list[Sandbox]:
+        return list(self._sandboxes.get(uid, {}).values())
+
+    def instances(self, uid: str) -> dict[str, Instance]:
+        """By id. The runtime's word wins, but it misses what starts while it is not connected."""
+        known = self._instances.get(uid, {})
+        if not (pod := self.spec(uid)):
+            return known
+        status = pod.status
+        listed = {
+            id_: Instance(id=id_, pod_uid=uid, name=each.name, running="running" in each.state)
+            for each in (*status.init_container_statuses, *status.container_statuses)
+            if (id_ := each.container_id.rpartition("/")[2])
+        }
+        return listed | known
+
+    def foreign_instance(self) -> Instance | None:
+        """A live container whose cpuset someone else chose."""
+        every = (each for known in self._instances.values() for each in known.values())
+        return next((each for each in every if each.foreign and each.running), None)
+
+    def fate(self, uid: str, *, static: bool) -> Fate:
+        """As far as the API server can say. A static pod outlives its mirror."""
+        if uid in self.introduced:
+            return Fate.ALIVE
+        if not (pod := self.spec(uid)):
+            proven = self.api_current() and not static and uid not in self._unseen
+            return Fate.OVER if proven else Fate.UNKNOWN
+        if pod.finished or (pod.metadata.deletion_timestamp and not static):
+            return Fate.OVER
+        return Fate.ALIVE if self.api_current() and not static else Fate.UNKNOWN
+
+
+def _as_applied(pod: Pod, applied: Mapping[str, Resources]) -> Pod:
+    """A spec runs ahead of a resize that kubelet has deferred, and a watch may run behind."""
+
+    def sized(container: Container) -> Container:
+        asked = container.resources
+        actual = applied.get(container.name, asked).requests
+        changed = {
+            name: actual[name]
+            for name in actual.keys() & asked.requested.keys() & {"cpu", "memory"}
+            if parse_quantity(actual[name]) != parse_quantity(asked.requested[name])
+        }
+        return replace(container, resources=replace(asked, requests=asked.requests | changed))
+
+    spec = replace(
+        pod.spec,
+        init_containers=tuple(map(sized, pod.spec.init_containers)),
+        containers=tuple(map(sized, pod.spec.containers)),
+    )
+    return replace(pod, spec=spec, status=replace(pod.status, qos_class=pod.qos_class))

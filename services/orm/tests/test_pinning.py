@@ -1,0 +1,234 @@
+"""A container's life under the ORM, from creation to the return of its CPUs."""
+
+import pytest
+
+from bayplan.common.kube.resources import EVENTS
+from testkit.fake_runtime import RefusedError
+from testkit.orm_node import EVERY, container, orm_node, write_sysfs
+from testkit.waiting import eventually
+
+ASKS = {"annotations": {"bayplan.dev/exclusive-cpus": "true"}}
+
+
+@pytest.mark.parametrize(
+    ("version", "driver", "modern"),
+    [
+        (1, "cgroupfs", False),
+        (1, "systemd", True),
+        (2, "cgroupfs", True),
+        (2, "systemd", False),
+        (2, "mismatched", False),
+    ],
+)
+async def test_every_layout_gets_the_right_cpusets(short_tmp, version, driver, modern):
+    async with orm_node(short_tmp, version=version, driver=driver, modern=modern) as node:
+        shared = await node.run()
+        await node.start()
+        pod = await node.add(container(cpu=2))
+        created = await pod.create("main")
+
+        # All of this is so by the time that the runtime has its answer.
+        held = set((await node.reported(pod)).containers[0].cpus)
+        assert len(held) == 2
+        assert shared["main"].cpus == shared.pause.cpus == pod.pause.cpus == EVERY - held
+        assert pod.uid in node.checkpoint.read_text()
+        assert created.message.linux.resources.cpu.quota.value == -1
+
+        pinned = await pod.start("main")
+        assert (pinned.cpus, pinned.mems) == (held, {min(held) // 4})
+        assert (pinned.quota, node.cgroups.quota(pod.path)) == (None, None)
+        assert (await node.run("500m"))["main"].quota == 50_000
+
+        await node.delete(pod)
+        await eventually(lambda: shared["main"].cpus == EVERY)
+
+
+async def test_by_default_only_a_pod_that_asks_is_pinned_and_nothing_else_is_touched(node):
+    await node.start(config=None)
+    silent = await node.run(2)
+    node.cgroups.set(silent["main"].path, "cpus", "0-5")
+    await node.manager.update_allocated_resources()
+    assert silent["main"].cpus == set(range(6))
+    assert not silent["main"].message.annotations
+    assert not (await node.report()).pods
+
+    asking = await node.run(2, metadata=ASKS)
+    assert len(asking["main"].cpus) == 2
+    assert silent["main"].cpus == EVERY - asking["main"].cpus
+
+
+async def test_a_mode_applies_to_new_containers_only(node):
+    node.configure("observe")
+    await node.start()
+    old = await node.run(2, metadata=ASKS)
+    assert (await node.report()).enforcement == "none"
+
+    node.configure("all")
+    await eventually(lambda: node.manager.report().mode == "all")
+    new = await node.run(1)
+    await node.restart()
+    assert old["main"].cpus == EVERY - new["main"].cpus
+    await old.stop("main")
+    assert len((await old.run("main")).cpus) == 2
+
+    held = new["main"].cpus
+    node.configure("observe")
+    await eventually(lambda: node.manager.report().mode == "observe")
+    latest = await node.run(1)
+    assert new["main"].cpus == held
+    assert latest["main"].cpus == EVERY - held - old["main"].cpus
+
+
+async def test_the_first_install_moves_no_running_container(node):
+    pod = await node.run(2)
+    await node.start()
+    assert (pod["main"].cpus, pod["main"].quota) == (EVERY, 200_000)
+
+
+async def test_a_container_created_before_the_pool_shrank_starts_in_the_new_pool(node):
+    await node.start()
+    slow = await node.add(container())
+    await slow.create("main")
+    pinned = await node.run(3)
+    assert (await slow.start("main")).cpus == EVERY - pinned["main"].cpus
+
+
+async def test_a_pod_is_planned_whole_reusing_init_containers_but_not_sidecars(node):
+    await node.start()
+    init = [container("sidecar", 1, sidecar=True), container("setup", 2)]
+    pod = await node.add(container("main", 2), container("small", "100m"), init=init)
+    sidecar = await pod.run("sidecar")
+    planned = await node.reported(pod)
+    assert [each.name for each in planned.containers] == ["sidecar", "setup", "main", "small"]
+
+    setup = (await pod.run("setup")).cpus
+    await pod.stop("setup")
+    assert (await pod.run("main")).cpus == setup
+    assert not setup & sidecar.cpus
+    assert (await pod.run("small")).cpus == EVERY - setup - sidecar.cpus
+    assert await node.reported(pod) == planned
+
+
+async def test_a_refusal_gives_figures_and_each_retry_plans_afresh(node, kube):
+    node.configure(topologyPolicy="single-numa-node", reservedCpus="0")
+    await node.start()
+    first = await node.run(3)
+    blocker = await node.run(1)
+    await node.delete(first)
+    await eventually(lambda: first.uid not in node.manager.pods)
+    pod = await node.add(container(cpu=4))
+    for _ in range(3):
+        with pytest.raises(RefusedError, match=r"4 CPUs.*node 0 has 3 free.*node 1 has 3"):
+            await pod.create("main")
+    refusal = await node.reported(pod)
+    assert not refusal.admitted
+    assert refusal.would_fit
+
+    async def warnings():
+        found = await kube.list_all(EVENTS, dict, fields=f"involvedObject.uid={pod.uid}")
+        return [(event["type"], event["reason"], event["message"]) for event in found.items]
+
+    assert await eventually(warnings) == [("Warning", "PlacementRefused", refusal.reason)]
+
+    await node.delete(blocker)
+    assert (await pod.run("main")).cpus == {4, 5, 6, 7}
+
+
+async def test_a_system_pod_is_never_refused_and_is_pinned_once_there_is_room(node):
+    await node.start()
+    hog = await node.run(7)
+    system = await node.run(2, namespace="kube-system")
+    assert system["main"].cpus == {0}
+    await node.manager.update_allocated_resources()
+    assert "shared pool until there is room" in (await node.reported(system)).flags[0]
+    await node.delete(hog)
+    await eventually(lambda: len(system["main"].cpus) == 2)
+
+
+async def test_cpus_are_kept_through_a_restart_and_a_replaced_sandbox(node):
+    await node.start()
+    pod = await node.run(2)
+    held = pod["main"].cpus
+    await pod.stop_sandbox()
+    await node.manager.update_allocated_resources()
+    await pod.run_sandbox()
+    await pod.remove_sandbox()
+    await node.manager.update_allocated_resources()
+    assert not (await node.run(2))["main"].cpus & held
+    assert (await pod.run("main")).cpus == held
+
+
+async def test_cpus_return_when_a_pod_has_finished_though_it_is_not_deleted(node):
+    await node.start()
+    shared, job = await node.run(), await node.run(2)
+    await job.stop("main")
+    await node.set_status(job, phase="Succeeded")
+    await eventually(lambda: shared["main"].cpus == EVERY)
+
+
+async def test_a_force_deleted_pod_keeps_its_cpus_until_its_containers_stop(node):
+    await node.start()
+    pod = await node.run(7)
+    await node.force_delete(pod)
+    successor = await node.add(container(cpu=7))
+    with pytest.raises(RefusedError):
+        await successor.create("main")
+    assert pod["main"].cpus == EVERY - {0}
+    await pod.stop("main")
+    assert (await successor.run("main")).cpus == EVERY - {0}
+
+
+async def test_a_resize_keeps_a_valid_placement_and_moves_no_sibling(node):
+    await node.start()
+    shared = await node.run()
+    pod = await node.add(container("main", 2), container("other", 1))
+    main, other = await pod.run("main"), await pod.run("other")
+    before, sibling = main.cpus, other.cpus
+
+    await pod.resize("main", cpu=2, memory="128Mi")
+    assert (main.cpus, main.quota) == (before, None)
+    await pod.resize("main", cpu=1, memory="128Mi")
+    assert len(smaller := main.cpus) == 1
+    assert smaller < before
+    await pod.resize("main", cpu=3, memory="128Mi")
+    assert len(larger := main.cpus) == 3
+    assert shared["main"].cpus == EVERY - larger - sibling
+
+    with pytest.raises(RefusedError, match="7 CPUs"):
+        await pod.resize("main", cpu=7, memory="128Mi")
+    await node.restart()
+    assert main.cpus == larger
+
+    await pod.resize("main", cpu="1500m", memory="128Mi")
+    assert (main.cpus, main.quota, other.cpus) == (EVERY - sibling, 150_000, sibling)
+
+
+async def test_a_resize_does_not_bring_back_an_old_shared_pool(node):
+    await node.start()
+    first = await node.run(1)
+    shared = await node.run("100m")
+    second = await node.run(2)
+    await node.delete(first)
+    await eventually(lambda: first.uid not in node.manager.pods)
+    await shared.resize("main", cpu="200m", memory="64Mi")
+    assert shared["main"].message.linux.resources.cpu.cpus == "0-1,4-7"
+    assert shared["main"].cpus == EVERY - second["main"].cpus
+
+
+async def test_without_the_api_server_the_runtime_is_enough_and_the_decision_says_so(lone_node):
+    await lone_node.start()
+    pod = await lone_node.add(container("a", 3), container("b", 3), init=[container("setup", 6)])
+    assert len((await pod.run("setup")).cpus) == 6
+    await pod.stop("setup")
+    first, second = (await pod.run("a")).cpus, (await pod.run("b")).cpus
+    assert (len(first), len(second), first & second, pod["a"].cpus) == (3, 3, set(), first)
+    assert "decided from what the runtime gave" in (await lone_node.reported(pod)).flags[0]
+
+
+async def test_a_container_leaves_a_cpu_that_goes_offline(node):
+    await node.start()
+    pod = await node.run(4)
+    write_sysfs(node.folder, online="0-6")
+    await node.manager.update_allocated_resources()
+    assert len(pod["main"].cpus) == 4
+    assert 7 not in pod["main"].cpus | pod.pause.cpus
