@@ -66,7 +66,7 @@ class Attempt:
                 subject = "the pod" if self._whole_pod else f"container {container.name}"
                 return self.refuse(f"{subject}: {'; '.join(refusal.reasons)}", refusal)
         placements = tuple(self._placed[index] for index in range(len(self.containers)))
-        given = [f"{p.name} has {wording.outcome(p)}" for p in placements if p.cpus or p.memory]
+        given = [f"{p.name} {p.reasons[-1]}" for p in placements if p.cpus or p.memory]
         shared = [reason for placement in placements for reason in placement.reasons]
         return self._decision(True, "; ".join(given or shared[:1]), placements)
 
@@ -243,8 +243,8 @@ class Attempt:
         near = frozenset[int]().union(*(self.machine.node_cpus.get(n, ()) for n in nodes))
         taken: frozenset[int] = frozenset()
         for pool in (available & near, available - near):
-            wanted = min(count - len(taken), len(pool))
-            taken |= self._take_reusing(pool, wanted, reusable & pool)
+            if wanted := min(count - len(taken), len(pool)):
+                taken |= self._take_reusing(pool, wanted, reusable & pool)
         if self._full_cores and whole_cores(self.machine, taken) != taken:
             raise _RefusedError(
                 f"needs {wording.size_of(CPU, count)}",

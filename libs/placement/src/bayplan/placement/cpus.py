@@ -1,7 +1,7 @@
 """Which of the available CPUs a container gets, in kubelet's order."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
 
 from bayplan.hardware.topology import Cpu, Level, Machine
@@ -139,12 +139,11 @@ class _Taker:
 
     def take_whole(self, level: Level, *, largest_first: bool = False) -> None:
         groups = self._groups[level]
-        present = {getattr(self._machine.cpu_by_id[id_], level) for id_ in self.free}
-        if not any(self._can_take(groups[key]) for key in present):
-            return
-        units = [groups[key] for key in self.in_order(level)]
+        whole = {k for k, unit in groups.items() if len(unit) <= self._need and unit <= self.free}
+        keys = [key for key in self.in_order(level) if key in whole] if len(whole) > 1 else whole
+        units = [groups[key] for key in keys]
         for unit in sorted(units, key=len, reverse=True) if largest_first else units:
-            if self._can_take(unit):
+            if len(unit) <= self._need:
                 self._take(unit)
 
     def take_by_cache(self, only_whole_cores: bool) -> None:
@@ -176,9 +175,6 @@ class _Taker:
         if self._need:
             self._take([cpu.id for cpu in self._sorted_down_to("core")[: self._need]])
 
-    def _can_take(self, unit: frozenset[int]) -> bool:
-        return len(unit) <= self._need and unit <= self.free
-
     def _take(self, cpus: Collection[int]) -> None:
         self.free.difference_update(cpus)
         self._need -= len(cpus)
@@ -189,17 +185,16 @@ class _Taker:
         parents = self.levels[:1] if parent == self.levels[0] else self.levels
         cpus = [self._machine.cpu_by_id[id_] for id_ in sorted(self.free)]
         if level not in parents:
-            cpus.sort(key=_fullest_first(cpus, level))
+            _sort_fullest_first(cpus, level)
             cpus.sort(key=attrgetter("efficiency"))
         for each in reversed(parents):
-            cpus.sort(key=_fullest_first(cpus, each))
+            _sort_fullest_first(cpus, each)
         return cpus
 
 
-def _fullest_first(free: Iterable[Cpu], level: Level) -> Callable[[Cpu], tuple[int, int]]:
+def _sort_fullest_first(free: list[Cpu], level: Level) -> None:
     part_of = attrgetter(level)
-    ranks = {
-        part: (size, -1 if part is None else part)
-        for part, size in Counter(map(part_of, free)).items()
-    }
-    return lambda cpu: ranks[part_of(cpu)]
+    parts = list(map(part_of, free))
+    if len(set(parts)) > 1:
+        ranks = {key: (size, -1 if key is None else key) for key, size in Counter(parts).items()}
+        free.sort(key=lambda cpu: ranks[part_of(cpu)])

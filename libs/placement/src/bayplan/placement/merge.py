@@ -59,9 +59,12 @@ def target_width(lists: Iterable[Sequence[Hint]]) -> int:
     return max(narrowest, default=0)
 
 
-def width_rank(width: int, target: int) -> tuple[bool, int]:
-    """Lower is better: the target, then narrower sets, then wider ones."""
-    return width > target, abs(width - target)
+def hint_rank(hint: Hint, target: int, search: Search) -> tuple[object, ...]:
+    """Lower is better. Of hints that are not preferred: the target width, narrower, then wider."""
+    if not hint.nodes:
+        return (2,)
+    miss = 0 if hint.preferred else len(hint.nodes) - target
+    return 0 if hint.preferred else 1, miss > 0, abs(miss), search.rank(hint.nodes)
 
 
 def _best_preferred(
@@ -98,9 +101,7 @@ def _best_compromise(
     possible = [demand for demand, width in zip(demands, widths, strict=True) if width]
     overlaps = _intersections(lists, search.usable if possible else search.all_nodes, search)
     if not possible:
-        return min(
-            overlaps, key=lambda o: (width_rank(len(o), target), search.rank(o)), default=None
-        )
+        return min(overlaps, key=lambda o: hint_rank(Hint(o, False), target, search), default=None)
     if not overlaps:
         return None
     # A built-in resource also fits on any superset of its hints, so it can narrow an overlap to
@@ -140,6 +141,6 @@ def _intersections(lists: Sequence[Sequence[Hint]], start: Nodes, search: Search
         if len(overlaps) > MAX_HINTS:
             search.bounded = True
             target = target_width(lists)
-            by_promise = sorted(overlaps, key=lambda o: (width_rank(len(o), target), sorted(o)))
+            by_promise = sorted(overlaps, key=lambda o: hint_rank(Hint(o, False), target, search))
             overlaps = set(by_promise[:MAX_HINTS])
     return overlaps

@@ -1,12 +1,13 @@
 """The sentences of a decision."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.quantity import format_bytes
 from bayplan.placement.alignment import DEVICES
 from bayplan.placement.decision import Alternative, ContainerPlacement
-from bayplan.placement.merge import Listed
+from bayplan.placement.merge import ANYWHERE, Listed
 from bayplan.placement.request import CPU, ContainerRequest, DeviceLocality, Nodes
 from bayplan.placement.search import Amount, Demand, Search
 
@@ -16,16 +17,17 @@ BOUNDED = "the search for NUMA nodes was bounded, so a better set may exist"
 
 def numbered(noun: str, ids: Collection[int]) -> str:
     """node 1; nodes 0-1."""
-    return f"{noun}{'' if len(ids) == 1 else 's'} {format_cpulist(ids)}"
+    return f"{noun} {min(ids)}" if len(ids) == 1 else f"{noun}s {format_cpulist(ids)}"
 
 
 def size_of(name: str, size: int) -> str:
     """4 CPUs; 2Gi of memory."""
     if name == CPU:
         return f"{size} CPU{'' if size == 1 else 's'}"
-    return f"{format_bytes(size)} of {name}"
+    return f"{_figure(name, size)} of {name}"
 
 
+@lru_cache(maxsize=256)
 def _figure(name: str, size: int) -> str:
     return str(size) if name == CPU else format_bytes(size)
 
@@ -95,36 +97,40 @@ def alternatives(
     width = len(chosen) or max((demand.preferred_width or 1 for demand in demands), default=1)
     nodes = sorted(search.usable)
     starts = range(0, len(nodes) - width + 1, width)[:MAX_LISTED]
+    runs = [tuple(nodes[start : start + width]) for start in starts]
+    objections = [
+        (
+            {hint.nodes for hint in hints if hint.preferred},
+            f"its devices are on {numbered('node', hints[0].nodes or ())}"
+            if resource == DEVICES
+            else f"the plugin for {resource} does not prefer it",
+        )
+        for resource, hints in listed.items()
+        if hints is not None and ANYWHERE not in hints
+    ]
     return tuple(
-        Alternative(tuple(sorted(run)), _why_not(run, chosen, listed, demands, search))
-        for run in (frozenset(nodes[start : start + width]) for start in starts)
-        if run != chosen
+        Alternative(run, _faults(set_, demands, objections) or _tie(set_, chosen, search))
+        for run in runs
+        if (set_ := frozenset(run)) != chosen
     )
 
 
-def _why_not(
-    nodes: Nodes, chosen: Nodes, listed: Listed, demands: Sequence[Demand], search: Search
+def _faults(
+    nodes: Nodes, demands: Sequence[Demand], objections: Iterable[tuple[set[Nodes | None], str]]
 ) -> str:
-    faults = [
-        f"has {_figure(a.name, a.on(nodes))} free of the {size_of(a.name, a.need)} needed"
-        for demand in demands
-        for a in demand.amounts
-        if a.on(nodes) < a.need
-    ]
-    for resource, hints in listed.items():
-        if hints is None or any(h.preferred and h.nodes in (None, nodes) for h in hints):
-            continue
-        if resource == DEVICES:
-            faults.append(f"its devices are on {numbered('node', hints[0].nodes or ())}")
-        else:
-            faults.append(f"the plugin for {resource} does not prefer it")
-    faults += [
-        f"the CPUs that it reuses are on {numbered('node', demand.include)}"
-        for demand in demands
-        if not demand.include <= nodes
-    ]
-    if faults:
-        return "; ".join(faults)
+    faults = []
+    for demand in demands:
+        for amount in demand.amounts:
+            if (free := amount.on(nodes)) < amount.need:
+                wanted = size_of(amount.name, amount.need)
+                faults.append(f"has {_figure(amount.name, free)} free of the {wanted} needed")
+        if not demand.include <= nodes:
+            faults.append(f"the CPUs that it reuses are on {numbered('node', demand.include)}")
+    return "; ".join(faults + [text for preferred, text in objections if nodes not in preferred])
+
+
+def _tie(nodes: Nodes, chosen: Nodes, search: Search) -> str:
+    """Why nodes that have no fault lost."""
     if not chosen:
         return "has enough, but the policy does not allow this many nodes"
     _, distance, _ = search.rank(nodes)
