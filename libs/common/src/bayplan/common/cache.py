@@ -8,6 +8,7 @@
 The `redis` package costs a node service several MiB, so it is imported only on connecting.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -111,6 +112,16 @@ async def connect_redis(url: str, *, password_file: Path | None = None) -> Async
             client = Redis(host=hosts[0][0], port=hosts[0][1], **options)
         stack.push_async_callback(client.aclose)
         yield client
+
+
+def heed_cancellation() -> None:
+    """Call it after commands in a loop, or the task may never stop.
+
+    The client sends through `asyncio.wait_for`, which before Python 3.12 swallows a cancellation
+    that arrives just as the send completes.
+    """
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
 
 
 def is_cache_error(error: BaseException) -> bool:

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from prometheus_client import Counter, Gauge
 
 from bayplan.api.report.v1.report_pb2 import Report
-from bayplan.common.cache import cache_key, connect_redis, is_cache_error
+from bayplan.common.cache import cache_key, connect_redis, heed_cancellation, is_cache_error
 from bayplan.common.latest import Latest
 from bayplan.common.reports.view import FORGET_AFTER_SECONDS, FRESH, STALE, ReportView, revision_of
 from bayplan.common.retry import retrying
@@ -53,6 +53,7 @@ async def mirror_reports(
     connected = CONNECTED.labels("reports")
     async for attempt in retrying("mirror the report to Redis", when=is_cache_error, longest=3):
         with attempt:
+            heed_cancellation()
             connected.set(0)
             async with connect_redis(
                 settings.redis_url, password_file=settings.redis_password_file
@@ -60,6 +61,7 @@ async def mirror_reports(
                 async for report in reports.watch(repeat_after=heartbeat):
                     if report is not None:
                         await store_report(redis, report)
+                        heed_cancellation()
                         connected.set(1)
                         await asyncio.sleep(COALESCE_SECONDS)
 
