@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Counter
 
-from bayplan.common.cache import DEADLINE_SECONDS, connect_redis, is_cache_error
+from bayplan.common.cache import DEADLINE_SECONDS, connect_redis, heed_cancellation, is_cache_error
 from bayplan.common.errors import describe
 from bayplan.common.latest import Latest
 from bayplan.common.reports.mirror import CONNECTED
@@ -57,6 +57,8 @@ class Cache:
                     raise
                 ERRORS.inc()
                 raise CacheError(describe(error)) from error
+            finally:
+                heed_cancellation()
 
     async def run(self) -> None:
         while True:
@@ -73,6 +75,7 @@ class Cache:
                 await announcements.psubscribe(CHANNELS)
                 heard, asked = time.monotonic(), False
                 while True:
+                    heed_cancellation()
                     message = await announcements.get_message(timeout=DEADLINE_SECONDS)
                     if message is None:
                         if asked and time.monotonic() - heard > 3 * DEADLINE_SECONDS:
@@ -87,6 +90,7 @@ class Cache:
                         self._use(redis)
         finally:
             self._use(None)
+            heed_cancellation()
 
     def _pass_on(self, channel: str) -> None:
         topic, _, node = channel.removesuffix("}").partition(":{")

@@ -8,6 +8,7 @@ from msgspec import field
 from bayplan.common.kube.objects import Fields, KubeObject, Node, Pod, shareable_annotations
 from bayplan.common.kube.resources import Resource
 
+QOS_LABEL = "koordinator.sh/qosClass"
 VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims")
 NODE_SLOS = Resource("slo.koordinator.sh", "v1alpha1", "nodeslos")
 NODE_METRICS = Resource("slo.koordinator.sh", "v1alpha1", "nodemetrics")

@@ -24,6 +24,8 @@ class PluginState:
     node_slo: Json | None = None
     """The spec, merged over its defaults."""
     topology: Json | None = None
+    gpus: Json | None = None
+    """The Device object."""
     reports: Mapping[str, ReportView] = field(default_factory=dict)
     """By service. Empty without Redis."""
     kubelet: KubeletStub | None = None
@@ -59,6 +61,8 @@ class PluginContext:
     tenure: Tenure
     synced: Callable[[], None]
     """Call it once the plugin's part of the state is complete."""
+    all_synced: Callable[[], Awaitable[None]]
+    """A plugin that works from the others' parts calls `synced`, then waits for this."""
 
     def changes(self, *topics: str, every: float | None = None) -> AsyncIterator[None]:
         """Yields at once, after each change, and after about `every` seconds without one.

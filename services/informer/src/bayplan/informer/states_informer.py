@@ -42,6 +42,7 @@ class StatesInformer:
             state=PluginState(lambda field: cluster.signals.send(field, node_name)),
             tenure=tenure or Tenure(),
             synced=lambda: None,
+            all_synced=self.wait_for_sync,
         )
 
     async def __aenter__(self) -> Self:

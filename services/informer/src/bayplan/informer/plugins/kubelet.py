@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import msgspec
 import structlog
-from prometheus_client import Counter
 
 from bayplan.common.kubelet.stub import KubeletError, KubeletStub
 from bayplan.common.tasks import first_of
 from bayplan.informer.objects import SafePod
 from bayplan.informer.plugin import POLLED, PluginContext
+from bayplan.informer.plugins.counters import POLLS
 from bayplan.informer.signals import jittered
 
 CONFIG_SECONDS = 300.0
@@ -42,7 +42,6 @@ _NEEDS_RIGHTS = (
 )
 
 log = structlog.get_logger()
-POLLS = Counter("bayplan_informer_kubelet_polls", "Polls of kubelets.", ["path", "outcome"])
 
 
 class _PodList(msgspec.Struct):

@@ -1,0 +1,103 @@
+"""Keeps the node's NodeResourceTopology and Device objects true to its reports."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+import structlog
+
+from bayplan.common.kube.client import ApiError, Json, has_status
+from bayplan.common.kube.resources import Resource
+from bayplan.common.retry import retrying
+from bayplan.common.tasks import Supervisor
+from bayplan.informer.objects import DEVICES, TOPOLOGIES, BareObject
+from bayplan.informer.plugin import PluginContext
+from bayplan.informer.plugins.counters import WRITES
+from bayplan.informer.topology.gpus import describe_gpus, merge_gpus
+from bayplan.informer.topology.zones import describe_topology, merge_topology
+
+SETTLE_SECONDS = 0.05
+log = structlog.get_logger()
+
+
+async def node_topo_informer(context: PluginContext) -> None:
+    config, state = context.cluster.config, context.state
+    if config.node_topology_sync_interval <= 0:
+        return
+    context.synced()
+    await context.all_synced()
+    async with Supervisor() as tasks:
+        if config.feature_gates.node_topology_report:
+            write = partial(_keep_written, context, TOPOLOGIES, "topology", merge_topology)
+            tasks.start("write-topology", write)
+        async for _ in context.changes("reports", "pods", "node", "kubelet_config"):
+            # The change that caused this is delivered first, and a burst is worked out once.
+            await asyncio.sleep(SETTLE_SECONDS)
+            if not state.node or not any(view.report for view in state.reports.values()):
+                state.topology = None
+                continue
+            # A large machine, or a hostile report, takes long enough to hold up other nodes.
+            state.topology = await asyncio.to_thread(
+                describe_topology,
+                state.node,
+                state.pods,
+                state.reports,
+                state.kubelet_config,
+                huge_pages=config.feature_gates.huge_page_report,
+            )
+
+
+async def device_informer(context: PluginContext) -> None:
+    config, state = context.cluster.config, context.state
+    if config.node_topology_sync_interval <= 0 or not config.feature_gates.accelerators:
+        return
+    context.synced()
+    await context.all_synced()
+    async with Supervisor() as tasks:
+        tasks.start("write-devices", partial(_keep_written, context, DEVICES, "gpus", merge_gpus))
+        async for _ in context.changes("reports", "node"):
+            state.gpus = describe_gpus(state.node, state.reports) if state.node else None
+
+
+async def _keep_written(
+    context: PluginContext,
+    resource: Resource,
+    field: str,
+    merge: Callable[[Json | None, Json], Json | None],
+) -> None:
+    """Looks at the object when what we want has changed, or when somebody else has touched it."""
+    cluster, name = context.cluster, context.node_name
+    objects = cluster.watch(resource, BareObject)
+    settled: tuple[Json, str] | None = None
+
+    async def reconcile() -> bool:
+        nonlocal settled
+        wanted, seen = getattr(context.state, field), objects.get(name)
+        version = seen.metadata.resource_version if seen else ""
+        if not objects.served.value or wanted is None or settled == (wanted, version):
+            return False
+        current = await cluster.client.find(resource, name, Json)
+        merged = merge(current, wanted)
+        # The write carries the version just read, so it fails if a later owner has written since.
+        if written := merged != current:
+            if merged is None or not context.tenure.held():
+                return False
+            save = cluster.client.replace if current else cluster.client.create
+            current = await save(resource, merged)
+            WRITES.labels(resource.plural).inc()
+        settled = wanted, current["metadata"]["resourceVersion"] if current else ""
+        return written
+
+    async for _ in context.changes(field, resource.plural):
+        try:
+            written: bool = await retrying(
+                f"write {resource.plural}/{name}",
+                when=lambda error: isinstance(error, ApiError) and not has_status(error, 413, 422),
+                first=0.2,
+                longest=60,
+            )(reconcile)
+        except ApiError as error:
+            log.warning("the API server refuses this object", node=name, error=str(error)[:1000])
+            written = True
+        if written:
+            await asyncio.sleep(cluster.config.node_topology_sync_interval)

@@ -1,0 +1,151 @@
+"""What a node has and who holds it, gathered from whichever of its reports there are."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from bayplan.api.report.v1.devices_pb2 import Device
+from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
+from bayplan.api.report.v1.placements_pb2 import PlacementsReport
+from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.api.report.v1.types_pb2 import Machine, MemoryBlock
+from bayplan.common.kube.objects import Key
+from bayplan.common.reports.view import ReportView
+
+Place = tuple[str, int]
+"""A resource on a NUMA node."""
+_MEMORY_TYPE = re.compile(r"memory|hugepages-[0-9]{1,6}[KMG]i")
+_DEVICE_RESOURCE = re.compile(r"[a-z0-9.-]{1,253}/[A-Za-z0-9._-]{1,63}")
+MAX_BYTES = (1 << 63) - 1
+
+
+@dataclass(frozen=True)
+class Ledger:
+    machine: Machine
+    orm: PlacementsReport
+    """Empty unless the ORM is placing pods."""
+    holdings: HoldingsReport | None
+    exclusive_cpus: Mapping[Key, set[int]]
+    capacity: Counter[Place]
+    allocatable: Counter[Place]
+    available: Counter[Place]
+
+
+def report_of(reports: Mapping[str, ReportView], service: str) -> Report:
+    """The last one seen, fresh or not; an empty one where there is none."""
+    return reports.get(service, ReportView()).report or Report()
+
+
+def read_ledger(reports: Mapping[str, ReportView]) -> Ledger | None:
+    """None until some report describes the machine."""
+    orm, merged = report_of(reports, "orm").placements, report_of(reports, "podresources")
+    holdings, claims = merged.holdings, report_of(reports, "dra-driver").claims
+    machine = orm.machine if orm.machine.cpus else holdings.machine
+    if not machine.cpus:
+        return None
+    if orm.mode == "observe":
+        orm = PlacementsReport()
+
+    exclusive: defaultdict[Key, set[int]] = defaultdict(set)
+    for source in (holdings.pods, orm.pods):
+        for pod in source:
+            for container in pod.containers:
+                exclusive[Key(pod.pod.namespace, pod.pod.name)].update(container.cpus)
+    node_of = {cpu.id: cpu.numa_node for cpu in machine.cpus if cpu.HasField("numa_node")}
+    offered = set(orm.allocatable_cpus if orm.mode else holdings.allocatable_cpus or node_of)
+
+    def cpus(ids: Iterable[int]) -> Counter[Place]:
+        return Counter(("cpu", node_of[cpu]) for cpu in ids if cpu in node_of)
+
+    memory = _memory_capacity(machine)
+    blocks = orm.allocatable_memory or holdings.allocatable_memory
+    usable = _spread(blocks, memory) & memory if blocks else _without_huge_pages(memory)
+
+    # podresources knows of every vendor's devices, but a door's own report is the sooner.
+    doors = (*report_of(reports, "device-plugin").devices.devices, *claims.devices)
+    devices = {(d.resource, d.pool, d.id): d for d in (*holdings.devices, *doors)}
+    held = {
+        (each.resource, each.pool, each.id)
+        for pod in holdings.pods
+        for container in pod.containers
+        for each in container.devices
+    }
+    held |= {
+        (each.resource, each.pool, each.device)
+        for claim in claims.claims
+        for each in claim.devices
+        if not each.admin_access
+    }
+    healthy = [key for key, device in devices.items() if device.healthy]
+    return Ledger(
+        machine=machine,
+        orm=orm,
+        holdings=holdings if merged.HasField("holdings") else None,
+        exclusive_cpus={pod: ids & node_of.keys() for pod, ids in exclusive.items() if ids},
+        capacity=cpus(node_of) + memory + _count(devices.values()),
+        allocatable=cpus(offered) + usable + _count(devices[key] for key in healthy),
+        available=cpus(offered.difference(*exclusive.values()))
+        + (usable - _held_memory(orm, holdings, usable))
+        + _count(devices[key] for key in healthy if key not in held),
+    )
+
+
+def _count(devices: Iterable[Device]) -> Counter[Place]:
+    """A device on no NUMA node is in no zone, which the scheduler reads as "fits anywhere"."""
+    return Counter(
+        (device.resource, device.numa_node)
+        for device in devices
+        if device.HasField("numa_node") and _DEVICE_RESOURCE.fullmatch(device.resource)
+    )
+
+
+def _memory_capacity(machine: Machine) -> Counter[Place]:
+    return Counter(
+        {
+            (kind, node.id): min(size, MAX_BYTES)
+            for node in machine.numa_nodes
+            for kind, size in node.memory_capacity.items()
+            if _MEMORY_TYPE.fullmatch(kind)
+        }
+    )
+
+
+def _without_huge_pages(capacity: Counter[Place]) -> Counter[Place]:
+    pages: Counter[Place] = Counter()
+    for (kind, node), size in capacity.items():
+        pages["memory", node] += 0 if kind == "memory" else size
+    return capacity - pages
+
+
+def _spread(blocks: Iterable[MemoryBlock], room: Counter[Place]) -> Counter[Place]:
+    """A block on several nodes fills them in order, which is how kubelet keeps its account."""
+    taken: Counter[Place] = Counter()
+    for block in blocks:
+        left, nodes = block.bytes, sorted(set(block.numa_nodes))
+        for node in nodes:
+            place = block.type, node
+            size = left if node == nodes[-1] else min(left, max(room[place] - taken[place], 0))
+            taken[place] += size
+            left -= size
+    return taken
+
+
+def _held_memory(
+    orm: PlacementsReport, holdings: HoldingsReport, usable: Counter[Place]
+) -> Counter[Place]:
+    held: Counter[Place] = Counter()
+    placed = set()
+    for pod in orm.pods:
+        # An init container's memory is used again by those that start after it.
+        running, peak = Counter[Place](), Counter[Place]()
+        for container in pod.containers:
+            needed = running + _spread(container.memory, usable)
+            peak |= needed
+            running = running if container.init else needed
+        held.update(peak)
+        if peak:
+            placed.add((pod.pod.namespace, pod.pod.name))
+    others = (pod for pod in holdings.pods if (pod.pod.namespace, pod.pod.name) not in placed)
+    blocks = [block for pod in others for each in pod.containers for block in each.memory]
+    return held + _spread(sorted(blocks, key=lambda block: len(block.numa_nodes)), usable - held)

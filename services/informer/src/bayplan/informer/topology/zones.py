@@ -1,0 +1,156 @@
+"""The NodeResourceTopology, in the form that the topology-aware scheduler plugin reads."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import xxhash
+
+from bayplan.common.kube.client import Json
+from bayplan.common.kube.objects import Key, Node
+from bayplan.common.reports.view import ReportView
+from bayplan.informer.objects import TOPOLOGIES, PodMeta
+from bayplan.informer.topology import koordinator
+from bayplan.informer.topology.ledger import Ledger, read_ledger
+from bayplan.informer.topology.ownership import merge_metadata, noted, written_before
+
+FINGERPRINT_ANNOTATION = "topology.node.k8s.io/fingerprint"
+MAX_RESOURCES = 64
+_POLICY_NAMES = {
+    "single-numa-node": "SingleNUMANode",
+    "restricted": "Restricted",
+    "best-effort": "BestEffort",
+}
+_MAX_NODES_ATTRIBUTE = "topologyManagerMaxNUMANodes"
+_SCHEDULER_DEFAULT_MAX_NODES = 8
+# The scheduler plugin skips zones above this id, and indexes past the end of an array on it.
+_FATAL_ZONE = 64
+
+
+def fingerprint(pods: Iterable[Key]) -> str:
+    """The scheduler works out the same value, to tell whether the figures include its pods."""
+    hashes = sorted(
+        xxhash.xxh64_intdigest(name.encode(), seed=xxhash.xxh64_intdigest(namespace.encode()))
+        for namespace, name in pods
+    )
+    return "pfp0v001" + xxhash.xxh64_hexdigest(b"".join(h.to_bytes(8, "little") for h in hashes))
+
+
+def describe_topology(
+    node: Node,
+    pods: Sequence[PodMeta],
+    reports: Mapping[str, ReportView],
+    kubelet_config: Json | None,
+    *,
+    huge_pages: bool = True,
+) -> Json | None:
+    """None until some report describes the machine."""
+    if not (ledger := read_ledger(reports)):
+        return None
+    policy, scope = _policy(ledger, kubelet_config or {})
+    signature = fingerprint(_counted_pods(ledger, pods))
+    zones = _zones(ledger, huge_pages=huge_pages)
+    attributes = {
+        "topologyManagerPolicy": policy,
+        "topologyManagerScope": scope,
+        "nodeTopologyPodsFingerprint": signature,
+        "nodeTopologyPodsFingerprintMethod": "all",
+    }
+    if len(zones) > _SCHEDULER_DEFAULT_MAX_NODES:
+        attributes[_MAX_NODES_ATTRIBUTE] = str(len(zones))
+    annotations = koordinator.annotations(ledger, node, pods, kubelet_config)
+    annotations[FINGERPRINT_ANNOTATION] = signature
+    annotations |= noted(each["name"] for zone in zones for each in zone["resources"])
+    known = _POLICY_NAMES.get(policy)
+    return {
+        "apiVersion": TOPOLOGIES.api_version,
+        "kind": "NodeResourceTopology",
+        "metadata": {
+            "name": node.metadata.name,
+            "annotations": annotations,
+            "ownerReferences": [node.owner_reference],
+        },
+        "topologyPolicies": [f"{known}{scope.title()}Level" if known else "None"],
+        "attributes": [{"name": name, "value": value} for name, value in attributes.items()],
+        "zones": zones,
+    }
+
+
+def merge_topology(current: Json | None, wanted: Json) -> Json:
+    """Other writers keep their annotations, attributes, zones, and resources within our zones."""
+    current = current or {}
+    ours = written_before(current) | written_before(wanted)
+    existing = {zone["name"]: zone for zone in current.get("zones", ())}
+    zones = []
+    for zone in wanted["zones"]:
+        before = existing.pop(zone["name"], {})
+        theirs = [each for each in before.get("resources", ()) if each["name"] not in ours]
+        resources = sorted(zone["resources"] + theirs, key=lambda each: each["name"])
+        zones.append(before | zone | {"resources": resources})
+    for zone in existing.values():
+        if zone["type"] != "Node":
+            zones.append(zone)
+        elif theirs := [each for each in zone.get("resources", ()) if each["name"] not in ours]:
+            zones.append(zone | {"resources": theirs})
+    names = {_MAX_NODES_ATTRIBUTE, *(each["name"] for each in wanted["attributes"])}
+    foreign = [each for each in current.get("attributes", ()) if each["name"] not in names]
+    return {
+        **current,
+        **wanted,
+        "metadata": merge_metadata(current, wanted, annotations=koordinator.NAMES),
+        "attributes": wanted["attributes"] + foreign,
+        "zones": zones,
+    }
+
+
+def _policy(ledger: Ledger, kubelet_config: Json) -> tuple[str, str]:
+    """That of whoever can refuse a pod: the ORM if it has one in force, else kubelet."""
+    policy, scope = ledger.orm.topology_policy, ledger.orm.topology_scope
+    if policy == "numeric":  # The scheduler knows only kubelet's policies.
+        policy = "restricted"
+    if policy not in _POLICY_NAMES:
+        policy = str(kubelet_config.get("topologyManagerPolicy"))
+        scope = str(kubelet_config.get("topologyManagerScope"))
+    return policy if policy in _POLICY_NAMES else "none", "pod" if scope == "pod" else "container"
+
+
+def _counted_pods(ledger: Ledger, pods: Sequence[PodMeta]) -> set[Key]:
+    """Those that the figures account for. The scheduler counts the running ones, so it keeps its
+    own reservations while a pod is starting. A refused pod never starts, and must not hold it up.
+    """
+    if ledger.holdings:
+        present = {Key(each.pod.namespace, each.pod.name) for each in ledger.holdings.pods}
+    else:
+        present = {meta.pod.key for meta in pods if not meta.pod.finished}
+    refused = {
+        Key(each.pod.namespace, each.pod.name) for each in ledger.orm.pods if not each.admitted
+    }
+    running = {meta.pod.key for meta in pods if meta.pod.status.phase == "Running"}
+    return present - (refused - running)
+
+
+def _zones(ledger: Ledger, *, huge_pages: bool) -> list[Json]:
+    others = {name for name, _ in ledger.capacity} - {"cpu", "memory"}
+    others = {name for name in others if huge_pages or "/" in name}
+    names = sorted(["cpu", "memory", *sorted(others, key=lambda n: ("/" in n, n))[:MAX_RESOURCES]])
+    nodes = {node.id: node for node in ledger.machine.numa_nodes if node.id != _FATAL_ZONE}
+    return [
+        {
+            "name": f"node-{id_}",
+            "type": "Node",
+            "costs": [
+                {"name": f"node-{other}", "value": distance}
+                for other, distance in sorted(nodes[id_].distances.items())
+                if other in nodes
+            ],
+            "resources": [
+                {
+                    "name": name,
+                    "capacity": str(ledger.capacity[name, id_]),
+                    "allocatable": str(ledger.allocatable[name, id_]),
+                    "available": str(ledger.available[name, id_]),
+                }
+                for name in names
+                if name in ("cpu", "memory") or ledger.capacity[name, id_]
+            ],
+        }
+        for id_ in sorted(nodes)
+    ]
