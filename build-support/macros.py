@@ -2,27 +2,31 @@
 """Macros for BUILD files. Their globs are recursive, so a new file needs no change to any BUILD."""
 
 
+def source_root():
+    """Everything in a src/ folder. Pants finds a source root only from a BUILD file inside it."""
+    python_sources(sources=["**/*.py"])
+    resources(name="data", sources=["**/*", "!**/*.py", "!BUILD"])
+
+
 def component(test_dependencies=()):
-    """The sources in src/, and the tests in tests/ with their data."""
-    python_sources(name="src", sources=["src/**/*.py"])
-    resources(name="package-data", sources=["src/**/*", "!src/**/*.py", "!src/**/*.pyi"])
+    """The tests in tests/, with their data."""
     python_test_utils(name="test-support", sources=["tests/**/*.py", "!tests/**/test_*.py"])
     files(name="test-data", sources=["tests/**/*", "!tests/**/*.py"])
     python_tests(
         name="tests",
         sources=["tests/**/test_*.py"],
-        dependencies=[":src", ":package-data", ":test-data", *test_dependencies],
+        dependencies=["./src", "./src:data", ":test-data", *test_dependencies],
     )
 
 
 def service(name, dependencies=(), test_dependencies=()):
-    """A component that is also dist/bayplan-NAME.pex, for Linux on $BAYPLAN_ARCH."""
-    component(test_dependencies=[f"deploy:{name}-rbac", *test_dependencies])
+    """A component that is also dist/bayplan-NAME.pex."""
+    component(test_dependencies=[f"deploy:{name}-rbac", *dependencies, *test_dependencies])
     type_stubs = [f"!!//:pins#types-{stubbed}" for stubbed in ("grpcio", "protobuf", "pyyaml")]
     pex_binary(
         name="pex",
         entry_point=f"bayplan.{name.replace('-', '_')}.__main__:main",
-        dependencies=[":src", ":package-data", *type_stubs, *dependencies],
+        dependencies=["./src", "./src:data", *type_stubs, *dependencies],
         output_path=f"bayplan-{name}.pex",
         complete_platforms=["build-support:platform"],
         execution_mode="venv",

@@ -1,2 +1,2 @@
-# All of libs/hardware: a user's own source may import any of it.
-service("dra-driver", dependencies=["libs/hardware:src"])
+# All of libs/hardware: sources are imported by name, and a user's own may import any of it.
+service("dra-driver", dependencies=["libs/hardware/src"])
