@@ -7,7 +7,7 @@ import platform
 import shutil
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -129,6 +129,13 @@ class Node(Sandbox):
 
     def wait_ready(self, service):
         services.wait_for_service(self, service)
+
+    def signal(self, daemon, number):
+        """Waits for it to be running. Gives its process id."""
+        pid = wait_for(lambda: self.pid(daemon))
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+        return pid
 
     def metrics(self, service):
         return self.fetch(services.http_port(self, service), "/metrics") or ""
