@@ -180,9 +180,10 @@ def _trace(grant: Grant, pod_uid: str, container: str, began_ns: int, ended_ns: 
     attributes: dict[str, str | list[str]] = {
         "k8s.container.name": container,
         "bayplan.resource": grant.resource,
-        "bayplan.device_ids": ids,
+        "bayplan.device.ids": ids,
     }
-    with pod_span("Allocate", pod_uid, attributes, start_ns=began_ns, end_ns=ended_ns):
+    name = "device-plugin.allocate"
+    with pod_span(name, pod_uid, attributes, start_ns=began_ns, end_ns=ended_ns):
         log.info(
             "allocated", resource=grant.resource, ids=ids, pod_uid=pod_uid, container=container
         )

@@ -8,6 +8,7 @@ import structlog
 
 from bayplan.api.report.v1.holdings_pb2 import PodHoldings
 from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.common.cpulist import format_cpulist
 from bayplan.common.reports.mirror import COALESCE_SECONDS, is_stale, load_report, report_key
 from bayplan.common.reports.view import (
     FRESH,
@@ -128,12 +129,14 @@ async def _trace_holdings(context: PluginContext) -> None:
         now = {held.pod.uid: held for held in view.report.holdings.pods if held.pod.uid in ours}
         for uid, held in now.items():
             if held != told.get(uid):
-                attributes: dict[str, str | int] = {
+                attributes: dict[str, str | list[str]] = {
                     "k8s.node.name": context.node_name,
                     "k8s.namespace.name": held.pod.namespace,
                     "k8s.pod.name": held.pod.name,
-                    "bayplan.cpus": sum(len(each.cpus) for each in held.containers),
-                    "bayplan.devices": sum(len(each.devices) for each in held.containers),
+                    "bayplan.cpus": format_cpulist(cpu for c in held.containers for cpu in c.cpus),
+                    "bayplan.device.ids": [
+                        f"{d.resource}={d.id}" for c in held.containers for d in c.devices
+                    ],
                 }
                 with pod_span("informer.holdings", uid, attributes):
                     log.debug("learnt a pod's holdings", node=context.node_name, pod=held.pod.name)
