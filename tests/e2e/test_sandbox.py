@@ -17,6 +17,7 @@ from testkit.waiting import wait_for
 
 HOME = toolchain.cache_dir() / "command-sandbox"
 COMMAND = [sys.executable, "-m", "bayplan.cli", "sandbox"]
+HOST_PATHS = ["/etc/bayplan-sandbox-test", "/opt/bayplan-sandbox-test"]
 ENVIRONMENT = os.environ | {"BAYPLAN_SANDBOX_DIR": str(HOME)}
 
 
@@ -40,6 +41,7 @@ def host_state():
         "links": sorted(os.listdir("/sys/class/net")),
         "sysctls": [Path("/proc/sys", name).read_text() for name in sysctls],
         "folders": [os.path.exists(f) for f in (HOME, "/var/lib/kubelet", "/run/containerd")],
+        "made": [os.path.exists(folder) for folder in HOST_PATHS],
         "processes": processes_naming(HOME),
     }
 
@@ -69,6 +71,7 @@ def test_a_session_from_up_to_down_leaves_the_host_as_it_was(before):
     assert "already running" in sandbox("up").stderr
     assert host_state() != before
 
+    succeeds("exec", "--", "mkdir", *HOST_PATHS)
     assert succeeds("exec", "--", "cat", stdin="passed on") == "passed on"
     assert sandbox("exec", "--", "sh", "-c", "exit 7").returncode == 7
     assert set(succeeds("exec", "--", "ls", "/sys/class/net").split()) >= {"lo", "cni0"}

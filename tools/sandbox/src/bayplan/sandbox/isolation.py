@@ -15,6 +15,8 @@ from bayplan.sandbox.options import BRIDGE, NODE_ADDRESS, NODE_NAME, POD_NETWORK
 
 MS_BIND, MS_REC, MS_SHARED = 0x1000, 0x4000, 0x100000
 COVERED = (Path("/run"), Path("/var/lib"), Path("/var/log"))
+# Where pods' host paths also lie, such as /etc/cdi. The host's files show through these.
+LAYERED = (Path("/etc"), Path("/opt"))
 
 # Kubelet would set these for the whole machine. It is shown files that already hold its values.
 KUBELET_SYSCTLS = {
@@ -40,6 +42,8 @@ def isolate(home: Path, keep_visible: Iterable[Path]) -> None:
             private.mkdir(exist_ok=True)
             _mount(private, folder, flags=MS_BIND)
         _mount("tmpfs", Path("/run"), "tmpfs", options="mode=755")
+        for folder in filter(Path.is_dir, LAYERED):
+            _layer(folder, Path("/run/layers", folder.name))
     _shadow_sysctls(Path("/run/sysctls"))
     _mount("none", Path("/"), flags=MS_REC | MS_SHARED)
     _make_network(home / "bin/busybox")
@@ -116,19 +120,37 @@ def _copy_devices(private: Path) -> None:
     _mount(private, Path("/dev"), flags=MS_BIND | MS_REC)
 
 
+def _layer(folder: Path, changes: Path) -> None:
+    """What is written in `folder` from now on goes to `changes`."""
+    for name in ("upper", "work"):
+        (changes / name).mkdir(mode=0o755, parents=True)
+    options = f"lowerdir={folder},upperdir={changes}/upper,workdir={changes}/work"
+    try:
+        _mount("overlay", folder, "overlay", options=options)
+    except OSError as error:
+        print(f"{folder} stays the host's own: {error}", file=sys.stderr)
+
+
 @contextmanager
 def _still_visible(paths: Iterable[Path]) -> Iterator[None]:
+    wanted = {path.resolve() for path in paths if path.is_dir()}
+    # A layer would also hide what is mounted below it, such as a container's /etc/hosts.
+    mounted = {Path(line.split()[1]) for line in Path("/proc/mounts").read_text().splitlines()}
     hidden = sorted(
-        path
-        for path in {path.resolve() for path in paths}
-        if path.is_dir() and any(folder in path.parents for folder in COVERED)
+        {path for path in wanted if path in LAYERED or _below(path, [*COVERED, *LAYERED])}
+        | {path for path in mounted if _below(path, LAYERED) and path.exists()}
     )
     handles = [os.open(path, os.O_PATH) for path in hidden]
     yield
     for path, handle in zip(hidden, handles, strict=True):
-        path.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.mkdir(parents=True)
         _mount(f"/proc/self/fd/{handle}", path, flags=MS_BIND | MS_REC)
         os.close(handle)
+
+
+def _below(path: Path, folders: Iterable[Path]) -> bool:
+    return any(folder in path.parents for folder in folders)
 
 
 def _shadow_sysctls(folder: Path) -> None:
