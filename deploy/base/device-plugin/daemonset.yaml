@@ -30,9 +30,13 @@ spec:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             # To learn which pod holds a device.
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            # Where Multus looks for the details of a network device.
+            - {name: device-info, mountPath: /host/var/run/k8s.cni.cncf.io/devinfo/dp}
             # Its report's socket.
             - {name: run, mountPath: /run/bayplan/device-plugin}
       volumes:
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}}
+        - name: device-info
+          hostPath: {path: /var/run/k8s.cni.cncf.io/devinfo/dp, type: DirectoryOrCreate}
         - {name: run, hostPath: {path: /run/bayplan/device-plugin, type: DirectoryOrCreate}}

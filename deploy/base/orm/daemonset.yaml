@@ -41,6 +41,8 @@ spec:
               mountPath: /var/lib/kubelet
               readOnly: true
               mountPropagation: HostToContainer
+            # Hides other pods' volumes, which hold their secrets.
+            - {name: tmp, mountPath: /var/lib/kubelet/pods, readOnly: true}
             # Its checkpoint.
             - {name: state, mountPath: /var/lib/bayplan}
             # Its report's socket, and those of resource plugins.

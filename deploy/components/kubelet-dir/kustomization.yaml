@@ -3,8 +3,8 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - path: podresources.yaml
-    target: {kind: DaemonSet, name: bayplan-podresources}
+  - path: device-checkpoint.yaml
+    target: {kind: DaemonSet, name: bayplan-(orm|podresources)}
 replacements:
   - source: {kind: ConfigMap, name: bayplan-kubelet-dir, fieldPath: data.path}
     targets:

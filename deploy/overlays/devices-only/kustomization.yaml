@@ -6,5 +6,6 @@ resources:
   - ../../base/device-plugin
   - ../../base/dra-driver
 components:
+  # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s

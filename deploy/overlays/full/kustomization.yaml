@@ -15,5 +15,6 @@ components:
   # - ../../components/monitoring
   # - ../../components/informer-hpa
   # - ../../components/crds
+  # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s

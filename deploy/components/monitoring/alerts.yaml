@@ -1,0 +1,70 @@
+groups:
+  - name: bayplan
+    rules:
+      - alert: BayplanServiceDown
+        expr: up{job=~"bayplan-.+"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.job }} on {{ $labels.node }} does not answer.
+      - alert: BayplanInventoryRefused
+        expr: bayplan_inventory_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.job }} on {{ $labels.node }} refused the inventory and keeps the last good
+            one. Its log has the reason.
+      - alert: BayplanDeviceUnhealthy
+        expr: bayplan_resource_unhealthy > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value }} of {{ $labels.resource }} on {{ $labels.node }} are unhealthy.
+      - alert: BayplanClaimsNeedAttention
+        expr: bayplan_dra_problems > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The DRA driver on {{ $labels.node }} reports a problem; run bayplan status {{
+            $labels.node }}.
+      - alert: BayplanRuntimeDisconnected
+        expr: bayplan_orm_nri_connected == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The ORM on {{ $labels.node }} has no NRI connection, so containers are pinned only
+            after they start.
+      - alert: BayplanCpusetsNotEnforced
+        expr: increase(bayplan_orm_cgroup_errors_total[10m]) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            The ORM on {{ $labels.node }} cannot change cgroups, so exclusive CPUs may be shared.
+      - alert: BayplanRedisUnreachable
+        expr: bayplan_redis_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.job }} on {{ $labels.node }} cannot reach Redis. Pods are unaffected; the
+            cluster view is stale.
+      - alert: BayplanInformerBehind
+        expr: bayplan_informer_unsynced_nodes > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The informer at {{ $labels.instance }} has not caught up with {{ $value }} nodes.
+      - alert: BayplanTaskFailing
+        expr: increase(bayplan_task_restarts_total[10m]) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The task {{ $labels.task }} of {{ $labels.job }} on {{ $labels.node }} keeps failing.
