@@ -1,0 +1,222 @@
+import asyncio
+import sys
+
+import pytest
+from prometheus_client import REGISTRY
+
+from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.credentials import load_credentials
+from bayplan.common.latest import Latest
+from bayplan.common.tasks import Supervisor
+from bayplan.dra_driver.device_classes import canonical_selector
+from bayplan.dra_driver.offer import Offer, Offered, device_name
+from bayplan.dra_driver.problems import Problems
+from bayplan.dra_driver.publisher import SlicePublisher
+from bayplan.hardware.device import Device
+from bayplan.hardware.resource import Resource
+from testkit.dra import API, DRIVER, SERIAL, serial, uid_of
+from testkit.waiting import eventually
+
+
+def counted(number):
+    return {"name": "example.com/nic", "count": number}
+
+
+def nics(number):
+    return [device_name("example.com/nic", f"NIC-{n}") for n in range(number)]
+
+
+async def test_a_slice_has_an_owner_and_the_standard_attributes(rig):
+    attributes = {"pcieRoot": "pci0000:80", "pciBusID": "0000:81:00.0", "fast": True, "lanes": 8}
+    rig.offer(counted(1) | {"attributes": attributes})
+    async with rig.driver():
+        await rig.until_published(*nics(1))
+    [only] = await rig.slices()
+    [owner] = only["metadata"]["ownerReferences"]
+    assert (owner["kind"], owner["uid"], owner["controller"]) == ("Node", uid_of(rig.node), True)
+    assert only["spec"]["pool"] == {"name": rig.name, "generation": 1, "resourceSliceCount": 1}
+    assert only["spec"]["devices"][0]["attributes"] == {
+        "resource": {"string": "example.com/nic"},
+        "id": {"string": "NIC-0"},
+        "resource.kubernetes.io/pcieRoot": {"string": "pci0000:80"},
+        "resource.kubernetes.io/pciBusID": {"string": "0000:81:00.0"},
+        "fast": {"bool": True},
+        "lanes": {"int": 8},
+    }
+
+
+async def test_slices_follow_hot_plug_and_edits_and_split_at_the_limit(rig, driver):
+    await rig.until_published(serial(0), serial(1))
+    (rig.dev / "ttyS2").touch()
+    (rig.dev / "ttyS0").unlink()
+    await rig.until_published(serial(1), serial(2))
+    assert [s["spec"]["pool"]["generation"] for s in await rig.slices()] == [1]
+
+    rig.offer(counted(300))
+    await rig.until_published(*nics(300))
+    slices = await rig.slices()
+    assert [len(s["spec"]["devices"]) for s in slices] == [128, 128, 44]
+    assert slices[0]["spec"]["pool"]["generation"] == 2
+
+    rig.offer(counted(1))
+    await rig.until_published(*nics(1))
+    rig.offer()
+    await rig.until_published()
+
+
+async def test_slices_come_back_however_they_are_spoilt(rig, driver):
+    for _ in range(3):
+        [only] = await eventually(rig.slices)
+        await rig.kube.delete(API.slices, only["metadata"]["name"])
+    [only] = await eventually(rig.slices)
+    only["spec"]["devices"].pop()
+    await rig.kube.replace(API.slices, only)
+    await rig.until_published(serial(0), serial(1))
+
+    stray = {"metadata": {"generateName": "stray-"}, "spec": only["spec"]}
+    await rig.kube.create(API.slices, stray)
+    await rig.until_published(serial(0), serial(1))
+
+
+async def test_a_restart_writes_nothing(rig):
+    async with rig.driver():
+        before = await eventually(rig.slices)
+    rig.offer(SERIAL | {"deviceClass": rig.name})
+    async with rig.driver() as driver:
+        await eventually(lambda: rig.kube.find(API.classes, rig.name, Json))
+        await driver.prepare(await rig.claim(serial(0)))
+    assert await rig.slices() == before
+
+
+async def test_a_server_that_drops_a_field_is_not_asked_again_and_again(rig):
+    class Forgetful(KubeClient):
+        """As if a webhook took an attribute out of every slice."""
+
+        lists = 0
+
+        async def request(self, method, path, *, body=None, **options):
+            self.lists += method == "GET" and path.endswith("resourceslices")
+            if body and "spec" in body:
+                devices = [device | {"attributes": {}} for device in body["spec"]["devices"]]
+                body = body | {"spec": body["spec"] | {"devices": devices}}
+            return await super().request(method, path, body=body, **options)
+
+    resource = Resource(name="example.com/a", source=None)
+    only = Offered(name="a", resource=resource, device=Device(id="a"), attributes={"lost": 1})
+    offer = Latest(Offer({"a": only}))
+    async with Forgetful(load_credentials(rig.kubeconfig)) as kube, Supervisor() as tasks:
+        publisher = SlicePublisher(kube, API, Problems(), driver=DRIVER, node_name=rig.name)
+        tasks.start("publisher", lambda: publisher.run(offer))
+        await eventually(rig.slices)
+        updates = REGISTRY.get_sample_value("bayplan_dra_slice_writes_total", {"verb": "update"})
+        for _ in range(3):
+            lists = kube.lists
+            offer.touch()
+            await eventually(lambda lists=lists: kube.lists > lists)
+    after = REGISTRY.get_sample_value("bayplan_dra_slice_writes_total", {"verb": "update"})
+    assert after == updates
+
+
+async def test_the_class_is_created_and_someone_elses_is_left_alone(rig):
+    theirs = {"metadata": {"name": f"theirs.{rig.name}"}, "spec": {}}
+    theirs = await rig.kube.create(API.classes, theirs)
+    rig.offer(*({"name": f"{rig.name}/{name}", "count": 1} for name in ("ours", "theirs")))
+    async with rig.driver():
+
+        async def problems():
+            return (await rig.report()).problems
+
+        [problem] = await eventually(problems)
+    assert f"DeviceClass theirs.{rig.name} belongs to someone else" in problem
+    assert await rig.kube.get(API.classes, f"theirs.{rig.name}", Json) == theirs
+    ours = await rig.kube.get(API.classes, f"ours.{rig.name}", Json)
+    expression = (
+        'device.driver == "devices.bayplan.dev" && '
+        f'device.attributes["devices.bayplan.dev"].resource == "{rig.name}/ours"'
+    )
+    assert ours["spec"] == {"selectors": [{"cel": {"expression": expression}}]}
+
+
+@pytest.fixture
+async def account(rig):
+    """The driver's own, once the API server has loaded its admission policies."""
+    async with KubeClient(load_credentials(rig.kubeconfig)) as client:
+
+        async def enforced():
+            for resource, spec in ((API.classes, {}), (API.slices, slice_spec("elsewhere"))):
+                body = {"metadata": {"name": rig.name}, "spec": spec}
+                try:
+                    await client.request(
+                        "POST", resource.path(), query={"dryRun": "All"}, body=body
+                    )
+                except ApiError as error:
+                    assert "ValidatingAdmissionPolicy" in str(error)  # noqa: PT017
+                else:
+                    return False
+            return True
+
+        await eventually(enforced)
+        yield client
+
+
+def slice_spec(node, *, pool=None):
+    pool = {"name": pool or node, "generation": 1, "resourceSliceCount": 1}
+    return {"driver": DRIVER, "nodeName": node, "pool": pool}
+
+
+async def test_the_account_may_create_only_canonical_classes(rig, account):
+    canonical = canonical_selector(DRIVER, "example.com/Gpu_1")
+
+    def selectors(*expressions):
+        return {"selectors": [{"cel": {"expression": each}} for each in expressions]}
+
+    config = [{"opaque": {"driver": DRIVER, "parameters": {"a": 1}}}]
+    for spec in (
+        {},
+        selectors("true"),
+        selectors(f"{canonical} || true"),
+        selectors(f"{canonical}\n|| true"),
+        selectors(canonical, "true"),
+        selectors(canonical.replace(DRIVER, "other.example.com", 1)),
+        selectors(canonical) | {"config": config},
+    ):
+        with pytest.raises(ApiError, match="canonical selector"):
+            await account.create(API.classes, {"metadata": {"name": rig.name}, "spec": spec})
+
+    body = {"metadata": {"name": rig.name}, "spec": selectors(canonical)}
+    made = await account.create(API.classes, body)
+    with pytest.raises(ApiError, match="403"):
+        await account.replace(API.classes, made)
+    with pytest.raises(ApiError, match="403"):
+        await account.delete(API.classes, rig.name)
+
+
+async def test_a_node_keeps_to_its_own_slices(rig, account):
+    def body(spec):
+        return {"metadata": {"generateName": "s-"}, "spec": spec}
+
+    everywhere = slice_spec(rig.name) | {"nodeName": None, "allNodes": True}
+    for spec in (slice_spec("other"), slice_spec(rig.name, pool="other"), everywhere):
+        with pytest.raises(ApiError, match="may only"):
+            await account.create(API.slices, body(spec))
+    theirs = await rig.kube.create(API.slices, body(slice_spec("other")))
+    with pytest.raises(ApiError, match="may only"):
+        await account.replace(API.slices, theirs)
+    with pytest.raises(ApiError, match="may only"):
+        await account.delete(API.slices, theirs["metadata"]["name"])
+
+    async with KubeClient(load_credentials(rig.api_server.kubeconfig_for("dra-driver"))) as unbound:
+        with pytest.raises(ApiError, match="not bound to a node"):
+            await unbound.create(API.slices, body(slice_spec(rig.name)))
+
+
+async def test_cleanup_removes_the_nodes_slices_and_sockets(rig):
+    async with rig.driver():
+        await eventually(rig.slices)
+    killed = rig.sockets("killed")
+    killed.endpoint.touch()
+    killed.registration.touch()
+    command = [sys.executable, "-m", "bayplan.dra_driver", "--cleanup", *rig.arguments()]
+    assert await (await asyncio.create_subprocess_exec(*command)).wait() == 0
+    assert not await rig.slices()
+    assert not list(rig.folder.glob("k/**/*.sock"))
