@@ -56,8 +56,13 @@ def apiserver_arguments(
         *_gates(options),
     ]
     version = _DRA_API_BEFORE_GA.get(options.minor)
-    if version and options.gates["DynamicResourceAllocation"]:
-        arguments.append(f"--runtime-config=resource.k8s.io/{version}=true")
+    versions = [version] if version and options.gates["DynamicResourceAllocation"] else []
+    # The scheduler would wait for DeviceTaintRules for ever, and schedule nothing.
+    if options.gates.get("DRADeviceTaints"):
+        versions.append("v1alpha3")
+    if versions:
+        served = ",".join(f"resource.k8s.io/{each}=true" for each in versions)
+        arguments.append(f"--runtime-config={served}")
     return arguments
 
 
