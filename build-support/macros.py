@@ -25,7 +25,7 @@ def service(name, dependencies=(), test_dependencies=()):
     type_stubs = [f"!!//:pins#types-{stubbed}" for stubbed in ("grpcio", "protobuf", "pyyaml")]
     pex_binary(
         name="pex",
-        entry_point=f"bayplan.{name.replace('-', '_')}.__main__:main",
+        entry_point=f"bayplan.common.launch:{name.replace('-', '_')}",
         dependencies=["./src", "./src:data", *type_stubs, *dependencies],
         output_path=f"bayplan-{name}.pex",
         complete_platforms=["build-support:platform"],

@@ -40,7 +40,7 @@ def start_service(
         else [f"--config={inventory}", f"--node-name={NODE_NAME}"]
     )
     command = [
-        *(sys.executable, "-m", f"bayplan.{service.replace('-', '_')}"),
+        *(sys.executable, "-m", "bayplan.common.launch", service),
         f"--kubeconfig={kubeconfig}",
         f"--redis-url=redis://127.0.0.1:{REDIS_PORT}",
         f"--http-address=127.0.0.1:{http_port(sandbox, name)}",
