@@ -1,1 +1,1 @@
-service("informer")
+service("informer", test_dependencies=["deploy:components"])

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import sys
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import grpc
 import httpx2 as httpx
@@ -15,11 +16,14 @@ from bayplan.common.flags import parse_flags
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.readiness import Readiness
 from bayplan.informer.__main__ import service
+from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES
 from bayplan.informer.server.settings import Settings
+from bayplan.sandbox.options import INFORMER_PORT
 from testkit.processes import free_port, running
-from testkit.waiting import eventually
+from testkit.waiting import eventually, wait_for
 
 NAMESPACE = "bayplan-system"
+COMPONENTS = Path(__file__).parents[2] / "deploy/components"
 _SERVICE_OF = {
     "devices": "device-plugin",
     "claims": "dra-driver",
@@ -30,6 +34,13 @@ _SERVICE_OF = {
 
 def unique(prefix):
     return f"{prefix}-{secrets.token_hex(4)}"
+
+
+def install_crds(cluster, definitions=None):
+    """By default the shipped stand-ins, which accept any content."""
+    cluster.apply(definitions or (COMPONENTS / "crds/definitions.yaml").read_text())
+    resources = (DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES)
+    wait_for(lambda: all(cluster.read(resource.path()) for resource in resources))
 
 
 async def add_node(kube, name, *, kubelet=None, **metadata):
@@ -150,6 +161,10 @@ async def calling(port, ca_file, token, *, options=()):
         yield caller
 
 
+def calling_sandbox(node):
+    return calling(node.forward(INFORMER_PORT), node.pki / "ca.crt", token_for(node.cluster))
+
+
 class Informers:
     """Starts informers with their shipped rights. Each is given as a caller that may read it."""
 
@@ -174,7 +189,7 @@ class Informers:
     async def as_process(self, *flags, within=90, **options):
         """The caller also has `process`, `log` and `metric`."""
         port, http_port = free_port(), free_port()
-        command = [sys.executable, "-m", "bayplan.informer", *self._flags(port, flags)]
+        command = [Path(sys.executable).with_name("bayplan-informer"), *self._flags(port, flags)]
         log = self.pki.parent / f"informer-{port}.log"
         web = httpx.AsyncClient(base_url=f"http://127.0.0.1:{http_port}", trust_env=False)
 
@@ -185,11 +200,10 @@ class Informers:
                 return (await web.get("/readyz")).is_success
             return False
 
-        async def metric(name):
+        async def metric(name, label=""):
             lines = (await web.get("/metrics", timeout=30)).text.splitlines()
-            return sum(
-                float(x.split()[-1]) for x in lines if x.startswith((f"{name} ", f"{name}{{"))
-            )
+            series = (line for line in lines if line.startswith((f"{name} ", f"{name}{{")))
+            return sum(float(line.split()[-1]) for line in series if label in line)
 
         with running(
             [*command, f"--http-address=127.0.0.1:{http_port}"], log=log, **options

@@ -1,4 +1,4 @@
-"""Against upstream's CRDs. Every write asks the API server for strict validation."""
+"""Every write asks the API server for strict validation."""
 
 import json
 
@@ -7,6 +7,7 @@ from prometheus_client import REGISTRY
 
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
+from bayplan.common.cache import connect_redis
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.resources import NODES
 from bayplan.common.reports.mirror import store_report
@@ -16,23 +17,28 @@ from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIE
 from bayplan.informer.plugin import Tenure
 from bayplan.informer.store import history_key
 from bayplan.informer.usage.history import decode_history
-from testkit.informer import add_pod, report
+from testkit import redis_setups
+from testkit.informer import COMPONENTS, add_pod, install_crds, report
 from testkit.kubelet_api import usage
 from testkit.machines import uniform_machine
-from testkit.waiting import eventually, wait_for
+from testkit.waiting import eventually
 
 KINDS = {NODE_SLOS: "NodeSLO", NODE_METRICS: "NodeMetric"}
 
 
-def crd_file(shared_data, resource):
-    return shared_data / "crds" / f"{resource.group}_{resource.plural}.yaml"
+@pytest.fixture(scope="module")
+def crds(request):
+    """Upstream's, where the test data is at hand; else the shipped stand-ins."""
+    try:
+        files = (request.getfixturevalue("shared_data") / "crds").glob("*.yaml")
+    except pytest.skip.Exception:
+        files = [COMPONENTS / "crds/definitions.yaml"]
+    return "\n---\n".join(file.read_text() for file in files)
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _crds(api_server, shared_data):
-    resources = (DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES)
-    api_server.apply("\n---\n".join(crd_file(shared_data, r).read_text() for r in resources))
-    wait_for(lambda: all(api_server.read(resource.path()) for resource in resources))
+def _installed(api_server, crds):
+    install_crds(api_server, crds)
 
 
 def create(kube, resource, node, spec):
@@ -183,14 +189,14 @@ async def test_gpus_come_and_go_beside_other_writers_devices(library, kube, node
 
 
 async def test_an_absent_crd_turns_its_plugin_off_until_it_is_installed(
-    library, api_server, shared_data, kube, node, redis_url, redis
+    library, api_server, crds, kube, node, redis_url, redis
 ):
     await store_report(redis, placements(node))
     await store_report(redis, devices(node, 1, 0))
     api_server.kubectl("delete", "crd", f"{DEVICES.plural}.{DEVICES.group}")
     async with library(node, redis_url=redis_url):
         await written(kube, TOPOLOGIES, node)
-        api_server.apply(crd_file(shared_data, DEVICES).read_text())
+        api_server.apply(crds)
         await written(kube, DEVICES, node)
 
 
@@ -269,7 +275,15 @@ async def test_usage_is_reported_only_into_a_node_metric_that_exists(library, ku
         assert writes(NODE_METRICS) <= before + 1, "the next report is not due for a minute"
 
 
-async def test_usage_history_survives_a_move(informers, kube, node, kubelet, redis_url, redis):
+@pytest.fixture(params=["standalone", "cluster"])
+async def shared_redis(request):
+    with getattr(redis_setups, request.param)() as setup:
+        async with connect_redis(setup.url) as client:
+            yield setup.url, client
+
+
+async def test_usage_history_survives_a_move(informers, kube, node, kubelet, shared_redis):
+    redis_url, redis = shared_redis
     await create(kube, NODE_METRICS, node, {})
     flags = f"--redis-url={redis_url}", "--kubelet-stats-interval=20ms"
     kubelet.node_usage = usage(7000, 1)

@@ -103,6 +103,9 @@ async def test_any_replica_answers_for_any_node(informers, kube, nodes, arrangem
             if arrangement == "sentinel":
                 setup.servers[0].kill()
                 await changes_cross_over(2)
+                assert redis_setups.command(setup.servers[1], "INFO")["role"] == "master"
+            if arrangement == "cluster":
+                assert all(redis_setups.command(shard, "DBSIZE") for shard in setup.servers)
 
 
 async def test_a_replica_that_leaves_hands_over_at_once(informers, kube, nodes, redis_url):

@@ -38,7 +38,7 @@ _CONFIG_FIELDS = (
 )
 _NEEDS_RIGHTS = (
     ". Before Kubernetes 1.33, kubelet asks for nodes/proxy in place of nodes/pods and "
-    "nodes/configz; see docs/informer.md"
+    "nodes/configz; deploy/components/informer-nodes-proxy grants it"
 )
 
 log = structlog.get_logger()

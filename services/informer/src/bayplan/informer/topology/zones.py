@@ -23,6 +23,8 @@ _MAX_NODES_ATTRIBUTE = "topologyManagerMaxNUMANodes"
 _SCHEDULER_DEFAULT_MAX_NODES = 8
 # The scheduler plugin skips zones above this id, and indexes past the end of an array on it.
 _FATAL_ZONE = 64
+_INCOMPLETE = Key("", "")
+"""No pod has this name, so a fingerprint that includes it matches nobody's."""
 
 
 def fingerprint(pods: Iterable[Key]) -> str:
@@ -113,18 +115,24 @@ def _policy(ledger: Ledger, kubelet_config: Json) -> tuple[str, str]:
 
 
 def _counted_pods(ledger: Ledger, pods: Sequence[PodMeta]) -> set[Key]:
-    """Those that the figures account for. The scheduler counts the running ones, so it keeps its
-    own reservations while a pod is starting. A refused pod never starts, and must not hold it up.
+    """The scheduler counts the running pods, and on a match drops its own reservations.
+
+    So this must match only when the figures are complete, and a pod that never starts must not
+    keep it from matching for ever.
     """
+    live = {meta.pod.key: meta.pod for meta in pods if not meta.pod.finished}
+    counted = set(live)
     if ledger.holdings:
-        present = {Key(each.pod.namespace, each.pod.name) for each in ledger.holdings.pods}
-    else:
-        present = {meta.pod.key for meta in pods if not meta.pod.finished}
-    refused = {
-        Key(each.pod.namespace, each.pod.name) for each in ledger.orm.pods if not each.admitted
-    }
-    running = {meta.pod.key for meta in pods if meta.pod.status.phase == "Running"}
-    return present - (refused - running)
+        counted = {Key(each.pod.namespace, each.pod.name) for each in ledger.holdings.pods}
+    decided = {Key(each.pod.namespace, each.pod.name) for each in ledger.orm.pods}
+    for key, pod in live.items():
+        if pod.status.phase == "Running":
+            continue
+        awaits_orm = ledger.orm.mode and pod.qos_class == "Guaranteed" and key not in decided
+        if awaits_orm or key not in counted:
+            counted.add(_INCOMPLETE)
+        counted.discard(key)
+    return counted
 
 
 def _zones(ledger: Ledger, *, huge_pages: bool) -> list[Json]:
