@@ -7,15 +7,21 @@ import time
 import uuid
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
+from subprocess import CompletedProcess
 
 import grpc
+import pytest
 
+from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PlacementsReport, PodPlacement
+from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import Cpu, Machine, MemoryBlock, NumaNode, PodRef
+from bayplan.cli.nodes import NodeReports
 from bayplan.common.files import write_atomically
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.reader import read_report
+from bayplan.common.reports.view import FRESH, NODE_SERVICES, ReportView
 from bayplan.common.reports.writer import reporting
 from bayplan.common.rpc.server import serve_unix
 from bayplan.podresources import get_v1_client
@@ -168,10 +174,12 @@ class WireNode:
         return (await self.report("podresources")).holdings
 
 
-@asynccontextmanager
-async def wire_node(folder):
+@pytest.fixture(name="node")
+async def wire_node(short_tmp, monkeypatch):
+    for variable in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST"):
+        monkeypatch.delenv(variable, raising=False)
     async with AsyncExitStack() as stack:
-        node = WireNode(folder, stack)
+        node = WireNode(short_tmp, stack)
         await node.start("kubelet", node.kubelet.serving())
         yield node
 
@@ -192,3 +200,18 @@ async def bayplan_process(*arguments, home, **variables):
         if process.returncode is None:
             process.kill()
         await process.communicate()
+
+
+async def run_bayplan(*arguments, home, **variables):
+    async with bayplan_process(*arguments, home=home, **variables) as process:
+        output, errors = await process.communicate()
+    return CompletedProcess(arguments, process.returncode, output.decode(), errors.decode())
+
+
+def node_reports(name="n1", *, state=None, **bodies):
+    """A node as the CLI sees it. The keywords are the fields of Report; each is fresh."""
+    services = dict(
+        zip(("devices", "claims", "placements", "holdings"), NODE_SERVICES, strict=True)
+    )
+    views = {services[f]: ReportView(FRESH, Report(**{f: body})) for f, body in bodies.items()}
+    return NodeReports(name, views, state or NodeState())

@@ -97,20 +97,22 @@ async def test_get_asks_again_before_it_says_not_found(node):
 async def test_many_clients_use_at_most_half_of_kubelets_rate_limit(node):
     began = time.monotonic()
     client = await node.start_podresources(max_age=0)
-    served = 0
 
     async def ask(call, request):
-        nonlocal served
         while len(node.kubelet.call_times) < 60:
             await call(request)
-            served += 1
 
     totals = v1.AllocatableResourcesRequest()
     calls = [(client.List, LIST), (client.GetAllocatableResources, totals)] * 10
     await asyncio.gather(*(ask(*call) for call in calls))
     for made, at in enumerate(node.kubelet.call_times, start=1):
         assert made <= 5 + 45 * (at - began)
-    assert served > 2 * len(node.kubelet.call_times)
+
+
+async def test_callers_that_come_together_share_calls(node):
+    client = await node.start_podresources(max_age=0)
+    await asyncio.gather(*(client.List(LIST) for _ in range(300)))
+    assert node.kubelet.calls["List"] < 150
 
 
 async def test_kubelets_rate_limit_is_not_passed_on(node):

@@ -30,7 +30,11 @@ class UnreachableError(CommandError):
     """The informer gave no answer, which a node's own sockets might."""
 
 
-class _ConfigMap(KubeObject, frozen=True):
+class NotDeployedError(UnreachableError):
+    pass
+
+
+class ConfigMap(KubeObject, frozen=True):
     data: dict[str, str] = field(default_factory=dict)
 
 
@@ -107,14 +111,15 @@ async def _ready_replica(kube: KubeClient) -> Key:
     replicas = await kube.list_all(
         PODS, Pod, namespace=SYSTEM_NAMESPACE, labels=f"app.kubernetes.io/name={NAME}"
     )
-    ready = [pod.key for pod in replicas.items if is_ready(pod)]
+    ready = [pod.key for pod in replicas.items if _is_ready(pod)]
+    if not replicas.items:
+        raise NotDeployedError(f"the informer is not deployed in namespace {SYSTEM_NAMESPACE}")
     if not ready:
-        state = "is not ready" if replicas.items else "is not deployed"
-        raise UnreachableError(f"the informer {state} in namespace {SYSTEM_NAMESPACE}")
+        raise UnreachableError(f"no pod of the informer is ready in namespace {SYSTEM_NAMESPACE}")
     return random.choice(ready)
 
 
-def is_ready(pod: Pod) -> bool:
+def _is_ready(pod: Pod) -> bool:
     ready = any((c.type, c.status) == ("Ready", "True") for c in pod.status.conditions)
     return ready and not pod.metadata.deletion_timestamp
 
@@ -125,7 +130,7 @@ async def _authority(kube: KubeClient, direct: bool) -> bytes:
             return Path(file).read_bytes()
         except OSError as error:
             raise ConfigError(f"BAYPLAN_INFORMER_CA_FILE: {error}") from None
-    published = await kube.get(CONFIG_MAPS, "bayplan-ca", _ConfigMap, namespace=SYSTEM_NAMESPACE)
+    published = await kube.get(CONFIG_MAPS, "bayplan-ca", ConfigMap, namespace=SYSTEM_NAMESPACE)
     if not (authority := published.data.get("ca.crt")):
         raise UnreachableError(f"ConfigMap {SYSTEM_NAMESPACE}/bayplan-ca has no ca.crt")
     return authority.encode()

@@ -4,13 +4,14 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.api.report.v1.types_pb2 import FRESHNESS_UNSPECIFIED
 from bayplan.cli.access import Access, CommandError
 from bayplan.cli.informer_client import UnreachableError, connect_informer
 from bayplan.cli.output import warn
@@ -37,9 +38,15 @@ from bayplan.wire import podresources_v1_pb2 as v1
 class NodeReports:
     name: str
     views: Mapping[str, ReportView]
+    state: NodeState = field(default_factory=NodeState)
+    """All that the informer said. Empty for a node that was read from its sockets."""
 
     def view(self, service: str) -> ReportView:
-        return self.views.get(service, ReportView())
+        view = self.views.get(service, ReportView())
+        # A stopped service takes its socket along, but podresources remembers that it ran.
+        witness = self.views.get("podresources", ReportView()).report
+        remembered = witness and witness.holdings.sources.get(service) in (FRESH, STALE)
+        return ReportView(STALE) if view.freshness == NOT_DEPLOYED and remembered else view
 
     def report(self, service: str) -> Report:
         return self.view(service).report or Report()
@@ -66,7 +73,7 @@ class NodeReports:
     @property
     def stale(self) -> list[str]:
         """The services, and the sources of podresources, that have stopped answering."""
-        states = {**self.holdings.sources, **{s: v.freshness for s, v in self.views.items()}}
+        states = {**self.holdings.sources, **{s: self.view(s).freshness for s in self.views}}
         return sorted(name for name, freshness in states.items() if freshness == STALE)
 
     @property
@@ -74,10 +81,17 @@ class NodeReports:
         return [name for name in NODE_SERVICES if self.view(name).freshness == NOT_DEPLOYED]
 
     @property
+    def unknown(self) -> list[str]:
+        """An informer without Redis can say nothing of the reports."""
+        return [s for s in NODE_SERVICES if self.view(s).freshness == FRESHNESS_UNSPECIFIED]
+
+    @property
     def caveats(self) -> list[str]:
         """Why what is shown of this node may be wrong or incomplete."""
         caveats = [f"{name} is stale: what is shown is its last word" for name in self.stale]
-        if not self.knows_holders:
+        if self.unknown:
+            caveats.append("the informer cannot read the reports; `bayplan doctor` says why")
+        elif not self.knows_holders:
             caveats.append("podresources has no report, so devices and their holders are unknown")
         return caveats
 
@@ -112,6 +126,7 @@ def from_informer(states: Iterable[NodeState]) -> list[NodeReports]:
                 )
                 for each in state.reports
             },
+            state,
         )
         for state in sorted(states, key=lambda state: state.name)
     ]

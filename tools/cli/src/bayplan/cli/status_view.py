@@ -8,10 +8,11 @@ from rich.text import Text
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.types_pb2 import DOOR_DRA
+from bayplan.cli.machine_picture import DrawnDevice, machine_picture
 from bayplan.cli.nodes import NodeReports
 from bayplan.cli.output import printable, table
 from bayplan.common.cpulist import format_cpulist
-from bayplan.podresources.holdings import holds_something, units
+from bayplan.podresources.holdings import device_key, holds_something, units
 
 
 def status_data(nodes: Sequence[NodeReports], namespace: str | None) -> dict[str, object]:
@@ -45,7 +46,46 @@ def cluster_view(
 
 
 def node_view(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[RenderableType]:
-    yield from cluster_view([node], namespace, wide)
+    holdings = node.holdings
+    cpu_holders: dict[int, str] = {}
+    device_holders = defaultdict(list)
+    for pod in holdings.pods:
+        for container in pod.containers:
+            name = f"{pod.pod.namespace}/{pod.pod.name}"
+            name += f" ({container.name})" * (len(pod.containers) > 1)
+            cpu_holders |= dict.fromkeys(container.cpus, name)
+            for held in container.devices:
+                device_holders[device_key(held)].append(name)
+    devices = [
+        DrawnDevice(
+            device.resource,
+            device.id,
+            device.numa_node if device.HasField("numa_node") else None,
+            device_holders[device_key(device)],
+            device.healthy,
+        )
+        for device in holdings.devices
+    ]
+    placements = node.report("orm").placements
+    yield Text.assemble((f"Node {printable(node.name)}", "bold"), "   reports: ", _reports(node))
+    for caveat in node.caveats:
+        yield Text(f"! {printable(caveat)}", "bold red")
+    if placements.mode:
+        settings = f"mode {placements.mode}, policy {placements.topology_policy}"
+        yield Text(printable(f"Placement: {settings}, enforcement {placements.enforcement}"))
+    yield ""
+    if holdings.machine.cpus or devices:
+        yield machine_picture(
+            holdings.machine,
+            devices=devices,
+            cpu_holders=cpu_holders,
+            reserved_cpus=placements.reserved_cpus,
+        )
+        yield ""
+    yield _holders([node], namespace, wide)
+    if sick := [(d.resource, d.id, d.health_reason) for d in holdings.devices if not d.healthy]:
+        yield ""
+        yield table(["RESOURCE", "UNHEALTHY DEVICE", "REASON"], sick)
 
 
 def _pods(node: NodeReports, namespace: str | None) -> list[PodHoldings]:
@@ -73,6 +113,7 @@ def _reports(node: NodeReports) -> Text:
         Text(f"{state}: {printable(', '.join(names))}", style)
         for state, names, style in (
             ("STALE", node.stale, "bold red"),
+            ("UNKNOWN", node.unknown, "bold red"),
             ("not deployed", node.missing, "yellow"),
         )
         if names

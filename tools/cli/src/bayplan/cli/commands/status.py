@@ -13,13 +13,22 @@ from bayplan.cli.access import (
     RunDirOption,
     WatchOption,
 )
+from bayplan.cli.completion import namespace_names, node_names
 from bayplan.cli.output import Format, OutputOption
 
 
 def status(
-    node: Annotated[str, typer.Argument(help="Draw this node.", show_default=False)] = "",
+    node: Annotated[
+        str, typer.Argument(help="Draw this node.", show_default=False, autocompletion=node_names)
+    ] = "",
     namespace: Annotated[
-        str | None, typer.Option("--namespace", "-n", help="List only this namespace's pods.")
+        str | None,
+        typer.Option(
+            "--namespace",
+            "-n",
+            help="List only this namespace's pods.",
+            autocompletion=namespace_names,
+        ),
     ] = None,
     all_namespaces: Annotated[
         bool, typer.Option("--all-namespaces", "-A", help="The default; it overrides -n.")

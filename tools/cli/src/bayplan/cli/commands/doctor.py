@@ -1,0 +1,77 @@
+"""`bayplan doctor`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bayplan.cli.access import (
+    RUN_DIR,
+    Access,
+    ContextOption,
+    KubeconfigOption,
+    LocalOption,
+    RunDirOption,
+)
+from bayplan.cli.output import Format, OutputOption
+from bayplan.common.errors import ConfigError
+
+
+def doctor(
+    output: OutputOption = Format.TABLE,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 for warnings too.")] = False,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+    local: LocalOption = False,
+    run_dir: RunDirOption = RUN_DIR,
+    kubelet_dir: Annotated[
+        Path, typer.Option(envvar="BAYPLAN_KUBELET_DIR", help="Kubelet's root folder.")
+    ] = Path("/var/lib/kubelet"),
+    sysroot: Annotated[
+        Path, typer.Option(envvar="BAYPLAN_SYSROOT", help="The runtime's sockets are under this.")
+    ] = Path("/"),
+    runtime_socket: Annotated[
+        Path | None, typer.Option(help="Without it, the usual places are tried.")
+    ] = None,
+    nri_socket: Annotated[
+        Path | None, typer.Option(envvar="BAYPLAN_NRI_SOCKET", help="Default: run/nri/nri.sock.")
+    ] = None,
+    redis_url: Annotated[
+        str | None, typer.Option(envvar="BAYPLAN_REDIS_URL", help="Call this Redis.")
+    ] = None,
+    redis_password_file: Annotated[
+        Path | None, typer.Option(envvar="BAYPLAN_REDIS_PASSWORD_FILE", exists=True, dir_okay=False)
+    ] = None,
+    otlp_endpoint: Annotated[
+        str | None, typer.Option(envvar="OTEL_EXPORTER_OTLP_ENDPOINT", help="Call this collector.")
+    ] = None,
+) -> None:
+    """Check what bayplan depends on, and give a fix for each fault. Exits 1 if there is one."""
+    from bayplan.cli.doctor.examination import Patient, examine
+    from bayplan.cli.doctor.findings import findings_view
+    from bayplan.cli.doctor.host import Host
+    from bayplan.cli.screen import Screen, run
+    from bayplan.common.cache import check_redis_url
+
+    try:
+        redis_url = redis_url and check_redis_url(redis_url)
+    except ValueError as error:
+        raise ConfigError(f"--redis-url: {error}") from None
+    patient = Patient(
+        access=Access(kubeconfig=kubeconfig, context=context, local=local, run_dir=run_dir),
+        host=Host(
+            kubelet_dir=kubelet_dir,
+            sysroot=sysroot,
+            runtime_socket=runtime_socket,
+            nri_socket=nri_socket,
+        ),
+        redis_url=redis_url,
+        redis_password_file=redis_password_file,
+        otlp_endpoint=otlp_endpoint,
+    )
+    findings = run(examine(patient))
+    data = {"findings": [asdict(each) | {"nodes": list(each.nodes)} for each in findings]}
+    Screen(output, watch=False).show(data, findings_view(findings, output is Format.WIDE))
+    if any(each.level == "fault" or (strict and each.level == "warning") for each in findings):
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""The checks of `bayplan doctor`. Each only reads, and gives findings."""

@@ -1,0 +1,171 @@
+"""Checks of Redis and the collector: by a call if an address is given, else from the cluster."""
+
+import os
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import grpc
+from msgspec import field
+
+from bayplan.cli.access import SYSTEM_NAMESPACE
+from bayplan.cli.doctor.findings import Check, Finding
+from bayplan.cli.informer_client import CONFIG_MAPS, ConfigMap
+from bayplan.cli.nodes import NodeReports
+from bayplan.common.cache import connect_redis, is_cache_error
+from bayplan.common.errors import describe
+from bayplan.common.kube.client import KubeClient
+from bayplan.common.kube.objects import Fields, KubeObject
+from bayplan.common.kube.resources import PODS, Resource
+from bayplan.common.reports.view import FRESH, NODE_SERVICES
+
+DEADLINE_SECONDS = 5.0
+ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices")
+REDIS_FIX = (
+    "start Redis, and check --redis-url and its password in every service; it refills itself"
+)
+COLLECTOR_FIX = "start the collector, or point OTEL_EXPORTER_OTLP_ENDPOINT at an OTLP gRPC port"
+_VARIABLES: dict[str, tuple[Check, str]] = {
+    "BAYPLAN_REDIS_URL": ("redis", REDIS_FIX),
+    "OTEL_EXPORTER_OTLP_ENDPOINT": ("collector", COLLECTOR_FIX),
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": ("collector", COLLECTOR_FIX),
+}
+
+
+async def check_redis(url: str, password_file: Path | None) -> Finding:
+    try:
+        async with connect_redis(url, password_file=password_file) as redis:
+            await redis.ping()
+    except Exception as error:
+        if not is_cache_error(error):
+            raise
+        return Finding("redis", "fault", f"Redis does not answer: {describe(error)}", REDIS_FIX)
+    return Finding("redis", "ok", "Redis answers")
+
+
+def check_reports_arrive(
+    informed: Sequence[NodeReports], here: NodeReports | None
+) -> Iterator[Finding]:
+    """Reports reach the informer through Redis alone, so a fresh one proves the whole way."""
+    if any(node.unknown for node in informed):
+        problem = "the informer has no Redis, so it cannot read the nodes' reports"
+        yield Finding("redis", "warning", problem, "add deploy/components/redis to your overlay")
+        return
+    mirrored = next((node for node in informed if here and node.name == here.name), None)
+    if here and mirrored:
+        lost = [s for s in _fresh(here) if s not in _fresh(mirrored)]
+        if lost:
+            problem = f"these run, and their reports do not reach the informer: {', '.join(lost)}"
+            yield Finding("redis", "fault", problem, REDIS_FIX, (here.name,))
+            return
+    if any(map(_fresh, informed)):
+        yield Finding("redis", "ok", "reports reach the informer")
+    elif any(node.stale for node in informed):
+        yield Finding("redis", "fault", "no report reaches the informer any more", REDIS_FIX)
+
+
+def _fresh(node: NodeReports) -> list[str]:
+    return [service for service in NODE_SERVICES if node.view(service).freshness == FRESH]
+
+
+async def check_collector(endpoint: str) -> Finding:
+    """Sends an export with no spans, which an open port of another kind would not accept."""
+    try:
+        address, channel = _collector_channel(endpoint)
+    except (OSError, ValueError) as error:
+        fix = "write it as http://HOST:4317, and check the OTEL_EXPORTER_OTLP_* variables"
+        return Finding("collector", "fault", f"its settings are unusable: {error}", fix)
+    async with channel:
+        export: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        export = channel.unary_unary("/opentelemetry.proto.collector.trace.v1.TraceService/Export")
+        try:
+            await export(b"", timeout=DEADLINE_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is not grpc.StatusCode.UNAUTHENTICATED:
+                problem = f"{address} takes no spans: {describe(error)}"
+                return Finding("collector", "fault", problem, COLLECTOR_FIX)
+    return Finding("collector", "ok", f"{address} speaks OTLP")
+
+
+def _collector_channel(endpoint: str) -> tuple[str, grpc.aio.Channel]:
+    """With TLS or without, by the exporter's own rules."""
+    url = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}")
+    if not url.hostname:
+        raise ValueError("the endpoint names no host")
+    address = url.netloc.rpartition("@")[2]
+    insecure = os.environ.get("OTEL_EXPORTER_OTLP_INSECURE", "").lower() == "true"
+    if url.scheme == "http" or (insecure and not url.scheme):
+        return address, grpc.aio.insecure_channel(address)
+    authority = os.environ.get("OTEL_EXPORTER_OTLP_CERTIFICATE")
+    trusted = grpc.ssl_channel_credentials(Path(authority).read_bytes() if authority else None)
+    return address, grpc.aio.secure_channel(address, trusted)
+
+
+class _Variable(Fields, frozen=True):
+    name: str
+    value: str = ""
+    value_from: dict[str, dict[str, object]] = field(default_factory=dict)
+
+
+class _Container(Fields, frozen=True):
+    env: tuple[_Variable, ...] = ()
+
+
+class _Spec(Fields, frozen=True):
+    containers: tuple[_Container, ...] = ()
+
+
+class _Pod(KubeObject, frozen=True):
+    spec: _Spec = field(default_factory=_Spec)
+
+
+class _Endpoint(Fields, frozen=True):
+    conditions: dict[str, bool] = field(default_factory=dict)
+
+
+class _EndpointSlice(KubeObject, frozen=True):
+    endpoints: tuple[_Endpoint, ...] | None = None
+
+
+async def check_configured_services(kube: KubeClient) -> AsyncIterator[Finding]:
+    """Where bayplan's pods name a Service as their Redis or collector, it must have a ready pod."""
+    pods = await kube.list_all(
+        PODS, _Pod, namespace=SYSTEM_NAMESPACE, labels="app.kubernetes.io/part-of=bayplan"
+    )
+    variables = {
+        repr(variable): variable
+        for pod in pods.items
+        for container in pod.spec.containers
+        for variable in container.env
+        if variable.name in _VARIABLES
+    }
+    for variable in variables.values():
+        check, fix = _VARIABLES[variable.name]
+        address = await _value(kube, variable)
+        host = address.rpartition("://")[2].rpartition("@")[2].split("/")[0].split(":")[0]
+        match host.split("."):
+            case [name, namespace, "svc", *_]:
+                pass
+            case [name] if name not in ("", "localhost") and name[0].isalpha():
+                namespace = SYSTEM_NAMESPACE
+            case _:
+                continue
+        slices = await kube.list_all(
+            ENDPOINT_SLICES,
+            _EndpointSlice,
+            namespace=namespace,
+            labels=f"kubernetes.io/service-name={name}",
+        )
+        endpoints = [endpoint for each in slices.items for endpoint in each.endpoints or ()]
+        if any(endpoint.conditions.get("ready", True) for endpoint in endpoints):
+            yield Finding(check, "ok", f"Service {namespace}/{name} has a ready pod")
+        else:
+            yield Finding(check, "fault", f"Service {namespace}/{name} has no ready pod", fix)
+
+
+async def _value(kube: KubeClient, variable: _Variable) -> str:
+    """A value that is kept in a Secret is left there."""
+    if not (source := variable.value_from.get("configMapKeyRef")):
+        return variable.value
+    found = await kube.find(CONFIG_MAPS, str(source["name"]), ConfigMap, namespace=SYSTEM_NAMESPACE)
+    return found.data.get(str(source["key"]), "") if found else ""
