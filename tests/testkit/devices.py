@@ -93,3 +93,18 @@ class Sysroot:
 
     def _usb_folder(self, port):
         return f"/sys/devices/pci0000:00/0000:00:14.0/usb1/{port}"
+
+
+_SPLINTERS = [
+    *(bytes([each]) for each in b"\0\t\n \"'*&!|>%@`[]{}:,-?#/\\09\xff"),
+    *(b"null", b"~", b"[]", b"{}", b"<<: ", b"&a ", b"*a", b"!!binary ", b"\\ud800", b"1e999"),
+]
+
+
+def mutated(content, chance):
+    """`content` with a few pieces cut, replaced or repeated; `chance` is a seeded Random."""
+    for _ in range(chance.randint(1, 3)):
+        start, other = (chance.randrange(len(content)) for _ in range(2))
+        piece = chance.choice([b"", chance.choice(_SPLINTERS), content[other : other + 12]])
+        content = content[:start] + piece + content[start + chance.choice([0, 1, 1, 4, 20]) :]
+    return content

@@ -15,6 +15,8 @@ MAX_BYTES = 8 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
 """In one file, with each alias counted as all that it stands for."""
+CHARACTERS_A_VALUE = 64
+"""Long text counts as several values, or aliases could repeat megabytes of it."""
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -147,6 +149,7 @@ class _Composer:
         before, deepest, self._deepest = self._count, self._deepest, depth
         self._spend(1, depth, line)
         if isinstance(event, yaml.ScalarEvent):
+            self._spend(len(event.value) // CHARACTERS_A_VALUE, depth, line)
             quoted = bool(event.style) or event.tag == "tag:yaml.org,2002:str"
             value = Value(event.value, self._file, line, quoted)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -178,7 +181,8 @@ class _Composer:
             for base in value.content if isinstance(value.content, list) else [value]:
                 if not isinstance(base.content, dict):
                     raise key.error("<< merges only mappings")
-                merged = base.content | merged
+                for name, item in base.content.items():
+                    merged.setdefault(name, item)
         return merged | own
 
     def _spend(self, count: int, depth: int, line: int) -> None:

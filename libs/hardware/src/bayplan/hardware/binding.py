@@ -2,8 +2,9 @@
 
 A field `container_path` is the key `containerPath`. `Annotated[X, parser]` hands the text as
 written to the parser, as flags do. `tuple[X, ...]` takes a list or a single item. A class with a
-`shorthand` names the field that a value other than a mapping fills. A ValueError from a parser or
-from `__post_init__` is reported with the file and line.
+`shorthand` names the field that a value other than a mapping fills; if that is its only field,
+any value does. A ValueError from a parser or from `__post_init__` is reported with the file and
+line.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
 
 T = TypeVar("T")
+MAX_PARSED_LENGTH = 4096
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -91,7 +93,7 @@ def _bind(value: Value, hint: Any, path: str) -> object:
 
 def _instance(value: Value, kind: Any, path: str) -> object:
     fields = fields_of(kind)
-    if hasattr(kind, "shorthand") and not isinstance(value.content, dict) and not value.is_null:
+    if _is_shorthand(value, kind):
         field = fields[kind.shorthand]
         return kind(**{field.name: _bind(value, field.hint, path)})
     given = mapping(value, path)
@@ -107,6 +109,12 @@ def _instance(value: Value, kind: Any, path: str) -> object:
     )
 
 
+def _is_shorthand(value: Value, kind: Any) -> bool:
+    if not hasattr(kind, "shorthand"):
+        return False
+    return len(fields_of(kind)) == 1 or not (isinstance(value.content, dict) or value.is_null)
+
+
 def _scalar(value: Value, hint: Any) -> object:
     origin, arguments, text = typing.get_origin(hint), typing.get_args(hint), value.content
     if not isinstance(text, str):
@@ -114,13 +122,15 @@ def _scalar(value: Value, hint: Any) -> object:
     if "\0" in text:
         raise ValueError("remove the NUL character")
     if origin is Annotated:
+        if len(text) > MAX_PARSED_LENGTH:
+            raise ValueError(f"{_shown(value)}... is over {MAX_PARSED_LENGTH:,} characters long")
         return arguments[1](text)
     if origin is Literal:
         if text not in arguments:
             raise ValueError(f"{_shown(value)} is not known; {_advice(text, arguments)}")
         return text
     if hint is object:
-        return data if isinstance(data := value.data(), int) else text
+        return data if isinstance(data := value.data(), int) and abs(data) < 1 << 63 else text
     if hint is bool:
         if text.lower() not in _BOOLEANS:
             raise ValueError(f"write true or false, not {_shown(value)}")

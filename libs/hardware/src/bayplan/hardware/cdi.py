@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,7 +14,7 @@ from bayplan.common.documents import load_documents
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import write_atomically
 from bayplan.hardware.device import Device, DeviceNode, container_env
-from bayplan.hardware.host import Host
+from bayplan.hardware.host import MAX_PATH_LENGTH, Host
 
 Json = dict[str, Any]
 SPEC_FOLDERS = ("/etc/cdi", "/var/run/cdi", "/run/cdi")
@@ -28,9 +28,13 @@ def parse_kind(text: str) -> str:
     return text
 
 
+_Path = Annotated[str, msgspec.Meta(max_length=MAX_PATH_LENGTH, pattern=r"^[^\x00]*$")]
+_Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.:]*[A-Za-z0-9])?\Z")]
+
+
 class _Node(msgspec.Struct, rename="camel", frozen=True):
-    path: str
-    host_path: str | None = None
+    path: _Path
+    host_path: _Path | None = None
 
 
 class _Edits(msgspec.Struct, rename="camel"):
@@ -38,7 +42,7 @@ class _Edits(msgspec.Struct, rename="camel"):
 
 
 class _SpecDevice(msgspec.Struct, rename="camel"):
-    name: str | int
+    name: _Name | Annotated[int, msgspec.Meta(ge=0)]
     container_edits: Json
 
 

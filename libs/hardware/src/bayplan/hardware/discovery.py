@@ -12,6 +12,8 @@ from bayplan.hardware.resource import Resource
 from bayplan.hardware.source import NotKnownYetError
 
 KUBELET_LIST_BYTES = 4 << 20
+MAX_IDS = 250_000
+"""Of one resource, behind either door. No longer list could fit kubelet's."""
 
 
 @dataclass(frozen=True)
@@ -27,23 +29,32 @@ class Entry:
     """The host's folders in which a change calls for another scan."""
     reads_files: bool = field(default=False, compare=False)
     """The scan depends on what is in files, where a change may make no event."""
+    too_long: bool = False
+    """The error is the size of the list."""
+
+
+class _TooLongError(Exception):
+    pass
 
 
 def scan_resource(resource: Resource, sysroot: Path, *, news: object = None) -> Entry:
     """Blocks. Whatever a source raises becomes the entry's error."""
     host = Host(sysroot, resource=resource.name, news=news)
-    devices, error = None, ""
+    devices, error, too_long = None, "", False
     try:
-        devices = tuple(_distinct(resource, host))
+        devices = _fitting(resource, tuple(_distinct(resource, host)))
+    except _TooLongError as size:
+        too_long = True
+        error = (
+            f"{resource.place}: the list of {resource.name} would have {size}; "
+            "kubelet takes at most 4 MiB, so lower replicas or split the resource"
+        )
     except NotKnownYetError as reason:
         host.note(str(reason))
     except Exception as failure:
         error = f"{resource.place}: cannot scan for {resource.name}: {describe(failure)}"
-    entry = Entry(
-        resource, devices, tuple(host.notes), error, frozenset(host.folders), host.reads_files
-    )
-    too_long = _list_problem(entry)
-    return replace(entry, devices=None, error=too_long) if too_long else entry
+    notes, folders = tuple(host.notes), frozenset(host.folders)
+    return Entry(resource, devices, notes, error, folders, host.reads_files, too_long)
 
 
 def scan_inventory(inventory: Inventory, sysroot: Path) -> list[Entry]:
@@ -51,9 +62,10 @@ def scan_inventory(inventory: Inventory, sysroot: Path) -> list[Entry]:
 
     Raises ConfigError if two resources claim one device, or a list would be too long for kubelet.
     """
-    entries = [scan_resource(resource, sysroot) for resource in inventory.resources]
-    for entry in entries:
-        if entry.error.endswith(_TOO_LONG):
+    entries = []
+    for resource in inventory.resources:
+        entries.append(entry := scan_resource(resource, sysroot))
+        if entry.too_long:
             raise ConfigError(entry.error)
     for overlap in overlaps(entries):
         if not overlap.resource.may_overlap:
@@ -90,7 +102,9 @@ def overlaps(entries: Iterable[Entry]) -> Iterator[Overlap]:
 def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
     ids: set[str] = set()
     owners: dict[str, str] = {}
-    for found in resource.source.scan(host):
+    for number, found in enumerate(resource.source.scan(host), 1):
+        if number * resource.replicas > MAX_IDS:
+            raise _TooLongError(f"more than {MAX_IDS:,} ids")
         device = completed(found, resource, host)
         twin = next((owners[key] for key in device.hardware if key in owners), None)
         if device.id in ids:
@@ -117,22 +131,13 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
     return replace(device, env={**device.env, **added})
 
 
-_TOO_LONG = "kubelet takes at most 4 MiB, so lower replicas or split the resource"
-
-
-def _list_problem(entry: Entry) -> str:
-    resource, devices = entry.resource, entry.devices or ()
-    if resource.expose != "device-plugin":
-        return ""
+def _fitting(resource: Resource, devices: tuple[Device, ...]) -> tuple[Device, ...]:
     # On the wire an id takes 15 more bytes when unhealthy, and its NUMA node up to 7.
     suffixes = sum(len(f"::{number}") for number in range(1, resource.replicas))
     size = sum(
         suffixes + resource.replicas * (len(device.id) + (15 if device.numa_node is None else 22))
         for device in devices
     )
-    if size <= KUBELET_LIST_BYTES:
-        return ""
-    return (
-        f"{resource.place}: the list of {resource.name} would have "
-        f"{len(devices) * resource.replicas:,} ids in {size / 2**20:.1f} MiB; {_TOO_LONG}"
-    )
+    if size > KUBELET_LIST_BYTES and resource.expose == "device-plugin":
+        raise _TooLongError(f"{len(devices) * resource.replicas:,} ids in {size / 2**20:.1f} MiB")
+    return devices

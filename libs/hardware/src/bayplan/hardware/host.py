@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 MAX_LINKS = 40
+MAX_PATH_LENGTH = 1024
 _WILDCARD = re.compile(r"[*?\[]")
 
 

@@ -15,6 +15,8 @@ from bayplan.hardware.source import BUILT_IN, find_source, source_names
 
 __all__ = ["Inventory", "PlacementConfig", "Resource", "load_inventory"]
 
+MAX_RESOURCES = 1000
+
 
 @dataclass(frozen=True)
 class Override:
@@ -80,6 +82,10 @@ def parse_inventory(value: Value, *, resources: bool = True) -> Inventory:
     if isinstance(value.content, dict):
         value = _without(value, "$schema")
     document = bind(value, _Document)
+    if len(document.resources) > MAX_RESOURCES:
+        raise document.resources[MAX_RESOURCES].error(
+            f"more than {MAX_RESOURCES:,} resources; list several devices under one name"
+        )
     listed = [
         _resource(each, f"resources[{number}]")
         for number, each in enumerate(document.resources if resources else ())
@@ -118,12 +124,12 @@ def _exclusive(one: Selector, other: Selector) -> bool:
 def _resource(value: Value, path: str) -> Resource:
     common = fields_of(ResourceKeys)
     others = {key: item for key, item in mapping(value, path).items() if key not in common}
+    if others.keys() - set(BUILT_IN):
+        refuse_unknown(others, [*common, *source_names()], path)
     try:
         sources = {key: kind for key in others if (kind := find_source(key))}
     except ValueError as error:
         raise problem(value, path, str(error)) from None
-    if len(sources) < len(others):
-        refuse_unknown(others, [*common, *source_names()], path)
     keys = bind(_without(value, *others), ResourceKeys, path)
     if not sources:
         raise problem(value, path, f"{keys.name} needs a source; add one of {', '.join(BUILT_IN)}")

@@ -1,5 +1,6 @@
 """`count`: interchangeable devices with nothing attached, by number or from Azure's NodeInfo."""
 
+import re
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass
@@ -26,12 +27,18 @@ def parse_count(text: str) -> int | Literal["nodeinfo"]:
     return number
 
 
+def _parse_prefix(text: str) -> str:
+    if not re.fullmatch("[-A-Za-z0-9_.]{1,32}", text):
+        raise ValueError(f"{text[:80]!r} must be at most 32 letters, digits, '-', '_' and '.'")
+    return text
+
+
 @dataclass(frozen=True)
 class Count:
     shorthand: ClassVar = "number"
     number: Annotated[int | Literal["nodeinfo"], parse_count]
     """A number, or nodeinfo: the entries of this resource's type in the node's NodeInfo."""
-    prefix: str = "NIC"
+    prefix: Annotated[str, _parse_prefix] = "NIC"
     """Ids are <prefix>-0, <prefix>-1 and so on."""
 
     def scan(self, host: Host) -> list[Device]:

@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Annotated
 
+from bayplan.hardware.binding import whole_number
 from bayplan.hardware.device import DeviceNode
+from bayplan.hardware.host import MAX_PATH_LENGTH
 
 
 def hex_digits(text: str, *lengths: int) -> str:
@@ -25,7 +27,7 @@ def parse_hex_id(text: str) -> str:
 def parse_path(text: str) -> str:
     """A trailing slash is kept: in a container path it means "into this folder"."""
     text = text.strip()
-    if not text.startswith("/") or len(text) > 1024:
+    if not text.startswith("/") or len(text) > MAX_PATH_LENGTH:
         raise ValueError(f"{text[:80]!r} is not an absolute path; write it like /dev/ttyUSB0")
     path = "/" + posixpath.normpath(text).lstrip("/")
     return path.rstrip("/") + "/" if text.endswith("/") else path
@@ -43,6 +45,12 @@ def parse_file_mode(text: str) -> int:
     return int(match[1], 8)
 
 
+def _parse_owner(text: str) -> int:
+    if (number := whole_number(text)) >= 1 << 32:
+        raise ValueError(f"{number} is too large for a user or group id")
+    return number
+
+
 HexId = Annotated[str, parse_hex_id]
 AbsolutePath = Annotated[str, parse_path]
 Permissions = Annotated[str, parse_permissions]
@@ -54,9 +62,9 @@ class Access:
     """What the container may do: read, write, mknod."""
     file_mode: Annotated[int, parse_file_mode] | None = None
     """The node's mode in the container, in octal. Needs CDI."""
-    uid: int | None = None
+    uid: Annotated[int, _parse_owner] | None = None
     """The node's owner in the container. Needs CDI."""
-    gid: int | None = None
+    gid: Annotated[int, _parse_owner] | None = None
     """The node's group in the container. Needs CDI."""
 
     def node(self, host_path: str, container_path: str = "") -> DeviceNode:

@@ -14,6 +14,7 @@ from bayplan.hardware.device import Device, DeviceNode, Mount
 from bayplan.hardware.host import Host
 from bayplan.hardware.resource import MAX_REPLICAS
 from bayplan.hardware.sources.fields import AbsolutePath, HexId, Permissions, placed
+from bayplan.hardware.sources.sysfs import nodes_at
 from bayplan.hardware.sources.usb import attached
 
 
@@ -92,7 +93,7 @@ def _replicas(host: Host, parts: Sequence[_Part], count: int) -> Iterator[Device
     nodes = tuple(DeviceNode(p, to, e.permissions) for e, p, to in inside if e.type == "Device")
     mounts = tuple(Mount(p, to, e.read_only) for e, p, to in inside if e.type == "Mount")
     paths = os.fsencode("".join(path for _, path in parts))
-    hardware = frozenset(host.resolve(node.host_path) for node in nodes)
+    hardware = frozenset(host.resolve(p) for node in nodes for p in nodes_at(host, node.host_path))
     for replica in range(count):
         yield Device(
             id=hashlib.sha1(b"%d%s" % (replica, paths), usedforsecurity=False).hexdigest(),

@@ -60,10 +60,8 @@ class Nvml:
                     if events is None:
                         break
                     now, lasting = time.monotonic(), self.recover_after or float("inf")
-                    before, latest = (
-                        latest,
-                        {u: x for u, x in latest.items() if now - x[1] < lasting},
-                    )
+                    before = latest
+                    latest = {uuid: xid for uuid, xid in before.items() if now - xid[1] < lasting}
                     latest |= {uuid: (xid, now) for uuid, xid in events.items()}
                     if latest != before:
                         yield {uuid: xid for uuid, (xid, _) in latest.items()}
@@ -92,14 +90,8 @@ class Nvml:
                         continue
                     # An event from no known GPU may concern any of them.
                     uuid = uuids.get(_address_of(event.device))
-                    hit = (
-                        ()
-                        if event.eventData in self.ignored_xids
-                        else [uuid]
-                        if uuid
-                        else uuids.values()
-                    )
-                    yield dict.fromkeys(hit, event.eventData)
+                    hit = dict.fromkeys([uuid] if uuid else uuids.values(), event.eventData)
+                    yield {} if event.eventData in self.ignored_xids else hit
             finally:
                 nvml.nvmlEventSetFree(events)
 

@@ -1,7 +1,6 @@
 """`paths`: device nodes by glob, alone or in groups."""
 
 import re
-import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,7 +8,7 @@ from typing import ClassVar
 from bayplan.hardware.device import Device, DeviceNode, Mount
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.fields import AbsolutePath, Access, placed
-from bayplan.hardware.sources.sysfs import files_below, node_locality
+from bayplan.hardware.sources.sysfs import node_locality, nodes_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +39,7 @@ class Entry(Member):
 
     def __post_init__(self) -> None:
         if bool(self.path) == bool(self.group):
-            raise ValueError("give either 'path' or 'group'")
+            raise ValueError("give either a path, such as /dev/ttyUSB*, or a group of paths")
         defaults = vars(Member(path="/"))
         if self.group and any(vars(self)[k] != v for k, v in defaults.items() if k != "path"):
             raise ValueError("move the other keys onto the group's paths")
@@ -53,6 +52,8 @@ class Paths:
     """Each match of each entry is one device."""
 
     def scan(self, host: Host) -> Iterator[Device]:
+        if not self.entries:
+            host.note("its list of paths is empty")
         for entry in self.entries:
             yield from _devices(host, entry.group or (entry,))
 
@@ -89,7 +90,7 @@ def _matches(host: Host, member: Member) -> dict[str, str]:
     return {
         path.removeprefix(literals[0]).removesuffix(literals[-1]): path
         for path in paths
-        if member.mount or _nodes_at(host, path)
+        if member.mount or nodes_at(host, path)
     }
 
 
@@ -106,11 +107,6 @@ def _partners(member: Member, paths: dict[str, str], leads: dict[str, str]) -> d
     return {key: [path] for key, path in zip(leads, paths.values(), strict=False)}
 
 
-def _nodes_at(host: Host, path: str) -> list[str]:
-    status = host.stat(path)
-    return list(files_below(host, path)) if status and stat.S_ISDIR(status.st_mode) else [path]
-
-
 def _device(host: Host, lead: str, parts: list[tuple[Member, str]]) -> Device:
     nodes: list[DeviceNode] = []
     mounts: list[Mount] = []
@@ -120,7 +116,7 @@ def _device(host: Host, lead: str, parts: list[tuple[Member, str]]) -> Device:
         if member.mount:
             mounts.append(Mount(path, inside, member.read_only))
             continue
-        for node in _nodes_at(host, path):
+        for node in nodes_at(host, path):
             nodes.append(member.node(node, inside + node.removeprefix(path)))
             if not member.shared:
                 hardware.add(host.resolve(node))

@@ -46,6 +46,12 @@ def is_device(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
 
 
+def nodes_at(host: Host, path: str) -> list[str]:
+    """The path itself, or what is in it if it is a folder."""
+    status = host.stat(path)
+    return list(files_below(host, path)) if status and stat.S_ISDIR(status.st_mode) else [path]
+
+
 def files_below(host: Host, folder: str, *, depth: int = 6) -> Iterator[str]:
     """Every file that is not a symlink, in order. No link is followed: sysfs has loops."""
     try:

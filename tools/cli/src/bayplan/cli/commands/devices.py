@@ -1,5 +1,6 @@
 """`bayplan devices`: what a file would offer on this machine."""
 
+import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -30,6 +31,9 @@ def devices(
         list[str] | None, typer.Option(help="A device in generic-device-plugin's form. Repeatable.")
     ] = None,
     domain: Annotated[str, typer.Option(help="The domain of those; squat.ai if not given.")] = "",
+    schema: Annotated[
+        bool, typer.Option("--schema", help="Print the inventory's JSON Schema instead.")
+    ] = False,
     output: OutputOption = Format.TABLE,
 ) -> None:
     """Show what an inventory would offer on this machine, and why a resource matches nothing."""
@@ -40,6 +44,11 @@ def devices(
     from bayplan.hardware.discovery import overlaps
     from bayplan.hardware.generic_config import load_configuration
 
+    if schema:
+        _print_schema()
+        return
+    if bare := [each for each in label or () if "=" not in each]:
+        raise ConfigError(f"--label: write {bare[0]!r} as KEY=VALUE")
     if not config and not device:
         raise ConfigError("name an inventory with --config FILE")
     if not sysroot.is_dir():
@@ -63,6 +72,15 @@ def devices(
         _draw(entries, notes, wide=output is Format.WIDE)
     if any(entry.error for entry in entries):
         raise typer.Exit(1)
+
+
+def _print_schema() -> None:
+    from bayplan.hardware.schema import inventory_schema
+
+    try:
+        print(json.dumps(inventory_schema(), indent=2))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
 
 
 def _rows(entry: "Entry") -> list[dict[str, Any]]:

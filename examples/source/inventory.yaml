@@ -1,0 +1,6 @@
+apiVersion: bayplan.dev/v1alpha1
+kind: Inventory
+resources:
+  - name: example.com/scanner
+    input: {model: "*Barcode*"}
+    env: {SCANNER_MODEL: "{model}"}

@@ -1,0 +1,127 @@
+"""The `nvml` source through NVIDIA's real bindings, against a library that stands in for NVML."""
+
+import ctypes
+import shutil
+import subprocess
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+
+from bayplan.common.latest import Latest
+from bayplan.common.settings import ServiceSettings
+from bayplan.hardware.catalog import catalog
+from bayplan.hardware.inventory import Inventory
+from bayplan.hardware.live_inventory import InForce
+from testkit.waiting import eventually
+
+DRIVER_NOT_LOADED = 9
+
+
+class Library:
+    def __init__(self, path):
+        self.path = path
+        self._loaded = ctypes.CDLL(path)
+
+    def __getitem__(self, name):
+        return ctypes.c_int.in_dll(self._loaded, name).value
+
+    def set(self, **values):
+        for name, value in values.items():
+            ctypes.c_int.in_dll(self._loaded, name).value = value
+
+    def source(self, more=""):
+        return f"nvml: {{library: {self.path}, {more}}}"
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("the stand-in for NVML needs a C compiler")
+    path = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    source = Path(__file__).with_name("fake_nvml.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, source], check=True
+    )
+    return Library(path)
+
+
+@pytest.fixture
+def nvml(built, sysroot):
+    built.set(init_error=0, lost=0, remap_failed=0, xid=0)
+    devices = {"GPU-1": ["/dev/nvidia1"], "0": ["/dev/nvidia1"], "1": ["/dev/nvidia0"]}
+    sysroot.cdi_spec("/etc/cdi/nvidia.json", "nvidia.com/gpu", devices)
+    yield built
+    assert (built["sessions"], built["event_sets"]) == (0, 0)
+
+
+@asynccontextmanager
+async def following(sysroot, source):
+    """Gives a function that waits until the GPUs' faults are as given."""
+    inventory = Latest(InForce(Inventory((sysroot.scan(source).resource,))))
+    settings = ServiceSettings(sysroot=sysroot.root)
+    async with catalog(inventory, "device-plugin", settings, None) as live:
+
+        def faults():
+            return [each.fault for each in live.value.entries["example.com/it"].devices]
+
+        yield lambda *wanted: eventually(lambda: faults() == list(wanted))
+
+
+def test_gpus_are_described_and_given_through_the_vendors_spec(nvml, sysroot):
+    sysroot.pci("0000:1b:00.0", numa=1)
+    first, second = sysroot.scan(nvml.source()).devices
+    assert (first.id, first.numa_node, first.healthy) == ("GPU-1", 1, True)
+    assert first.attributes == {
+        "type": "gpu",
+        "uuid": "GPU-1",
+        "minor": 1,
+        "model": "Fake 80G",
+        "memoryBytes": 80 << 30,
+        "driverVersion": "570.86",
+        "pciBusID": "0000:1b:00.0",
+        "pcieRoot": "pci0000:1b",
+    }
+    assert "memoryBytes" not in second.attributes
+    assert first.cdi_names + second.cdi_names == ("nvidia.com/gpu=GPU-1", "nvidia.com/gpu=1")
+
+
+def test_a_gpu_without_a_spec_or_with_bad_memory_is_unhealthy_from_the_start(nvml, sysroot):
+    nvml.set(remap_failed=1)
+    sysroot.cdi_spec("/etc/cdi/nvidia.json", "nvidia.com/gpu", {"GPU-1": ["/dev/nvidia1"]})
+    assert [each.fault for each in sysroot.scan(nvml.source()).devices] == [
+        "remapping bad memory failed",
+        "no CDI spec of nvidia.com/gpu has it; run nvidia-ctk cdi generate",
+    ]
+
+
+def test_a_lost_gpu_costs_only_itself(nvml, sysroot):
+    nvml.set(lost=1)
+    entry = sysroot.scan(nvml.source())
+    assert [each.id for each in entry.devices] == ["GPU-2"]
+    assert entry.notes[0].startswith("GPU 0 does not answer")
+
+
+def test_no_driver_or_no_library_is_not_a_zero(nvml, sysroot):
+    nvml.set(init_error=DRIVER_NOT_LOADED)
+    for source in (nvml.source(), "nvml: {library: /absent/libnvidia-ml.so.1}"):
+        entry = sysroot.scan(source)
+        assert (entry.devices, entry.error) == (None, "")
+        assert entry.notes[0].startswith("NVML does not start")
+
+
+async def test_an_xid_marks_its_gpu_unless_it_is_the_workloads_fault(nvml, sysroot):
+    async with following(sysroot, nvml.source()) as faults_become:
+        nvml.set(xid_gpu=1, xid=31)
+        await eventually(lambda: not nvml["xid"])
+        nvml.set(xid_gpu=2, xid=79)
+        await faults_become("", "Xid 79")
+        nvml.set(xid_gpu=0, xid=48)
+        await faults_become("Xid 48", "Xid 48")
+
+
+async def test_a_gpu_may_recover(nvml, sysroot):
+    async with following(sysroot, nvml.source("recoverAfter: 1500ms")) as faults_become:
+        nvml.set(xid_gpu=1, xid=79)
+        await faults_become("Xid 79", "")
+        await faults_become("", "")

@@ -1,0 +1,75 @@
+"""`bayplan devices`, through the command line's own parser."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from bayplan.cli.main import app
+from testkit.devices import Sysroot, inventory_text
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_tests_logging(monkeypatch):
+    monkeypatch.setattr("bayplan.common.logs.configure_logging", lambda *_: None)
+
+
+@pytest.fixture
+def devices(tmp_path):
+    machine = Sysroot(tmp_path)
+    machine.touch("/dev/fuse")
+    machine.plug("1-2", 7, serial="A1")
+    machine.pci("0000:3b:10.0", driver="vfio-pci", group=4, numa=1)
+
+    def devices(*resources, flags=()):
+        machine.write("/i.yaml", inventory_text(*resources))
+        arguments = ["devices", f"--config={tmp_path}/i.yaml", f"--sysroot={tmp_path}", *flags]
+        done = CliRunner().invoke(app, arguments, catch_exceptions=False, env={"COLUMNS": "200"})
+        assert done.exit_code == 0, done.output
+        return done
+
+    return devices
+
+
+def test_json_has_one_entry_for_each_advertised_id(devices):
+    done = devices(
+        "name: a.io/fuse, paths: /dev/fuse, replicas: 2, probe: {command: 'false', timeout: 1m}",
+        "name: a.io/vf, pci: {device: 1520}, expose: dra, attributes: {rack: 7}",
+        "name: a.io/none, paths: /dev/none",
+        flags=["-o", "json"],
+    )
+    rows = json.loads(done.stdout)["devices"]
+    assert [(r["resource"], r["id"], r["healthy"], r["numa_node"]) for r in rows] == [
+        ("a.io/fuse", "fuse", False, None),
+        ("a.io/fuse", "fuse::1", False, None),
+        ("a.io/vf", "0000:3b:10.0", True, 1),
+    ]
+    assert rows[2]["attributes"].items() >= {"rack": 7, "driver": "vfio-pci"}.items()
+    assert done.stderr == "a.io/none: nothing matches /dev/none\n"
+
+
+def test_the_table_says_why_a_resource_matched_nothing(devices):
+    resources = [
+        "name: a.io/camera, usb: {vendor: 046d}",
+        "name: a.io/nic, count: nodeinfo",
+        "name: a.io/fuse, paths: /dev/fuse, nodeSelector: {pool: ml}",
+    ]
+    shown = devices(*resources).stdout
+    assert "a.io/camera: no USB device matches; plugged in: 1a86:7523 A1" in shown
+    assert "a.io/nic: waiting for the cluster's NodeInfo" in shown
+    assert "a.io/fuse: its nodeSelector does not match" in shown
+    labelled = devices(*resources, flags=["--label=pool=ml"]).stdout
+    assert "a.io/fuse device-plugin fuse 1 - healthy /dev/fuse" in " ".join(labelled.split())
+
+
+def test_a_bad_file_exits_2_with_one_line(tmp_path):
+    (tmp_path / "i.yaml").write_text(inventory_text("name: a.io/b, count: 1, replica: 2"))
+    command = [sys.executable, "-c", "from bayplan.cli.main import main; main()", "devices"]
+    done = subprocess.run(
+        [*command, "--config=i.yaml"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (2, "")
+    [line] = done.stderr.splitlines()
+    assert line.endswith("i.yaml:4: resources[0]: unknown key 'replica'; did you mean 'replicas'?")
