@@ -126,6 +126,10 @@ class DeviceManager:
         """Its entry stays in the checkpoint, as it does in kubelet's."""
         del self.pods[name]
 
+    def prune(self, uid):
+        """Kubelet does this at the next allocation."""
+        self._entries = [entry for entry in self._entries if entry["PodUID"] != uid]
+
     def _write_checkpoint(self):
         data = {"Data": {"PodDeviceEntries": self._entries or None}, "Checksum": 1}
         path = self.folder / "kubelet_internal_checkpoint"

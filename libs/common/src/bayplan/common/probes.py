@@ -55,7 +55,7 @@ def _page(path: bytes, readiness: Readiness) -> tuple[HTTPStatus, bytes]:
         case b"/readyz" if not readiness.ready:
             waiting = ", ".join(sorted(readiness.outstanding.value))
             return HTTPStatus.SERVICE_UNAVAILABLE, f"waiting for: {waiting}\n".encode()
-        case b"/healthz" | b"/readyz":
+        case b"/healthz" | b"/readyz" | b"/health":  # The last is generic-device-plugin's.
             return HTTPStatus.OK, b"ok\n"
         case _:
             return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"

@@ -15,6 +15,7 @@ from bayplan.hardware import cdi
 from bayplan.hardware.device import Device, device_id_of, replica_ids
 from bayplan.hardware.host import Host
 from bayplan.hardware.resource import Resource
+from bayplan.hardware.sources.sysfs import nodes_at
 
 log = structlog.get_logger()
 CDI_KIND = "device-plugin.bayplan.dev/device"
@@ -63,7 +64,15 @@ class HostFiles:
 
     def _through_cdi(self, resource: Resource, device: Device) -> Device:
         name, path = _cdi_name(resource.name, device.id), self._spec_path(resource.name, device.id)
-        edits = cdi.container_edits([Device(id=device.id, nodes=device.nodes)], self._sysroot)
+        # Kubelet takes a folder of nodes, as generic-device-plugin gives them; CDI does not.
+        host = Host(self._sysroot)
+        nodes = tuple(
+            replace(node, host_path=each, container_path=node.container_path + below)
+            for node in device.nodes
+            for each in nodes_at(host, node.host_path)
+            for below in [each.removeprefix(node.host_path)]
+        )
+        edits = cdi.container_edits([Device(id=device.id, nodes=nodes)], self._sysroot)
         try:
             cdi.write_spec(path, cdi.build_spec(CDI_KIND, {name: edits}))
         except OSError as error:

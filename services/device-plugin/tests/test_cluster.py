@@ -1,0 +1,135 @@
+"""What the service takes from a real API server, and how it does without one."""
+
+import shutil
+import uuid
+from pathlib import Path
+
+import pytest
+
+from testkit.device_manager import device_plugin_process
+from testkit.processes import free_port
+from testkit.soak import soak
+from testkit.waiting import eventually, wait_for
+
+VNET, INFINIBAND = "acn.azure.com/vnet-nic", "acn.azure.com/infiniband-nic"
+GROUP = "multitenancy.acn.azure.com"
+NODE_INFO = f"/apis/{GROUP}/v1alpha1/nodeinfo"
+BY_POOL = [
+    "name: example.com/slot, count: 1, nodeSelector: {pool: web}",
+    "name: example.com/slot, count: 2, nodeSelector: {pool: ml}",
+]
+
+
+def call(api_server, method, path, body=None):
+    reply = api_server.call(method, path, body)
+    assert reply.is_success, reply.text
+    return reply.json()
+
+
+def counted(count):
+    return {f"NIC-{number}": True for number in range(count)}
+
+
+@pytest.fixture
+def node(api_server):
+    name = f"plugin-{uuid.uuid4()}"
+    call(api_server, "POST", "/api/v1/nodes", {"metadata": {"name": name}})
+    return name
+
+
+@pytest.fixture
+def in_cluster(api_server, node):
+    kubeconfig = api_server.kubeconfig_for("device-plugin", node=node)
+    return [f"--node-name={node}", f"--kubeconfig={kubeconfig}"]
+
+
+async def test_nodeinfo_is_followed_for_good_and_is_never_a_false_zero(
+    api_server, node, in_cluster, kubelet, service
+):
+    def publish(*types):
+        api_server.call("DELETE", f"{NODE_INFO}/{node}")
+        info = {"apiVersion": f"{GROUP}/v1alpha1", "kind": "NodeInfo", "metadata": {"name": node}}
+        status = {"deviceInfos": [{"deviceType": each, "macAddress": "0"} for each in types]}
+        wait_for(lambda: call(api_server, "POST", NODE_INFO, info | {"status": status}))
+
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1alpha1", "served": True, "storage": True}
+    definition = {
+        "metadata": {"name": f"nodeinfo.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": "Cluster",
+            "names": {"kind": "NodeInfo", "plural": "nodeinfo"},
+            "versions": [version | {"schema": {"openAPIV3Schema": schema}}],
+        },
+    }
+    call(api_server, "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
+    publish()
+    service.edit(
+        *(f"name: {each}, count: nodeinfo" for each in (VNET, INFINIBAND)),
+        "name: example.com/slot, count: 1",
+    )
+    async with service.running(*in_cluster):
+        await kubelet.sees("example.com/slot", counted(1))
+        assert VNET not in kubelet.connections
+        publish(VNET, VNET, "something/else")
+        await kubelet.sees(VNET, counted(2))
+        await kubelet.sees(INFINIBAND, {})
+        publish(VNET, INFINIBAND, VNET, VNET)
+        await kubelet.sees(VNET, counted(3))
+        await kubelet.sees(INFINIBAND, counted(1))
+        assert [len(each) for each in kubelet.current(VNET).lists] == [2, 3]
+
+
+async def test_a_selector_follows_the_nodes_labels(api_server, node, in_cluster, kubelet, service):
+    service.edit(*BY_POOL)
+    async with service.running(*in_cluster):
+        for pool, count in (("web", 1), ("ml", 2)):
+            labelled = {"metadata": {"name": node, "labels": {"pool": pool}}}
+            call(api_server, "PUT", f"/api/v1/nodes/{node}", labelled)
+            await kubelet.sees("example.com/slot", counted(count))
+
+
+async def test_a_cold_start_with_redis_and_the_api_server_down(api_server, kubelet, service):
+    """The labels come from the stored sample of their checkpoint."""
+    folder, nowhere = service.folder, f"127.0.0.1:{free_port()}"
+    (folder / "state").mkdir()
+    stored = Path(__file__).parent / "stored/node-labels-v1.json"
+    shutil.copy(stored, folder / "state/node-labels.json")
+    kubeconfig = api_server.kubeconfig.read_text().replace(api_server.server, f"https://{nowhere}")
+    (folder / "kubeconfig").write_text(kubeconfig)
+    service.edit(*BY_POOL)
+    flags = [f"--kubeconfig={folder}/kubeconfig", f"--redis-url=redis://{nowhere}"]
+    with device_plugin_process(folder, f"--config={service.config}", *flags) as process:
+        await kubelet.until(lambda: kubelet.current("example.com/slot"), within=90)
+        plugin = kubelet.current("example.com/slot")
+        assert [each.ID for each in plugin.lists[0]] == ["NIC-0", "NIC-1"]
+        process.terminate()
+        await eventually(lambda: process.poll() is not None, within=60)
+    assert process.returncode == 0
+    assert not plugin.socket.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+async def test_soak(api_server, node, in_cluster, kubelet, machine, service, redis_url):
+    name, pods = "example.com/serial", "/api/v1/namespaces/default/pods"
+    machine.touch(*(f"/dev/ttyUSB{number}" for number in range(10)))
+    service.edit(f"name: {name}, paths: /dev/ttyUSB*, replicas: 1000")
+    flags = [f"--config={service.config}", f"--sysroot={machine.root}", f"--redis-url={redis_url}"]
+
+    async def lifecycle(number):
+        pod = f"soak-{uuid.uuid4()}"
+        spec = {"nodeName": node, "containers": [{"name": "main", "image": "none"}]}
+        created = call(api_server, "POST", pods, {"metadata": {"name": pod}, "spec": spec})
+        uid = created["metadata"]["uid"]
+        await kubelet.admit(pod, name, f"ttyUSB{number % 10}::{number // 10 + 1}", uid=uid)
+        call(api_server, "DELETE", f"{pods}/{pod}?gracePeriodSeconds=0")
+        kubelet.end_pod(pod)
+        kubelet.prune(uid)
+
+    with device_plugin_process(service.folder, "--cdi", *flags, *in_cluster) as process:
+        await kubelet.until(lambda: kubelet.current(name), within=90)
+        await soak(
+            lifecycle, pid=process.pid, state_dir=service.folder / "state", redis_url=redis_url
+        )
