@@ -112,4 +112,5 @@ async def _serving(
         yield port
     finally:
         stopping.set()
-        await server.stop(grace)
+        # grpcio waits with wait_for, which before Python 3.12 can swallow our cancellation.
+        await asyncio.shield(server.stop(grace))
