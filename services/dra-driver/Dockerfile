@@ -1,4 +1,4 @@
-# Built by `make images`. BASE needs Python 3.11, a shell, and glibc 2.28 or later.
+# Built by `make images`. BASE needs Python 3.11, a shell, libstdc++, and glibc 2.28 or later.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS unpacked

@@ -1,1 +1,1 @@
-component()
+component(test_dependencies=["//:examples", "deploy:bases"])
