@@ -14,6 +14,7 @@ from contextlib import suppress
 import msgspec
 
 from bayplan.common.cpulist import parse_cpulist
+from bayplan.common.files import write_atomically
 from bayplan.common.kube.objects import Pod
 from bayplan.common.kubelet.layout import pod_cgroup_dir
 from bayplan.common.quantity import millis, units
@@ -23,6 +24,11 @@ from bayplan.wire import ttrpc_pb2 as ttrpc
 
 class RefusedError(Exception):
     """The plugin answered with an error."""
+
+
+def _put(file, value):
+    """At once, as the kernel does it: the ORM may be reading or writing the same file."""
+    write_atomically(file, f"{value}\n".encode(), durable=False)
 
 
 class FakeCgroups:
@@ -67,7 +73,7 @@ class FakeCgroups:
                 shutil.rmtree(self.folder(controller, path).rename(gone))
 
     def set(self, path, kind, text):
-        (self.folder("cpuset", path) / f"cpuset.{kind}").write_text(f"{text}\n")
+        _put(self.folder("cpuset", path) / f"cpuset.{kind}", text)
 
     def get(self, path, kind):
         text = (self.folder("cpuset", path) / f"cpuset.{kind}").read_text()
@@ -77,10 +83,10 @@ class FakeCgroups:
     def set_quota(self, path, quota):
         folder = self.folder("cpu", path)
         if self.version == 2:
-            (folder / "cpu.max").write_text(f"{quota if quota > 0 else 'max'} 100000\n")
+            _put(folder / "cpu.max", f"{quota if quota > 0 else 'max'} 100000")
         else:
-            (folder / "cpu.cfs_period_us").write_text("100000\n")
-            (folder / "cpu.cfs_quota_us").write_text(f"{quota if quota > 0 else -1}\n")
+            _put(folder / "cpu.cfs_period_us", 100_000)
+            _put(folder / "cpu.cfs_quota_us", quota if quota > 0 else -1)
 
     def quota(self, path):
         """None where there is no limit."""

@@ -232,3 +232,39 @@ async def test_a_container_leaves_a_cpu_that_goes_offline(node):
     await node.manager.update_allocated_resources()
     assert len(pod["main"].cpus) == 4
     assert 7 not in pod["main"].cpus | pod.pause.cpus
+
+
+async def test_a_sibling_that_predates_the_mode_is_given_nothing_until_it_restarts(node):
+    pod = await node.add(container("a", 1), container("b", 3))
+    await pod.run("a")
+    await pod.run("b")
+    await node.start()
+    await pod.stop("a")
+    held = (await pod.run("a")).cpus
+    assert (len(held), pod["b"].cpus) == (1, EVERY - held)
+    await pod.stop("b")
+    assert (len((await pod.run("b")).cpus), pod["a"].cpus) == (3, held)
+
+
+async def test_a_container_that_has_run_before_is_never_refused(node):
+    old = await node.run(4)
+    await node.start()
+    holder = await node.run(4)
+    await old.stop("main")
+    assert (await old.run("main")).cpus == {0, 1, 2, 3}
+    assert "shared pool until there is room" in (await node.reported(old)).flags[0]
+
+    node.configure(reservedCpus="0-4")
+    await node.restart()
+    await holder.stop("main")
+    assert (await holder.run("main")).cpus == {4, 5, 6, 7}
+    assert "now reserved" in "".join((await node.reported(holder)).flags)
+
+
+async def test_only_kubelet_can_say_that_a_pod_is_static(node, kube):
+    await node.start(handler_budget=2)
+    static = {"annotations": {"kubernetes.io/config.source": "file"}}
+    with pytest.raises(RefusedError):
+        await node.run(20, metadata=static)
+    node.kube = None  # The API server never hears of the next one.
+    assert (await node.run(20, metadata=static))["main"].cpus == EVERY

@@ -50,8 +50,13 @@ class Admission:
             return None
         if not (self._book.asks(pod) or self._plugins_serve(pod)):
             return None
-        running = {each.name for each in self._workloads.instances(uid).values() if each.running}
-        return Question(pod=pod, container=container, running=running)
+        running = [each for each in self._workloads.instances(uid).values() if each.running]
+        return Question(
+            pod=pod,
+            container=container,
+            running={each.name for each in running},
+            exempt={each.name for each in running if each.id in self._book.exempt},
+        )
 
     async def place(
         self,
@@ -103,7 +108,7 @@ class Admission:
         except PluginError as error:
             policy = self._book.settings.topology_policy.value
             decision = Decision(admitted=False, reason=str(error), topology_policy=policy)
-        if flags:
+        if any(flag.startswith("decided without") for flag in flags):
             metrics.ADD_POD_TIMEOUTS.inc()
         asked = frozenset(name for hints in question.hints.values() for name in hints)
         return record_of(
@@ -134,14 +139,21 @@ class Admission:
         policy = pod.metadata.annotations.get(TOPOLOGY_POLICY_ANNOTATION)
         aligning = bool(policy) or book.settings.topology_policy is not Policy.NONE
         together = book.settings.topology_scope is Scope.POD
+        complaints: list[str] = []
         for batch in [served] if together else [[name] for name in served]:
             for name in batch if aligning else ():
                 for plugin, ask in asks[name].items():
-                    with _doing_without(flags):
-                        hints = await self._broker.hints(pod, name, plugin, ask, deadline)
-                        question.hints[name][plugin] = hints
-            if not (decision := book.plan(question, others)).admitted:
-                break
+                    try:
+                        with _doing_without(flags):
+                            hints = await self._broker.hints(pod, name, plugin, ask, deadline)
+                            question.hints[name][plugin] = hints
+                    except PluginError as error:
+                        # As if nothing fitted, so the policy decides what that means.
+                        question.hints[name][plugin] = ()
+                        complaints.append(str(error))
+            decision = book.plan(question, others)
+            if not decision.admitted:
+                return replace(decision, reason="; ".join([decision.reason, *complaints]))
             for placed in (each for each in decision.containers if each.name in batch):
                 held = allocations[placed.name] = dict(allocations.get(placed.name, {}))
                 for plugin, ask in asks[placed.name].items():
@@ -151,7 +163,7 @@ class Admission:
                             held |= await self._broker.allocate(
                                 pod, placed.name, plugin, ask, placed.hints.get(plugin), deadline
                             )
-        return decision
+        return replace(decision, flags=(*complaints, *decision.flags))
 
     def _asks(self, pod: Pod, container: Container) -> dict[str, protocol.Ask]:
         """A container that holds built-in CPUs or memory keeps them when a plugin arrives."""

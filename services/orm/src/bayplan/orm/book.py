@@ -37,6 +37,8 @@ class Question:
     pod: Pod
     container: str
     running: Collection[str] = ()
+    exempt: Collection[str] = ()
+    """Siblings that have run since before the mode was on, and could not use a placement."""
     devices: Mapping[str, Sequence[DeviceLocality]] = field(default_factory=dict)
     hints: dict[str, dict[str, Sequence[Hint] | None]] = field(default_factory=dict)
 
@@ -131,7 +133,7 @@ class Book:
         names = [each.name for each in containers_of(pod)]
         earlier = pod.spec.init_containers[: names.index(name)]
         done = {each.name for each in earlier if each.restart_policy != "Always"}
-        skipped = done | self._staying(question).keys()
+        skipped = done | self._staying(question).keys() | set(question.exempt) - {name}
         return [each for each in containers_of(pod) if each.name not in skipped]
 
     def others(self, uid: str) -> Holdings:

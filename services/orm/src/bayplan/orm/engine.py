@@ -19,7 +19,7 @@ from bayplan.orm.enforcer import Enforcer
 from bayplan.orm.locality import Locator
 from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.plugins.keeper import Keepers
-from bayplan.orm.plugins.registry import CALL_SECONDS, PluginRegistry
+from bayplan.orm.plugins.registry import PluginRegistry
 from bayplan.orm.reconciler import Reconciler
 from bayplan.orm.records import Confinement, PlacementRefusedError
 from bayplan.orm.report import build_report
@@ -70,7 +70,9 @@ class Engine:
         await self.reconciler.rebuilt.until(bool)
         self.conditions.apply_settings()
         self.conditions.settle_mode()
-        earlier = workloads.instances(uid).get(instance.id)
+        known = workloads.instances(uid)
+        earlier = known.get(instance.id)
+        restarting = not earlier and any(each.name == instance.name for each in known.values())
         workloads.note_instance(instance)
         if self.conditions.rival:
             self.reconciler.wake()
@@ -87,7 +89,8 @@ class Engine:
                 )
         except PlacementRefusedError:
             pod = workloads.pod(uid)
-            if not (pod and is_system(pod)):
+            # A crash must not become an outage: what ran before starts with what it had.
+            if not (restarting or (pod and is_system(pod))):
                 workloads.forget_instance(instance)
                 if earlier:
                     workloads.note_instance(earlier)
@@ -126,7 +129,8 @@ class Engine:
     async def allocate(self, pod: Pod) -> None:
         await self.reconciler.rebuilt.until(bool)
         self.workloads.introduced[pod.node_uid] = pod
-        deadline = asyncio.get_running_loop().time() + CALL_SECONDS
+        # The runtime's containers wait their turn behind this, so it gets no longer than they do.
+        deadline = asyncio.get_running_loop().time() + self._settings.handler_budget * LOOK_UP_SHARE
         try:
             for first in containers_of(pod)[:1]:
                 await self._admission.place(

@@ -102,6 +102,8 @@ class Locator:
         self, pod: Pod, container: Container, answer: v1.ContainerResources | None
     ) -> list[DraDevice]:
         uses = container.resources.claims
+        if uses and self._slices:
+            await self._slices.listed.until(bool)
         named = [
             DraDevice(each.driver_name, each.pool_name, each.device_name)
             for claim in (answer.dynamic_resources if answer else ())

@@ -140,7 +140,8 @@ class Reconciler:
         """A pinned container that the book has lost stays where it is."""
         book = self._book
         users = Counter(cgroup.cpus for pod in scan.values() for cgroup in pod.containers)
-        nodes = frozenset(node.id for node in book.machine.numa_nodes)
+        # On v1 an unpinned container lists the nodes that have memory, which may not be all.
+        nodes = self._enforcer.tree.allowed("mems") or {n.id for n in book.machine.numa_nodes}
         reserved = book.reserved_cpus
         for uid in scan.keys() & self._workloads.uids():
             for cgroup in scan[uid].containers:
@@ -180,7 +181,7 @@ class Reconciler:
 
     def _unplaced(self, uid: str) -> Iterator[Instance]:
         workloads = self._workloads
-        if self._conditions.rival or not (pod := workloads.pod(uid)):
+        if not (pod := workloads.pod(uid)):
             return
         if pod.qos_class != "Guaranteed" and not self._broker.expected:
             return
@@ -190,7 +191,9 @@ class Reconciler:
         if workloads.fate(uid, static=is_static(pod)) is not Fate.OVER:
             for each in list(workloads.instances(uid).values()):
                 new = each.running and each.id not in self._book.exempt
-                if new and self._admission.question(uid, each.name, starting=False):
+                asks = new and self._admission.question(uid, each.name, starting=False)
+                # Last, since looking for a rival goes through every container on the node.
+                if asks and not self._conditions.rival:
                     yield each
 
     def _circumstances(self) -> object:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
-from bayplan.common.kube.client import KubeClient, optional_client
+from bayplan.common.kube.client import optional_client
 from bayplan.common.kube.events import EventRecorder
 from bayplan.common.kube.list_watch import ListWatch, watch_pods
 from bayplan.common.kube.objects import Pod
@@ -32,6 +32,8 @@ from bayplan.orm.slices import Slices
 COMPONENT = "bayplan-orm"
 PATIENCE_SECONDS = 5.0
 """How long start-up waits for the runtime, which knows best what runs, before doing without."""
+LISTING_SECONDS = 2.0
+"""How long it first waits for the API server, since a decision made without it is kept."""
 _FIRST_PASS = "a first look at the node's containers"
 
 
@@ -54,11 +56,15 @@ async def running_manager(
         helpers = await enter(Supervisor())
         events = EventRecorder(client, component=COMPONENT, node_name=settings.node_name)
         helpers.start("events", events.run)
+        slices = None
+        if client and settings.devices_provider != "none":
+            slices = Slices(client, settings.node_name, settings.sysroot)
+            helpers.start("slice-watch", slices.run)
         engine = Engine(
             settings,
             machine=machine,
             inventory=inventory,
-            locator=await _locator(settings, client, stack, helpers),
+            locator=await _locator(settings, slices, stack),
             announcer=Announcer(events, settings.node_name),
             reporter=reporter,
         )
@@ -75,15 +81,12 @@ async def running_manager(
 
 
 async def _locator(
-    settings: Settings, client: KubeClient | None, stack: AsyncExitStack, tasks: Supervisor
+    settings: Settings, slices: Slices | None, stack: AsyncExitStack
 ) -> Locator | None:
     if settings.devices_provider == "none":
         return None
     layout = KubeletLayout(settings.kubelet_dir)
     kubelet = await stack.enter_async_context(PodResourcesClient(layout.pod_resources_socket))
-    slices = Slices(client, settings.node_name, settings.sysroot) if client else None
-    if slices:
-        tasks.start("slice-watch", slices.run)
     return Locator(layout, kubelet, slices)
 
 
@@ -97,6 +100,8 @@ async def _lead(
     if not reporter.leading.value and not await reporter.leading.changed(0, within=1):
         readiness.set(_FIRST_PASS, met=True)  # A rolling update waits for this to stop the other.
         await reporter.leading.until(bool)
+    if pods:
+        await pods.synced.changed(0, within=LISTING_SECONDS)
     book, workloads, reconciler = engine.book, engine.workloads, engine.reconciler
     stored = await asyncio.to_thread(engine.store.load)
     book.restore(stored or State())

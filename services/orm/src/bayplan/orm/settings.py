@@ -51,6 +51,11 @@ class Settings(NodeServiceSettings):
             raise ConfigError("--resource-name-map: an alias is mapped to two names")
         if not self.registration_socket.is_absolute():
             raise ConfigError(f"{self.registration_socket} is not an absolute path")
+        if self.registration_socket.parent.name != "resource-plugins":
+            raise ConfigError(
+                "--resource-plugin-socket: its folder must be named resource-plugins, since every "
+                "socket there is deleted to make plugins register again"
+            )
 
     @property
     def runtime_socket(self) -> Path:

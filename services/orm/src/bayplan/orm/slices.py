@@ -12,6 +12,7 @@ from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import ClaimUse, Fields, KubeObject, Pod
 from bayplan.common.kube.resources import Resource
+from bayplan.common.latest import Latest
 from bayplan.common.retry import retrying
 from bayplan.common.tasks import first_of
 
@@ -91,6 +92,8 @@ class Slices:
         self._client = client
         self._node_name = node_name
         self._sysroot = sysroot
+        self.listed = Latest(False)
+        """True once the slices, or the lack of DRA, have been learnt."""
         self._version = VERSIONS[0]
         self._watch: ListWatch[_Slice] | None = None
 
@@ -101,6 +104,7 @@ class Slices:
             )(self._client.served_versions, GROUP)
             if version := next((each for each in VERSIONS if each in served), None):
                 await self._follow(version)
+            self.listed.set(True)
             await asyncio.sleep(1 if version else DISCOVERY_SECONDS)
 
     async def _follow(self, version: str) -> None:
@@ -111,6 +115,7 @@ class Slices:
 
         async def withdrawn() -> None:
             await watch.synced.until(bool)
+            self.listed.set(True)
             await watch.served.until(lambda served: not served)
 
         await first_of(watch.run(), withdrawn())

@@ -8,17 +8,17 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from bayplan.common.kube.objects import Container, Pod, PodSpec, Resources
+from bayplan.common.kube.objects import MIRROR_ANNOTATION, Container, Pod, PodSpec, Resources
 from bayplan.common.latest import Latest
 from bayplan.common.quantity import parse_quantity
 
-CONFIG_SOURCE = "kubernetes.io/config.source"
 _SYSTEM_NAMESPACES = ("kube-system", "bayplan-system")
 _SYSTEM_PRIORITY = 2_000_000_000
 
 
 def is_static(pod: Pod) -> bool:
-    return pod.metadata.annotations.get(CONFIG_SOURCE, "api") != "api"
+    """An author gains nothing by this annotation: kubelet never runs a pod that has it."""
+    return MIRROR_ANNOTATION in pod.metadata.annotations
 
 
 def is_system(pod: Pod) -> bool:

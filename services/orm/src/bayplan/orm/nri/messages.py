@@ -3,7 +3,14 @@
 import re
 
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.kube.objects import Metadata, Pod, PodStatus, Quantity, Resources
+from bayplan.common.kube.objects import (
+    MIRROR_ANNOTATION,
+    Metadata,
+    Pod,
+    PodStatus,
+    Quantity,
+    Resources,
+)
 from bayplan.orm.records import Confinement
 from bayplan.orm.workloads import Instance, Sandbox
 from bayplan.wire import nri_pb2 as nri
@@ -17,20 +24,20 @@ def sandbox_of(message: nri.PodSandbox) -> Sandbox:
     parent = message.linux.cgroup_parent
     tier = re.search("(burstable|besteffort)[-/]pod", parent)
     qos_class = {"burstable": "Burstable", "besteffort": "BestEffort"}[tier[1]] if tier else ""
+    # The rest can be large, and can hold secrets.
+    annotations = {k: v for k, v in message.annotations.items() if k.startswith("bayplan.dev/")}
+    # Kubelet overwrites this one, so here, unlike in the API server, it can be believed.
+    if message.annotations.get("kubernetes.io/config.source", "api") != "api":
+        annotations[MIRROR_ANNOTATION] = message.uid
     metadata = Metadata(
         name=message.name,
         namespace=message.namespace,
         uid=message.uid,
         labels=dict(message.labels),
-        # The rest can be large, and can hold secrets.
-        annotations={k: v for k, v in message.annotations.items() if _is_ours(k)},
+        annotations=annotations,
     )
     pod = Pod(metadata=metadata, status=PodStatus(qos_class=qos_class or "Guaranteed"))
     return Sandbox(id=message.id, pod=pod, cgroup=parent)
-
-
-def _is_ours(annotation: str) -> bool:
-    return annotation.startswith(("bayplan.dev/", "kubernetes.io/config.source"))
 
 
 def instance_of(

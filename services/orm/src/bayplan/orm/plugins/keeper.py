@@ -138,7 +138,8 @@ class Keeper:
 
     def _is_gone(self, uid: str) -> bool:
         workloads = self._workloads
-        if any(each.running for each in workloads.instances(uid).values()):
+        running = any(each.running for each in workloads.instances(uid).values())
+        if running or uid in workloads.introduced:
             return False
         if workloads.runtime_connected.value and uid not in workloads.uids():
             return True

@@ -123,9 +123,11 @@ async def _introduce(registry: PluginRegistry, socket: Path) -> None:
             raise
         try:
             await notify()
-            await asyncio.Event().wait()
+            # It may be dropped for its silence, or outlive one that replaced it.
+            await registry.plugins.until(lambda plugins: plugin.name not in plugins)
         finally:
             registry.deregister(plugin.name, only=plugin)
+        raise PluginError(f"the {plugin.name} plugin is no longer registered")
 
 
 def _make_folder(folder: Path, sysroot: Path) -> None:
