@@ -93,6 +93,35 @@ def test_a_kernel_without_numa_has_one_node(tmp_path):
     assert node.huge_pages == {"hugepages-2Mi": GI, "hugepages-1Gi": 2 * GI}
 
 
+def test_a_container_that_shows_only_the_list_of_cpus_has_them(tmp_path):
+    machine = machine_of(tmp_path, {f"{CPU}/online": "0-2", f"{CPU}/isolated": "(null)"}, cpus=0)
+    assert machine.node_cpus == {0: {0, 1, 2}}
+    assert len(machine.cores) == 3
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([f"{NODE}/node{n // 2}/cpu{n}" for n in range(4)], {0: {0, 1}, 1: {2, 3}}),
+        ([f"{CPU}/cpu{n}/node{n % 2}" for n in range(4)], {0: {0, 2}, 1: {1, 3}}),
+        ([], {0: {0, 1, 2, 3}}),
+    ],
+)
+def test_nodes_that_list_no_cpus_are_matched_by_links(tmp_path, files, expected):
+    names = [*files, f"{NODE}/node0/meminfo", f"{NODE}/node1/meminfo"]
+    assert machine_of(tmp_path, dict.fromkeys(names, "")).node_cpus == expected
+
+
+def test_emulated_nodes_that_share_cpus_are_known_as_such(tmp_path, captures):
+    machine = machine_of(tmp_path, {f"{NODE}/node{n}/cpulist": "0-3" for n in range(8)})
+    assert (machine.nodes_share_cpus, machine.node_cpus) == (True, {0: {0, 1, 2, 3}})
+    assert not any(machine.nodes_share_cpus for machine, _ in captures.values())
+
+
+def test_an_arm_processors_maker_is_named(captures):
+    assert captures["arm-kunpeng-920"][0].cpu_vendor == "HiSilicon"
+
+
 def test_core_ids_that_repeat_across_sockets_are_different_cores(tmp_path):
     files = {f"{CPU}/cpu{id_}/topology/physical_package_id": id_ % 2 for id_ in range(4)}
     files |= {f"{CPU}/cpu{id_}/topology/core_id": 0 for id_ in range(4)}
@@ -116,9 +145,16 @@ def test_a_folder_that_is_no_sysroot_is_named(tmp_path):
         read_machine(tmp_path)
 
 
-def test_a_damaged_file_is_named(tmp_path):
-    with pytest.raises(ConfigError, match="node0/cpulist: the range 3-1 runs backwards"):
-        machine_of(tmp_path, {f"{NODE}/node0/cpulist": "3-1"})
+@pytest.mark.parametrize(
+    ("file", "content", "fault"),
+    [
+        ("cpulist", "3-1", "the range 3-1 runs backwards"),
+        ("distance", "10 x", "'10 x' is not a row"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, file, content, fault):
+    with pytest.raises(ConfigError, match=f"node0/{file}: {fault}"):
+        machine_of(tmp_path, {f"{NODE}/node0/{file}": content})
 
 
 FUZZED = [

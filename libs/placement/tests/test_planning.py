@@ -136,6 +136,27 @@ def test_cpus_in_no_node_are_given_only_by_best_effort():
     machine = Machine(cpus=cpus, numa_nodes=TWO_NODES.numa_nodes[1:])
     assert places(plan(wants(6), on=machine)) == [([1, 2, 4, 5, 6, 7], [1])]
     assert not plan(wants(6), on=machine, policy=Policy.RESTRICTED).admitted
+    for policy in Policy:
+        assert places(plan(wants(2), on=machine, policy=policy)) == [([4, 5], [1])]
+
+
+def test_memory_is_not_confined_to_one_of_several_emulated_nodes():
+    machine = replace(uniform_machine(1, memory=GI), nodes_share_cpus=True)
+    decision = plan(wants(1, 4), on=machine)
+    assert places(decision) == [([1], [])]
+    assert "list the same CPUs" in decision.flags[0]
+
+
+def test_memory_is_not_placed_where_all_of_it_is_on_nodes_without_cpus():
+    nodes = NumaNode(id=0), NumaNode(id=1, memory_bytes=16 * GI)
+    decision = plan(wants(1), on=replace(uniform_machine(1), numa_nodes=nodes))
+    assert places(decision) == [([1], [])]
+    assert "no NUMA node has both CPUs and memory" in decision.flags[0]
+
+
+def test_a_size_of_huge_page_that_the_machine_lacks_is_named():
+    decision = plan(wants(1, memory={"hugepages-1Gi": GI}))
+    assert decision.reason.endswith("hugepages-1Gi; the machine has no pages of that size")
 
 
 def test_memory_is_not_placed_where_the_kernel_gives_no_figures():
@@ -203,6 +224,11 @@ def test_a_hybrid_processor_gives_performance_cores_first_and_whole():
     assert places(plan(wants(2), on=HYBRID))[0][0] == [2, 3]
     assert places(plan(wants(3), on=HYBRID, cpu_options=FULL_CORES))[0][0] == [2, 3, 6]
     assert "add up" in plan(wants(3), on=HYBRID, held=[6, 7], cpu_options=FULL_CORES).reason
+
+
+def test_performance_cores_come_first_where_each_cluster_is_called_a_socket():
+    cpus = (Cpu(id=n, core=n, socket=n // 4, numa_node=0, efficiency=n < 4) for n in range(8))
+    assert places(plan(wants(2), on=replace(HYBRID, cpus=tuple(cpus))))[0][0] == [4, 5]
 
 
 def test_spreading_across_cores_works_where_siblings_are_numbered_together():

@@ -180,7 +180,11 @@ def test_manifests_are_read_as_people_save_them(content):
         ("  - name", "    name", ":9: expected a list here"),
         ("kind: Pod", "kind: pod", ":3: the kind pod is spelled Pod"),
         ("kind: Pod", "kind: Job", ":3: this Job has no pod template"),
-        ("kind: Pod", "kind: Secret", " holds no Pod or workload; found Secret"),
+        ("kind: Pod", "kind: Pods", ":3: this Pods has containers as a Pod does; is its kind"),
+        (SAVED, "kind: Secret", " holds no Pod or workload; found Secret"),
+        ("resources:", "resouces:", ":11: there is no 'resouces' here; did you mean resources"),
+        ("initContainers", "initcontainers", ":8: .* did you mean initContainers"),
+        (SAVED, json.dumps(workload("Deployment", replica=3)), ":1: .* did you mean replicas"),
         ("kind: Pod", "", ":4: this is not a Kubernetes object"),
         ("initContainers:", "initContainers: [{name: main}]", ":3: this pod has two containers"),
         (SAVED, SAVED * 2, ":18: Pod 007 is also defined at"),
@@ -208,6 +212,60 @@ def test_a_faulty_manifest_is_refused_with_its_line(tmp_path, old, new, message)
 def test_a_faulty_flag_is_named(options, message):
     with pytest.raises(ConfigError, match=message):
         planned([pod()], *options)
+
+
+def test_a_sysroot_that_just_misses_is_put_right(tmp_path):
+    (tmp_path / "capture/sys/devices/system/cpu").mkdir(parents=True)
+    (tmp_path / "capture.tar").touch()
+    for sysroot, advice in [
+        (tmp_path, f"try `--sysroot {tmp_path}/capture`"),
+        (tmp_path / "capture/sys", f"try `--sysroot {tmp_path}/capture`"),
+        (tmp_path / "capture.tar", "unpack an archive first"),
+    ]:
+        with pytest.raises(ConfigError, match=advice):
+            bayplan("topology", "--sysroot", sysroot)
+
+
+def test_real_keys_are_not_taken_for_misspellings():
+    job = workload("Job", completionMode="Indexed")
+    spec = job["spec"]["template"]["spec"]
+    spec |= {"ephemeralContainers": [], "restartPolicy": "Never"}
+    spec["containers"][0] |= {"resizePolicy": [], "restartPolicyRules": []}
+    assert cpus(planned([job])) == {"w-0": [1]}
+
+
+def test_a_workload_that_cannot_be_counted_is_not_left_out_in_silence(tmp_path):
+    workers = {"Worker": workload("Deployment", replicas=2)["spec"]}
+    job = {"apiVersion": "example.com/v1", "kind": "TrainingJob", "spec": {"roles": workers}}
+    file, warnings = tmp_path / "pods.json", []
+    file.write_text(json.dumps([pod(), {"kind": "Service"}, job]))
+    assert [each.name for each in read_manifests([file], warnings.append)] == ["p"]
+    assert warnings == [f"{file}:1: this TrainingJob is left out: its pods cannot be counted"]
+
+
+def test_namesakes_are_told_apart_by_namespace():
+    text = json.dumps([pod(), pod() | {"metadata": {"name": "p", "namespace": "other"}}])
+    output = bayplan("plan", "-f", "-", "--sysroot", "example", stdin=text)
+    assert "A default/p   B other/p" in output
+
+
+@pytest.mark.parametrize(
+    ("sizes", "boxes", "drawn"),
+    [
+        ([8, 8, 0, 0], 2, "NUMA nodes 2-3: no CPUs, memory or devices"),
+        ([0, 8], 2, " none "),
+        ([0], 1, " unknown "),
+    ],
+)
+def test_nodes_without_memory_are_drawn_briefly(tmp_path, sizes, boxes, drawn):
+    system = tmp_path / "sys/devices/system"
+    (system / "cpu/cpu0").mkdir(parents=True)
+    for id_, size in enumerate(sizes):
+        (node := system / f"node/node{id_}").mkdir(parents=True)
+        (node / "meminfo").write_text(f"Node {id_} MemTotal: {size << 20} kB")
+    picture = bayplan("topology", "--sysroot", tmp_path)
+    assert picture.count("╭") == boxes
+    assert drawn in picture
 
 
 def test_devices_run_out_and_a_refused_pod_takes_none():

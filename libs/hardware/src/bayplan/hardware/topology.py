@@ -1,7 +1,7 @@
 """A machine's CPUs, caches and NUMA nodes, and how to read them from sysfs."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,21 @@ MAX_FILE_BYTES = 64 << 10
 LOCAL_DISTANCE, REMOTE_DISTANCE = 10, 20
 # Favoured cores of one design differ by a few percent; efficiency cores by a quarter or more.
 _EFFICIENCY_SPEED = 0.8
+# An Arm kernel names no model, and gives its maker as a number.
+_ARM_IMPLEMENTERS = {
+    "0x41": "ARM",
+    "0x42": "Broadcom",
+    "0x43": "Cavium",
+    "0x46": "Fujitsu",
+    "0x48": "HiSilicon",
+    "0x4e": "NVIDIA",
+    "0x50": "APM",
+    "0x51": "Qualcomm",
+    "0x61": "Apple",
+    "0x6d": "Microsoft",
+    "0x70": "Phytium",
+    "0xc0": "Ampere",
+}
 
 Level = Literal["core", "l3", "numa_node", "socket"]
 Key = TypeVar("Key", bound=Hashable)
@@ -59,6 +74,8 @@ class Machine:
     offline_cpus: frozenset[int] = frozenset()
     cpu_model: str = ""
     cpu_vendor: str = ""
+    nodes_share_cpus: bool = False
+    """Several nodes list the same CPUs, as emulated ones do (numa=fake). The lowest has them."""
 
     @cached_property
     def cpu_by_id(self) -> Mapping[int, Cpu]:
@@ -95,8 +112,10 @@ class Machine:
 
 def read_machine(sysroot: Path = Path("/")) -> Machine:
     """Blocks. Raises ConfigError where there are no CPUs to read, or a file makes no sense."""
-    folders = _numbered(sysroot / "sys/devices/system/cpu", "cpu")
-    listed = _ids(sysroot / "sys/devices/system/cpu/online")
+    parent = sysroot / "sys/devices/system/cpu"
+    listed = _ids(parent / "online")
+    # Some container runtimes show only the list.
+    folders = _numbered(parent, "cpu") or {id_: parent / f"cpu{id_}" for id_ in sorted(listed)}
     online = {
         id_: folder
         for id_, folder in folders.items()
@@ -104,16 +123,18 @@ def read_machine(sysroot: Path = Path("/")) -> Machine:
     }
     if not online:
         raise ConfigError(
-            f"found no online CPUs under {sysroot / 'sys/devices/system/cpu'}; "
+            f"found no online CPUs under {parent}; "
             "the sysroot is the folder that holds a Linux machine's sys/"
         )
-    nodes, node_of = _read_nodes(sysroot, online)
+    nodes, members = _read_nodes(sysroot, online)
+    node_of = {cpu: node for node, cpus in reversed(members.items()) for cpu in cpus}
     sockets = _number({id_: _package(folder) for id_, folder in online.items()})
     cores = _number({id_: (sockets[id_], _core(folder)) for id_, folder in online.items()})
     caches = _number({id_: l3 for id_, folder in online.items() if (l3 := _l3(folder))})
     efficiency = _efficiency_cpus(sysroot, online)
-    isolated = _ids(sysroot / "sys/devices/system/cpu/isolated")
+    isolated = _ids(parent / "isolated")
     description = _text(sysroot / "proc/cpuinfo")
+    vendor = _field(description, "vendor_id|vendor|CPU implementer")
     return Machine(
         cpus=tuple(
             Cpu(
@@ -129,15 +150,16 @@ def read_machine(sysroot: Path = Path("/")) -> Machine:
         ),
         numa_nodes=nodes,
         offline_cpus=frozenset(folders.keys() - online.keys()),
-        cpu_model=_field(description, "model name"),
-        cpu_vendor=_field(description, "vendor_id|vendor|CPU implementer"),
+        cpu_model=_field(description, "model name|cpu"),
+        cpu_vendor=_ARM_IMPLEMENTERS.get(vendor, vendor),
+        nodes_share_cpus=sum(map(len, members.values())) > len(node_of),
     )
 
 
 def _read_nodes(
-    sysroot: Path, online: Iterable[int]
-) -> tuple[tuple[NumaNode, ...], dict[int, int]]:
-    """The nodes, and the node of each CPU. A kernel without NUMA has one node with everything."""
+    sysroot: Path, online: Mapping[int, Path]
+) -> tuple[tuple[NumaNode, ...], dict[int, frozenset[int]]]:
+    """The nodes, and the CPUs of each. A kernel without NUMA has one node with everything."""
     parent = sysroot / "sys/devices/system/node"
     folders = _numbered(parent, "node")
     if not folders:
@@ -147,12 +169,12 @@ def _read_nodes(
             huge_pages=_huge_pages(sysroot / "sys/kernel/mm/hugepages"),
             distances={0: LOCAL_DISTANCE},
         )
-        return (only,), dict.fromkeys(online, 0)
+        return (only,), {0: frozenset(online)}
     # A row of distances has no ids. It follows the online nodes, or else the possible ones.
     columns = [list(folders), sorted(_ids(parent / "online")), sorted(_ids(parent / "possible"))]
 
     def distances(path: Path) -> dict[int, int]:
-        row = _parse(path, lambda text: [int(word) for word in text.split()])
+        row = _parse(path, _numbers)
         ids = next((ids for ids in columns if len(ids) == len(row)), range(len(row)))
         return {id_: distance for id_, distance in zip(ids, row, strict=True) if id_ in folders}
 
@@ -165,11 +187,32 @@ def _read_nodes(
         )
         for id_, folder in folders.items()
     )
-    return nodes, {
-        cpu: id_
-        for id_, folder in folders.items()
-        for cpu in _ids(folder / "cpulist") or _mask(folder / "cpumap")
-    }
+    return nodes, _node_members(folders, online)
+
+
+def _node_members(
+    nodes: Mapping[int, Path], online: Mapping[int, Path]
+) -> dict[int, frozenset[int]]:
+    """From the nodes' lists or masks, else from links either way, else all in the first node."""
+
+    def linked(id_: int, folder: Path) -> frozenset[int]:
+        inward = (cpu for cpu, path in online.items() if id_ in _numbered(path, "node"))
+        return frozenset([*_numbered(folder, "cpu"), *inward])
+
+    def listed(_: int, folder: Path) -> frozenset[int]:
+        return _ids(folder / "cpulist") or _mask(folder / "cpumap")
+
+    for read in (listed, linked):
+        members = {id_: read(id_, folder).intersection(online) for id_, folder in nodes.items()}
+        if any(members.values()):
+            return members
+    return {min(nodes): frozenset(online)}
+
+
+def _numbers(text: str) -> list[int]:
+    if not re.fullmatch(r"(?:[0-9]{1,9}(?:\s+|$))*", text):
+        raise ValueError(f"{text[:40]!r} is not a row of numbers")
+    return [int(word) for word in text.split()]
 
 
 def _total_memory(meminfo: Path) -> int:
@@ -241,7 +284,8 @@ def _field(cpuinfo: str, names: str) -> str:
 
 
 def _ids(path: Path) -> frozenset[int]:
-    return _parse(path, parse_cpulist)
+    # Some kernels print a set that they never made as "(null)".
+    return _parse(path, lambda text: parse_cpulist("" if text == "(null)" else text))
 
 
 def _mask(path: Path) -> frozenset[int]:

@@ -239,10 +239,12 @@ class Attempt:
     def _take_cpus(
         self, count: int, available: frozenset[int], reusable: frozenset[int], nodes: Nodes
     ) -> frozenset[int]:
-        """From the chosen nodes first, then from anywhere."""
-        near = frozenset[int]().union(*(self.machine.node_cpus.get(n, ()) for n in nodes))
+        """From the chosen nodes first, then from the others, and last those that are in none."""
+        node_cpus = self.machine.node_cpus
+        near = frozenset[int]().union(*(node_cpus.get(node, ()) for node in nodes))
+        stray = node_cpus.get(None, frozenset())
         taken: frozenset[int] = frozenset()
-        for pool in (available & near, available - near):
+        for pool in (available & near, available - near - stray, available & stray):
             if wanted := min(count - len(taken), len(pool)):
                 taken |= self._take_reusing(pool, wanted, reusable & pool)
         if self._full_cores and whole_cores(self.machine, taken) != taken:

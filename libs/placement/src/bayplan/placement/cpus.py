@@ -186,9 +186,10 @@ class _Taker:
         cpus = [self._machine.cpu_by_id[id_] for id_ in sorted(self.free)]
         if level not in parents:
             _sort_fullest_first(cpus, level)
-            cpus.sort(key=attrgetter("efficiency"))
         for each in reversed(parents):
             _sort_fullest_first(cpus, each)
+        # Outermost, because older Arm kernels call each cluster of like cores a socket.
+        cpus.sort(key=attrgetter("efficiency"))
         return cpus
 
 

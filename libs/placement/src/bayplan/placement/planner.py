@@ -18,10 +18,10 @@ def plan_pod(
 ) -> Decision:
     """Where the pod's containers would go, or why they cannot. `holdings` leaves this pod out."""
     flags = []
-    memory_is_known = any(node.memory_bytes for node in machine.numa_nodes)
-    if not memory_is_known and any(container.memory for container in request.containers):
-        flags.append("the kernel gives no memory figures for its nodes, so memory is not placed")
-    containers = tuple(_built_in_part(c, memory_is_known) for c in request.containers)
+    obstacle = _obstacle_to_memory(machine)
+    if obstacle and any(container.memory for container in request.containers):
+        flags.append(f"{obstacle}, so memory is not placed")
+    containers = tuple(_built_in_part(c, with_memory=not obstacle) for c in request.containers)
 
     if (choice := request.topology_policy) and choice != settings.topology_policy:
         if not settings.allow_pod_policy:
@@ -40,11 +40,21 @@ def plan_pod(
     return replace(decision, would_fit=would_fit, flags=(*flags, *decision.flags))
 
 
-def _built_in_part(container: ContainerRequest, memory_is_known: bool) -> ContainerRequest:
+def _obstacle_to_memory(machine: Machine) -> str:
+    if machine.nodes_share_cpus:
+        return "several NUMA nodes list the same CPUs"
+    if not any(node.memory_bytes for node in machine.numa_nodes):
+        return "the kernel gives no memory figures for its nodes"
+    if not any(node.memory_bytes for node in machine.numa_nodes if node.id in machine.node_cpus):
+        return "no NUMA node has both CPUs and memory"
+    return ""
+
+
+def _built_in_part(container: ContainerRequest, *, with_memory: bool) -> ContainerRequest:
     """Without what an external plugin gives out instead."""
     if container.cpus and CPU in container.hints:
         container = replace(container, cpus=0)
-    placed = memory_is_known and MEMORY not in container.hints
+    placed = with_memory and MEMORY not in container.hints
     memory: Mapping[str, int] = {k: v for k, v in container.memory.items() if placed and v > 0}
     return container if memory == container.memory else replace(container, memory=memory)
 

@@ -50,6 +50,9 @@ def need(amount: Amount, width: int | None, nodes: Nodes, near: Nodes = frozense
 
 
 def shortage(amount: Amount, search: Search) -> Iterator[str]:
+    if not amount.by_node:
+        yield f"needs {size_of(amount.name, amount.need)}; the machine has no pages of that size"
+        return
     yield need(amount, None, search.usable)
     if elsewhere := amount.on(search.all_nodes - search.usable):
         yield f"the {format_bytes(elsewhere)} on nodes without CPUs is not given out"

@@ -1,5 +1,6 @@
 """A made-up server for `--sysroot example`, so that the CLI has something to show on any system."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,10 +31,16 @@ def opened(sysroot: Path) -> Iterator[Path]:
             _write(Path(folder))
             yield Path(folder)
     else:
-        raise ConfigError(
-            f"there is no {sysroot / 'sys'}; give --sysroot the folder that holds a Linux "
-            "machine's sys/, or try `--sysroot example`"
-        )
+        raise ConfigError(f"there is no {sysroot / 'sys'}; {_advice(sysroot)}")
+
+
+def _advice(sysroot: Path) -> str:
+    if sysroot.is_file():
+        return "--sysroot takes a folder, so unpack an archive first"
+    near = [sysroot.absolute().parent] * (sysroot.name == "sys") + sorted(sysroot.glob("*"))
+    if meant := next((p for p in near if os.path.isdir(p / "sys/devices/system/cpu")), None):
+        return f"try `--sysroot {meant}`"
+    return "give --sysroot the folder that holds a Linux machine's sys/, or try `--sysroot example`"
 
 
 def _write(root: Path) -> None:

@@ -43,12 +43,18 @@ def machine_picture(
     def home(id_: int | None) -> int | None:
         return id_ if id_ in nodes else None
 
-    boxes = []
+    boxes, empty = [], []
+    sized = any(_bytes(node) for node in machine.numa_nodes)
     for id_, node in [*nodes.items(), (None, None)]:
         cpus = [c for c in machine.cpus if id_ == home(_node_of(c))]
         near = [device for device in devices if id_ == home(device.numa_node)]
-        if node or cpus or near:
-            boxes.append(_box(node, cpus, near, marks))
+        if cpus or near or (node and (_bytes(node) or not sized)):
+            boxes.append(_box(node, cpus, near, marks, "none" if sized else "unknown"))
+        elif node:
+            empty.append(node.id)
+    if empty:  # Some machines have dozens, set aside for GPU partitions or hot-plugged memory.
+        subject = f"NUMA node{'s' * (len(empty) > 1)} {format_cpulist(empty)}"
+        boxes.append(Text(f"{subject}: no CPUs, memory or devices"))
     return Group(_heading(machine), *boxes, *_legend(machine, marks))
 
 
@@ -96,7 +102,11 @@ def _heading(machine: Machine) -> Text:
 
 
 def _box(
-    node: NumaNode | None, cpus: Sequence[Cpu], devices: Sequence[DrawnDevice], marks: _Marks
+    node: NumaNode | None,
+    cpus: Sequence[Cpu],
+    devices: Sequence[DrawnDevice],
+    marks: _Marks,
+    no_memory: str,
 ) -> RenderableType:
     rows = Table.grid(padding=(0, 2))
     rows.add_column(style="dim", overflow="fold")
@@ -110,7 +120,8 @@ def _box(
         drawn = (Text.assemble("[", Text(",").join(threads), "]") for threads in cores.values())
         rows.add_row(label, Text(" ").join(drawn))
     if node:
-        rows.add_row("memory", Text(_memory(node) + ("" if cpus else "; no CPUs")))
+        memory = _memory(node) if _bytes(node) else no_memory
+        rows.add_row("memory", Text(memory + ("" if cpus else "; no CPUs")))
         if distances := _distances(node):
             rows.add_row("distance", Text(distances))
     for resource in dict.fromkeys(device.resource for device in devices):
@@ -118,6 +129,10 @@ def _box(
         rows.add_row(Text(printable(resource)), Text("  ").join(drawn))
     title = Text(f"NUMA node {node.id}" if node else "no NUMA node", "bold")
     return Panel(rows, box.ROUNDED, title=title, title_align="left", width=MAX_WIDTH)
+
+
+def _bytes(node: NumaNode) -> int:
+    return sum(node.memory_capacity.values())
 
 
 def _memory(node: NumaNode) -> str:

@@ -1,8 +1,9 @@
 """The pods that a file of Kubernetes manifests would make. Errors name the file and line."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from bayplan.common.documents import MAX_BYTES, Value, parse_values, read_values
@@ -44,7 +45,9 @@ class Manifest:
     claims: Mapping[str, Claim] = field(default_factory=dict)
 
 
-def read_manifests(paths: Iterable[Path]) -> list[Manifest]:
+def read_manifests(
+    paths: Iterable[Path], warn: Callable[[str], None] = lambda message: None
+) -> list[Manifest]:
     """In order, with workloads expanded to their replicas. The path "-" is standard input."""
     paths = list(paths)
     objects = [each for path in paths for value in _read(path) for each in _objects(value)]
@@ -53,6 +56,8 @@ def read_manifests(paths: Iterable[Path]) -> list[Manifest]:
     seen: dict[tuple[str, str, str], Value] = {}
     for each in objects:
         if not (found := _template(each)):
+            if _has_containers(each):
+                warn(f"{each.place}: this {_kind(each)} is left out: its pods cannot be counted")
             continue
         template, count = found
         kind, namespace, name = identity = _identity(each)
@@ -110,9 +115,13 @@ def _template(value: Value) -> tuple[Value, int] | None:
     if right := next((k for k in ("Pod", *_WORKLOADS) if k.lower() == kind.lower() != ""), None):
         if right != kind:
             raise value.error(f"the kind {kind} is spelled {right}")
+    elif isinstance(_probe(value, "spec", "containers"), list) and _is_core(value):
+        raise value.error(f"this {kind} has containers as a Pod does; is its kind misspelled?")
     elif not isinstance(_probe(value, "spec", "template", "spec", "containers"), list):
         return None  # Custom workloads that are shaped like a Deployment count as one.
     spec = _get(value, "spec", "jobTemplate", "spec") if kind == "CronJob" else _get(value, "spec")
+    if kind in _WORKLOADS:
+        _check_spelling(spec, "replicas", "parallelism", "completions", "template")
     if not (template := _get(spec, "template")):
         raise value.error(f"this {kind} has no pod template")
     if kind in ("Job", "CronJob"):
@@ -121,8 +130,30 @@ def _template(value: Value) -> tuple[Value, int] | None:
     return template, _count(_get(spec, "replicas"), 1)
 
 
+def _is_core(value: Value) -> bool:
+    """Custom kinds have a group in their apiVersion."""
+    return "/" not in _text(_get(value, "apiVersion"))
+
+
+def _has_containers(value: Value) -> bool:
+    if isinstance(value.content, dict):
+        listed = isinstance(_probe(value, "containers"), list)
+        return listed or any(map(_has_containers, value.content.values()))
+    return isinstance(value.content, list) and any(map(_has_containers, value.content))
+
+
+def _check_spelling(value: Value | None, *keys: str) -> None:
+    """Most keys mean nothing to a plan. A near miss of one that does would change it unseen."""
+    spellings = {key.lower(): key for key in keys}
+    for key, item in _mapping(value).items():
+        if key not in keys and (near := get_close_matches(key[:40].lower(), spellings, 1, 0.87)):
+            raise item.error(f"there is no {key[:40]!r} here; did you mean {spellings[near[0]]}?")
+
+
 def _pod(template: Value, namespace: str) -> Pod:
     spec = _get(template, "spec")
+    _check_spelling(spec, "containers", "initContainers", "resources", "resourceClaims")
+    _check_spelling(_get(template, "metadata"), "annotations")
     containers, init_containers = (
         tuple(map(_container, _list(_get(spec, key)))) for key in ("containers", "initContainers")
     )
@@ -153,8 +184,9 @@ def _pod(template: Value, namespace: str) -> Pod:
 def _container(value: Value) -> Container:
     if not (name := _text(_get(value, "name"))):
         raise value.error("this container has no name")
-    if misplaced := _get(value, "limits") or _get(value, "requests") or _get(value, "resource"):
+    if misplaced := _get(value, "limits") or _get(value, "requests"):
         raise misplaced.error("requests and limits belong under the container's `resources`")
+    _check_spelling(value, "resources", "restartPolicy")
     return Container(
         name=name,
         resources=_resources(_get(value, "resources")),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import msgspec
 from rich.console import RenderableType
@@ -47,6 +48,8 @@ def plan_data(pods: Sequence[PlannedPod]) -> object:
 def plan_view(
     found: Survey, pods: Sequence[PlannedPod], settings: Settings, wide: bool
 ) -> Iterator[RenderableType]:
+    if len({pod.manifest.pod.metadata.namespace for pod in pods}) > 1:
+        pods = [_with_namespace(pod) for pod in pods]
     cpu_holders, device_holders = {}, defaultdict(list)
     for pod in pods:
         for container in pod.decision.containers:
@@ -66,6 +69,11 @@ def plan_view(
             verdict = ("", "bold") if pod.decision.admitted else (" is refused", "bold red")
             yield Text(f"\n{printable(pod.manifest.name)}{verdict[0]}", verdict[1])
             yield from (Padding(Text(printable(line)), (0, 2), expand=False) for line in lines)
+
+
+def _with_namespace(pod: PlannedPod) -> PlannedPod:
+    name = f"{pod.manifest.pod.metadata.namespace}/{pod.manifest.name}"
+    return replace(pod, manifest=replace(pod.manifest, name=name))
 
 
 def _rows(pod: PlannedPod) -> Iterator[tuple[str | Text, ...]]:

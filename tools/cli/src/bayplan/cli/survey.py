@@ -80,5 +80,9 @@ def survey(sysroot: Path, config: Path | None, labels: Sequence[str]) -> Survey:
         found = Survey(read_machine(root), inventory, scan_inventory(inventory, root))
     for entry in found.entries:
         if entry.error:
-            print(f"bayplan: {printable(entry.error)}", file=sys.stderr)
+            warn(entry.error)
     return found
+
+
+def warn(message: str) -> None:
+    print(f"bayplan: {printable(message)}", file=sys.stderr)

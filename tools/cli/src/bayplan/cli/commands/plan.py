@@ -44,9 +44,9 @@ def plan(
     from bayplan.cli.dry_run import dry_run
     from bayplan.cli.manifests import read_manifests
     from bayplan.cli.plan_view import plan_data, plan_view
-    from bayplan.cli.survey import survey
+    from bayplan.cli.survey import survey, warn
 
-    manifests = read_manifests(filename)
+    manifests = read_manifests(filename, warn)
     found = survey(sysroot, config, label or ())
     settings = Settings.from_config(found.inventory.placement)
     settings = replace(
