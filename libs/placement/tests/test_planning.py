@@ -80,6 +80,12 @@ def test_a_refusal_gives_the_figures_and_what_would_fit():
     assert Holdings.of([decision]) == Holdings()
 
 
+def test_a_full_machine_says_that_only_other_pods_can_make_room():
+    full = plan(wants(1), held=range(8))
+    assert full.would_fit == ("fewer pods holding exclusive CPUs or memory",)
+    assert plan(wants(1, gi=10_000), held=range(8)).would_fit == ()
+
+
 def test_best_effort_starts_beside_the_device_and_says_that_it_fell_short():
     decision = plan(wants(4, gpus=[1]), held=[4])
     assert places(decision) == [([1, 5, 6, 7], [0, 1])]

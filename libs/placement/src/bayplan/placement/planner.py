@@ -36,7 +36,7 @@ def plan_pod(
 
     attempt = Attempt(machine, holdings, containers, settings)
     decision = attempt.decide()
-    would_fit = () if decision.admitted else tuple(_would_fit(attempt))
+    would_fit = () if decision.admitted else tuple(_would_fit(attempt)) or _if_alone(attempt)
     return replace(decision, would_fit=would_fit, flags=(*flags, *decision.flags))
 
 
@@ -57,6 +57,12 @@ def _built_in_part(container: ContainerRequest, *, with_memory: bool) -> Contain
     placed = with_memory and MEMORY not in container.hints
     memory: Mapping[str, int] = {k: v for k, v in container.memory.items() if placed and v > 0}
     return container if memory == container.memory else replace(container, memory=memory)
+
+
+def _if_alone(refused: Attempt) -> tuple[str, ...]:
+    """For a pod that no change of its own would help."""
+    alone = Attempt(refused.machine, Holdings(), refused.containers, refused.settings)
+    return ("fewer pods holding exclusive CPUs or memory",) * alone.decide().admitted
 
 
 def _would_fit(refused: Attempt) -> Iterator[str]:

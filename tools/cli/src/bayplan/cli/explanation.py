@@ -7,7 +7,7 @@ from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, Po
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PodPlacement
 from bayplan.api.report.v1.types_pb2 import PodRef
 from bayplan.cli.nodes import NodeReports
-from bayplan.cli.obstacles import Obstacle, scheduling_obstacles
+from bayplan.cli.obstacles import Obstacle, cpus_in_the_way, scheduling_obstacles
 from bayplan.cli.pod_lookup import Claim, PodFacts
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
@@ -68,6 +68,8 @@ def explain_pod(facts: PodFacts, nodes: Sequence[NodeReports]) -> Explanation:
     placement = _placement(pod, node)
     refused = placement.HasField("pod") and not placement.admitted and not pod.finished
     obstacles = [Obstacle(placement.reason)] if refused else []
+    if refused and node:
+        obstacles += cpus_in_the_way(node)
     # The runtime and the events repeat the ORM's refusal.
     obstacles += (
         Obstacle(cause)

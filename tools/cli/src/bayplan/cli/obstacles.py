@@ -1,4 +1,4 @@
-"""What keeps a pod from being scheduled, in figures, and what would fit. No I/O."""
+"""What keeps a pod from being scheduled or placed, in figures, and what would fit. No I/O."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,6 +7,7 @@ from fractions import Fraction
 
 from bayplan.cli.nodes import NodeReports
 from bayplan.cli.pod_lookup import PodFacts
+from bayplan.common.cpulist import format_cpulist
 from bayplan.common.kube.objects import Pod
 from bayplan.common.quantity import format_bytes, parse_quantity
 from bayplan.podresources.holdings import units
@@ -44,6 +45,16 @@ def scheduling_obstacles(facts: PodFacts, nodes: Sequence[NodeReports]) -> Itera
         stocks = [stock for node in nodes if (stock := _stock(node, resource))]
         if amount and stocks and all(stock.free < amount for stock in stocks):
             yield _shortage(resource, amount, stocks)
+
+
+def cpus_in_the_way(node: NodeReports) -> Iterator[Obstacle]:
+    held = [
+        f"{pod.pod.namespace}/{pod.pod.name} ({format_cpulist(cpus)})"
+        for pod in node.holdings.pods
+        if (cpus := [cpu for container in pod.containers for cpu in container.cpus])
+    ]
+    if held:
+        yield Obstacle(f"exclusive CPUs are held by {_some(held)}")
 
 
 def _effective_requests(pod: Pod) -> dict[str, Fraction]:
