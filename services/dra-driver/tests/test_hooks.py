@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 
 import pytest
 
@@ -116,3 +117,15 @@ async def test_a_shared_device_is_set_up_alike_and_cleaned_by_its_last_holder(ri
         await driver.unprepare(second)
         await driver.unprepare(watcher)
         assert [call[0] for call in board.calls] == ["prepare", "prepare", "unprepare"]
+
+
+async def test_a_lost_record_and_spec_come_back_with_the_hooks_variables(rig, board):
+    pod = await rig.pod("user", ["c"], started=True)
+    claim = await rig.claim(BOARD, name="c", pods=[pod], config=[opaque({"image": "mine"})])
+    async with rig.driver(inventory=board.inventory()) as driver:
+        reply = await driver.prepare(claim)
+    for folder in (rig.records, rig.cdi):
+        shutil.rmtree(folder)
+    async with rig.driver(inventory=board.inventory()):
+        await eventually(lambda: rig.container(reply)[0]["IMAGE"] == "mine")
+    assert ("unprepare",) not in board.calls

@@ -1,5 +1,7 @@
 import asyncio
 import sys
+from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import REGISTRY
@@ -12,7 +14,9 @@ from bayplan.dra_driver.device_classes import canonical_selector
 from bayplan.dra_driver.offer import Offer, Offered, device_name
 from bayplan.dra_driver.problems import Problems
 from bayplan.dra_driver.publisher import SlicePublisher
+from bayplan.dra_driver.slices import Features, fingerprint, keeping_taint_times, slice_contents
 from bayplan.hardware.device import Device
+from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.resource import Resource
 from testkit.dra import API, DRIVER, SERIAL, serial, uid_of
 from testkit.waiting import eventually
@@ -43,6 +47,30 @@ async def test_a_slice_has_an_owner_and_the_standard_attributes(rig):
         "fast": {"bool": True},
         "lanes": {"int": 8},
     }
+
+
+@pytest.mark.parametrize(("numa_node", "published"), [(1, {"int": 1}), (-1, None), (None, None)])
+async def test_the_numa_node_is_published_where_it_is_known(rig, numa_node, published):
+    source = SimpleNamespace(scan=lambda host: [Device(id="0", numa_node=numa_node)])
+    inventory = Inventory((Resource(name="example.com/nic", expose="dra", source=source),))
+    async with rig.driver(inventory=inventory):
+        [device] = (await eventually(rig.published)).values()
+    assert device["attributes"].get("resource.kubernetes.io/numaNode") == published
+
+
+def test_with_taints_a_slice_has_64_devices_and_a_taint_keeps_its_time():
+    resource = Resource(name="example.com/a", source=None)
+    offered = [
+        Offered(name=f"a{n}", resource=resource, device=Device(id=f"{n}"), attributes={}, fault="x")
+        for n in range(65)
+    ]
+    features = Features(taints=True)
+    full, last = slice_contents(offered, driver=DRIVER, version="v1beta1", features=features)
+    assert (len(full), len(last)) == (64, 1)
+    stored = deepcopy(last)
+    stored[0]["basic"]["taints"][0]["timeAdded"] = "2026-01-01T00:00:00Z"
+    assert fingerprint(stored) == fingerprint(last)
+    assert keeping_taint_times(last, stored) == stored
 
 
 async def test_slices_follow_hot_plug_and_edits_and_split_at_the_limit(rig, driver):

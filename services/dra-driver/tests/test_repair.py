@@ -92,6 +92,19 @@ async def test_any_one_witness_is_enough_to_rebuild_a_lost_record(rig, witness, 
     assert len(list((rig.records / "set-aside").iterdir())) == (loss is damage)
 
 
+async def test_of_two_pods_that_have_not_started_only_the_prepared_one_is_recovered(rig):
+    pods = [await rig.pod(name, [name]) for name in ("pulling", "waiting")]
+    pulling, waiting = [
+        await rig.claim(serial(0), name=pod["metadata"]["name"], pods=[pod]) for pod in pods
+    ]
+    async with rig.driver() as driver:
+        await driver.prepare(pulling)
+    damage(rig)
+    async with rig.driver() as driver:
+        assert f"still held by claim {rig.name}/pulling" in await driver.refusal(waiting)
+        await until_held(rig, pulling)
+
+
 async def test_nothing_is_handed_out_while_a_witness_is_silent(rig):
     async with rig.driver() as driver:
         await driver.prepare(await rig.claim(serial(0)))

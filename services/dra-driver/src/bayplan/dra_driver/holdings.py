@@ -1,7 +1,7 @@
 """The stored claims, indexed by device, and what follows from them for the offer and the ledger."""
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
@@ -36,7 +36,8 @@ class Holdings:
         self.on_change: Callable[[str, Record | None], None] = lambda uid, record: None
         self.on_settled: Callable[[], None] = lambda: None
         """Called once for all the changes made under one lock."""
-        self._uses: dict[str, Use] = {}
+        self._uses: dict[DeviceKey, Use] = {}
+        self._keys: dict[str, DeviceKey] = {}
         self._unclean: Latest[Mapping[DeviceKey, str]] = Latest({})
         self._settled: tuple[int, bool] | None = None
         self._changes = 0
@@ -53,14 +54,17 @@ class Holdings:
                 self.settle()
 
     async def load(self) -> None:
-        async with self.locked():
-            pass
+        """A folder that can be read but not written is no reason not to start."""
+        async with self.store.locked():
+            with suppress(OSError):
+                await self._adopt_orphan_specs()
+        self.settle()
         await self.refresh_offer()
 
     def settle(self) -> None:
         if self._settled != (now := (self._changes, self.store.incomplete)):
             self._settled = now
-            self.ledger.hold(None if self.store.incomplete else self._uses.values())
+            self.ledger.hold(None if self.store.incomplete else self._uses)
             metrics.CLAIMS.set(len(self.store.records))
             self.on_settled()
 
@@ -128,13 +132,15 @@ class Holdings:
             del self.holders[name][uid, position]
             if not self.holders[name]:
                 del self.holders[name]
-                self._uses.pop(name, None)
+                if name in self._keys:
+                    del self._uses[self._keys.pop(name)]
                 self.hook_env.pop(name, None)
         for position, holder in enumerate([Holder(new, g) for g in new.grants] if new else ()):
             grant, name = holder.grant, physical_name(holder.grant.device)
             self.holders.setdefault(name, {})[uid, position] = holder
             if grant.resource:
-                self._uses[name] = Use(grant.resource, grant.physical_id, frozenset(grant.hardware))
+                use = Use(grant.resource, grant.physical_id, frozenset(grant.hardware))
+                self._keys[name], self._uses[use.key] = use.key, use
             if grant.env:
                 self.hook_env[name] = grant.env
         if any(record and record.cleanup_error for record in (old, new)):

@@ -5,9 +5,10 @@ is undone. So a kill at any point leaves at worst a record, which a repeated cal
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -66,17 +67,14 @@ class Preparer:
     witnesses: Witnesses
     driver: str
     pool: str
+    under_way: Counter[str] = field(default_factory=Counter)
+    """The UIDs of the claims that are being prepared, whose specs are yet to be written."""
 
     async def prepare(self, claims: Sequence[Ref]) -> list[Attempt]:
-        attempts = [Attempt(claim) for claim in {claim.uid: claim for claim in claims}.values()]
-        keys = [Key(each.claim.namespace, each.claim.name) for each in attempts]
-        found = await self.lookup.find(keys)
-        for attempt, key in zip(attempts, keys, strict=True):
-            with _failing([attempt]):
-                self._plan(attempt, found[key])
+        attempts = await self._planned(claims)
         if not _going(attempts):
             return attempts
-        with _failing(attempts):
+        with _failing(attempts), self._busy_with(attempts):
             await self._release_earlier_lives(attempts)
             async with self.hooks.exclusive(g for _, r in _going(attempts) for g in r.grants):
                 await self._record(attempts)
@@ -106,6 +104,38 @@ class Preparer:
         """Passes over a record that has changed since the caller read it. Raises OSError."""
         async with self.hooks.exclusive(grant for record in records for grant in record.grants):
             await self._undo(records)
+
+    async def restore(self, records: Collection[Record]) -> None:
+        """Makes partial records whole, as a Prepare would, but grants and releases nothing."""
+        attempts = await self._planned([record.claim for record in records])
+        async with self.hooks.exclusive(g for _, r in _going(attempts) for g in r.grants):
+            unchanged = []
+            async with self.holdings.locked():
+                for attempt, new in _going(attempts):
+                    old = self.holdings.store.records.get(new.claim.uid)
+                    if old and old.partial and _same(old, new):
+                        attempt.record = _carrying_over(old, new)
+                        unchanged.append(attempt)
+            if unchanged:
+                await self._set_up(unchanged)
+
+    @contextmanager
+    def _busy_with(self, attempts: Sequence[Attempt]) -> Iterator[None]:
+        uids = Counter(attempt.claim.uid for attempt in attempts)
+        self.under_way += uids
+        try:
+            yield
+        finally:
+            self.under_way -= uids
+
+    async def _planned(self, claims: Sequence[Ref]) -> list[Attempt]:
+        attempts = [Attempt(claim) for claim in {claim.uid: claim for claim in claims}.values()]
+        keys = [Key(each.claim.namespace, each.claim.name) for each in attempts]
+        found = await self.lookup.find(keys)
+        for attempt, key in zip(attempts, keys, strict=True):
+            with _failing([attempt]):
+                self._plan(attempt, found[key])
+        return attempts
 
     def _plan(self, attempt: Attempt, claim: Found) -> None:
         wanted = attempt.claim

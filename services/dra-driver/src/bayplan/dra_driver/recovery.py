@@ -42,13 +42,17 @@ class Recovery:
             return
         whole = {uid for uid, record in store.records.items() if not record.partial}
         found = {uid: r for uid, r in (await self._from_kubelet()).items() if uid not in whole}
-        keys = await self._witnesses.claims_in_use()
-        keys |= {Key(record.claim.namespace, record.claim.name) for record in found.values()}
+        in_use = await self._witnesses.claims_of_pods()
+        keys = in_use.keys() | {Key(r.claim.namespace, r.claim.name) for r in found.values()}
         by_pod: dict[Ref | None, list[Record]] = {}
         for claim in (await self._lookup.find(sorted(keys))).values():
             if isinstance(claim, Exception):
                 raise SilentWitnessError(str(claim))
-            if claim and claim.ref.uid not in whole and (record := self._from_claim(claim)):
+            if not claim or (uid := claim.ref.uid) in whole:
+                continue
+            # A pod that has not started may only be waiting for a device that another still has.
+            prepared = in_use.get(claim.key) or uid in found or uid in store.records
+            if prepared and (record := self._from_claim(claim)):
                 by_pod.setdefault(next(iter(record.pods), None), []).append(record)
         for pod, records in by_pod.items():
             for record in with_neighbours(records, self._witnesses.pod(pod) if pod else None):
@@ -93,6 +97,6 @@ class Recovery:
         except RefusedError:
             names = [Witnessed(claim.ref.uid, a.device, a.admin, a.share_id) for a in ours]
             return self._holdings.partial_record(claim.ref, names, claim.pods)
-        # What a hook returned is lost, so only the next Prepare can write such a spec again.
+        # What a hook returned is lost, so it must run again before such a spec is written.
         partial = any(grant.hooked for grant in grants)
         return Record(claim=claim.ref, grants=grants, pods=claim.pods, partial=partial)

@@ -75,8 +75,8 @@ class Repair:
         specs, offer = self._holdings.specs, self._holdings.offer.value
         records = [
             record
-            for record in self._holdings.store.records.values()
-            if not (record.partial or record.cleanup_error)
+            for uid, record in self._holdings.store.records.items()
+            if not (record.partial or record.cleanup_error or uid in self._preparer.under_way)
         ]
 
         def mend() -> dict[str, bool | OSError]:
@@ -97,6 +97,8 @@ class Repair:
         if not self._leading.value:
             return
         await self._preparer.release([record for record in records if record.cleanup_error])
+        if partial := [record for record in records if record.partial]:
+            await self._preparer.restore(partial)
         unused = await self._unused([record for record in records if not record.cleanup_error])
         now = time.monotonic()
         self._unused_since = {r.claim.uid: self._unused_since.get(r.claim.uid, now) for r in unused}

@@ -9,7 +9,7 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -163,7 +163,8 @@ class ClaimStore:
         changed = {}
         for name in {*os.listdir(self.folder), *self._files}:
             if name.endswith(".tmp"):  # Its writer was killed.
-                (self.folder / name).unlink(missing_ok=True)
+                with suppress(OSError):
+                    (self.folder / name).unlink()
             if not name.endswith(".json"):
                 continue
             identity, known = identify(self.folder / name), self._files.get(name)
@@ -174,6 +175,7 @@ class ClaimStore:
             except DamagedCheckpointError as error:
                 log.error("a checkpoint is damaged; its claims will be recovered", error=str(error))
                 changed[name] = None, ()
+                self.incomplete = True  # On a read-only disk it could not be set aside.
             if known and undisturbed:
                 changed[name] = self._write(name, known[1])
         # A folder without set-aside/ is new: on a first start, or after it was lost.

@@ -35,17 +35,21 @@ class Witnesses:
     def users(self) -> dict[Key, list[Ref]]:
         """The pods that run with each claim. Kubelet prepares a shared claim for only the first."""
         users: dict[Key, list[Ref]] = {}
-        for pod, claim in _running(self.watch.objects.value.values()):
-            users.setdefault(claim, []).append(pod.ref)
+        for pod, claim in _claims(self.watch.objects.value.values()):
+            if pod.started:
+                users.setdefault(claim, []).append(pod.ref)
         return users
 
-    async def claims_in_use(self) -> set[Key]:
-        """From a fresh list, rather than from the watch."""
+    async def claims_of_pods(self) -> dict[Key, bool]:
+        """Each, with whether a pod has started with it. From a fresh list, not from the watch."""
         try:
             pods = await self._kube.list_all(PODS, ClaimingPod, fields=self._selector)
         except ApiError as error:
             raise SilentWitnessError(str(error)) from None
-        return {claim for _, claim in _running(pods.items)}
+        started: dict[Key, bool] = {}
+        for pod, claim in _claims(pods.items):
+            started[claim] = started.get(claim) or pod.started
+        return started
 
     async def kubelets_pods(self) -> list[PodResources]:
         """Empty where this machine has no such socket at all."""
@@ -64,7 +68,7 @@ def pods_of(record: Record, users: dict[Key, list[Ref]]) -> list[Ref]:
     return [pod for pod in dict.fromkeys([*record.pods, *later]) if pod.uid]
 
 
-def _running(pods: Iterable[ClaimingPod]) -> Iterator[tuple[ClaimingPod, Key]]:
+def _claims(pods: Iterable[ClaimingPod]) -> Iterator[tuple[ClaimingPod, Key]]:
     for pod in pods:
-        if pod.spec.resource_claims and pod.started and not pod.finished:
+        if pod.spec.resource_claims and not pod.finished:
             yield from ((pod, Key(pod.ref.namespace, name)) for name in pod.claim_names.values())
