@@ -83,9 +83,15 @@ class FolderWatch:
 
     def _drain(self, inotify: "Inotify") -> None:
         events = [event for event in inotify if self._matters(event)]
-        if events:
+        if any(map(self._moves_a_folder, events)):
             self._arm()
+        if events:
             self.wake()
+
+    def _moves_a_folder(self, event: "Event") -> bool:
+        """False for a mere entry of a watched folder, after which every watch is still right."""
+        names = self._names.get(event.watch) if event.watch else None
+        return names is None or event.name is None or str(event.name) in names
 
     def _matters(self, event: "Event") -> bool:
         names = self._names.get(event.watch) if event.watch else None
