@@ -1,10 +1,12 @@
 import pytest
 
+from bayplan.sandbox.toolchain import cache_dir
 from testkit.orm_node import orm_node
 
 
 @pytest.fixture(autouse=True)
 def no_ambient_cluster(monkeypatch, tmp_path):
+    monkeypatch.setenv("BAYPLAN_CACHE_DIR", str(cache_dir()))
     monkeypatch.setenv("HOME", str(tmp_path))
     for variable in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST"):
         monkeypatch.delenv(variable, raising=False)

@@ -30,11 +30,12 @@ async def test_every_layout_gets_the_right_cpusets(short_tmp, version, driver, m
         # All of this is so by the time that the runtime has its answer.
         held = set((await node.reported(pod)).containers[0].cpus)
         assert len(held) == 2
-        assert shared["main"].cpus == shared.pause.cpus == pod.pause.cpus == EVERY - held
         assert pod.uid in node.checkpoint.read_text()
         assert created.message.linux.resources.cpu.quota.value == -1
 
+        # And this before the container's first instruction.
         pinned = await pod.start("main")
+        assert shared["main"].cpus == shared.pause.cpus == pod.pause.cpus == EVERY - held
         assert (pinned.cpus, pinned.mems) == (held, {min(held) // 4})
         assert (pinned.quota, node.cgroups.quota(pod.path)) == (None, None)
         assert (await node.run("500m"))["main"].quota == 50_000

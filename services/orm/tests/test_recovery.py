@@ -270,3 +270,13 @@ def within(stored, read):
     if isinstance(stored, list):
         return len(stored) == len(read) and all(map(within, stored, read))
     return stored == read
+
+
+async def test_a_fault_in_the_orm_stops_no_container_and_is_made_good(lone_node, monkeypatch):
+    await lone_node.start()
+    with monkeypatch.context() as patched:
+        patched.setattr("bayplan.orm.book.plan_pod", lambda *_: 1 / 0)
+        pod = await lone_node.run(2)
+    assert pod["main"].cpus == EVERY
+    await lone_node.manager.update_allocated_resources()
+    assert len(pod["main"].cpus) == 2

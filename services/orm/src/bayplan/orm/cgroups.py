@@ -23,6 +23,7 @@ _UID = r"[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){4}[0-9a-f]{8}"
 _POD = re.compile(rf"(?:^|-)pod({_UID})(?:\.slice|$)")
 _CONTAINER = re.compile(r"(?:^|[-:])([0-9a-f]{64})(?:\.scope)?$")
 _parse = lru_cache(maxsize=256)(parse_cpulist)
+_format = lru_cache(maxsize=16)(format_cpulist)
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,10 +142,10 @@ def _move(folder: str, kind: Kind, old: frozenset[int], new: frozenset[int], dep
     file = f"{folder}/cpuset.{kind}"
     nested = list(_nested(folder, kind)) if depth else []
     if nested and old and not new <= old:
-        _write(file, format_cpulist(old | new))
+        _write(file, _format(old | new))
     for child, held in nested:
         _move(child, kind, held, new if held == old else (held & new or new), depth - 1)
-    _write(file, format_cpulist(new))
+    _write(file, _format(new))
 
 
 def _nested(folder: str, kind: Kind) -> Iterator[tuple[str, frozenset[int]]]:

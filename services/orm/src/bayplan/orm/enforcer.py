@@ -54,8 +54,21 @@ class Enforcer:
         )
 
     async def enforce_all(self) -> None:
+        await asyncio.shield(self.begin_all())
+
+    def begin_all(self) -> asyncio.Future[dict[str, str]]:
+        """Whatever is asked of the enforcer afterwards waits for this to end."""
         layout = self._layout()
-        failures = await self._run(lambda: self._apply(layout, self.tree.scan()))
+        work = asyncio.wrap_future(
+            self._thread.submit(lambda: self._apply(layout, self.tree.scan()))
+        )
+        work.add_done_callback(self._note_failures)
+        return work
+
+    def _note_failures(self, work: asyncio.Future[dict[str, str]]) -> None:
+        if work.cancelled():
+            return
+        failures = work.result()
         for uid in failures.keys() - self.failures.value.keys():
             log.warning("a cgroup could not be changed", pod_uid=uid, error=failures[uid])
         self.failures.set(failures)

@@ -99,7 +99,7 @@ class Engine:
         if book.changes.version != version:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(began + budget * WAITING_SHARE):
-                    await self.make_real()
+                    await (self.make_real() if earlier else self._prepare())
         confinement = self.enforcer.confinement(uid, instance.id, instance.name)
         unrestricted = confinement == Confinement(book.machine.cpu_ids)
         return Confinement() if unrestricted and not instance.has_cpuset else confinement
@@ -150,6 +150,15 @@ class Engine:
             await asyncio.gather(self.store.flushed(self.book), self.enforcer.enforce_all())
         else:
             await self.store.flushed(self.book)
+
+    async def _prepare(self) -> None:
+        """The pool moves while the runtime builds the container. `enforce` holds up its start."""
+        self.publish()
+        try:
+            await self.store.flushed(self.book)
+        finally:
+            if self.reconciler.enforcing:
+                self.enforcer.begin_all()
 
     async def _make_room(self) -> bool:
         """The news of a pod's end may be a moment behind its successor."""
