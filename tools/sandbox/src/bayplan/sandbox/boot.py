@@ -191,7 +191,9 @@ def _start_init(sandbox: Sandbox, options: Options) -> None:
     needed = [toolchain.cache_dir(), inventory_path(sandbox, options).parent, *sys.path]
     command = [
         *cgroups.joining(sandbox.cgroup_record, first=True),
-        *("unshare", "--pid", "--mount", "--net", "--uts", "--ipc", "--cgroup"),
+        # On v2 the root must be empty again, and init cannot see the process that forks it.
+        *("unshare", "--cgroup", *cgroups.joining(sandbox.cgroup_record)),
+        *("unshare", "--pid", "--mount", "--net", "--uts", "--ipc"),
         *("--propagation=private", "--fork", "--kill-child"),
         *(sys.executable, "-m", "bayplan.sandbox.init", str(sandbox.home)),
         *(os.path.abspath(path) for path in needed if isinstance(path, str | Path)),

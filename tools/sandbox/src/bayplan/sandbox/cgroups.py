@@ -87,10 +87,7 @@ def _switch(group: Path, sign: str, controllers: list[str]) -> None:
 
 
 def delegate_inside() -> None:
-    """From the sandbox's first process, on v2: step down into the leaf, and free the root."""
-    (ROOT / V2_LEAF).mkdir(exist_ok=True)
-    for pid in (ROOT / "cgroup.procs").read_text().split():
-        (ROOT / V2_LEAF / "cgroup.procs").write_text(pid)
+    """From the sandbox's first process, on v2: pass every controller down."""
     _switch(ROOT, "+", (ROOT / "cgroup.controllers").read_text().split())
 
 

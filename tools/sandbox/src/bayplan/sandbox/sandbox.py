@@ -142,7 +142,7 @@ class Sandbox:
                 last_words = "\n".join(self.logs(of).splitlines()[-15:])[-4000:]
                 problem = "keeps exiting" if crashed else "did not become ready"
                 raise SandboxError(f"{of} {problem}. The end of its log:\n{last_words}")
-            time.sleep(0.15)
+            time.sleep(0.15 * PATIENCE)
 
     def down(self) -> bool:
         """End and remove everything, also what a crash left. False if there was nothing."""
