@@ -121,6 +121,7 @@ def test_flags_win_over_the_inventory(tmp_path):
         (workload("Deployment"), 1),
         (workload("Deployment", replicas=0), 0),
         (workload("StatefulSet", replicas="3"), 3),
+        (workload("ReplicaSet", replicas=2.0), 2),
         (workload("DaemonSet"), 1),
         (workload("Job", parallelism=4, completions=100), 4),
         (workload("CronJob", parallelism=4, completions=2), 2),
@@ -224,6 +225,11 @@ def test_a_sysroot_that_just_misses_is_put_right(tmp_path):
     ]:
         with pytest.raises(ConfigError, match=advice):
             bayplan("topology", "--sysroot", sysroot)
+
+
+def test_the_order_of_keys_changes_nothing():
+    manifest = pod(limits={"hugepages-2Mi": "2Mi", "example.com/nic": 1, "example.com/gpu": 1})
+    assert planned(json.dumps(manifest)) == planned(json.dumps(manifest, sort_keys=True))
 
 
 def test_real_keys_are_not_taken_for_misspellings():

@@ -199,7 +199,7 @@ def _resources(value: Value | None) -> Resources:
         if key not in ("requests", "limits", "claims"):
             raise item.error(f"resources has requests, limits and claims, but no {key!r}")
     requests, limits = (
-        {name: _quantity(name, item) for name, item in _mapping(_get(value, key)).items()}
+        {name: _quantity(name, item) for name, item in sorted(_mapping(_get(value, key)).items())}
         for key in ("requests", "limits")
     )
     for name, item in _mapping(_get(value, "requests")).items():
@@ -279,7 +279,7 @@ def _text(value: Value | None) -> str:
 
 
 def _count(value: Value | None, default: int) -> int:
-    text = _text(value)
+    text = _text(value).removesuffix(".0")
     if value and not (text.isascii() and text.isdigit() and len(text) < 20):
         raise value.error(f"{text[:40]!r} must be a whole number, 0 or more")
     return int(text) if value else default
