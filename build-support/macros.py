@@ -12,10 +12,12 @@ def component(test_dependencies=()):
     """The tests in tests/, with their data."""
     python_test_utils(name="test-support", sources=["tests/**/*.py", "!tests/**/test_*.py"])
     files(name="test-data", sources=["tests/**/*", "!tests/**/*.py"])
+    # Tests run the examples, and those that the docs show.
+    shared = ["tests/testkit/pants_plugin.py", "//:docs", "//:examples"]
     python_tests(
         name="tests",
         sources=["tests/**/test_*.py"],
-        dependencies=["./src", "./src:data", ":test-data", *test_dependencies],
+        dependencies=["./src", "./src:data", ":test-data", *shared, *test_dependencies],
     )
 
 

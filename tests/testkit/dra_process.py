@@ -1,22 +1,18 @@
 """A rig's driver as a process of its own, to be measured, killed or given a bad disk."""
 
-import sys
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.dra_driver.sockets import is_served
 from testkit.dra import Instance
-from testkit.processes import running
+from testkit.processes import running, service_command
 from testkit.waiting import eventually
-
-COMMAND = Path(sys.executable).with_name("bayplan-dra-driver")
 
 
 @asynccontextmanager
 async def driver_process(rig, *arguments, wrapper=()):
     """An Instance with `process` added. Leaving the block kills it. `wrapper` must exec."""
-    command = [*wrapper, COMMAND, *rig.arguments(), *arguments]
+    command = [*wrapper, *service_command("dra-driver"), *rig.arguments(), *arguments]
     log, sockets = rig.folder / "driver.log", rig.sockets()
     with running(command, log=log) as process:
         await eventually(lambda: process.poll() or is_served(sockets.endpoint), within=120)

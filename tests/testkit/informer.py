@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from bayplan.informer.__main__ import service
 from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES
 from bayplan.informer.server.settings import Settings
 from bayplan.sandbox.options import INFORMER_PORT
-from testkit.processes import free_port, running
+from testkit.processes import free_port, running, service_command
 from testkit.waiting import eventually, wait_for
 
 NAMESPACE = "bayplan-system"
@@ -189,7 +188,7 @@ class Informers:
     async def as_process(self, *flags, within=90, **options):
         """The caller also has `process`, `log` and `metric`."""
         port, http_port = free_port(), free_port()
-        command = [Path(sys.executable).with_name("bayplan-informer"), *self._flags(port, flags)]
+        command = [*service_command("informer"), *self._flags(port, flags)]
         log = self.pki.parent / f"informer-{port}.log"
         web = httpx.AsyncClient(base_url=f"http://127.0.0.1:{http_port}", trust_env=False)
 

@@ -2,12 +2,20 @@
 
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 from bayplan.sandbox import toolchain
 from testkit.waiting import wait_for
+
+
+def service_command(service):
+    """The installed command. Under Pants nothing is installed, so there it is the module."""
+    installed = Path(sys.executable).with_name(f"bayplan-{service}")
+    module = f"bayplan.{service.replace('-', '_')}"
+    return [installed] if installed.exists() else [sys.executable, "-m", module]
 
 
 def free_port():

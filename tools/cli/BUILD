@@ -1,1 +1,1 @@
-component(test_dependencies=["//:examples", "deploy:bases"])
+component(test_dependencies=["deploy:bases", "libs/hardware/src"])

@@ -29,8 +29,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            The DRA driver on {{ $labels.node }} reports a problem; run bayplan status {{
-            $labels.node }}.
+            The DRA driver on {{ $labels.node }} reports a problem; run bayplan doctor.
       - alert: BayplanRuntimeDisconnected
         expr: bayplan_orm_nri_connected == 0
         for: 10m
