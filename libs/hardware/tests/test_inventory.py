@@ -140,6 +140,9 @@ REFUSED = {
     "is empty; start it with": "# Nothing yet.\n",
     "a second document": f"{HEADER}---\n{HEADER}",
     "indent with spaces, not tabs": f"{HEADER}resources:\n\t- name: a\n",
+    "remove the lines of backquotes": f"```yaml\n{HEADER}```",
+    "start a comment with #": '{\n  // Ours.\n  "kind": "Inventory"\n}',
+    "replace the non-breaking space": HEADER.replace(" ", "\xa0", 1),
     "save the file as UTF-8": f"{HEADER}# é".encode("latin-1"),
     "larger than the limit of 8 MiB": HEADER + "#" * MAX_BYTES,
     "nested more than 64 levels deep": "[" * 65 + "]" * 65,
@@ -231,3 +234,13 @@ def test_the_schema_takes_every_key_and_catches_slips():
         "name: a.io/b, paths: [{group: [{path: /a, mount: maybe}]}]",
     ):
         assert not validator.is_valid(yaml.safe_load(inventory_text(slip))), slip
+
+
+@pytest.mark.parametrize("page", ["inventory.md", "migrating.md"])
+def test_the_manuals_examples_are_valid(load, page):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        whole = example if example.startswith(HEADER) else f"{HEADER}resources:\n{example}"
+        assert load(whole).resources
+        jsonschema.validate(yaml.safe_load(whole), inventory_schema())

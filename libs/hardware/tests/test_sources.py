@@ -272,3 +272,9 @@ def test_a_source_that_raises_costs_only_its_resource(sysroot, install, tmp_path
     entry = sysroot.scan("mine: ", "name: example.com/other, count: 1")
     assert entry.devices is None
     assert entry.error.endswith("cannot scan for example.com/it: division by zero")
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    root = Path(__file__).parents[3]
+    example = (root / "examples/source/bayplan_input.py").read_text()
+    assert example in (root / "docs/writing-a-source.md").read_text()

@@ -103,3 +103,15 @@ async def test_a_bad_flag_is_named(service, device, message):
     with pytest.raises(ConfigError, match=rf"--device\[1\]:\d: .*{message}"):
         async with service.running(f"--device={device}"):
             pass
+
+
+async def test_a_device_that_is_rewritten_in_the_inventory_waits_for_its_holder(kubelet, service):
+    name = "squat.ai/fuse"
+    async with service.running("--device={name: fuse, groups: [{paths: [{path: /dev/fuse}]}]}"):
+        [old] = (await kubelet.plugin(name)).health
+        await kubelet.admit("holder", name, old)
+    service.edit(f"name: {name}, paths: /dev/fuse")
+    async with service.running():
+        await kubelet.sees(name, {"fuse": False, old: False})
+        kubelet.end_pod("holder")
+        await kubelet.sees(name, {"fuse": True})

@@ -1,7 +1,9 @@
 """The library: a plugin stays registered, whatever happens to kubelet or to its socket."""
 
 import asyncio
+import re
 import socket
+from pathlib import Path
 
 import grpc
 import pytest
@@ -197,3 +199,15 @@ async def test_a_server_alone_answers_all_five_calls(short_tmp):
                 await plugin.allocate(*ids)
             assert refusal.value.details() == message
         await plugin.channel.close()
+
+
+async def test_the_manuals_example_runs(kubelet):
+    page = (Path(__file__).parents[3] / "docs/device-plugin.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)asyncio\.run", page, re.DOTALL)
+    names = {"folder": kubelet.folder}
+    exec(example.replace("PluginManager()", "PluginManager(socket_dir=folder)"), names)
+    async with Supervisor() as tasks:
+        tasks.start("example", names["main"])
+        await kubelet.sees("example.com/nic", {"NIC-0": True, "NIC-1": True})
+        given = await (await kubelet.plugin("example.com/dice")).allocate("d6::9")
+    assert given.devices[0].container_path == "/dev/dice"

@@ -31,6 +31,12 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,29})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_ADVICE = {
+    r"(?m)^ *\t": "indent with spaces, not tabs",
+    r"(?m)^ *```": "remove the lines of backquotes",
+    r"(?m)^ *(//|/\*)": "start a comment with #",
+    "\xa0": "replace the non-breaking space with a plain one",
+}
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
 
 
@@ -95,8 +101,9 @@ def parse_values(content: bytes, file: str) -> list[Value]:
         return [value for value in _Composer(events, file).documents() if not value.is_null]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        written = "".join(text.split("\n")[line : line + 1])
-        advice = "; indent with spaces, not tabs" if re.match(r" *\t", written) else ""
+        # The parser may stumble only on the line after the cause.
+        near = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        advice = next((f"; {fix}" for sign, fix in _ADVICE.items() if re.search(sign, near)), "")
         raise ConfigError(
             f"{file}:{line + 1}: not valid YAML or JSON: {error.problem}{advice}"
         ) from None

@@ -4,6 +4,7 @@ import fnmatch
 import os
 import posixpath
 import re
+from contextlib import suppress
 from pathlib import Path
 
 MAX_LINKS = 40
@@ -25,7 +26,7 @@ class Host:
         self.folders: set[str] = set()
         self.reads_files = False
         self._root = str(sysroot).rstrip("/")
-        self._real_folders: dict[str, str] = {"/": "/"}
+        self._real_paths: dict[str, str] = {"": "/", "/": "/"}
 
     def note(self, reason: str) -> None:
         """Say why something did not match. `bayplan devices` shows it."""
@@ -38,21 +39,20 @@ class Host:
 
     def resolve(self, path: str, *, links: int = MAX_LINKS) -> str:
         """Without symlinks. An absolute link stays inside the sysroot."""
-        parent, name = posixpath.split("/" + path.strip("/"))
-        if parent not in self._real_folders:
-            self._real_folders[parent] = self.resolve(parent, links=links)
-        folder = self._real_folders[parent]
-        path = posixpath.normpath(posixpath.join(folder, name))
-        try:
-            target = os.readlink(self._root + path)
-        except OSError:
-            return path
-        return self.resolve(posixpath.join(folder, target), links=links - 1) if links else path
+        if path not in self._real_paths:
+            parent, _, name = path.rpartition("/")
+            folder = self.resolve(parent, links=links)
+            real = posixpath.normpath(posixpath.join(folder, name))
+            with suppress(OSError):
+                target = posixpath.join(folder, os.readlink(self._root + real))
+                real = self.resolve(target, links=links - 1) if links else real
+            self._real_paths[path] = real
+        return self._real_paths[path]
 
     def stat(self, path: str) -> os.stat_result | None:
         """None where there is no such file, or only a dangling link."""
         real = self.resolve(path)
-        self.folders.add(posixpath.dirname(real))
+        self.folders.add(real.rpartition("/")[0] or "/")
         try:
             return os.stat(self._root + real)
         except OSError:

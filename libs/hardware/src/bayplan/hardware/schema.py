@@ -1,7 +1,6 @@
 """The inventory's JSON Schema, for editors. It is derived from the classes that `binding` fills."""
 
 import ast
-import dataclasses
 import inspect
 import itertools
 import textwrap
@@ -27,7 +26,8 @@ _TEXT: Json = {"type": ["string", "number", "boolean"]}
 def inventory_schema() -> Json:
     """With the sources that are installed. Raises ValueError if one of them is broken."""
     sources = {name: _schema(find_source(name)) for name in source_names()}
-    resource = _object(ResourceKeys, sources) | {"oneOf": [{"required": [s]} for s in sources]}
+    resource = _object(ResourceKeys, sources)
+    resource["oneOf"] = [{"required": [name]} for name in sources]
     resource["properties"]["name"] |= {"type": "string", "pattern": "^[-a-z0-9.]+/[-A-Za-z0-9_.]+$"}
     resource["properties"]["replicas"] |= {"minimum": 1, "maximum": MAX_REPLICAS}
     override = _object(PlacementConfig, {"nodeSelector": _schema(Selector)})
@@ -62,7 +62,7 @@ def _schema(hint: Any) -> Json:
         return {"type": "object", "additionalProperties": _schema(arguments[1])}
     if origin is Literal:
         return {"enum": list(arguments)}
-    if origin is Annotated or not dataclasses.is_dataclass(hint):
+    if origin is Annotated or not hasattr(hint, "__dataclass_fields__"):
         return dict(_SCALARS.get(hint, _TEXT))
     fields = fields_of(hint)
     if not (shorthand := getattr(hint, "shorthand", "")):
