@@ -1,0 +1,193 @@
+"""The informer beside a real kubelet and the real node services, with its shipped rights."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from bayplan.common.cpulist import parse_cpulist
+from bayplan.common.kube.objects import Key
+from bayplan.common.quantity import millis, units
+from bayplan.common.reports.view import FRESH, NOT_DEPLOYED
+from bayplan.informer.objects import NODE_METRICS, TOPOLOGIES
+from bayplan.informer.topology.zones import fingerprint
+from bayplan.sandbox.options import NAMESPACE, NODE_NAME
+from testkit.informer import calling_sandbox, install_crds
+from testkit.sandbox import pod, running_sandbox
+from testkit.waiting import eventually, wait_for
+
+INVENTORY = """
+apiVersion: bayplan.dev/v1alpha1
+kind: Inventory
+placement: {mode: all, topologyPolicy: single-numa-node}
+resources:
+  - {name: example.com/null, paths: [/dev/null]}
+"""
+QUICK = [
+    f"--{name}-interval=500ms"
+    for name in ("kubelet-sync", "kubelet-stats", "node-topology-sync", "crd-poll")
+]
+ONE_CPU = {"cpu": "1", "memory": "64Mi"}
+WITHOUT_KUBELET = json.dumps([{"op": "replace", "path": "/rules/1/resources", "value": ["none"]}])
+
+
+@pytest.fixture(scope="module")
+def node():
+    with running_sandbox(
+        inventory=INVENTORY,
+        services=["device-plugin", "orm", "podresources", "informer"],
+        service_arguments={"informer": QUICK},
+        kubelet_config={"maxPods": 77, "readOnlyPort": 10255},
+    ) as node:
+        install_crds(node.cluster)
+        yield node
+
+
+@pytest.fixture
+async def informer(node):
+    async with calling_sandbox(node) as caller:
+        yield caller
+
+
+def running(state):
+    return {each.name: each for each in state.pods if each.phase == "Running"}
+
+
+def cgroup_exists(node, folder):
+    root = node.path("/sys/fs/cgroup")
+    return bool(folder) and any((top / folder).is_dir() for top in (root, root / "memory"))
+
+
+async def test_pods_are_pushed_with_the_cgroup_folders_that_kubelet_made(node, informer):
+    manifests = [
+        pod("guaranteed", limits={"cpu": "100m", "memory": "64Mi"}),
+        pod("burstable", requests={"cpu": "10m"}),
+        pod("besteffort"),
+    ]
+    async with informer.following(NODE_NAME) as subscriber:
+        for manifest in manifests:
+            node.create_pod(manifest)
+        await eventually(lambda: len(running(subscriber.nodes[NODE_NAME])) == 3, within=90)
+        found = running(subscriber.nodes[NODE_NAME])
+        for name, each in found.items():
+            assert each.qos_class.lower() == name
+            assert cgroup_exists(node, each.cgroup_dir), each
+            assert each.containers[0].id.startswith("containerd://")
+        node.delete_pods(*found)
+        await eventually(lambda: not subscriber.pods(NODE_NAME))
+
+
+def test_the_manuals_examples_run(node):
+    page = (Path(__file__).parents[2] / "docs/informer.md").read_text()
+    examples = re.findall("```python\n(.*?)```", page, re.DOTALL)
+    node.run_pod(pod("web"))
+    outputs = [node.run([sys.executable, "-c", example]) for example in examples]
+    assert [f"{NODE_NAME} ['web']" in output for output in outputs] == [True, True], outputs
+    node.delete_pods("web")
+
+
+async def test_static_pods_count_once_with_or_without_a_mirror(node, informer):
+    folder = node.path("/var/lib/kubelet/static-pods")
+    unmirrored = pod("unmirrored")
+    unmirrored["metadata"]["namespace"] = "absent"
+    for manifest in (pod("mirrored", requests={"cpu": "10m"}), unmirrored):
+        (folder / f"{manifest['metadata']['name']}.json").write_text(json.dumps(manifest))
+
+    def started(state):
+        made = [cgroup_exists(node, each.cgroup_dir) for each in state.pods]
+        return made == [True, True] and running(state)
+
+    without, mirrored = (await informer.until(NODE_NAME, started, within=90)).pods
+    assert (without.name, without.uid) == (f"unmirrored-{NODE_NAME}", without.node_uid)
+    assert mirrored.uid == node.read_pod(mirrored.name)["metadata"]["uid"] != mirrored.node_uid
+    for file in list(folder.iterdir()):
+        file.unlink()
+    await informer.until(NODE_NAME, lambda state: not state.pods, within=120)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="an exclusive CPU needs two")
+async def test_the_topology_shows_what_a_pod_holds_and_matches_the_schedulers_view(node, informer):
+    def topology():
+        """Once the scheduler, which counts the running pods, would accept its fingerprint."""
+        found = node.cluster.read(TOPOLOGIES.path(NODE_NAME))
+        assert found
+        pods = node.cluster.read("/api/v1/pods?fieldSelector=status.phase=Running")["items"]
+        expected = fingerprint(Key(p["metadata"]["namespace"], p["metadata"]["name"]) for p in pods)
+        attributes = {each["name"]: each["value"] for each in found["attributes"]}
+        assert attributes["nodeTopologyPodsFingerprint"] == expected
+        assert attributes["topologyManagerPolicy"] == "single-numa-node"
+        return found
+
+    def available(found, name):
+        resources = [each for zone in found["zones"] for each in zone["resources"]]
+        return sum(int(each["available"]) for each in resources if each["name"] == name)
+
+    idle = wait_for(topology, within=60)
+    never_starts = pod("never-starts")
+    never_starts["spec"]["containers"][0] |= {"image": "absent", "imagePullPolicy": "Never"}
+    node.create_pod(never_starts)
+    wait_for(lambda: node.get("node", NODE_NAME)["status"]["allocatable"].get("example.com/null"))
+    node.run_pod(pod("pinned", limits={**ONE_CPU, "example.com/null": 1}))
+    busy = wait_for(topology, within=60)
+    assert available(idle, "cpu") - available(busy, "cpu") == 1
+    assert available(idle, "memory") - available(busy, "memory") == 64 << 20
+    (held,) = json.loads(busy["metadata"]["annotations"]["node.koordinator.sh/pod-cpu-allocs"])
+    allowed = node.pod_exec("pinned", "grep Cpus_allowed_list /proc/self/status").split()[1]
+    assert parse_cpulist(held["cpuset"]) == parse_cpulist(allowed)
+
+    state = await informer.until(NODE_NAME, lambda s: "pinned" in str(s.reports[3]))
+    assert [each.freshness for each in state.reports] == [FRESH, NOT_DEPLOYED, FRESH, FRESH]
+    holders = {each.pod.name: each for each in state.reports[3].report.holdings.pods}
+    assert holders["pinned"].containers[0].devices[0].resource == "example.com/null"
+    node.delete_pods("pinned", "never-starts")
+    wait_for(lambda: topology()["zones"] == idle["zones"], within=60)
+
+
+def test_a_node_metric_is_filled_from_kubelets_statistics(node):
+    hog = "x=$(head -c 20000000 /dev/zero | tr '\\0' x); while :; do :; done"
+    node.run_pod(pod("hog", limits={"cpu": "100m", "memory": "256Mi"}, command=hog))
+    policy = {"aggregateDurationSeconds": 2, "reportIntervalSeconds": 60}
+    head = {"apiVersion": NODE_METRICS.api_version, "kind": "NodeMetric"}
+    node.apply(head | {"metadata": {"name": NODE_NAME}, "spec": {"metricCollectPolicy": policy}})
+
+    def measured():
+        metric = node.cluster.read(NODE_METRICS.path(NODE_NAME))
+        assert "status" in metric
+        status = metric["status"]
+        # A new spec is answered at the next sample, not after the report interval.
+        metric["spec"]["metricCollectPolicy"]["reportIntervalSeconds"] += 1
+        node.cluster.call("PUT", NODE_METRICS.path(NODE_NAME), metric)
+        used = {each["name"]: each["podUsage"]["resources"] for each in status["podsMetric"]}
+        assert "hog" in used, status
+        assert units(used["hog"]["memory"]) > 19e6
+        assert millis(used["hog"]["cpu"]) > 0
+        return status, used["hog"]
+
+    status, used = wait_for(measured, within=120)
+    whole, system = (status["nodeMetric"][k]["resources"] for k in ("nodeUsage", "systemUsage"))
+    assert millis(used["cpu"]) < 200
+    assert units(used["memory"]) < 256 << 20
+    assert 0 < units(system["memory"]) < units(whole["memory"]) - 19e6
+    node.delete_pods("hog")
+
+
+async def test_kubelet_is_read_with_the_narrow_rights_and_with_no_fewer(node, informer):
+    def may(subresource):
+        wanted = {"verb": "get", "resource": "nodes", "subresource": subresource}
+        spec = {"user": f"system:serviceaccount:{NAMESPACE}:bayplan-informer"}
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        review = node.cluster.call("POST", path, {"spec": spec | {"resourceAttributes": wanted}})
+        return review.json()["status"]["allowed"]
+
+    state = await informer.until(NODE_NAME, lambda s: s.kubelet_config_json and not s.kubelet_error)
+    assert json.loads(state.kubelet_config_json)["maxPods"] == 77
+    assert [may(each) for each in ("pods", "configz", "stats", "proxy")] == [True] * 3 + [False]
+
+    node.kubectl("patch", "clusterrole/bayplan-informer", "--type=json", f"-p={WITHOUT_KUBELET}")
+    node.restart("kubelet")  # It remembers its decisions for five minutes.
+    await informer.until(NODE_NAME, lambda state: " 403 " in state.kubelet_error, within=90)
+    node.start_service("informer", *QUICK, "--kubelet-insecure-tls")
+    await eventually(lambda: 'polls_total{outcome="ok",path="pods"}' in node.metrics("informer"))
