@@ -28,8 +28,8 @@ from bayplan.informer.plugin import Tenure
 LEASES = Resource("coordination.k8s.io", "v1", "leases")
 MEMBER_LABEL = "bayplan.dev/informer-replica"
 # Shares of the lease time. A holder gives up before its peers may take over, and they take over
-# with time left to list the pods.
-RENEW_AFTER, GIVE_UP_AFTER, EVICT_AFTER = 0.2, 0.7, 0.8
+# with time left to list the pods of some hundreds of nodes.
+RENEW_AFTER, GIVE_UP_AFTER, EVICT_AFTER = 0.1, 0.55, 0.6
 _DELETIONS_PER_VERSION = 1024
 
 log = structlog.get_logger()
