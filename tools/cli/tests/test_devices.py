@@ -54,10 +54,12 @@ def test_the_table_says_why_a_resource_matched_nothing(devices):
     resources = [
         "name: a.io/camera, usb: {vendor: 046d}",
         "name: a.io/nic, count: nodeinfo",
+        "name: a.io/zero, count: 0",
         "name: a.io/fuse, paths: /dev/fuse, nodeSelector: {pool: ml}",
     ]
     shown = devices(*resources).stdout
     assert "a.io/camera: no USB device matches; plugged in: 1a86:7523 A1" in shown
+    assert "a.io/zero: its source found nothing" in shown
     assert "a.io/nic: waiting for the cluster's NodeInfo" in shown
     assert "a.io/fuse: its nodeSelector does not match" in shown
     labelled = devices(*resources, flags=["--label=pool=ml"]).stdout

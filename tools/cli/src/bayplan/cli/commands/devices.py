@@ -2,12 +2,14 @@
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.text import Text
 
-from bayplan.cli.output import Format, OutputOption, console, print_data, printable
+from bayplan.cli.output import Format, OutputOption, console, print_data, printable, table
 from bayplan.common.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ def devices(
         for resource in whole.resources
         if all(resource.name != chosen.name for chosen in inventory.resources)
     ]
-    notes = [(e.resource.name, note) for e in entries for note in (e.error, *e.notes) if note]
+    notes = [(e.resource.name, note) for e in entries for note in _notes(e)]
     notes += dict.fromkeys((each.resource.name, each.message) for each in overlaps(entries))
     rows = [row for entry in entries for row in _rows(entry)]
     if print_data({"devices": rows}, output):
@@ -101,37 +103,39 @@ def _rows(entry: "Entry") -> list[dict[str, Any]]:
     ]
 
 
-def _draw(entries: list["Entry"], notes: list[tuple[str, str]], *, wide: bool) -> None:
-    from rich.table import Table
-    from rich.text import Text
+def _notes(entry: "Entry") -> list[str]:
+    if entry.error or entry.notes or entry.devices:
+        return list(filter(None, [entry.error, *entry.notes]))
+    looked = f"; it looked in {max(sorted(entry.folders), key=len)}" if entry.folders else ""
+    return [f"its source found nothing{looked}"]
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in ["RESOURCE", "DOOR", "ID", "REPLICAS", "NUMA", "HEALTH", "GIVES"]:
-        table.add_column(heading, overflow="fold")
-    if wide:
-        table.add_column("ATTRIBUTES", overflow="fold")
-    for entry in entries:
-        resource = entry.resource
-        if not entry.devices:
-            nothing = Text("not known" if entry.devices is None else "nothing", "yellow")
-            table.add_row(resource.name, resource.expose, nothing)
-        for device in entry.devices or ():
-            paths = [each.container_path for each in device.nodes]
-            paths += [each.container_path for each in device.mounts]
-            attributes = " ".join(f"{name}={value}" for name, value in device.attributes.items())
-            table.add_row(
-                resource.name,
-                resource.expose,
-                printable(device.id),
-                str(resource.replicas),
-                "-" if device.numa_node is None else str(device.numa_node),
-                Text(printable(device.fault), "red") if device.fault else Text("healthy", "green"),
-                printable(" ".join([*paths, *device.cdi_names]) or "-"),
-                *([printable(attributes)] if wide else []),
-            )
+
+def _draw(entries: list["Entry"], notes: list[tuple[str, str]], *, wide: bool) -> None:
+    headings = ["RESOURCE", "DOOR", "ID", "REPLICAS", "NUMA", "HEALTH", "GIVES", "ATTRIBUTES"]
+    shown = slice(None if wide else -1)
     screen = console()
-    screen.print(table)
+    screen.print(table(headings[shown], (row[shown] for each in entries for row in _cells(each))))
     if notes:
         screen.print()
     for name, note in notes:
         screen.print(Text.assemble((name, "bold"), ": ", printable(note)), soft_wrap=True)
+
+
+def _cells(entry: "Entry") -> Iterator[list[object]]:
+    resource = entry.resource
+    if not entry.devices:
+        nothing = Text("not known" if entry.devices is None else "nothing", "yellow")
+        yield [resource.name, resource.expose, nothing, *[""] * 5]
+    for device in entry.devices or ():
+        paths = [each.container_path for each in device.nodes]
+        paths += [each.container_path for each in device.mounts]
+        yield [
+            resource.name,
+            resource.expose,
+            device.id,
+            resource.replicas,
+            "-" if device.numa_node is None else device.numa_node,
+            Text(printable(device.fault), "red") if device.fault else Text("healthy", "green"),
+            " ".join([*paths, *device.cdi_names]) or "-",
+            " ".join(f"{name}={value}" for name, value in device.attributes.items()),
+        ]
