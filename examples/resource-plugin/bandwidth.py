@@ -140,8 +140,8 @@ def main() -> None:
     parser.add_argument("--socket", type=Path, default="/run/bayplan/plugin-socks/bandwidth.sock")
     parser.add_argument("--sysroot", type=Path, default="/")
     arguments = parser.parse_args()
-    nodes = read_machine(arguments.sysroot).numa_nodes
-    capacity = {node.id: arguments.per_node for node in nodes if node.cpus}
+    nodes = {cpu.numa_node for cpu in read_machine(arguments.sysroot).cpus}
+    capacity = {node: arguments.per_node for node in nodes if node is not None}
     asyncio.run(serve(arguments.socket, Bandwidth(capacity)))
 
 

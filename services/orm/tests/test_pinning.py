@@ -194,6 +194,7 @@ async def test_a_resize_keeps_a_valid_placement_and_moves_no_sibling(node):
     await pod.resize("main", cpu=3, memory="128Mi")
     assert len(larger := main.cpus) == 3
     assert shared["main"].cpus == EVERY - larger - sibling
+    assert (main.message.linux.resources.cpu.quota.value, main.quota) == (300_000, None)
 
     with pytest.raises(RefusedError, match="7 CPUs"):
         await pod.resize("main", cpu=7, memory="128Mi")

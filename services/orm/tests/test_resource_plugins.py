@@ -2,6 +2,8 @@
 
 import os
 import stat
+import sys
+from pathlib import Path
 
 import grpc
 import pytest
@@ -12,6 +14,7 @@ from bayplan.orm.plugins import keeper
 from bayplan.wire import resourceplugin_v1alpha1_pb2 as api
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container
+from testkit.processes import running
 from testkit.resource_plugin import FakePlugin
 from testkit.waiting import eventually
 
@@ -285,3 +288,19 @@ async def test_a_watched_plugin_is_registered_again_when_its_replacement_leaves(
         async with FakePlugin(nodes=[1]).watched_by(lone_node, "new.sock"):
             await eventually(lambda: allocatable(lone_node) == {CACHE: 10})
         await eventually(lambda: allocatable(lone_node) == {CACHE: 20})
+
+
+async def test_the_example_spreads_containers_over_the_nodes(node):
+    await node.start()
+    example = Path(__file__).parents[3] / "examples/resource-plugin/bandwidth.py"
+    socket = node.run_dir / "plugin-socks/bandwidth.sock"
+    command = [sys.executable, example, f"--socket={socket}", f"--sysroot={node.folder}"]
+    with running(command, log=node.folder / "example.log"):
+        await eventually(lambda: allocatable(node) == {"example.com/bandwidth": 200}, within=60)
+        pinned, shared = await node.run(1, bandwidth=60), await node.run(bandwidth=60)
+        assert (pinned["main"].mems, shared["main"].mems) == ({0}, {1})
+        with pytest.raises(RefusedError, match="no NUMA node has 60 GB/s free"):
+            await node.run(bandwidth=60)
+        await node.delete(shared)
+        await node.manager.update_allocated_resources()
+        assert (await node.run(1, bandwidth=60))["main"].cpus == {4}

@@ -156,7 +156,9 @@ class NriPlugin:
         # Where it has none, giving it one would later look like another plugin's doing.
         if confinement and resized.has_cpuset:
             update = reply.update.add(container_id=resized.id)
-            update.linux.resources.CopyFrom(resources_for(confinement))
+            # Kubelet reads the new CPU limit back from the runtime's quota, for the pod's status.
+            # So that is left as it is, and the cgroup's is lifted after the update.
+            update.linux.resources.CopyFrom(resources_for(replace(confinement, exclusive=False)))
         return reply
 
     def _instance(self, request: Any, resources: nri.LinuxResources | None = None) -> Instance:
