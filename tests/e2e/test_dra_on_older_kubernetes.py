@@ -1,0 +1,66 @@
+"""A real pod gets its device from the releases before DRA was stable."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from testkit.dra import inventory_text
+from testkit.sandbox import pod, running_sandbox
+from testkit.waiting import wait_for
+
+EXAMPLES = Path(__file__).parents[2] / "examples/dra"
+INVENTORY = inventory_text(
+    {"name": "example.com/other", "count": 3},
+    {
+        "name": "example.com/nic",
+        "paths": [{"path": "/dev/zero", "containerPath": "/dev/nic"}],
+        "attributes": {"pcieRoot": "pci0000:80", "lanes": 8, "fast": True},
+    },
+)
+READ_DEVICE = "head -c 3 /dev/nic | wc -c"
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def node(version):
+    with running_sandbox(inventory=INVENTORY, services=["dra-driver"], kubernetes=version) as node:
+        yield node
+
+
+def claim_and_pod(name):
+    requests = [{"name": "r", "deviceClassName": "nic.example.com"}]
+    claim = {
+        "apiVersion": "resource.k8s.io/v1beta1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": name},
+        "spec": {"devices": {"requests": requests}},
+    }
+    return [claim, pod(name, claims=[name])]
+
+
+@pytest.mark.parametrize("version", ["1.32.3"])
+def test_kubernetes_1_32_also_after_a_rolling_update(node):
+    node.start_service("dra-driver", "--instance-id=second", alias="second")
+    node.stop("dra-driver")
+    # This kubelet forgets the driver when either instance leaves.
+    wait_for(lambda: node.logs("second").count("registered with kubelet") == 2)
+    node.apply(claim_and_pod("nic"))
+    node.wait_running("nic")
+    assert node.pod_exec("nic", READ_DEVICE) == "3"
+    node.delete_pods("nic")
+    assert not os.listdir(node.path("/run/cdi"))
+
+
+@pytest.mark.parametrize("version", ["1.30.3"])
+def test_kubernetes_1_30(node):
+    wait_for(lambda: node.get("resourceslices")["items"])
+    node.apply((EXAMPLES / "kubernetes-1.30.yaml").read_text())
+    node.wait_running("nic")
+    assert node.pod_exec("nic", READ_DEVICE) == "3"
+    node.delete_pods("nic")
+    assert not os.listdir(node.path("/run/cdi"))
+
+    node.stop("kubelet")
+    node.start_service("dra-driver", "--cleanup", wait=False)
+    wait_for(lambda: not node.get("resourceslices")["items"])
