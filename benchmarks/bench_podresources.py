@@ -117,7 +117,8 @@ def _restart_with_a_dead_collector(node: Node, socket: Path) -> None:
     """This sandbox runs no Jaeger, so nothing in it listens on the collector's port."""
     node.stop("podresources")
     command = [
-        *(sys.executable, "-m", "bayplan.podresources", f"--node-name={NODE_NAME}"),
+        Path(sys.executable).with_name("bayplan-podresources"),
+        f"--node-name={NODE_NAME}",
         f"--kubeconfig={node.pki}/podresources.kubeconfig",
         f"--redis-url=redis://127.0.0.1:{REDIS_PORT}",
     ]
