@@ -60,6 +60,17 @@ async def test_a_folder_may_appear_later(kubelet, machine, service):
             shutil.rmtree(machine.path("/dev/serial"))
 
 
+async def test_a_link_to_a_folder_may_appear_and_be_turned_elsewhere(kubelet, machine, service):
+    machine.touch("/dev/a/0", "/dev/b/1")
+    service.edit(f"name: {SERIAL}, paths: [/run/current/*]")
+    async with service.running():
+        await kubelet.sees(SERIAL, {})
+        for folder, name in (("/dev/a", "0"), ("/dev/b", "1")):
+            machine.link("/run/next", folder)
+            machine.path("/run/next").replace(machine.path("/run/current"))
+            await kubelet.sees(SERIAL, {f"/run/current/{name}": True})
+
+
 async def test_a_removed_resource_ends_with_an_empty_list(kubelet, service):
     service.edit(f"name: {SERIAL}, count: 1")
     async with service.running():

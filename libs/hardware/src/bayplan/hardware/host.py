@@ -45,6 +45,8 @@ class Host:
             real = posixpath.normpath(posixpath.join(folder, name))
             with suppress(OSError):
                 target = posixpath.join(folder, os.readlink(self._root + real))
+                if not real.startswith("/sys/"):
+                    self.folders.add(folder)  # The link may be turned elsewhere.
                 real = self.resolve(target, links=links - 1) if links else real
             self._real_paths[path] = real
         return self._real_paths[path]
@@ -93,6 +95,5 @@ class Host:
                     f"{up}/{name}" for up in found for name in fnmatch.filter(self.names(up), part)
                 ]
             else:
-                self.folders.update(map(self.resolve, found))
                 found = [f"{up}/{part}" for up in found]
         return sorted(path for path in found if path and self.stat(path))
