@@ -75,8 +75,6 @@ class Bench:
         async with asyncio.timeout(PATIENCE_SECONDS):
             while not all([await is_settled(each) for each in replicas]):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
-        # A topology that was first written before kubelet answered is written once more.
-        await asyncio.sleep(Settings().node_topology_sync_interval)
 
     async def change_a_pod(self, stamp):
         node = node_name(self._random.randrange(self.nodes))

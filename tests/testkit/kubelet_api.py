@@ -33,6 +33,7 @@ class SimulatedKubelet:
         """By UID."""
         self.status = 200
         self.hangs = False
+        self.delay = 0
         self.requests = Counter()
         self.authorization = None
         self.port = 0
@@ -58,6 +59,8 @@ class SimulatedKubelet:
                 named = (header.partition(": ") for header in headers)
                 self.authorization = {n.lower(): v for n, _, v in named}.get("authorization")
                 self.requests[path] += 1
+                if self.delay:
+                    await asyncio.sleep(self.delay)
                 if not self.hangs:
                     body = json.dumps(self._page(path)).encode()
                     head = f"HTTP/1.1 {self.status} -\r\nContent-Length: {len(body)}\r\n\r\n"

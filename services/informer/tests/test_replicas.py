@@ -8,14 +8,17 @@ from redis import RedisError
 
 from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
+from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.common.cache import connect_redis
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.mirror import store_report
+from bayplan.hardware.topology_report import machine_message
 from bayplan.informer.server.membership import LEASES, MEMBER_LABEL, owner_of
 from bayplan.informer.store import state_key
 from testkit import redis_setups
 from testkit.informer import NAMESPACE, add_node, add_pod, report
+from testkit.machines import uniform_machine
 from testkit.processes import redis_server
 from testkit.waiting import eventually
 
@@ -123,6 +126,26 @@ async def test_a_replica_that_leaves_hands_over_at_once(informers, kube, nodes, 
     for name in NAMES:
         revisions = [(s.revision.epoch, s.revision.counter) for s in updates if s.name == name]
         assert revisions == sorted(revisions)
+
+
+async def test_what_kubelet_and_the_reports_gave_does_not_blink_out_in_a_move(
+    informers, kube, kubelet, redis_url, redis, monkeypatch
+):
+    monkeypatch.setattr("bayplan.informer.plugins.kubelet.FIRST_POLL_SECONDS", 60)
+    kubelet.delay, patient = 0.2, "--kubelet-sync-timeout=1m"
+    await add_node(kube, name := OF_B[0], kubelet=kubelet)
+    await add_pod(kube, name, "web")
+    holdings = HoldingsReport(machine=machine_message(uniform_machine()))
+    await store_report(redis, report(name, holdings=holdings))
+    async with (
+        informers.in_process(*replica("a", redis_url, patient)) as a,
+        a.following() as subscriber,
+        informers.in_process(*replica("b", redis_url, patient)),
+    ):
+        await eventually(lambda: subscriber.nodes[name].replica == "b")
+    for state in (event.node for event in subscriber.events if event.node.name):
+        assert state.pods[0].cgroup_dir
+        assert "cpu-manager-policy" in state.topology_json
 
 
 async def test_no_deletion_is_missed_when_a_replica_freezes_wakes_and_dies(

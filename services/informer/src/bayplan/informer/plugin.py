@@ -61,8 +61,8 @@ class PluginContext:
     tenure: Tenure
     synced: Callable[[], None]
     """Call it once the plugin's part of the state is complete."""
-    all_synced: Callable[[], Awaitable[None]]
-    """A plugin that works from the others' parts calls `synced`, then waits for this."""
+    all_synced: Callable[..., Awaitable[None]]
+    """Waits for the plugins named. With no names, for all: call `synced` first."""
 
     def changes(self, *topics: str, every: float | None = None) -> AsyncIterator[None]:
         """Yields at once, after each change, and after about `every` seconds without one.

@@ -67,8 +67,9 @@ class StatesInformer:
     def has_synced(self) -> bool:
         return not self._unsynced.value
 
-    async def wait_for_sync(self) -> None:
-        await self._unsynced.until(lambda names: not names)
+    async def wait_for_sync(self, *plugins: str) -> None:
+        """For the plugins named, or else for all."""
+        await self._unsynced.until(lambda unsynced: unsynced.isdisjoint(plugins or self._plugins))
 
     def get_node(self) -> Node | None:
         return deepcopy(self.context.state.node)

@@ -17,6 +17,7 @@ from bayplan.informer.signals import jittered
 
 CONFIG_SECONDS = 300.0
 RETRY_SECONDS = 10.0
+FIRST_POLL_SECONDS = 3.0
 MAX_PODS = 4096
 MAX_ERROR_LENGTH = 1000
 SOURCE_ANNOTATION = "kubernetes.io/config.source"
@@ -55,8 +56,17 @@ class _Endpoint(NamedTuple):
 
 
 async def kubelet_informer(context: PluginContext) -> None:
-    # Nothing waits for kubelet: the node's pods come from the API server.
-    context.synced()
+    """Synced once kubelet has answered or failed, so that a node which moves to another replica
+    does not lose its static pods, cgroup folders and policy for a moment.
+    """
+    impatience = asyncio.get_running_loop().call_later(FIRST_POLL_SECONDS, context.synced)
+    try:
+        await _follow_kubelet(context)
+    finally:
+        impatience.cancel()
+
+
+async def _follow_kubelet(context: PluginContext) -> None:
     config = context.cluster.config
 
     async def moved(endpoint: _Endpoint | None) -> None:
@@ -122,6 +132,7 @@ async def _poll(context: PluginContext, kubelet: KubeletStub) -> None:
                 config_due = time.monotonic() + jittered(CONFIG_SECONDS)
                 POLLS.labels(path, "ok").inc()
             state.kubelet_error = ""
+            context.synced()
         except KubeletError as error:
             POLLS.labels(path, "error").inc()
             _fail(context, f"{error}{_NEEDS_RIGHTS if ': 403 ' in str(error) else ''}")
@@ -145,3 +156,4 @@ def _fail(context: PluginContext, reason: str) -> None:
     if reason != context.state.kubelet_error:
         log.warning("cannot read kubelet", node=context.node_name, error=reason)
     context.state.kubelet_error = reason
+    context.synced()

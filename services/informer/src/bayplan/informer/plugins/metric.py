@@ -1,6 +1,7 @@
 """Samples the node's usage while it has a NodeMetric, and writes that object's status."""
 
 import asyncio
+import random
 import time
 from contextlib import suppress
 
@@ -30,6 +31,8 @@ async def node_metric_informer(context: PluginContext) -> None:
     metrics = context.cluster.watch(NODE_METRICS, Policy)
     context.synced()
     await context.all_synced()
+    # When many nodes are taken over at once, their pods come first.
+    await asyncio.sleep(config.kubelet_stats_interval * random.uniform(0.5, 1.5))
     collector: _Collector | None = None
     async for _ in context.changes(NODE_METRICS.plural, "kubelet"):
         while (metric := metrics.get(context.node_name)) and state.node and state.kubelet:

@@ -24,8 +24,7 @@ async def node_topo_informer(context: PluginContext) -> None:
     config, state = context.cluster.config, context.state
     if config.node_topology_sync_interval <= 0:
         return
-    context.synced()
-    await context.all_synced()
+    await context.all_synced("nodeInformer", "kubeletInformer", "podsInformer", "reportsInformer")
     async with Supervisor() as tasks:
         if config.feature_gates.node_topology_report:
             write = partial(_keep_written, context, TOPOLOGIES, "topology", merge_topology)
@@ -33,18 +32,25 @@ async def node_topo_informer(context: PluginContext) -> None:
         async for _ in context.changes("reports", "pods", "node", "kubelet_config"):
             # The change that caused this is delivered first, and a burst is worked out once.
             await asyncio.sleep(SETTLE_SECONDS)
-            if not state.node or not any(view.report for view in state.reports.values()):
-                state.topology = None
-                continue
-            # A large machine, or a hostile report, takes long enough to hold up other nodes.
-            state.topology = await asyncio.to_thread(
-                describe_topology,
-                state.node,
-                state.pods,
-                state.reports,
-                state.kubelet_config,
-                huge_pages=config.feature_gates.huge_page_report,
-            )
+            try:
+                state.topology = await _describe(context)
+            finally:
+                context.synced()  # A report that breaks this must not hide the node's pods.
+
+
+async def _describe(context: PluginContext) -> Json | None:
+    state = context.state
+    if not state.node or not any(view.report for view in state.reports.values()):
+        return None
+    # A large machine, or a hostile report, takes long enough to hold up other nodes.
+    return await asyncio.to_thread(
+        describe_topology,
+        state.node,
+        state.pods,
+        state.reports,
+        state.kubelet_config,
+        huge_pages=context.cluster.config.feature_gates.huge_page_report,
+    )
 
 
 async def device_informer(context: PluginContext) -> None:

@@ -121,8 +121,9 @@ class Shard:
                 informer = StatesInformer(self._cluster, name, tenure=tenure)
                 await stack.enter_async_context(informer)
                 with suppress(TimeoutError):
+                    # Only for the API server: a kubelet that hangs must not keep a place.
                     async with asyncio.timeout(START_SECONDS):
-                        await informer.wait_for_sync()
+                        await informer.wait_for_sync("podsInformer")
             await informer.wait_for_sync()
             return informer.context
         finally:
