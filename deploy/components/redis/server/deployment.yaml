@@ -21,7 +21,7 @@ spec:
           args: [
             # Nodes write reports and announce them. They cannot list keys, subscribe or script.
             --user, node, "on", "#$(NODE_SHA256)", "~bayplan:v1:report:*", "&bayplan:v1:report:*",
-            +hello, +ping, +client|setinfo, +multi, +exec,
+            +hello, +ping, +multi, +exec,
             +hget, +hset, +del, +pttl, +expire, +publish,
             --user, informer, "on", "#$(INFORMER_SHA256)", "~bayplan:*", "&bayplan:*",
             +@all, -@dangerous, -@admin,
