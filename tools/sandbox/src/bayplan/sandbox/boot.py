@@ -89,6 +89,10 @@ def up(sandbox: Sandbox, options: Options, progress: Progress = lambda message: 
 def restart(sandbox: Sandbox, name: str) -> None:
     """Returns when the daemon answers again."""
     sandbox.restart(name)
+    wait_for_daemon(sandbox, name)
+
+
+def wait_for_daemon(sandbox: Sandbox, name: str) -> None:
     if name in SERVICES:
         wait_for_service(sandbox, name)
     elif name in _ANSWERS:
@@ -231,7 +235,7 @@ def _start_kubernetes(sandbox: Sandbox, options: Options) -> None:
     redis = ["redis-server", "--bind", "127.0.0.1", "--port", str(REDIS_PORT), "--save", ""]
     sandbox.spawn("redis", redis)
     _start_containerd(sandbox)
-    sandbox.wait_until(lambda: _ANSWERS["apiserver"](sandbox), of="apiserver")
+    wait_for_daemon(sandbox, "apiserver")
     kubelet = [
         f"--config={home}/kubelet.json",
         f"--kubeconfig={pki}/kubelet.kubeconfig",
@@ -250,7 +254,7 @@ def _start_containerd(sandbox: Sandbox) -> None:
     config = sandbox.home / "containerd.toml"
     config.write_text(node_config.containerd_config(sandbox.home, snapshotter))
     sandbox.spawn("containerd", ["containerd", f"--config={config}"])
-    sandbox.wait_until(lambda: _ANSWERS["containerd"](sandbox), of="containerd")
+    wait_for_daemon(sandbox, "containerd")
     import_image(sandbox, sandbox.home / "busybox.tar")
 
 
