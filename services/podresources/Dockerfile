@@ -3,7 +3,7 @@ ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS unpacked
 COPY bayplan-podresources.pex /service.pex
-RUN PEX_TOOLS=1 python3.11 /service.pex venv --compile /opt/bayplan
+RUN PEX_TOOLS=1 python3.11 /service.pex venv --compile --rm all /opt/bayplan
 
 FROM ${BASE}
 COPY --from=unpacked /opt/bayplan /opt/bayplan

@@ -37,7 +37,7 @@ spec:
             - {name: HTTP_HOST, value: 127.0.0.1}
           # During an update either pod may answer on the port, but only this one makes this file.
           startupProbe:
-            exec: {command: [/opt/bayplan/bin/python, -IS, -c, open("/tmp/ready")]}
+            exec: {command: [/bin/sh, -c, test -e /tmp/ready]}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 150
