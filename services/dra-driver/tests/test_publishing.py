@@ -14,11 +14,18 @@ from bayplan.dra_driver.device_classes import canonical_selector
 from bayplan.dra_driver.offer import Offer, Offered, device_name
 from bayplan.dra_driver.problems import Problems
 from bayplan.dra_driver.publisher import SlicePublisher
-from bayplan.dra_driver.slices import Features, fingerprint, keeping_taint_times, slice_contents
+from bayplan.dra_driver.resource_api import ResourceApi
+from bayplan.dra_driver.slices import (
+    Features,
+    fingerprint,
+    keeping_taint_times,
+    slice_contents,
+)
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.resource import Resource
-from testkit.dra import API, DRIVER, SERIAL, serial, uid_of
+from testkit.api_server import running_api_server
+from testkit.dra import API, DRIVER, SERIAL, Rig, serial, uid_of
 from testkit.waiting import eventually
 
 
@@ -104,6 +111,29 @@ async def test_slices_come_back_however_they_are_spoilt(rig, driver):
     stray = {"metadata": {"generateName": "stray-"}, "spec": only["spec"]}
     await rig.kube.create(API.slices, stray)
     await rig.until_published(serial(0), serial(1))
+
+
+@pytest.fixture
+def server_1_33():
+    served = "--runtime-config=resource.k8s.io/v1beta2=true"
+    with running_api_server(kubernetes="1.33.4", arguments=[served]) as server:
+        yield server
+
+
+@pytest.mark.slow
+async def test_it_publishes_in_v1beta2_where_that_is_the_best(server_1_33, short_tmp):
+    api = ResourceApi("v1beta2")
+    async with KubeClient(load_credentials(server_1_33.kubeconfig)) as kube:
+        rig = await Rig(server_1_33, kube, short_tmp).set_up()
+
+        async def slices():
+            return (await kube.list_all(api.slices, Json)).items
+
+        async with rig.driver():
+            [only] = await eventually(slices)
+            await eventually(lambda: kube.find(api.classes, "serial.example.com", Json))
+    assert only["metadata"]["managedFields"][0]["apiVersion"] == "resource.k8s.io/v1beta2"
+    assert [device["name"] for device in only["spec"]["devices"]] == [serial(0), serial(1)]
 
 
 async def test_a_restart_writes_nothing(rig):
