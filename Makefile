@@ -4,7 +4,7 @@ READY := .venv/.ready
 # uv trusts the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test test-slow unit lint format protos pins bench chaos images push
+.PHONY: demo test test-slow test-numa unit lint format protos pins bench chaos images push
 
 ## A real node, the five services and three pods. Without root, the parts that need none.
 demo: $(READY)
@@ -17,6 +17,11 @@ test: $(READY)
 ## The tests that are too slow for CI.
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
+
+## Pods beside their devices in an emulated machine with two NUMA nodes and cgroup v2. Needs root.
+test-numa: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/numa/guest.py $(BIN)/python -m pytest \
+		-c /dev/null --rootdir . --noconftest -p no:cacheprovider -sv tests/numa/check_alignment.py
 
 ## The tests that start no node.
 unit: $(READY)

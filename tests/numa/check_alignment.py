@@ -1,0 +1,250 @@
+"""Runs inside the guest of guest.py. `make test-numa` names this file; plain pytest passes it by.
+
+Both disks are on node 1, and a pod with no device goes to node 0. So only a pod that was really
+placed by its device ends up on node 1.
+"""
+
+import os
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from bayplan.common.cpulist import parse_cpulist
+from bayplan.hardware.topology import read_machine
+from bayplan.sandbox import boot, cgroups
+from bayplan.sandbox.options import Options
+from testkit.sandbox import Node, pod
+from testkit.waiting import wait_for
+
+INVENTORY = """
+apiVersion: bayplan.dev/v1alpha1
+kind: Inventory
+placement: {mode: all, topologyPolicy: single-numa-node}
+resources:
+  - {name: example.com/disk, paths: [/dev/vda]}
+  - {name: example.com/claimed-disk, expose: dra, paths: [/dev/vdb]}
+"""
+DISK = {"name": "disk", "exactly": {"deviceClassName": "claimed-disk.example.com"}}
+CLAIM = {"metadata": {"name": "disk"}, "spec": {"devices": {"requests": [DISK]}}}
+# The shell says where it may run before it does anything else. Then it fills 2 MB of memory and
+# says where that went.
+COMMAND = """
+grep _allowed_list /proc/self/status
+filler=$(head -c 2000000 /dev/zero | tr '\\0' x)
+grep -v file= /proc/1/numa_maps
+cat /sys/fs/cgroup/cpu.max
+for disk in $(cd /dev && echo vd?); do
+  head -c 512 /dev/$disk >/dev/null &&
+    echo $disk on node $(cat /sys/block/$disk/device/../numa_node)
+done
+echo that is all
+sleep 100000 & wait
+"""
+ONE_CPU = {"cpu": "1", "memory": "128Mi"}
+PODS = {
+    "no-device": pod("no-device", limits=ONE_CPU, command=COMMAND),
+    "by-plugin": pod(
+        "by-plugin", limits={**ONE_CPU, "cpu": "2", "example.com/disk": 1}, command=COMMAND
+    ),
+    "by-claim": pod("by-claim", limits=ONE_CPU, claims=["disk"], command=COMMAND),
+    "shared": pod("shared", command=COMMAND),
+}
+NODE_CPUS = {0: {0, 1, 2, 3}, 1: {4, 5, 6, 7}}
+# The control plane is emulated too, so it does no more than these pods need.
+LIGHTER = {
+    "apiserver": ["--enable-priority-and-fairness=false", "--etcd-readycheck-timeout=30s"],
+    "controller-manager": [
+        "--controllers=serviceaccount-controller,root-ca-certificate-publisher-controller",
+        "--controllers=node-lifecycle-controller,resourceclaim-controller",
+        "--node-monitor-grace-period=10m",
+    ],
+}
+BEGAN = time.monotonic()
+
+
+def say(message):
+    print(f"[{time.monotonic() - BEGAN:4.0f} s] {message}", flush=True)
+
+
+class EmulatedNode(Node):
+    @property
+    def environment(self):
+        # Eight emulated CPUs share far fewer real ones, so idle Go threads must not spin on all.
+        return super().environment | {"GOMAXPROCS": "2", "GOGC": "300"}
+
+    def spawn(self, name, command, env=None):
+        say(f"  {name}")
+        super().spawn(name, [*command, *LIGHTER.get(name, ())], env)
+
+
+def cgroups_now():
+    """Every cgroup, and the controllers that it passes down."""
+    files = cgroups.ROOT.rglob("cgroup.subtree_control")
+    return {file.parent: file.read_text().split() for file in files}
+
+
+def wait_until_all_run(node):
+    told = {}
+
+    def running():
+        listed = node.cluster.read("/api/v1/namespaces/default/pods")
+        assert listed, "the API server does not answer"
+        for each in listed["items"]:
+            name, status = each["metadata"]["name"], each["status"]
+            [container] = status.get("containerStatuses") or [{"state": status.get("conditions")}]
+            state = "running" if "running" in (container["state"] or {}) else container["state"]
+            if told.get(name) != state:
+                say(f"  {name}: {state}")
+                told[name] = state
+            if status["phase"] == "Failed" or container.get("restartCount"):
+                pytest.fail(f"{name} failed: {status}")
+        return all(told.get(name) == "running" for name in PODS)
+
+    wait_for(running, within=600)
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    inventory = tmp_path_factory.mktemp("numa") / "inventory.yaml"
+    inventory.write_text(INVENTORY)
+    options = Options(
+        config=inventory,
+        services=["device-plugin", "dra-driver", "orm"],
+        kubelet_config={"nodeStatusUpdateFrequency": "10s", "localStorageCapacityIsolation": False},
+        # Emulation is slow, and a look-up that runs out of time would leave the device out.
+        service_arguments={"orm": ["--handler-budget=15"]},
+    )
+    node, before = EmulatedNode(), cgroups_now()
+    boot.up(node, options, say)
+    try:
+        say("Starting pods")
+        claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+        node.cluster.call("POST", claims, CLAIM).raise_for_status()
+        for manifest in PODS.values():
+            node.create_pod(manifest)
+        wait_until_all_run(node)
+        yield node
+    finally:
+        for log in (node.home / "logs").iterdir():
+            Path("/guest/logs", log.name).write_bytes(log.read_bytes())
+        node.down()
+    assert cgroups_now() == before, "the sandbox did not leave the cgroups as they were"
+    say("The sandbox is down, and the cgroups are as they were")
+
+
+def allowed(status, kind):
+    return parse_cpulist(re.search(rf"{kind}_allowed_list:\s*(\S+)", status)[1])
+
+
+def test_the_guest_has_two_nodes_and_cgroup_v2():
+    machine = read_machine()
+    assert machine.node_cpus == NODE_CPUS
+    assert (len(machine.sockets), len(machine.cores)) == (2, 4)
+    assert Path("/sys/fs/cgroup/cgroup.controllers").exists()
+
+
+@pytest.mark.parametrize(
+    ("at_root", "in_slice", "parent"),
+    [
+        ("cpu memory pids", "memory pids", "."),
+        ("cpuset cpu io memory pids", "memory pids", "."),
+        ("cpuset cpu io memory pids", "cpuset cpu memory pids", "user.slice"),
+    ],
+)
+def test_cgroups_like_systemds_are_left_as_they_were(tmp_path, at_root, in_slice, parent):
+    """The node below starts from a bare root; most hosts have a tree like one of these."""
+    scope, record = cgroups.ROOT / "user.slice/session.scope", tmp_path / "record"
+    passed_down = {cgroups.ROOT: at_root.split(), scope.parent: in_slice.split()}
+    scope.mkdir(parents=True)
+    for group, names in passed_down.items():
+        (group / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in names))
+    (scope / "cgroup.procs").write_text(str(os.getpid()))
+    try:
+        before = cgroups_now()
+        cgroups.create("trial", record)
+        offered = (cgroups.ROOT / parent / "trial/cgroup.controllers").read_text().split()
+        cgroups.remove(record)
+        assert set(offered) >= cgroups.V2_CONTROLLERS
+        assert cgroups_now() == before
+    finally:
+        (cgroups.ROOT / "cgroup.procs").write_text(str(os.getpid()))
+        scope.rmdir()
+        scope.parent.rmdir()
+        undo = " ".join(f"-{name}" for name in at_root.split())
+        (cgroups.ROOT / "cgroup.subtree_control").write_text(undo)
+
+
+@pytest.mark.parametrize(
+    ("name", "disk", "count", "expected"),
+    [("by-plugin", "vda", 2, 1), ("by-claim", "vdb", 1, 1), ("no-device", None, 1, 0)],
+)
+def test_cpus_and_memory_are_on_the_devices_node(node, name, disk, count, expected):
+    def said():
+        log = node.cluster.read(f"/api/v1/namespaces/default/pods/{name}/log") or ""
+        return "that is all" in log and log
+
+    seen = wait_for(said, within=300)
+    cpus, memory_nodes = allowed(seen, "Cpus"), allowed(seen, "Mems")
+    pages = {n: sum(map(int, re.findall(rf" N{n}=(\d+)", seen))) for n in NODE_CPUS}
+    say(f"Inside {name}: CPUs {sorted(cpus)}, memory nodes {sorted(memory_nodes)}, pages {pages}")
+    assert re.findall(r"(vd.) on node (.*)", seen) == ([(disk, str(expected))] if disk else [])
+    assert len(cpus) == count
+    assert cpus <= NODE_CPUS[expected]
+    assert memory_nodes == {expected}
+    assert pages[expected] > 400
+    assert pages[1 - expected] == 0
+    assert re.search(r"^max \d+$", seen, re.MULTILINE), "CFS quota would throttle it"
+
+
+def cgroup_of(node, name):
+    found = node.read_pod(name)
+    id_ = found["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
+    [group] = node.path(cgroups.ROOT).glob(f"kubepods/**/{id_}")
+    return group
+
+
+def cpus_of(group):
+    return parse_cpulist((group / "cpuset.cpus.effective").read_text())
+
+
+def test_other_pods_keep_off_the_exclusive_cpus(node):
+    held = [cpu for name in PODS if name != "shared" for cpu in cpus_of(cgroup_of(node, name))]
+    assert len(held) == len(set(held)) == 4
+    shared = cgroup_of(node, "shared")
+    wait_for(lambda: cpus_of(shared) == set(range(8)) - set(held), within=120)
+
+
+def test_the_pods_own_quota_is_lifted_too(node):
+    limit = cgroup_of(node, "by-plugin").parent / "cpu.max"
+    wait_for(lambda: limit.read_text().startswith("max "), within=60)
+
+
+def test_drift_is_repaired(node):
+    group = cgroup_of(node, "by-plugin")
+    placed = cpus_of(group)
+    (group / "cpuset.cpus").write_text("0")
+    (group / "cpuset.mems").write_text("0")
+    wait_for(lambda: cpus_of(group) == placed, within=60)
+    wait_for(lambda: (group / "cpuset.mems.effective").read_text() == "1\n", within=60)
+
+
+def test_a_refused_pod_is_told_the_figures(node):
+    node.create_pod(pod("too-wide", limits={**ONE_CPU, "cpu": "2"}))
+
+    def refused():
+        status = str(node.read_pod("too-wide")["status"])
+        assert "needs 2 CPUs on one node; node 0 has 1 free, node 1 has 1" in status
+        return True
+
+    wait_for(refused, within=300)
+
+
+def test_a_deleted_pods_cpus_return_to_the_shared_pool(node):
+    shared, freed = cgroup_of(node, "shared"), cpus_of(cgroup_of(node, "by-claim"))
+    assert not freed & cpus_of(shared)
+    # The refused pod goes first, or it would take them.
+    node.delete_pods("too-wide")
+    node.delete_pods("by-claim")
+    wait_for(lambda: freed <= cpus_of(shared), within=120)
