@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from itertools import groupby
 
 MAX_ID = 65535
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
@@ -33,8 +32,8 @@ def _parse_range(part: str) -> tuple[int, int]:
 
 
 def format_cpulist(ids: Iterable[int]) -> str:
-    runs = (
-        [id_ for _, id_ in run]
-        for _, run in groupby(enumerate(sorted(set(ids))), key=lambda pair: pair[1] - pair[0])
-    )
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    members = set(ids)
+    firsts = sorted([id_ for id_ in members if id_ - 1 not in members])
+    lasts = sorted([id_ for id_ in members if id_ + 1 not in members])
+    runs = zip(firsts, lasts, strict=True)
+    return ",".join([f"{first}-{last}" if first < last else str(first) for first, last in runs])

@@ -129,10 +129,13 @@ class Attempt:
         ):
             return None
         memory_nodes, memory = self._take_memory(amounts, self._nodes_of(cpus), nodes)
-        placement = _placement(
-            container, cpus=tuple(sorted(cpus)), memory_nodes=memory_nodes, memory=memory
+        return _placement(
+            container,
+            cpus=tuple(sorted(cpus)),
+            memory_nodes=memory_nodes,
+            memory=memory,
+            reasons=(f"keeps {wording.outcome(cpus, memory_nodes)}",),
         )
-        return replace(placement, reasons=(f"keeps {wording.outcome(placement)}",))
 
     def _place(self, container: ContainerRequest, index: int) -> ContainerPlacement:
         if len({device.numa_nodes for device in container.devices if device.numa_nodes}) > 1:
@@ -169,18 +172,19 @@ class Attempt:
         )
         if reused := cpus & pod_cpus:
             notes.append(f"reuses {wording.numbered('CPU', reused)} within the pod")
-        placement = _placement(
+        if cpus or memory:
+            notes.append(f"has {wording.outcome(cpus, memory_nodes)}")
+        if not alignment.perfect:
+            self._flags.append(f"container {container.name} is not aligned as well as it could be")
+        return _placement(
             container,
             cpus=tuple(sorted(cpus)),
             memory_nodes=memory_nodes,
             memory=memory,
+            reasons=(*choice.reasons, *notes),
             hints={name: alignment.hints[name] for name in container.hints if alignment.hints},
             alternatives=choice.alternatives,
         )
-        if not alignment.perfect:
-            self._flags.append(f"container {container.name} is not aligned as well as it could be")
-        given = [f"has {wording.outcome(placement)}"] if cpus or memory else []
-        return replace(placement, reasons=(*choice.reasons, *notes, *given))
 
     @cached_property
     def _pod_choice(self) -> Choice:

@@ -77,9 +77,8 @@ class Chooser:
     def _demands(self, request: ContainerRequest, stock: Stock, include: Nodes) -> Iterator[Demand]:
         if request.cpus:
             # Kubelet counts reserved CPUs when it works out how few nodes could do.
-            width = self.search.narrowest_width(
-                [self.cpu_amount(request.cpus, self.machine.cpu_ids)]
-            )
+            sizes = {node: len(self.machine.node_cpus[node]) for node in self.search.usable}
+            width = self.search.narrowest_width([Amount(CPU, request.cpus, sizes)])
             yield Demand(CPU, (self.cpu_amount(request.cpus, stock.cpus),), width, include)
         if request.memory:
             width = self.search.narrowest_width(memory_amounts(request.memory, self.empty))
@@ -90,11 +89,13 @@ class Chooser:
         one_width = len({demand.preferred_width for demand in demands}) == 1
         for demand in demands:
             for amount in demand.amounts:
-                no_obstacle = one_width and all(
-                    amount.on([node]) >= amount.need for node in self.search.usable
-                )
                 # A refusal is read in a hurry, so it leaves out memory that every node has.
-                if alignment.admitted or demand is demands[0] or not no_obstacle:
+                if (
+                    alignment.admitted
+                    or demand is demands[0]
+                    or not one_width
+                    or any(amount.on([node]) < amount.need for node in self.search.usable)
+                ):
                     shown = near | alignment.nodes_of(demand.resource)
                     yield wording.need(amount, demand.preferred_width, self.search.usable, shown)
 

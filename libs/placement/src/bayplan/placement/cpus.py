@@ -1,7 +1,7 @@
 """Which of the available CPUs a container gets, in kubelet's order."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from bayplan.hardware.topology import Cpu, Level, Machine
@@ -138,8 +138,10 @@ class _Taker:
         return list(dict.fromkeys(map(attrgetter(level), self._sorted_down_to(level))))
 
     def take_whole(self, level: Level, *, largest_first: bool = False) -> None:
-        groups = self._groups[level]
-        whole = {k for k, unit in groups.items() if len(unit) <= self._need and unit <= self.free}
+        groups, need, free = self._groups[level], self._need, self.free
+        if not need:
+            return
+        whole = {key for key, unit in groups.items() if unit <= free and len(unit) <= need}
         keys = [key for key in self.in_order(level) if key in whole] if len(whole) > 1 else whole
         units = [groups[key] for key in keys]
         for unit in sorted(units, key=len, reverse=True) if largest_first else units:
@@ -183,19 +185,11 @@ class _Taker:
         """The free CPUs, by (free CPUs, id) of each part that they are in, outermost first."""
         parent = "numa_node" if level == "l3" else level
         parents = self.levels[:1] if parent == self.levels[0] else self.levels
-        cpus = [self._machine.cpu_by_id[id_] for id_ in sorted(self.free)]
-        if level not in parents:
-            _sort_fullest_first(cpus, level)
-        for each in reversed(parents):
-            _sort_fullest_first(cpus, each)
-        # Outermost, because older Arm kernels call each cluster of like cores a socket.
-        cpus.sort(key=attrgetter("efficiency"))
-        return cpus
-
-
-def _sort_fullest_first(free: list[Cpu], level: Level) -> None:
-    part_of = attrgetter(level)
-    parts = list(map(part_of, free))
-    if len(set(parts)) > 1:
-        ranks = {key: (size, -1 if key is None else key) for key, size in Counter(parts).items()}
-        free.sort(key=lambda cpu: ranks[part_of(cpu)])
+        cpus = [self._machine.cpu_by_id[id_] for id_ in self.free]
+        # Speed comes before all else: older Arm kernels call each cluster of like cores a socket.
+        columns: list[Iterable[int]] = [[cpu.efficiency for cpu in cpus]]
+        for each in parents if level in parents else (*parents, level):
+            parts = [-1 if part is None else part for part in map(attrgetter(each), cpus)]
+            if len(set(parts)) > 1:
+                columns += map(Counter(parts).__getitem__, parts), parts
+        return [row[-1] for row in sorted(zip(*columns, self.free, cpus, strict=True))]

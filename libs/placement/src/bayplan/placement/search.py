@@ -69,6 +69,8 @@ class Search:
         return sum(self._nodes[one].distance_to(other) for one in nodes for other in nodes)
 
     def narrowest_width(self, amounts: Sequence[Amount], include: Nodes = _NO_NODES) -> int | None:
+        if not include and self._one_node_has(amounts):
+            return 1
         others = sorted(self.usable - include)
         fewest = 0 if include else 1
         for amount in amounts:
@@ -89,6 +91,8 @@ class Search:
         within &= self.usable
         if not len(include) <= width <= len(within) or not include <= within:
             return None
+        if len(within) == width:  # As when a device has fixed the nodes.
+            return within if all(a.on(within) >= a.need for a in amounts) else None
         count, others = width - len(include), sorted(within - include)
         sets = self._sets(amounts, count, include, others)
         if not self._prefer_closest:
@@ -107,6 +111,16 @@ class Search:
     ) -> Nodes | None:
         amounts = [amount for demand in demands for amount in demand.amounts]
         return self.best(amounts, width, include.union(*(d.include for d in demands)), within)
+
+    def _one_node_has(self, amounts: Sequence[Amount]) -> bool:
+        """The commonest case, which needs no sorting."""
+        for node in self.usable:
+            for amount in amounts:
+                if amount.by_node.get(node, 0) < amount.need:
+                    break
+            else:
+                return True
+        return False
 
     def _sets(
         self, amounts: Sequence[Amount], count: int, include: Nodes, others: Sequence[int]

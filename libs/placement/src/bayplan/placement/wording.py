@@ -6,7 +6,7 @@ from functools import lru_cache
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.quantity import format_bytes
 from bayplan.placement.alignment import DEVICES
-from bayplan.placement.decision import Alternative, ContainerPlacement
+from bayplan.placement.decision import Alternative
 from bayplan.placement.merge import ANYWHERE, Listed
 from bayplan.placement.request import CPU, ContainerRequest, DeviceLocality, Nodes
 from bayplan.placement.search import Amount, Demand, Search
@@ -39,7 +39,8 @@ def need(amount: Amount, width: int | None, nodes: Nodes, near: Nodes = frozense
     if len(nodes) > MAX_LISTED:
         freest = sorted(nodes, key=lambda n: (n not in near, -amount.by_node.get(n, 0), n))
         shown = frozenset(freest[:MAX_LISTED])
-    figures = [f"node {n} has {_figure(amount.name, amount.on([n]))}" for n in sorted(shown)]
+    name, sizes = amount.name, amount.by_node
+    figures = [f"node {n} has {_figure(name, sizes.get(n, 0))}" for n in sorted(shown)]
     if others := nodes - shown:
         most = max(amount.by_node.get(node, 0) for node in others)
         figures.append(f"{len(others)} more have at most {_figure(amount.name, most)}")
@@ -85,12 +86,10 @@ def plugins(listed: Listed) -> Iterator[str]:
         yield f"the plugin for {resource} {offer if hints else 'has no node to offer'}"
 
 
-def outcome(placement: ContainerPlacement) -> str:
+def outcome(cpus: Collection[int], memory_nodes: Collection[int]) -> str:
     """CPUs 2-3 and memory on node 0."""
-    cpus = numbered("CPU", placement.cpus) if placement.cpus else "shared CPUs"
-    if not placement.memory_nodes:
-        return cpus
-    return f"{cpus} and memory on {numbered('node', placement.memory_nodes)}"
+    runs_on = numbered("CPU", cpus) if cpus else "shared CPUs"
+    return f"{runs_on} and memory on {numbered('node', memory_nodes)}" if memory_nodes else runs_on
 
 
 def alternatives(
@@ -125,11 +124,15 @@ def _faults(
     for demand in demands:
         for amount in demand.amounts:
             if (free := amount.on(nodes)) < amount.need:
-                wanted = size_of(amount.name, amount.need)
-                faults.append(f"has {_figure(amount.name, free)} free of the {wanted} needed")
+                faults.append(_lack(amount.name, free, amount.need))
         if not demand.include <= nodes:
             faults.append(f"the CPUs that it reuses are on {numbered('node', demand.include)}")
     return "; ".join(faults + [text for preferred, text in objections if nodes not in preferred])
+
+
+@lru_cache(maxsize=256)
+def _lack(name: str, free: int, needed: int) -> str:
+    return f"has {_figure(name, free)} free of the {size_of(name, needed)} needed"
 
 
 def _tie(nodes: Nodes, chosen: Nodes, search: Search) -> str:
