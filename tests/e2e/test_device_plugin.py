@@ -1,0 +1,253 @@
+"""The device plugin under a real kubelet, scheduler and runtime."""
+
+import hashlib
+import json
+import os
+import stat
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from bayplan.common.files import write_atomically
+from bayplan.sandbox.errors import SandboxError
+from testkit import predecessor
+from testkit.devices import Sysroot
+from testkit.sandbox import pod, running_sandbox
+from testkit.waiting import wait_for
+
+EXAMPLE = Path(__file__).parents[2] / "examples/source"
+PEER = os.environ.get("BAYPLAN_TEST_GENERIC_DEVICE_PLUGIN")
+SYSROOT = "/run/host"
+NULL, ZERO = 3, 5
+"""The minor numbers of two harmless devices."""
+NOBODY = {"runAsUser": 65534, "runAsGroup": 65534, "runAsNonRoot": True}
+
+
+class Machine(Sysroot):
+    """As in a deployment, the plugin sees the node's /dev under a sysroot. Its /sys is made up."""
+
+    def touch(self, *paths):
+        for path in paths:
+            self.path(path).parent.mkdir(parents=True, exist_ok=True)
+            minor = ZERO if path.endswith("1") else NULL
+            os.mknod(self.path(path), stat.S_IFCHR | 0o600, os.makedev(1, minor))
+
+
+@pytest.fixture(scope="module")
+def node():
+    with running_sandbox(
+        services=["dra-driver"],
+        packages=[EXAMPLE],
+        kubelet_config={"nodeStatusUpdateFrequency": "500ms"},
+    ) as node:
+        for folder in ("/dev", "/var/run/cdi"):
+            node.run(["mkdir", "-p", folder, SYSROOT + folder])
+            node.run(["mount", "--bind", folder, SYSROOT + folder])
+        node.start_service("device-plugin", f"--sysroot={SYSROOT}")
+        yield node
+
+
+@pytest.fixture
+def machine(node):
+    return Machine(node.path(SYSROOT))
+
+
+def offer(node, *resources):
+    document = {"apiVersion": "bayplan.dev/v1alpha1", "kind": "Inventory", "resources": resources}
+    write_atomically(node.inventory, json.dumps(document).encode(), durable=False)
+
+
+def wait_counts(node, resource, capacity, allocatable=None):
+    wanted = [str(capacity), str(capacity if allocatable is None else allocatable)]
+
+    def reached():
+        status = node.cluster.read("/api/v1/nodes/sandbox")["status"]
+        assert [status[each].get(resource) for each in ("capacity", "allocatable")] == wanted
+        return True
+
+    wait_for(reached, within=60)
+
+
+def events(node, reason):
+    found = node.cluster.read(f"/api/v1/events?fieldSelector=reason%3D{reason}")["items"]
+    return {each["involvedObject"]["name"]: each["message"] for each in found}
+
+
+def restarts(node, name):
+    return node.read_pod(name)["status"]["containerStatuses"][0]["restartCount"]
+
+
+def registrations(node, resource):
+    start = f'bayplan_device_plugin_registrations_total{{resource="{resource}"}}'
+    lines = node.metrics("device-plugin").splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(start))
+
+
+def test_capacity_follows_plugs_and_edits_and_outlives_kubelet(node, machine):
+    name = "example.com/serial"
+    serial = {"name": name, "paths": ["/dev/ttyHOT*"], "env": {"PORT": "{path}"}}
+    process = node.pid("device-plugin")
+    offer(node, serial)
+    wait_counts(node, name, 0)
+    machine.touch("/dev/ttyHOT0", "/dev/ttyHOT1")
+    wait_counts(node, name, 2)
+    node.run_pod(pod("first", limits={name: 1}))
+    held = node.pod_exec("first", "echo x > $PORT && ls /dev/ttyHOT*")
+
+    offer(node, serial | {"replica": 2})
+    wait_for(lambda: "bayplan_inventory_valid 0.0" in node.metrics("device-plugin"))
+    assert "did you mean 'replicas'" in node.logs("device-plugin")
+    node.restart("kubelet")
+    wait_for(lambda: registrations(node, name) >= 2, within=60)
+
+    offer(node, serial | {"replicas": 2})
+    wait_counts(node, name, 4)
+    node.run_pod(pod("second", limits={name: 1}))
+    assert {held, node.pod_exec("second", "ls /dev/ttyHOT*")} == {"/dev/ttyHOT0", "/dev/ttyHOT1"}
+
+    machine.path(held).unlink()
+    wait_counts(node, name, 3, allocatable=2)
+    assert "unplugged" in wait_for(lambda: events(node, "DeviceUnhealthy").get("first"))
+    assert restarts(node, "first") == 0
+    node.delete_pods("first", "second")
+    wait_counts(node, name, 2)
+    assert node.pid("device-plugin") == process
+
+
+def test_a_container_that_is_not_root_finds_its_stick_again_after_a_replug(node, machine):
+    name = "example.com/zigbee"
+    usb = {"vendor": "1a86", "containerPath": "/dev/zigbee", "fileMode": "0666"}
+    machine.plug("1-2", 7, serial="A1", below=["ttyUSB0/tty/ttyUSB0"])
+    offer(node, {"name": name, "usb": usb})
+    wait_counts(node, name, 1)
+    script = "until rm /dev/shm/stop 2> /dev/null; do sleep 0.1; done"
+    node.run_pod(pod("hub", limits={name: 1}, command=script, securityContext=NOBODY))
+    look = "echo x > /dev/zigbee && echo $(id -u) $(stat -c %T /dev/zigbee) /dev/bus/usb/*/*"
+    assert node.pod_exec("hub", look) == f"65534 {NULL} /dev/bus/usb/001/007"
+
+    machine.unplug("1-2", "/dev/bus/usb/001/007", "/dev/ttyUSB0")
+    wait_counts(node, name, 1, allocatable=0)
+    machine.plug("1-4", 9, serial="A1", below=["ttyUSB1/tty/ttyUSB1"])
+    wait_counts(node, name, 1)
+    with suppress(SandboxError):  # The container may end before the command does.
+        node.pod_exec("hub", "touch /dev/shm/stop")
+    wait_for(lambda: restarts(node, "hub"))
+    node.wait_running("hub")
+    assert node.pod_exec("hub", look) == f"65534 {ZERO} /dev/bus/usb/001/009"
+    node.delete_pods("hub")
+
+
+def test_each_kind_of_source_and_the_example_reach_a_container(node, machine):
+    machine.touch("/dev/gfx/card0", "/dev/gfx/renderD128", "/dev/ttyID1", "/dev/accel0")
+    machine.touch("/dev/input/event90", "/dev/vfio/90")
+    if not machine.path("/dev/vfio/vfio").exists():
+        machine.touch("/dev/vfio/vfio")
+    machine.link("/dev/by-id/stick", "../ttyID1")
+    machine.write("/sys/class/input/event90/device/name", "Acme Barcode Reader")
+    machine.pci("0000:3b:10.1", driver="vfio-pci", group=90, numa=0)
+    machine.cdi_spec("/var/run/cdi/acme.json", "acme.com/npu", {"0": ["/dev/accel0"]})
+    node.path("/run/firmware").write_text("v7")
+    machine.write("/run/firmware")
+    firmware = {"path": "/run/firmware", "containerPath": "/fw", "mount": True, "readOnly": True}
+    resources = [
+        *yaml.safe_load((EXAMPLE / "inventory.yaml").read_text())["resources"],
+        {"name": "example.com/gfx", "paths": [{"group": ["/dev/gfx", firmware]}]},
+        {"name": "example.com/link", "paths": ["/dev/by-id/*"]},
+        {"name": "example.com/vf", "pci": {"vendor": "8086"}},
+        {"name": "example.com/npu", "cdi": {"kind": "acme.com/npu"}},
+        {"name": "example.com/nic", "count": 1},
+    ]
+    offer(node, *resources)
+    for each in resources:
+        wait_counts(node, each["name"], 1)
+    node.run_pod(pod("all", limits={each["name"]: 1 for each in resources}))
+
+    nodes = "gfx/card0 gfx/renderD128 by-id/stick scanner vfio/90 vfio/vfio accel0"
+    assert node.pod_exec("all", f"cd /dev && head -qc 0 {nodes} && cat /fw") == "v7"
+    assert node.pod_exec("all", "touch /fw 2> /dev/null || echo read-only") == "read-only"
+    environment = node.pod_exec("all", "tr '\\0' '\\n' < /proc/1/environ").splitlines()
+    assert {
+        "SCANNER_MODEL=Acme Barcode Reader",
+        "PCIDEVICE_EXAMPLE_COM_VF=0000:3b:10.1",
+    } <= set(environment)
+    node.delete_pods("all")
+
+
+def test_the_manuals_pod(node, machine):
+    if not machine.path("/dev/fuse").exists():
+        machine.touch("/dev/fuse")
+    offer(node, {"name": "example.com/fuse", "paths": ["/dev/fuse"]})
+    node.kubectl("apply", "-f", EXAMPLE.with_name("device-plugin") / "pod.yaml")
+    node.kubectl("wait", "--for=condition=Ready", "pod/fuse", "--timeout=60s")
+    assert node.kubectl("exec", "fuse", "--", "ls", "-l", "/dev/fuse").startswith("c")
+
+
+def test_a_device_changes_door_only_after_its_holder_has_gone(node, machine):
+    name, api = "example.com/moving", "/apis/resource.k8s.io/v1"
+    moving = {"name": name, "paths": ["/dev/ttyMOVE*"]}
+    machine.touch("/dev/ttyMOVE0", "/dev/ttyMOVE1")
+    offer(node, moving)
+    wait_counts(node, name, 2)
+    node.run_pod(pod("old", limits={name: 1}))
+    held = node.pod_exec("old", "ls /dev/ttyMOVE*")
+
+    offer(node, moving | {"expose": "dra"})
+    for claimant in ("free", "waiting"):
+        request = {"name": "r", "exactly": {"deviceClassName": "moving.example.com"}}
+        claim = {"metadata": {"name": claimant}, "spec": {"devices": {"requests": [request]}}}
+        node.cluster.call("POST", f"{api}/namespaces/default/resourceclaims", claim)
+    wait_for(lambda: node.cluster.read(f"{api}/deviceclasses/moving.example.com"))
+    node.run_pod(pod("free", claims=["free"]))
+    node.create_pod(pod("waiting", claims=["waiting"]))
+    assert node.pod_exec("free", "ls /dev/ttyMOVE*") != held
+    wait_for(lambda: "cannot allocate" in events(node, "FailedScheduling").get("waiting", ""))
+    node.delete_pods("old")
+    node.wait_running("waiting")
+    assert node.pod_exec("waiting", "ls /dev/ttyMOVE*") == held
+
+    offer(node, moving)
+    wait_counts(node, name, 2, allocatable=0)
+    node.delete_pods("waiting")
+    wait_counts(node, name, 2, allocatable=1)
+    node.run_pod(pod("back", limits={name: 1}))
+    assert node.pod_exec("back", "ls /dev/ttyMOVE*") == held
+    node.delete_pods("free", "back")
+
+
+@pytest.mark.parametrize(
+    "order", ["start-first", pytest.param("stop-first", marks=pytest.mark.slow)]
+)
+def test_pods_survive_the_swap_from_generic_device_plugin(node, machine, order):
+    name, path = f"squat.ai/{order}", f"/dev/{order}"
+    device = json.dumps({"name": order, "groups": [{"count": 2, "paths": [{"path": path}]}]})
+    ids = {hashlib.sha1(f"{n}{path}".encode()).hexdigest() for n in (0, 1)}
+    machine.touch(path)
+    node.stop("device-plugin")
+    offer(node)
+    node.spawn(
+        "old",
+        [PEER, "--listen=127.0.0.1:0", f"--device={device}"]
+        if PEER
+        else [sys.executable, "-P", predecessor.__file__, name, path, *ids],
+    )
+    wait_counts(node, name, 2)
+    node.run_pod(pod("before", limits={name: 1}))
+
+    if order == "stop-first":
+        node.stop("old")
+        wait_counts(node, name, 2, allocatable=0)
+    node.start_service("device-plugin", f"--sysroot={SYSROOT}", f"--device={device}")
+    node.stop("old")
+    node.run_pod(pod("after", limits={name: 1}))
+
+    wait_counts(node, name, 2)
+    checkpoint = node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
+    entries = json.loads(checkpoint.read_text())["Data"]["PodDeviceEntries"]
+    assert {e["DeviceIDs"]["-1"][0] for e in entries if e["ResourceName"] == name} == ids
+    assert restarts(node, "before") == 0
+    assert node.pod_exec("before", f"echo x > {path} && echo works") == "works"
+    assert "no --domain, so names begin squat.ai/" in node.logs("device-plugin")
+    node.delete_pods("before", "after")
