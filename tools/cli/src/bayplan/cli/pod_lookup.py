@@ -13,6 +13,13 @@ from bayplan.common.kube.objects import AnyObject, KubeObject, Metadata, Pod, Po
 from bayplan.common.kube.resources import EVENTS, PODS, Resource
 
 DRA_GROUP = "resource.k8s.io"
+# Warnings that never keep a pod from starting.
+_ADVISORY = (
+    "MissingClusterDNS",
+    "DNSConfigForming",
+    "CheckLimitsForResolvConf",
+    "PlacementLimited",
+)
 _SELECTED_RESOURCE = re.compile(r'\.resource == "([^"]+)"')
 
 
@@ -101,7 +108,7 @@ async def _warnings(kube: KubeClient, pod: Pod) -> list[str]:
     in_order = sorted(events.items, key=lambda event: event.last_timestamp or "")
     newest = {event.reason: event.message for event in in_order}
     newest.pop("FailedScheduling", None)  # The pod's own condition is more recent.
-    return [f"{reason}: {message}" for reason, message in newest.items()]
+    return [f"{reason}: {text}" for reason, text in newest.items() if reason not in _ADVISORY]
 
 
 async def _claims(kube: KubeClient, pod: Pod) -> list[Claim]:

@@ -117,6 +117,10 @@ def find_fault(report: Report) -> str:
     return ""
 
 
+def _holds_something(pod: PodHoldings) -> bool:
+    return any(each.cpus or each.memory_nodes or each.devices for each in pod.containers)
+
+
 async def _trace_holdings(context: PluginContext) -> None:
     """One span in a pod's trace each time that what it holds turns out to have changed."""
     told: dict[str, PodHoldings] = {}
@@ -126,7 +130,11 @@ async def _trace_holdings(context: PluginContext) -> None:
             continue
         # A node gets no say in the traces of other nodes' pods.
         ours = {uid for meta in context.state.pods for uid in (meta.uid, meta.pod.metadata.uid)}
-        now = {held.pod.uid: held for held in view.report.holdings.pods if held.pod.uid in ours}
+        now = {
+            held.pod.uid: held
+            for held in view.report.holdings.pods
+            if held.pod.uid in ours and (held.pod.uid in told or _holds_something(held))
+        }
         for uid, held in now.items():
             if held != told.get(uid):
                 attributes: dict[str, str | list[str]] = {
