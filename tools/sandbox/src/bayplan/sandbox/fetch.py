@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shutil
+import sys
 from pathlib import Path
 
 from bayplan.sandbox.errors import SandboxError, run
@@ -14,21 +15,20 @@ DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 def from_conda(specs: list[str], into: Path, cache: Path) -> None:
     """conda-forge's packages, with all that they depend on."""
+    # In a process of its own, because rattler's threads can crash an interpreter as it exits.
+    run([sys.executable, "-m", __name__, into, cache, *specs])
+
+
+async def _install_from_conda(into: Path, cache: Path, specs: list[str]) -> None:
     import rattler
 
-    async def install() -> None:
-        records = await rattler.solve(
-            ["conda-forge"],
-            specs,
-            gateway=rattler.Gateway(cache_dir=cache / "index"),
-            virtual_packages=rattler.VirtualPackage.detect(),
-        )
-        await rattler.install(records, into, cache_dir=cache / "packages", show_progress=False)
-
-    try:
-        asyncio.run(install())
-    except Exception as error:  # rattler's errors share no base class.
-        raise SandboxError(f"conda-forge: {error}") from None
+    records = await rattler.solve(
+        ["conda-forge"],
+        specs,
+        gateway=rattler.Gateway(cache_dir=cache / "index"),
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    await rattler.install(records, into, cache_dir=cache / "packages", show_progress=False)
 
 
 def from_apt(packages: list[str], into: Path, *, debian_suite: str = "") -> None:
@@ -93,3 +93,12 @@ def from_go(commands: list[str], version: str, into: Path, go: Path) -> None:
     ):
         run([go, *arguments], cwd=module, env=environment)
     shutil.rmtree(module)
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(_install_from_conda(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    except Exception as error:  # rattler's errors share no base class.
+        print(f"conda-forge: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)
