@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from bayplan.sandbox.services import http_port
 from testkit.dra import inventory_text
 from testkit.sandbox import pod, running_sandbox
 from testkit.waiting import wait_for
@@ -39,12 +40,12 @@ def claim_and_pod(name):
     return [claim, pod(name, claims=[name])]
 
 
-@pytest.mark.parametrize("version", ["1.32.3"])
-def test_kubernetes_1_32_also_after_a_rolling_update(node):
+@pytest.mark.parametrize(("version", "registrations"), [("1.32.3", 2), ("1.33.4", 1)])
+def test_the_beta_api_also_after_a_rolling_update(node, registrations):
     node.start_service("dra-driver", "--instance-id=second", alias="second")
     node.stop("dra-driver")
-    # This kubelet forgets the driver when either instance leaves.
-    wait_for(lambda: node.logs("second").count("registered with kubelet") == 2)
+    # Kubelet 1.32 forgets the driver when either instance leaves.
+    wait_for(lambda: node.logs("second").count("registered with kubelet") == registrations)
     node.apply(claim_and_pod("nic"))
     node.wait_running("nic")
     assert node.pod_exec("nic", READ_DEVICE) == "3"
@@ -64,3 +65,20 @@ def test_kubernetes_1_30(node):
     node.stop("kubelet")
     node.start_service("dra-driver", "--cleanup", wait=False)
     wait_for(lambda: not node.get("resourceslices")["items"])
+
+
+@pytest.fixture
+def unfit_node(version, dra):
+    gates = {"DynamicResourceAllocation": dra}
+    with running_sandbox(services=["dra-driver"], kubernetes=version, feature_gates=gates) as node:
+        yield node
+
+
+@pytest.mark.parametrize(
+    ("version", "dra", "advice"),
+    [("1.31.4", True, "upgrade to 1.32"), ("1.32.3", False, "DRA is off")],
+)
+def test_a_cluster_without_usable_dra_is_told_so(unfit_node, advice):
+    unfit_node.inventory.write_text(INVENTORY)
+    wait_for(lambda: not unfit_node.fetch(http_port(unfit_node, "dra-driver"), "/readyz"))
+    assert advice in unfit_node.logs("dra-driver")
