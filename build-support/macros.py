@@ -13,7 +13,7 @@ def component(test_dependencies=()):
     python_test_utils(name="test-support", sources=["tests/**/*.py", "!tests/**/test_*.py"])
     files(name="test-data", sources=["tests/**/*", "!tests/**/*.py"])
     # Tests run the examples, and those that the docs show.
-    shared = ["tests/testkit/pants_plugin.py", "//:docs", "//:examples"]
+    shared = ["tests/testkit/pants_plugin.py:../testkit", "//:docs", "//:examples"]
     python_tests(
         name="tests",
         sources=["tests/**/test_*.py"],
