@@ -240,7 +240,9 @@ def test_pods_survive_the_swap_from_generic_device_plugin(node, machine, order):
         node.stop("old")
         wait_counts(node, name, 2, allocatable=0)
     node.start_service("device-plugin", f"--sysroot={SYSROOT}", f"--device={device}")
-    node.stop("old")
+    if order == "start-first":
+        node.stop("old")  # Kubelet takes the end of its stream for the end of ours.
+        wait_for(lambda: registrations(node, name) == 2)
     node.run_pod(pod("after", limits={name: 1}))
 
     wait_counts(node, name, 2)
