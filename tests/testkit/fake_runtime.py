@@ -55,7 +55,18 @@ class FakeCgroups:
             "mismatched": f"system.slice/{parent.rpartition('/')[2]}:cri-containerd:{id_}",
         }[self.driver]
 
-    def make(self, path, *, cpus="", mems="", quota=0):
+    def make(self, path, **limits):
+        if not path or self.folder("cpuset", path).exists():
+            self._fill(path, **limits)
+            return
+        # A new one appears with all its files, as the kernel's do.
+        unseen = f"new-{secrets.token_hex(4)}"
+        self._fill(unseen, **limits)
+        for controller in ("cpu", "cpuset") if self.version == 1 else ("cpuset",):
+            self.folder(controller, path).parent.mkdir(parents=True, exist_ok=True)
+            self.folder(controller, unseen).rename(self.folder(controller, path))
+
+    def _fill(self, path, *, cpus="", mems="", quota=0):
         for controller in ("cpuset", "cpu"):
             self.folder(controller, path).mkdir(parents=True, exist_ok=True)
         for kind, value in {"cpus": cpus, "mems": mems}.items():
