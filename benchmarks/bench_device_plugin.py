@@ -99,10 +99,12 @@ async def _beside_the_peer(options: Options, deployed: Sequence[str]) -> list[Re
         async def each(trial: Callable[[Subject, int], Awaitable[float]]) -> list[float]:
             return await asyncio.gather(*(trial(subject, rounds) for subject in subjects))
 
-        restart, plug = await each(_restart_ms), await each(_plug_ms)
+        plug = await each(_plug_ms)
         allocate = await asyncio.to_thread(_allocate_ms, subjects, calls)
         idle_alone, *idle = await _idle_cpu([alone, *subjects], idle_seconds)
         memory_alone, *memory = (memory_mib(subject.pid) for subject in (alone, *subjects))
+        # Last: the peer keeps scanning for each stream that a restart ends, and then misses plugs.
+        restart = await each(_restart_ms)
 
     def compared(name: str, unit: str, figures: Sequence[float], at_most: float) -> Result:
         ours, theirs = [*figures, None][:2]
@@ -136,13 +138,13 @@ def _moments(rounds: int, period: float) -> list[float]:
 
 
 async def _restart_ms(subject: Subject, rounds: int) -> float:
-    samples = []
+    samples, count = [], len(subject.kubelet.current(RESOURCE).health)
     for pause in _moments(rounds, PEER_SOCKET_CHECK_SECONDS):
         await asyncio.sleep(pause)
         await subject.kubelet.stop()
         began = time.perf_counter()
         await subject.kubelet.start()
-        await subject.listing(1)
+        await subject.listing(count)
         samples.append((time.perf_counter() - began) * 1000)
     return median(samples)
 
