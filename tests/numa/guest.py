@@ -20,7 +20,7 @@ import sys
 import threading
 from pathlib import Path
 
-import bayplan
+import bayplan  # pants: no-infer-dep
 from bayplan.sandbox import boot, fetch, toolchain
 from bayplan.sandbox.errors import SandboxError, run
 from bayplan.sandbox.options import Options

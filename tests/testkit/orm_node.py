@@ -9,8 +9,8 @@ from bayplan.common.kube.resources import PODS
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.reader import read_report
 from bayplan.orm import Settings, running_manager
+from testkit.fake_pod_resources import FakeKubelet
 from testkit.fake_runtime import FakeCgroups, FakeRuntime
-from testkit.holdings import FakeKubelet
 from testkit.waiting import eventually
 
 EVERY = set(range(8))

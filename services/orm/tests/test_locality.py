@@ -7,8 +7,8 @@ import pytest
 
 from bayplan.common.kube.resources import Resource
 from bayplan.wire import podresources_v1_pb2 as v1
+from testkit.fake_pod_resources import devices, listed_pod
 from testkit.fake_runtime import RefusedError
-from testkit.holdings import devices, listed_pod
 from testkit.orm_node import container
 
 GPU, DRIVER = "example.com/gpu", "gpu.example.com"

@@ -8,7 +8,8 @@ import pytest
 
 from bayplan.common.reports.view import FRESH, STALE
 from bayplan.wire import podresources_v1_pb2 as v1
-from testkit.holdings import LIST, devices, listed_pod
+from testkit.fake_pod_resources import devices, listed_pod
+from testkit.holdings import LIST
 from testkit.waiting import eventually
 
 FOR_EVER = {"max_age": 3600, "poll_interval": 3600}

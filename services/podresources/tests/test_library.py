@@ -14,7 +14,8 @@ from bayplan.podresources import (
 )
 from bayplan.wire import podresources_v1_pb2 as v1
 from bayplan.wire import podresources_v1alpha1_pb2 as v1alpha1
-from testkit.holdings import LIST, devices
+from testkit.fake_pod_resources import devices
+from testkit.holdings import LIST
 
 SPEC = PodSpec(
     init_containers=(Container(name="setup"), Container(name="proxy", restart_policy="Always")),

@@ -22,7 +22,8 @@ from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
 from bayplan.podresources.holdings import holdings_report
 from bayplan.podresources.merge import Knowledge, MergedNode
 from bayplan.wire import podresources_v1_pb2 as v1
-from testkit.holdings import GIB, LIST, devices, listed_pod, placement, placements
+from testkit.fake_pod_resources import devices, listed_pod
+from testkit.holdings import GIB, LIST, placement, placements
 from testkit.waiting import eventually
 
 DRIVER = "devices.bayplan.dev"

@@ -14,7 +14,8 @@ from bayplan.common.rpc.channel import unix_channel
 from bayplan.podresources import get_v1alpha1_client
 from bayplan.wire import podresources_v1_pb2 as v1
 from bayplan.wire import podresources_v1alpha1_pb2 as v1alpha1
-from testkit.holdings import LIST, devices, listed_pod
+from testkit.fake_pod_resources import devices, listed_pod
+from testkit.holdings import LIST
 from testkit.processes import running
 from testkit.waiting import eventually
 

@@ -6,7 +6,8 @@ import pytest
 
 from bayplan.common.kube.resources import PODS
 from bayplan.podresources import get_v1_client
-from testkit.holdings import LIST, devices, listed_pod, placement, placements
+from testkit.fake_pod_resources import devices, listed_pod
+from testkit.holdings import LIST, placement, placements
 from testkit.processes import running
 from testkit.soak import soak
 

@@ -16,15 +16,8 @@ from bayplan.cli.output import Format
 from bayplan.cli.pod_lookup import Claim, DeviceRequest, PodFacts, look_up_pod
 from bayplan.cli.screen import Screen
 from bayplan.common.kube.objects import Pod
-from testkit.holdings import (
-    devices,
-    listed_pod,
-    node_reports,
-    placement,
-    placements,
-    run_bayplan,
-    wire_node,  # noqa: F401
-)
+from testkit.fake_pod_resources import devices, listed_pod
+from testkit.holdings import node_reports, placement, placements, run_bayplan
 
 UID = "0a1b2c3d-0000-4000-8000-00000000abcd"
 GPU = "vendor.com/gpu"

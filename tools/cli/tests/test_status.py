@@ -17,15 +17,13 @@ from bayplan.cli.screen import Screen
 from bayplan.cli.status_view import cluster_view, node_view, status_data
 from bayplan.common.reports.view import STALE
 from bayplan.common.version import VERSION
+from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import (
     bayplan_process,
-    devices,
-    listed_pod,
     node_reports,
     placement,
     placements,
     run_bayplan,
-    wire_node,  # noqa: F401
 )
 from testkit.waiting import eventually
 
