@@ -1,5 +1,6 @@
 """Calls to the API server. Objects go out as plain data and come back as the type asked for."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 DEADLINE_SECONDS = 10.0
 PAGE_SIZE = 500
+CONCURRENT_REQUESTS = 16
+"""The pool scans every waiting request for each one, so a burst must wait outside it."""
 _PATCH_TYPES = {
     "merge": "application/merge-patch+json",
     "apply": "application/apply-patch+yaml",
@@ -79,6 +82,7 @@ class KubeClient:
         self.credentials = credentials
         self._field_manager = field_manager
         self._http = self._new_pool()
+        self._places = asyncio.Semaphore(CONCURRENT_REQUESTS)
 
     async def __aenter__(self) -> Self:
         return self
@@ -192,6 +196,11 @@ class KubeClient:
     ) -> bytes:
         async def send() -> bytes:
             try:
+                async with asyncio.timeout(DEADLINE_SECONDS):
+                    await self._places.acquire()
+            except TimeoutError:
+                raise ApiError(0, f"{method} {path}: too many calls are waiting") from None
+            try:
                 response = await self._http.request(
                     method,
                     path,
@@ -201,6 +210,8 @@ class KubeClient:
                 )
             except (httpx.HTTPError, OSError) as error:
                 raise ApiError(0, f"{method} {path}: {describe(error)}") from error
+            finally:
+                self._places.release()
             if not response.is_success:
                 raise ApiError.from_response(response)
             return response.content

@@ -38,6 +38,7 @@ class ListWatch(Generic[T]):
     `objects.value` is changed in place. `on_change(old, new)` is called for every difference, a
     deletion found by listing again included; an object that was recreated is deleted, then added.
     A resource that the server doesn't serve, such as an absent CRD, is empty until it does.
+    With `gather`, changes are left to pile up for that many seconds: a busy watch then costs less.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class ListWatch(Generic[T]):
         on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
         silence: float = SILENCE_SECONDS,
         absent_poll: float = 10.0,
+        gather: float = 0.0,
     ) -> None:
         self._client = client
         self._resource = resource
@@ -62,6 +64,7 @@ class ListWatch(Generic[T]):
         self._on_change = on_change
         self._silence = silence
         self._absent_poll = absent_poll
+        self._gather = gather
         self._resource_version = ""
         self.objects: Latest[dict[Key, T]] = Latest({})
         self.synced = Latest(False)
@@ -123,8 +126,13 @@ class ListWatch(Generic[T]):
         path = self._resource.path(namespace=self._namespace)
         async with self._client.stream(path, query=query, silence=self._silence) as lines:
             self.connected.set(True)
+            asked = _idle_seconds()
             async for line in lines:
                 self._apply(msgspec.json.decode(line, type=_Event))
+                # A line that the thread sat idle for is the last of the pile.
+                if self._gather and _idle_seconds() - asked > self._gather / 100:
+                    await asyncio.sleep(self._gather)
+                asked = _idle_seconds()
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":
@@ -162,6 +170,10 @@ class ListWatch(Generic[T]):
             del objects[key]
         self.objects.touch()
         self._on_change(old, new)
+
+
+def _idle_seconds() -> float:
+    return time.monotonic() - time.thread_time()
 
 
 def watch_pods(
