@@ -254,7 +254,7 @@ async def run(scale, api_server, redis_url):
             await bench.settle(replicas)
             costs += await bench.costs(replicas)
             results += latency_results(f"{size} nodes", *await bench.latencies(replicas[0]))
-        replicas += [await enter(bench.replica(name)) for name in "bc"]
+        replicas += await asyncio.gather(*(enter(bench.replica(name)) for name in "bc"))
         await bench.settle(replicas)
         results += cost_results(scale, *costs, max(await bench.costs(replicas)))
         setting = f"{scale.many} nodes, 3 replicas"

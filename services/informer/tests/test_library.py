@@ -1,5 +1,6 @@
 import asyncio
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import REGISTRY
@@ -9,7 +10,14 @@ from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.mirror import report_channel, report_key, store_report
 from bayplan.common.reports.view import FRESH, STALE, ReportView
-from bayplan.informer import DEFAULT_PLUGINS, Config, RegisterType, StatesInformer, open_cluster
+from bayplan.informer import (
+    DEFAULT_PLUGINS,
+    Config,
+    RegisterType,
+    StatesInformer,
+    open_cluster,
+    signals,
+)
 from bayplan.sandbox.pki import Authority
 from testkit.informer import add_node, add_pod, report
 from testkit.kubelet_api import SimulatedKubelet, server_tls
@@ -241,3 +249,18 @@ async def test_reports_that_cannot_be_right_are_left_out(library, node, redis_ur
     await redis.hset(report_key(node, "dra-driver"), mapping={"revision": "1.1", "report": b"\xff"})
     async with library(node, redis_url=redis_url) as informer:
         assert list(informer.get_reports().values()) == [ReportView(STALE)] * 4
+
+
+@pytest.mark.parametrize(("lag", "pauses"), [(0, 1), (1, 7)])
+async def test_polls_give_way_to_a_busy_loop_but_not_for_ever(monkeypatch, lag, pauses):
+    clock, slept = SimpleNamespace(now=0), []
+
+    async def sleep(seconds):
+        clock.now += seconds or lag
+        slept.append(seconds)
+
+    monkeypatch.setattr(signals, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    await signals.rest(10)
+    assert len(list(filter(None, slept))) == pauses
+    assert 9 <= sum(slept) <= 41

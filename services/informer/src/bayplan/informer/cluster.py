@@ -43,7 +43,9 @@ class Cluster:
         self._ca_file = self._identify_ca_file()
         self._kubelet_tls = self._load_kubelet_tls()
 
-    def watch(self, resource: Resource, schema: type[T], *, by_node: bool = True) -> ListWatch[T]:
+    def watch(
+        self, resource: Resource, schema: type[T], *, by_node: bool = True, gather: float = 0.0
+    ) -> ListWatch[T]:
         """One watch of a kind for all nodes, started on first use.
 
         With `by_node`, objects are named after nodes, and a change is signalled to that node under
@@ -70,6 +72,7 @@ class Cluster:
             fields=f"metadata.name={self.only_node}" if by_node and self.only_node else "",
             on_change=changed,
             absent_poll=self.config.crd_poll_interval,
+            gather=gather,
         )
         self._tasks.start(f"watch-{resource.plural}", watch.run)
         self._tasks.start(f"announce-{resource.plural}", announce)

@@ -2,8 +2,11 @@
 
 import asyncio
 import random
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
+
+BUSY_LAG_SECONDS = 0.03
 
 
 class Signals:
@@ -49,6 +52,21 @@ class Signals:
                 table[node].remove(woken)
                 if not table[node]:
                     del table[node]
+
+
+async def rest(seconds: float) -> None:
+    """The pause between polls: up to four times as long while the event loop is behind.
+
+    Otherwise an overloaded replica's polls time out, which costs new handshakes, until it loses
+    its lease. Pushes and the lease matter more than polls.
+    """
+    await asyncio.sleep(jittered(seconds))
+    for _ in range(6):
+        began = time.monotonic()
+        await asyncio.sleep(0)
+        if time.monotonic() - began < BUSY_LAG_SECONDS:
+            return
+        await asyncio.sleep(seconds * random.random() / 2)
 
 
 def jittered(seconds: float) -> float:

@@ -13,7 +13,7 @@ from bayplan.common.tasks import first_of
 from bayplan.informer.objects import SafePod
 from bayplan.informer.plugin import POLLED, PluginContext
 from bayplan.informer.plugins.counters import POLLS
-from bayplan.informer.signals import jittered
+from bayplan.informer.signals import jittered, rest
 
 CONFIG_SECONDS = 300.0
 RETRY_SECONDS = 10.0
@@ -137,7 +137,7 @@ async def _poll(context: PluginContext, kubelet: KubeletStub) -> None:
             POLLS.labels(path, "error").inc()
             _fail(context, f"{error}{_NEEDS_RIGHTS if ': 403 ' in str(error) else ''}")
             config_due = 0.0  # It may be restarting, with another configuration.
-        await asyncio.sleep(jittered(interval if interval > 0 else RETRY_SECONDS))
+        await rest(interval if interval > 0 else RETRY_SECONDS)
 
 
 async def _read_pods(context: PluginContext, kubelet: KubeletStub) -> None:

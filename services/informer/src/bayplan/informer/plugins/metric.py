@@ -1,6 +1,5 @@
 """Samples the node's usage while it has a NodeMetric, and writes that object's status."""
 
-import asyncio
 import random
 import time
 from contextlib import suppress
@@ -13,7 +12,7 @@ from bayplan.informer.cache import CacheError
 from bayplan.informer.objects import NODE_METRICS, Policy
 from bayplan.informer.plugin import PluginContext
 from bayplan.informer.plugins.counters import POLLS, WRITES
-from bayplan.informer.signals import jittered
+from bayplan.informer.signals import rest
 from bayplan.informer.store import FencedError, load_history, save_history
 from bayplan.informer.usage.history import History, decode_history, encode_history
 from bayplan.informer.usage.status import CollectPolicy, metric_status, prod_pods
@@ -28,18 +27,19 @@ async def node_metric_informer(context: PluginContext) -> None:
     config, state = context.cluster.config, context.state
     if not config.enable_node_metric_report:
         return
-    metrics = context.cluster.watch(NODE_METRICS, Policy)
+    # Every replica hears of every node's status, and only the next sample needs to know.
+    metrics = context.cluster.watch(NODE_METRICS, Policy, gather=config.kubelet_stats_interval / 10)
     context.synced()
     await context.all_synced()
     # When many nodes are taken over at once, their pods come first.
-    await asyncio.sleep(config.kubelet_stats_interval * random.uniform(0.5, 1.5))
+    await rest(config.kubelet_stats_interval * random.uniform(0.5, 1.5))
     collector: _Collector | None = None
     async for _ in context.changes(NODE_METRICS.plural, "kubelet"):
         while (metric := metrics.get(context.node_name)) and state.node and state.kubelet:
             if collector is None or collector.history.node_uid != state.node.metadata.uid:
                 collector = _Collector(context, state.node.metadata.uid)
             await collector.step(metric, state.kubelet)
-            await asyncio.sleep(jittered(config.kubelet_stats_interval))
+            await rest(config.kubelet_stats_interval)
 
 
 class _Collector:

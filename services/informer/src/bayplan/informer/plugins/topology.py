@@ -14,9 +14,11 @@ from bayplan.informer.objects import DEVICES, TOPOLOGIES, BareObject
 from bayplan.informer.plugin import PluginContext
 from bayplan.informer.plugins.counters import WRITES
 from bayplan.informer.topology.gpus import describe_gpus, merge_gpus
+from bayplan.informer.topology.koordinator import RESOURCE_STATUS
 from bayplan.informer.topology.zones import describe_topology, merge_topology
 
 SETTLE_SECONDS = 0.05
+SMALL_BYTES = 32 << 10
 log = structlog.get_logger()
 
 
@@ -42,8 +44,7 @@ async def _describe(context: PluginContext) -> Json | None:
     state = context.state
     if not state.node or not any(view.report for view in state.reports.values()):
         return None
-    # A large machine, or a hostile report, takes long enough to hold up other nodes.
-    return await asyncio.to_thread(
+    describe = partial(
         describe_topology,
         state.node,
         state.pods,
@@ -51,6 +52,11 @@ async def _describe(context: PluginContext) -> Json | None:
         state.kubelet_config,
         huge_pages=context.cluster.config.feature_gates.huge_page_report,
     )
+    # A large or hostile input would hold up other nodes. For the rest a thread costs more than it
+    # saves, since the event loop waits for the interpreter's lock after each system call.
+    size = sum(view.report.ByteSize() for view in state.reports.values() if view.report)
+    is_pinned = any(RESOURCE_STATUS in meta.pod.metadata.annotations for meta in state.pods)
+    return await asyncio.to_thread(describe) if is_pinned or size > SMALL_BYTES else describe()
 
 
 async def device_informer(context: PluginContext) -> None:

@@ -1,6 +1,7 @@
 """Keeps this replica's share of the nodes: runs their plugins and publishes their state."""
 
 import asyncio
+import gc
 import itertools
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -69,6 +70,8 @@ class Shard:
                 for key in sorted(share - kept.keys()):
                     kept[key] = tasks.start("node", partial(self._keep, key[0]))
                 OWNED.set(len(kept))
+                # A full collection stalls every push, for longer the more nodes there are.
+                gc.set_threshold(*gc.get_threshold()[:2], max(10, len(kept) // 2))
                 is_member = not self._membership or bool(self._membership.members.value)
                 await asyncio.sleep(SETTLE_SECONDS)
                 self._balanced.set(is_member)
