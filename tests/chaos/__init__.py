@@ -1,0 +1,1 @@
+"""Faults under pod churn, judged by a checker that reads containers and cgroups: `make chaos`."""
