@@ -28,8 +28,8 @@ placement: {{mode: all, reservedCpus: "{min(CPUS)}"}}
 """
 LIMITS = {"shared": None, "exclusive": {"cpu": "1", "memory": "32Mi"}}
 SCRIPT = "grep Cpus_allowed_list /proc/self/status; trap exit TERM; sleep 9999 & wait"
-ROUNDS = (True, False, False, True, True, False, False, True)
-"""Whether the ORM runs. In this order, a steady drift favours neither side."""
+ROUNDS = (True, False, False, True) * 5
+"""Whether the ORM runs. Rounds are short, and in this order, so that drift favours neither side."""
 _START_HANDLERS = re.compile(
     r'handler_seconds_sum\{event="(?:RunPodSandbox|CreateContainer|StartContainer)"\} (\S+)'
 )
@@ -37,7 +37,7 @@ _numbers = itertools.count()
 
 
 def measure(options: Options) -> Iterator[Result]:
-    running, each_round = (3, 1) if options.quick else (100, 5)
+    running, each_round = (3, 1) if options.quick else (100, 2)
     starts: dict[tuple[str, bool], list[float]] = defaultdict(list)
     waits: dict[tuple[str, bool], list[float]] = defaultdict(list)
     resident = 0.0
