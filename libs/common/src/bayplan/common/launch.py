@@ -1,23 +1,36 @@
 """Where the service commands start. `python -m bayplan.common.launch orm` is `bayplan-orm`.
 
-structlog and httpcore load their optional extras whenever those are installed. No service uses
-them, and they would cost each process 5 MiB. Only a process that is ours may be denied them, so
-this cannot be done where a service is imported as a library.
+Libraries load parts that no service uses, which would cost each process 8 MiB. Only a process that
+is ours may be spared them, so this cannot be done where a service is imported as a library.
 """
 
 import sys
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import LazyLoader
 
-_UNUSED_EXTRAS = {"structlog": "rich", "httpcore2": "h2"}
+_OPTIONAL_FOR = {"rich": "structlog", "h2": "httpcore2", "opentelemetry.sdk.metrics": "redis"}
+"""Each is denied only to that library: a user's own source can still import it."""
+_LOADED_ON_USE = ("lightkube.models.", "lightkube.resources.")
+
+
+class _SparingFinder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        library = sys.modules.get(_OPTIONAL_FOR.get(name, ""))
+        if library and getattr(library.__spec__, "_initializing", False):
+            raise ModuleNotFoundError(name=name)
+        spec = PathFinder.find_spec(name, path) if name.startswith(_LOADED_ON_USE) else None
+        if spec and spec.loader:
+            spec.loader = LazyLoader(spec.loader)
+        return spec
 
 
 def launch(service: str) -> None:
-    for library, extra in _UNUSED_EXTRAS.items():
-        if extra not in sys.modules:
-            sys.modules[extra] = None  # type: ignore[assignment]
-            import_module(library)
-            del sys.modules[extra]  # A user's own source may want it.
+    sys.meta_path.insert(0, _SparingFinder())
     import_module(f"bayplan.{service.replace('-', '_')}.__main__").main()
 
 
