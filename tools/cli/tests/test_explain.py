@@ -17,7 +17,13 @@ from bayplan.cli.pod_lookup import Claim, DeviceRequest, PodFacts, look_up_pod
 from bayplan.cli.screen import Screen
 from bayplan.common.kube.objects import Pod
 from testkit.fake_pod_resources import devices, listed_pod
-from testkit.holdings import node_reports, placement, placements, run_bayplan
+from testkit.holdings import (
+    node_reports,
+    placement,
+    placements,
+    run_bayplan,
+    wire_node,  # noqa: F401
+)
 
 UID = "0a1b2c3d-0000-4000-8000-00000000abcd"
 GPU = "vendor.com/gpu"

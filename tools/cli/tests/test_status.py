@@ -24,6 +24,7 @@ from testkit.holdings import (
     placement,
     placements,
     run_bayplan,
+    wire_node,  # noqa: F401
 )
 from testkit.waiting import eventually
 
