@@ -12,7 +12,10 @@ from testkit.sandbox import pod, running_sandbox
 from testkit.waiting import wait_for
 from testkit.whole_node import EXCLUSIVE_CPU, INVENTORY, RESERVED_CPUS, WHOLE_CPU, run_holder
 
-pytestmark = pytest.mark.skipif(not RESERVED_CPUS, reason="an exclusive CPU needs two")
+pytestmark = [
+    pytest.mark.slow,  # Building Jaeger takes ten minutes of CPU.
+    pytest.mark.skipif(not RESERVED_CPUS, reason="an exclusive CPU needs two"),
+]
 PATH = [
     ("bayplan-device-plugin", "device-plugin.allocate"),
     ("bayplan-dra-driver", "dra-driver.prepare"),
