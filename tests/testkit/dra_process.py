@@ -2,8 +2,8 @@
 
 from contextlib import asynccontextmanager
 
+from bayplan.common.files import is_served
 from bayplan.common.rpc.channel import unix_channel
-from bayplan.dra_driver.sockets import is_served
 from testkit.dra import Instance
 from testkit.processes import running, service_command
 from testkit.waiting import eventually

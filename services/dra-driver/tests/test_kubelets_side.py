@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from bayplan.common.errors import ConfigError
+from bayplan.common.files import is_served
 from bayplan.common.flags import parse_flags
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.dra_driver import Settings
-from bayplan.dra_driver.sockets import Sockets, is_served
+from bayplan.dra_driver.sockets import Sockets
 from bayplan.wire import (
     dra_health_v1_pb2,
     dra_health_v1_pb2_grpc,

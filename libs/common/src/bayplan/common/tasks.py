@@ -83,3 +83,13 @@ async def first_of(*work: Coroutine[Any, Any, T]) -> T:
         # One that was cancelled before its first step would warn that it was never awaited.
         for each in work:
             each.close()
+
+
+async def to_thread_whole(work: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, cancellation waits: a lock must outlast the writes under it."""
+    done = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(done)
+    except asyncio.CancelledError:
+        await asyncio.wait([done])
+        raise

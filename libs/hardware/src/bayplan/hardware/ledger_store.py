@@ -16,6 +16,7 @@ import structlog
 
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify
+from bayplan.common.tasks import to_thread_whole
 from bayplan.hardware.device import Door
 from bayplan.hardware.ledger_rules import Book
 
@@ -56,12 +57,7 @@ class Store:
 
     async def write(self, book: Book) -> None:
         if book != self.book or not self._seen:
-            # Cancelled or not, the lock must be held until the file is in place.
-            saving = asyncio.ensure_future(asyncio.to_thread(self._file.save, book))
-            try:
-                await asyncio.shield(saving)
-            finally:
-                await asyncio.wait([saving])
+            await to_thread_whole(lambda: self._file.save(book))
             self.book, self._seen = book, identify(self._file.path)
 
     def is_running(self, door: Door) -> bool:

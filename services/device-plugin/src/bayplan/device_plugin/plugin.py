@@ -3,7 +3,6 @@
 import asyncio
 import re
 import secrets
-import socket
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +13,7 @@ import structlog
 import xxhash
 
 from bayplan.common.errors import describe
-from bayplan.common.files import FileIdentity, identify
+from bayplan.common.files import FileIdentity, identify, is_served
 from bayplan.common.latest import Latest
 from bayplan.common.retry import backoff, is_worth_logging
 from bayplan.common.rpc.channel import unix_channel
@@ -87,7 +86,7 @@ class Plugin:
         """Remove this resource's sockets that nothing listens on, and nothing else."""
         for path in self._socket_dir.glob(f"{self._prefix}*.sock"):
             ours = re.fullmatch("[0-9a-f]{6}", path.stem.removeprefix(self._prefix))
-            if ours and path.is_socket() and _is_abandoned(path):
+            if ours and path.is_socket() and not is_served(path):
                 path.unlink(missing_ok=True)
 
     async def run(self) -> None:
@@ -156,12 +155,3 @@ class Plugin:
     def _set_registered(self, registered: bool) -> None:
         metrics.REGISTERED.labels(self.resource_name).set(registered)
         self.registered.set(registered)
-
-
-def _is_abandoned(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as caller:
-        try:
-            caller.connect(str(path))
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-    return False

@@ -8,12 +8,13 @@ import structlog
 from msgspec.structs import replace
 
 from bayplan.common.latest import Latest
+from bayplan.common.tasks import to_thread_whole
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.admission import Holder, grant_of
 from bayplan.dra_driver.claims import Ref
 from bayplan.dra_driver.offer import build_offer, physical_name
 from bayplan.dra_driver.specs import Specs, Witnessed
-from bayplan.dra_driver.store import ClaimStore, Record, to_thread_whole
+from bayplan.dra_driver.store import ClaimStore, Record
 from bayplan.dra_driver.waking import changes_of
 from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.ledger import DeviceKey, Ledger, Use

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from bayplan.common.errors import ConfigError, describe
 from bayplan.common.kube.objects import Key
+from bayplan.common.tasks import to_thread_whole
 from bayplan.dra_driver.admission import Holder, check_free, grants_for, with_neighbours
 from bayplan.dra_driver.claims import Ref, RefusedError
 from bayplan.dra_driver.holdings import Holdings
@@ -22,7 +23,7 @@ from bayplan.dra_driver.lookup import ClaimLookup, Found
 from bayplan.dra_driver.offer import physical_name
 from bayplan.dra_driver.recovery import Recovery
 from bayplan.dra_driver.specs import UID
-from bayplan.dra_driver.store import Grant, Record, to_thread_whole
+from bayplan.dra_driver.store import Grant, Record
 from bayplan.dra_driver.witnesses import SilentWitnessError, Witnesses
 from bayplan.hardware.ledger import DoorClosedError
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import structlog
 
-from bayplan.common.files import FileIdentity, identify
+from bayplan.common.files import FileIdentity, identify, is_served
 from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.client import KubeClient, is_transient
 from bayplan.common.kube.objects import Node
@@ -19,7 +19,7 @@ from bayplan.common.rpc.server import Services, serve_unix
 from bayplan.common.tasks import first_of
 from bayplan.dra_driver.problems import Problems
 from bayplan.dra_driver.protocols import VERSIONS
-from bayplan.dra_driver.sockets import Sockets, is_served
+from bayplan.dra_driver.sockets import Sockets
 from bayplan.wire import pluginregistration_v1_pb2 as wire
 
 log = structlog.get_logger()

@@ -9,12 +9,12 @@ from bayplan.common.errors import describe
 from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.objects import Key
 from bayplan.common.latest import Latest
-from bayplan.common.tasks import Supervisor
+from bayplan.common.tasks import Supervisor, to_thread_whole
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.lookup import Found
 from bayplan.dra_driver.preparer import Preparer
 from bayplan.dra_driver.problems import Problems
-from bayplan.dra_driver.store import Record, to_thread_whole
+from bayplan.dra_driver.store import Record
 from bayplan.dra_driver.waking import changes_of
 from bayplan.dra_driver.witnesses import SilentWitnessError
 

@@ -7,6 +7,7 @@ from functools import partial
 import structlog
 
 from bayplan.common.errors import ConfigError
+from bayplan.common.files import is_served
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.events import EventRecorder
@@ -30,7 +31,7 @@ from bayplan.dra_driver.report import ClaimsReporter
 from bayplan.dra_driver.resource_api import Discovery, UnsupportedClusterError
 from bayplan.dra_driver.server import NodeServer
 from bayplan.dra_driver.settings import Settings
-from bayplan.dra_driver.sockets import Sockets, is_served
+from bayplan.dra_driver.sockets import Sockets
 from bayplan.dra_driver.specs import Specs
 from bayplan.dra_driver.status import Status
 from bayplan.dra_driver.witnesses import Witnesses

@@ -1,7 +1,6 @@
 """Where an instance's two sockets are, and which other instances have some."""
 
 import os
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -53,19 +52,6 @@ class Sockets:
         # The endpoint goes last, since it is how the other one is found.
         self.registration.unlink(missing_ok=True)
         self.endpoint.unlink(missing_ok=True)
-
-
-def is_served(path: Path) -> bool:
-    """False only where it is certain that nobody listens. Never waits."""
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(str(path))
-        except (ConnectionRefusedError, FileNotFoundError):
-            return False
-        except OSError:
-            pass
-    return True
 
 
 def _fits(path: Path) -> bool:

@@ -11,16 +11,16 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import structlog
 from msgspec import Struct, field
 
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify, sync_folder
+from bayplan.common.tasks import to_thread_whole
 from bayplan.dra_driver.claims import Ref
 
-T = TypeVar("T")
 log = structlog.get_logger()
 
 
@@ -61,16 +61,6 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 _File = tuple[FileIdentity | None, tuple[Record, ...]]
-
-
-async def to_thread_whole(work: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, cancellation waits: a lock must outlast the writes under it."""
-    done = asyncio.get_running_loop().run_in_executor(None, work)
-    try:
-        return await asyncio.shield(done)
-    except asyncio.CancelledError:
-        await asyncio.wait([done])
-        raise
 
 
 class ClaimStore:
