@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from bayplan.common.errors import ConfigError
-from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.client import CONCURRENT_REQUESTS, ApiError, KubeClient
 from bayplan.common.kube.credentials import NoClusterError, load_credentials
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.common.kube.list_watch import ListWatch
@@ -58,9 +58,11 @@ def following(tasks, client, resource, **options):
     return watch, changes
 
 
-async def test_a_real_server_is_followed_through_changes(kube, tasks):
+@pytest.mark.parametrize("gather", [0, 0.2])
+async def test_a_real_server_is_followed_through_changes(kube, tasks, gather):
     name = f"test-{uuid.uuid4()}"
-    watch, changes = following(tasks, kube, CONFIG_MAPS, fields=f"metadata.name={name}")
+    fields = f"metadata.name={name}"
+    watch, changes = following(tasks, kube, CONFIG_MAPS, fields=fields, gather=gather)
     await watch.synced.until(bool)
     await kube.create(CONFIG_MAPS, {"metadata": {"name": name, "namespace": "default"}})
     # A line separator inside a string must not split the event.
@@ -132,6 +134,27 @@ async def test_a_swapped_token_is_read_again_and_a_429_is_retried(authority):
         (authority.folder / "token").write_text("second")
         assert (await client.get(PODS, "a", Pod)).metadata.name == "a"
     assert [token for _, token in server.requests] == ["first", "first", "second", "second"]
+
+
+async def test_a_call_over_the_limit_waits_for_a_place_that_a_cancelled_one_leaves(authority):
+    script = [*["silence"] * CONCURRENT_REQUESTS, (200, {})]
+    async with (
+        scripted_https(authority, script) as server,
+        KubeClient(credentials_for(authority, server.port)) as client,
+    ):
+        stuck = [asyncio.create_task(client.request("GET", "/stuck")) for _ in script[:-1]]
+        await eventually(lambda: len(server.requests) == len(stuck))
+        waiting = asyncio.create_task(client.request("GET", "/waiting"))
+        # Unhindered, it would have arrived before a later call elsewhere is answered.
+        async with (
+            scripted_https(authority, [(200, {})]) as other,
+            KubeClient(credentials_for(authority, other.port)) as unhindered,
+        ):
+            await unhindered.request("GET", "/later")
+        assert len(server.requests) == len(stuck)
+        for call in stuck:
+            call.cancel()
+        assert await waiting == b"{}\n"
 
 
 async def test_kubelets_certificate_is_checked_and_the_error_gives_the_fix(authority, tmp_path):
