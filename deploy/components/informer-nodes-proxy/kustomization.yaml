@@ -1,5 +1,5 @@
 # For Kubernetes 1.32 and older, where kubelet shows its pods and configuration to nothing narrower.
-# This right also runs commands in every container of the cluster.
+# This right also runs commands in every container of the cluster, and every node is sent the token.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
