@@ -192,6 +192,41 @@ async def test_no_cluster_and_a_broken_kubeconfig_differ(tmp_path, monkeypatch):
             load_credentials(tmp_path / "config")
 
 
+def test_kubeconfigs_are_merged_and_the_first_wins(authority, monkeypatch):
+    users = authority.folder / "users/config"
+    users.parent.mkdir()
+    users.write_text("users: [{name: me, user: {tokenFile: mine}}]\ncontexts: null")
+    rest = authority.folder / "rest"
+    rest.write_text(
+        "current-context: here\n"
+        "contexts: [{name: here, context: {cluster: c, user: me}}]\n"
+        "clusters: [{name: c, cluster: {server: 'https://c', certificate-authority: ca.crt}}]\n"
+        "users: [{name: me, user: {token: other}}]"
+    )
+    monkeypatch.setenv("KUBECONFIG", f"{users}:{rest}")
+    found = load_credentials()
+    assert (found.server, found.config.user.token_file) == ("https://c", f"{users.parent}/mine")
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo session expired >&2; exit 1", "cannot log in: .*session expired"),
+        ("echo nonsense", "cannot log in: the plugin gave no token"),
+        ("echo $KUBERNETES_EXEC_INFO >&2; exit 1", r'"client.authentication.k8s.io/v1"'),
+    ],
+)
+async def test_a_login_plugin_that_fails_is_quoted(authority, script, message):
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
+    user, pki = {"exec": plugin | {"args": ["-c", script]}}, authority.folder
+    async with scripted_https(authority, []) as server:
+        address = f"https://127.0.0.1:{server.port}"
+        config = write_kubeconfig(pki / "config", server=address, pki=pki, user=user)
+        async with KubeClient(load_credentials(config)) as client:
+            with pytest.raises(ApiError, match=message):
+                await client.request("GET", "/")
+
+
 def test_last_applied_configuration_is_never_shared():
     annotations = {"kubectl.kubernetes.io/last-applied-configuration": "x", "bayplan.dev/a": "b"}
     assert shareable_annotations(annotations) == {"bayplan.dev/a": "b"}

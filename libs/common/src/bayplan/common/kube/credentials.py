@@ -2,8 +2,11 @@
 
 import os
 import ssl
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx2 as httpx
 import msgspec
@@ -11,8 +14,11 @@ import yaml
 from lightkube import exceptions
 from lightkube.config import client_adapter
 from lightkube.config.kubeconfig import SERVICE_ACCOUNT, KubeConfig, SingleConfig
+from lightkube.config.models import NameValue, UserExec
 
 from bayplan.common.errors import ConfigError
+
+_PATH_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
 class NoClusterError(ConfigError):
@@ -49,12 +55,10 @@ def load_credentials(kubeconfig: Path | None = None, *, context: str | None = No
             raise exceptions.ConfigError("the context names no user")
         user = config.user
         if user.exec:
-            # lightkube knows only the beta name of this protocol; the replies are the same.
-            user.exec.apiVersion = "client.authentication.k8s.io/v1beta1"
-        if user.token_file:
-            user.token_file = str(config.abs_file(user.token_file))
+            _adapt(user.exec)
         tls = client_adapter.verify_cluster(config.cluster, user, config.abs_file)
-        return Credentials(config, tls, client_adapter.user_auth(user))
+        auth = client_adapter.user_auth(user)
+        return Credentials(config, tls, auth and _Login(auth))
     except (
         exceptions.ConfigError,
         msgspec.ValidationError,
@@ -70,6 +74,48 @@ def load_credentials(kubeconfig: Path | None = None, *, context: str | None = No
 
 
 def _choose(files: list[Path], context: str | None) -> SingleConfig | None:
-    configs = [KubeConfig.from_file(file) for file in files]
-    context = context or next((c.current_context for c in configs if c.current_context), None)
-    return next((c for c in configs if context in c.contexts), configs[0]).get(context)
+    """As for kubectl, the first file to name something wins, and paths are relative to it."""
+    merged: dict[str, Any] = {"clusters": [], "contexts": [], "users": []}
+    for file in reversed(files):
+        content = yaml.safe_load(file.expanduser().read_bytes()) or {}
+        for kind in ("cluster", "context", "user"):
+            for entry in content.get(f"{kind}s") or ():
+                for name in filter(entry[kind].get, _PATH_FIELDS):
+                    entry[kind][name] = str(file.expanduser().absolute().parent / entry[kind][name])
+                merged[f"{kind}s"].append(entry)
+        if current := content.get("current-context"):
+            merged["current-context"] = current
+    try:
+        return KubeConfig.from_dict(merged).get(context)
+    except KeyError as error:
+        raise exceptions.ConfigError(f"{error} is named, and not defined") from None
+
+
+def _adapt(plugin: UserExec) -> None:
+    """lightkube knows only the beta name of this protocol, and does not tell a plugin which."""
+    info = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {}}
+    told = NameValue(name="KUBERNETES_EXEC_INFO", value=msgspec.json.encode(info).decode())
+    plugin.env = [*(plugin.env or ()), told]
+    plugin.apiVersion = "client.authentication.k8s.io/v1beta1"
+
+
+class _Login(httpx.Auth):
+    """Makes a failed login, such as an expired SSO session, an error of the request."""
+
+    def __init__(self, auth: httpx.Auth) -> None:
+        self._auth = auth
+
+    async def async_auth_flow(
+        self, request: httpx.Request
+    ) -> AsyncGenerator[httpx.Request, httpx.Response]:
+        async with aclosing(self._auth.async_auth_flow(request)) as flow:
+            try:
+                request = await anext(flow)
+                while True:
+                    request = await flow.asend((yield request))
+            except StopAsyncIteration:
+                return
+            except (exceptions.ConfigError, OSError) as error:
+                raise httpx.RequestError(f"cannot log in: {error}".strip()) from None
+            except (LookupError, TypeError, ValueError):
+                raise httpx.RequestError("cannot log in: the plugin gave no token") from None
