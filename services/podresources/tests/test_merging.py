@@ -17,9 +17,10 @@ from bayplan.common.kube.objects import (
     PodSpec,
     PodStatus,
     Resources,
+    within_budget,
 )
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
-from bayplan.podresources.holdings import holdings_report
+from bayplan.podresources.holdings import holdings_report, units
 from bayplan.podresources.merge import Knowledge, MergedNode
 from bayplan.wire import podresources_v1_pb2 as v1
 from testkit.fake_pod_resources import devices, listed_pod
@@ -206,6 +207,25 @@ def test_claims_that_kubelet_lists_are_not_repeated(described):
     ]
 
 
+def test_admin_access_holds_nothing():
+    watching = ClaimsReport()
+    watching.CopyFrom(CLAIMS)
+    for device in watching.claims[0].devices:
+        device.admin_access = True
+    pod = api_pod(claims=(ClaimUse(name="net"),))
+    for claims, holds in ((CLAIMS, True), (watching, False)):
+        report = holdings_report(merged(listed_pod("a"), pod, claims=claims), ())
+        assert any(unit.held for unit in units(report)) == holds
+
+
+def test_no_pod_can_make_the_answer_too_large_for_a_default_client():
+    bulky = {f"bayplan.dev/{n}": "é" * n for n in range(700)}
+    kept = within_budget(bulky)
+    assert "bayplan.dev/1" in kept
+    entry = v1.PodResources(labels=kept, annotations=kept)
+    assert v1.ListPodResourcesResponse(pod_resources=[entry] * 256).ByteSize() < 3.1 * 2**20
+
+
 async def test_series_join_pods_to_hardware_and_count_what_is_left(node):
     serial = [
         Device(resource="example.com/tty", id=id_, door=DOOR_DEVICE_PLUGIN, healthy=id_ != "bad")
@@ -250,6 +270,7 @@ async def test_the_api_server_gives_labels_and_says_who_has_finished(node, api_s
         "labels": {"katalyst.kubewharf.io/pod_role": "leader"},
         "annotations": {"katalyst.kubewharf.io/pod_type": "batch", "last-applied": "PASSWORD=x"},
     }
+    metadata["annotations"]["bayplan.dev/bulky"] = "x" * 200_000
     spec = {"nodeName": node.name, "containers": [{"name": "main", "image": "none"}]}
     api_server.apply([{"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}])
     node.kubelet.allocate(listed_pod(node.name, devices("vendor.com/gpu", "gpu0")))

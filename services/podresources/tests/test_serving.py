@@ -93,7 +93,8 @@ async def test_the_socket_is_alone_in_its_folder_and_comes_back_when_deleted(nod
     await eventually(socket.exists)
 
 
-async def test_a_second_instance_takes_the_socket_and_the_survivor_takes_it_back(node):
+@pytest.mark.parametrize(("end", "status"), [("terminate", 0), ("kill", -9)])
+async def test_a_second_instance_takes_the_socket_and_the_survivor_takes_it_back(node, end, status):
     await node.start_podresources()
     socket = node.settings().socket
     first = identify(socket)
@@ -102,9 +103,9 @@ async def test_a_second_instance_takes_the_socket_and_the_survivor_takes_it_back
         second = stack.enter_context(running([*COMMAND, *flags], log=node.folder / "log"))
         await eventually(lambda: identify(socket) != first, within=90)
         theirs = identify(socket)
-        second.terminate()
+        getattr(second, end)()
         await eventually(lambda: second.poll() is not None, within=60)
-        assert second.returncode == 0
+        assert second.returncode == status
     await eventually(lambda: identify(socket) not in (None, theirs))
 
 

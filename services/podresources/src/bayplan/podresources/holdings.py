@@ -98,6 +98,8 @@ class _Claims:
             key = each.driver_name, each.pool_name, each.device_name
             device = self._devices.get(key, Device())
             claimed = self._claimed.get((claim.claim_namespace, claim.claim_name, *key))
+            if claimed and claimed.admin_access:
+                continue
             # Kubelet lists the whole claim, also for a container that names one request of it.
             if claimed and not requests & {"", claimed.request, claimed.request.partition("/")[0]}:
                 continue

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import grpc
 
-from bayplan.common.kube.objects import Container, Pod, shareable_annotations
+from bayplan.common.kube.objects import Container, Pod, shareable_annotations, within_budget
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import serve_unix
 from bayplan.podresources.providers import PodResourcesProviders
@@ -72,8 +72,8 @@ class V1PodResourcesServer:
         if extensions := self._providers.extensions:
             described.cpu_ids.extend(extensions.get_pod_cpus(metadata.uid))
             described.memory.extend(extensions.get_pod_memory(metadata.uid))
-            described.labels.update(metadata.labels)
-            described.annotations.update(shareable_annotations(metadata.annotations))
+            described.labels.update(within_budget(metadata.labels))
+            described.annotations.update(within_budget(shareable_annotations(metadata.annotations)))
             described.pod_role = metadata.labels.get(ROLE_LABEL, "")
             described.pod_type = metadata.annotations.get(TYPE_ANNOTATION, "")
         return described

@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 
 from bayplan.api.report.v1.types_pb2 import Machine
 from bayplan.common.errors import ConfigError
-from bayplan.common.files import identify
+from bayplan.common.files import identify, is_served
 from bayplan.common.flags import Duration, Interval, flag
 from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.client import optional_client
@@ -22,7 +22,7 @@ from bayplan.common.reports.writer import reporting
 from bayplan.common.rpc.server import Services, serve_unix
 from bayplan.common.settings import NodeServiceSettings
 from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import Supervisor
+from bayplan.common.tasks import Supervisor, first_of
 from bayplan.hardware.topology import read_machine
 from bayplan.hardware.topology_report import machine_message
 from bayplan.podresources.answers import Snapshots, exporter_services
@@ -34,6 +34,7 @@ from bayplan.podresources.publisher import Publisher
 
 log = structlog.get_logger()
 FIRST_NEWS_SECONDS = 2.0
+PROBE_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +101,9 @@ async def _serve(socket: Path, services: Services, readiness: Readiness) -> None
             async with serve_unix(socket, services, readiness=readiness) as ours:
                 readiness.set("its socket", met=True)
                 await sockets.changed(socket, ours)
-            while theirs := identify(socket):
-                await sockets.changed(socket, theirs)
+            # One that is killed leaves its socket behind, and so changes no file.
+            while (theirs := identify(socket)) and is_served(socket):
+                await first_of(sockets.changed(socket, theirs), asyncio.sleep(PROBE_SECONDS))
 
 
 def _machine(sysroot: Path) -> Machine:

@@ -11,6 +11,9 @@ Quantity = str | int | float
 """The API server sends text; people's manifests also hold numbers."""
 
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+METADATA_BUDGET = 6 << 10
+"""Pod authors are not trusted, and 256 pods must fit the 4 MiB that gRPC clients accept."""
+_ENTRY_FRAMING = 10
 _SHAREABLE_ANNOTATIONS = (
     "bayplan.dev/",
     "katalyst.kubewharf.io/",
@@ -26,6 +29,16 @@ _SHAREABLE_ANNOTATIONS = (
 def shareable_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
     """Those that may leave the process. Others can hold secrets, as last-applied does."""
     return {k: v for k, v in annotations.items() if k.startswith(_SHAREABLE_ANNOTATIONS)}
+
+
+def within_budget(entries: Mapping[str, str]) -> dict[str, str]:
+    """A pod's labels or annotations, less the largest if they are too much to pass on."""
+    sizes = {k: len(k) + len(v.encode()) + _ENTRY_FRAMING for k, v in entries.items()}
+    kept, left = {}, METADATA_BUDGET
+    for key in sorted(sizes, key=lambda key: (sizes[key], key)):
+        if (left := left - sizes[key]) >= 0:
+            kept[key] = entries[key]
+    return kept
 
 
 class Fields(Struct, rename="camel", kw_only=True, frozen=True, omit_defaults=True, gc=False):
