@@ -123,6 +123,17 @@ async def test_kubelets_errors_are_named_and_keep_what_is_known(library, kube, n
         await eventually(lambda: "no ExternalIP address" in informer.context.state.kubelet_error)
 
 
+async def test_a_node_with_an_unusable_address_syncs_and_says_so(library, kube):
+    status = {
+        "addresses": [{"type": "InternalIP", "address": "127.0.0.001"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": 1}},
+    }
+    await kube.create(NODES, {"metadata": {"name": "odd"}, "status": status})
+    async with library("odd") as informer:
+        await eventually(lambda: informer.has_synced)
+        assert "'127.0.0.001' is not a usable address" in informer.context.state.kubelet_error
+
+
 async def test_a_certificate_without_an_address_is_checked_by_name_and_may_rotate(
     library, kube, tmp_path, monkeypatch
 ):

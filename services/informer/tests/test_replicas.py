@@ -13,6 +13,7 @@ from bayplan.common.cache import connect_redis
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.mirror import store_report
+from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
 from bayplan.hardware.topology_report import machine_message
 from bayplan.informer.server.membership import LEASES, MEMBER_LABEL, owner_of
 from bayplan.informer.store import state_key
@@ -40,6 +41,10 @@ def replica(name, redis_url, *more):
         f"--redis-url={redis_url}",
         *more,
     )
+
+
+def freshness(state):
+    return {each.freshness for each in state.reports}
 
 
 async def shared_out(caller, members):
@@ -206,12 +211,23 @@ async def test_without_redis_a_replica_says_what_it_cannot_know_and_redis_refill
         server = stack.enter_context(redis_server())
         a = await stack.enter_async_context(informers.in_process(*replica("a", server.url)))
         await stack.enter_async_context(informers.in_process(*replica("b", server.url)))
+        async with connect_redis(server.url) as redis:
+            await store_report(redis, report(OF_B[0], devices=DevicesReport()))
         await shared_out(a, "ab")
+        await a.until(OF_B[0], lambda state: FRESH in freshness(state))
         server.kill()
         await add_pod(kube, OF_A[0], "meanwhile")
         await a.until(OF_A[0], lambda state: len(state.pods) == 2)
         theirs = await a.get(OF_B[0])
         assert (theirs.has_synced, theirs.replica, len(theirs.pods)) == (False, "b", 1)
+        assert freshness(theirs) == {STALE, NOT_DEPLOYED}
+        newcomer = next(name for n in range(99) if owner_of(name := f"new-{n}", "ab") == "b")
+        await add_node(kube, newcomer)
+
+        async def is_listed():
+            return (await a.list()).get(newcomer)
+
+        assert freshness(await eventually(is_listed)) == {STALE}
 
         stack.enter_context(redis_server(port=server.port))
         await shared_out(a, "ab")

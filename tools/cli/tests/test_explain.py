@@ -133,6 +133,15 @@ def test_a_sidecar_adds_to_the_need_and_an_init_container_does_not(restart_polic
     assert bool(story.obstacles) == short
 
 
+@pytest.mark.parametrize(("sidecar", "free"), [(True, 1), (False, 2)])
+def test_a_running_pods_init_containers_count_as_for_the_scheduler(sidecar, free):
+    first = {"init": True, "sidecar": sidecar, "requests": {"cpu": "2"}}
+    running = {"containers": [first, {"requests": {"cpu": "1"}}]}
+    state = NodeState(allocatable={"cpu": "4"}, pods=[running])
+    node = node_reports(holdings=HoldingsReport(), state=state)
+    assert explain_pod(PodFacts(api_pod({"cpu": 3})), [node]).would_fit == [f"{free} of cpu, on n1"]
+
+
 def test_claims_count_as_requests():
     two = DeviceRequest(device_class="gpu.vendor.com", count=2, resource=GPU)
     claims = [Claim(entry="g", name="g", requests=[two]), Claim(entry="x", name="x", exists=False)]

@@ -3,14 +3,19 @@
 import asyncio
 import json
 import re
+from contextlib import aclosing
 
+import grpc
 import pytest
 import yaml
 
+from bayplan.api.informer.v1 import informer_pb2 as api
+from bayplan.api.informer.v1 import informer_pb2_grpc
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.devices_pb2 import Device, DevicesReport
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
 from bayplan.cli.access import Access, CommandError
+from bayplan.cli.informer_client import Informer
 from bayplan.cli.nodes import from_informer, read_nodes, read_this_node
 from bayplan.cli.output import Format
 from bayplan.cli.screen import Screen
@@ -173,3 +178,31 @@ async def test_an_unknown_context_is_named(short_tmp, api_server):
 
 async def test_version(short_tmp):
     assert (await run_bayplan("--version", home=short_tmp)).stdout == f"bayplan {VERSION}\n"
+
+
+async def test_a_slow_watch_skips_to_the_newest_state(short_tmp):
+    count, all_sent = 200, asyncio.Event()
+
+    class Busy(informer_pb2_grpc.InformerServiceServicer):
+        async def WatchNodes(self, request, context):
+            yield api.WatchNodesResponse(type=api.EVENT_TYPE_SYNCED)
+            for number in range(count):
+                yield api.WatchNodesResponse(
+                    type=api.EVENT_TYPE_UPDATED, node={"name": str(number)}
+                )
+            all_sent.set()
+            await asyncio.Future()
+
+    server, address, shown = grpc.aio.server(), f"unix:{short_tmp}/informer", []
+    informer_pb2_grpc.add_InformerServiceServicer_to_server(Busy(), server)
+    server.add_insecure_port(address)
+    await server.start()
+    async with (
+        grpc.aio.insecure_channel(address) as channel,
+        aclosing(Informer(channel, "token").watch()) as states,
+    ):
+        while count not in shown:
+            shown.append(len(await anext(states)))
+            await all_sent.wait()
+    await server.stop(None)
+    assert len(shown) < count / 2

@@ -563,10 +563,13 @@ class Container(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    SIDECAR_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     init: _builtins.bool
     id: _builtins.str
     """The runtime's id, with its scheme. Empty until the container is created."""
+    sidecar: _builtins.bool
+    """An init container that keeps running beside the others."""
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Quantities, by resource name."""
@@ -581,10 +584,11 @@ class Container(_message.Message):
         id: _builtins.str = ...,
         requests: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         limits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        sidecar: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "init", b"init", "limits", b"limits", "name", b"name", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "init", b"init", "limits", b"limits", "name", b"name", "requests", b"requests", "sidecar", b"sidecar"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,6 +12,7 @@ from prometheus_client import Counter
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.common.cache import cache_key
+from bayplan.common.reports.view import FRESH, STALE
 from bayplan.informer.cache import Cache
 
 HEARTBEAT_SECONDS = 10.0
@@ -89,9 +90,17 @@ async def load_states(cache: Cache, nodes: Sequence[str]) -> dict[str, NodeState
         except DecodeError:
             continue
         if state.name == node:
-            state.has_synced &= STATE_SECONDS - left <= STALE_AFTER_SECONDS
+            if STATE_SECONDS - left > STALE_AFTER_SECONDS:
+                mark_out_of_date(state)
             states[node] = state
     return states
+
+
+def mark_out_of_date(state: NodeState) -> None:
+    state.has_synced = False
+    for report in state.reports:
+        if report.freshness == FRESH:
+            report.freshness = STALE
 
 
 async def load_history(cache: Cache, node: str) -> bytes:

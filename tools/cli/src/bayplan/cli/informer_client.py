@@ -1,7 +1,9 @@
 """Reaches the informer with nothing but a kubeconfig."""
 
+import asyncio
 import os
 import random
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -18,6 +20,7 @@ from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Key, KubeObject, Pod
 from bayplan.common.kube.resources import PODS, Resource
 from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES
+from bayplan.common.tasks import cancel_all
 
 PORT = 7443
 NAME = "bayplan-informer"
@@ -61,7 +64,26 @@ class Informer:
             request.page_token = page.next_page_token
 
     async def watch(self, name: str = "") -> AsyncIterator[list[api.NodeState]]:
+        """A slow reader skips to the newest state."""
         nodes: dict[str, api.NodeState] = {}
+        changed = asyncio.Event()
+        following = asyncio.create_task(self._follow(name, nodes, changed))
+        following.add_done_callback(lambda _: changed.set())
+        try:
+            while await changed.wait() and not following.done():
+                changed.clear()
+                began = time.monotonic()
+                yield list(nodes.values())
+                # Drawing blocks the loop, so the stream gets as long to catch up.
+                await asyncio.sleep(time.monotonic() - began)
+            following.result()
+            raise UnreachableError("the informer ended the watch")
+        finally:
+            await cancel_all([following])
+
+    async def _follow(
+        self, name: str, nodes: dict[str, api.NodeState], changed: asyncio.Event
+    ) -> None:
         synced = False
         request = api.WatchNodesRequest(name=name)
         async for event in self._stub.WatchNodes(request, metadata=self._metadata):
@@ -70,8 +92,7 @@ class Informer:
             elif event.type == api.EVENT_TYPE_DELETED:
                 nodes.pop(event.node.name, None)
             if synced := synced or event.type == api.EVENT_TYPE_SYNCED:
-                yield list(nodes.values())
-        raise UnreachableError("the informer ended the watch")
+                changed.set()
 
 
 @asynccontextmanager

@@ -1,14 +1,14 @@
 """What keeps a pod from being scheduled or placed, in figures, and what would fit. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from bayplan.cli.nodes import NodeReports
 from bayplan.cli.pod_lookup import PodFacts
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.kube.objects import Pod
+from bayplan.common.kube.objects import Pod, Quantity
 from bayplan.common.quantity import format_bytes, parse_quantity
 from bayplan.podresources.holdings import units
 
@@ -58,12 +58,18 @@ def cpus_in_the_way(node: NodeReports) -> Iterator[Obstacle]:
 
 
 def _effective_requests(pod: Pod) -> dict[str, Fraction]:
-    """As the scheduler counts: the most that is in use at any point of the pod's life."""
+    first = [
+        (c.resources.requested, c.restart_policy != "Always") for c in pod.spec.init_containers
+    ]
+    return _peak([*first, *((c.resources.requested, False) for c in pod.spec.containers)])
+
+
+def _peak(containers: Iterable[tuple[Mapping[str, Quantity], bool]]) -> dict[str, Fraction]:
+    """As the scheduler counts: the most in use at once, from each one's requests and if it ends."""
     peak: dict[str, Fraction] = {}
     lasting: dict[str, Fraction] = {}
-    for container in (*pod.spec.init_containers, *pod.spec.containers):
-        ends = container in pod.spec.init_containers and container.restart_policy != "Always"
-        for resource, quantity in container.resources.requested.items():
+    for requests, ends in containers:
+        for resource, quantity in requests.items():
             now = lasting.get(resource, 0) + parse_quantity(quantity)
             peak[resource] = max(peak.get(resource, now), now)
             if not ends:
@@ -82,11 +88,9 @@ def _stock(node: NodeReports, resource: str) -> _Stock | None:
         return None
     total = parse_quantity(node.state.allocatable[resource])
     used = sum(
-        parse_quantity(container.requests.get(resource, 0))
+        _peak((c.requests, c.init and not c.sidecar) for c in pod.containers).get(resource, 0)
         for pod in node.state.pods
         if pod.phase not in ("Succeeded", "Failed")
-        for container in pod.containers
-        if not container.init
     )
     return _Stock(node, total, max(total - used, Fraction(0)))
 

@@ -70,10 +70,14 @@ class KubeletStub:
         auth: httpx.Auth | None = None,
         server_name: str = "",
     ) -> None:
+        try:
+            base_url = httpx.URL(scheme=scheme, host=address, port=port)
+        except (httpx.InvalidURL, ValueError) as error:
+            raise KubeletError(f"{address!r} is not a usable address: {error}") from None
         self._timeout = timeout
         self._extensions = {"sni_hostname": server_name} if server_name else {}
         self._http = httpx.AsyncClient(
-            base_url=httpx.URL(scheme=scheme, host=address, port=port),
+            base_url=base_url,
             # Plain HTTP needs no trust store, and loading one for each node would be slow.
             verify=tls or scheme == "https",
             auth=auth if scheme == "https" else None,

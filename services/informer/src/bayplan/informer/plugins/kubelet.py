@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 import structlog
 
+from bayplan.common.errors import describe
 from bayplan.common.kubelet.stub import KubeletError, KubeletStub
 from bayplan.common.tasks import first_of
 from bayplan.informer.objects import SafePod
@@ -62,6 +63,10 @@ async def kubelet_informer(context: PluginContext) -> None:
     impatience = asyncio.get_running_loop().call_later(FIRST_POLL_SECONDS, context.synced)
     try:
         await _follow_kubelet(context)
+    except Exception as error:
+        # A node writes its own addresses, and must not be able to keep its replica unready.
+        _fail(context, describe(error))
+        raise
     finally:
         impatience.cancel()
 

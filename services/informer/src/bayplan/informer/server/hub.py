@@ -19,7 +19,7 @@ from bayplan.informer.cache import RECONNECTED, STATE_WRITTEN, CacheError
 from bayplan.informer.cluster import Cluster
 from bayplan.informer.objects import SafeNode
 from bayplan.informer.server.messages import outline
-from bayplan.informer.store import load_states
+from bayplan.informer.store import load_states, mark_out_of_date
 
 BATCH = 50
 BACKSTOP_SECONDS = 30.0
@@ -147,7 +147,7 @@ class Hub:
         entry = self._entries.get(name)
         if entry and entry.uid == node.metadata.uid:
             return NodeState.FromString(entry.content)
-        return outline(node, self._replica_of(name))
+        return outline(node, self._replica_of(name), has_cache=self._cache is not None)
 
     async def _fetch(self, names: Iterable[str]) -> None:
         remote = [name for name in names if name not in self._local]
@@ -163,7 +163,7 @@ class Hub:
                 if held is None:
                     continue
                 state = NodeState.FromString(held.content)
-                state.has_synced = False
+                mark_out_of_date(state)
             revision = state.revision.epoch, state.revision.counter
             # Redis is written behind, and a failover can lose writes: never step back.
             if held is None or revision >= held.revision:

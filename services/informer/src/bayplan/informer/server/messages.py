@@ -6,8 +6,8 @@ import msgspec
 
 from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.common.kube.client import Json
-from bayplan.common.kube.objects import Node, Quantity
-from bayplan.common.reports.view import NODE_SERVICES, ReportView
+from bayplan.common.kube.objects import Node, Quantity, within_budget
+from bayplan.common.reports.view import NODE_SERVICES, STALE, ReportView
 from bayplan.informer.objects import PodMeta
 from bayplan.informer.plugin import PluginState
 
@@ -15,10 +15,11 @@ TOPICS = ("node", "pods", "node_slo", "topology", "reports", "kubelet_config", "
 """The fields of the state that a message is made from."""
 
 
-def outline(node: Node, replica: str) -> api.NodeState:
+def outline(node: Node, replica: str, *, has_cache: bool) -> api.NodeState:
     """What any replica can say from the Node object alone."""
     message = _node_message(node, replica)
-    message.reports.extend(api.NodeReport(service=service) for service in NODE_SERVICES)
+    for service in NODE_SERVICES:
+        message.reports.add(service=service, freshness=STALE if has_cache else None)
     return message
 
 
@@ -75,14 +76,15 @@ def _encode_pod(meta: PodMeta) -> bytes:
         phase=status.phase,
         qos_class=meta.pod.qos_class,
         cgroup_dir=meta.cgroup_dir,
-        labels=metadata.labels,
-        annotations=metadata.annotations,
+        labels=within_budget(metadata.labels),
+        annotations=within_budget(metadata.annotations),
         terminating=metadata.deletion_timestamp is not None,
         priority=spec.priority,
         containers=[
             api.Container(
                 name=container.name,
                 init=init,
+                sidecar=init and container.restart_policy == "Always",
                 id=ids.get(container.name, ""),
                 requests=_quantities(container.resources.requests),
                 limits=_quantities(container.resources.limits),
