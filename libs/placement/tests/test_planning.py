@@ -282,3 +282,21 @@ def test_under_churn_nothing_has_two_holders(nodes, rounds):
             if CpuOption.FULL_CORES in options:
                 assert all(len(core & after.cpus) != 1 for core in machine.cores.values())
             decisions = [d for d in [*decisions, decision] if draw.random() < 0.85]
+
+
+@pytest.mark.parametrize(
+    ("count", "nodes"),
+    [(7, [2, 3]), (5, [2, 3]), (3, [2]), (1, [2]), (9, [0, 2, 3])],
+)
+def test_a_container_on_two_nodes_keeps_what_it_can_when_resized(count, nodes):
+    current = frozenset(range(8, 14))
+    resized = wants(count, current_cpus=current, current_memory_nodes=frozenset({2, 3}))
+    [(cpus, memory_nodes)] = places(plan(resized, on=uniform_machine(4, 4)))
+    assert len(current.intersection(cpus)) == min(count, len(current))
+    assert memory_nodes == nodes
+
+
+def test_keeping_cpus_never_makes_an_imperfect_placement_wider():
+    resized = wants(6, current_cpus=frozenset({12}))
+    decision = plan(resized, on=uniform_machine(4, 4), held=[13, 14, 15])
+    assert places(decision)[0][1] == [0, 1]

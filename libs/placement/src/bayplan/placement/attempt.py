@@ -1,5 +1,6 @@
 """One try at placing a pod's containers under fixed settings."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -218,7 +219,9 @@ class Attempt:
         successors_devices: tuple[DeviceLocality, ...],
     ) -> Choice:
         self._check_totals(request, stock)
-        choice = self._chooser.choose(request, stock, self._nodes_of(reusable), successors_devices)
+        held = Counter(self.machine.cpu_by_id[cpu].numa_node for cpu in reusable)
+        homes = sorted(self._nodes_of(reusable), key=lambda node: (-held[node], node))
+        choice = self._chooser.choose(request, stock, homes, successors_devices)
         if not choice.alignment.admitted:
             self.by_policy = True
             raise _RefusedError(*choice.reasons, alternatives=choice.alternatives)

@@ -1,6 +1,6 @@
 """Chooses the NUMA nodes for a container or a whole pod, and says why."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bayplan.hardware.topology import Machine
@@ -13,6 +13,7 @@ from bayplan.placement.search import Amount, Demand, Search
 from bayplan.placement.settings import Policy
 from bayplan.placement.stock import Stock
 
+MAX_HOMES_TRIED = 4
 _RULES = {
     Policy.SINGLE_NUMA_NODE: "everything on one node",
     Policy.RESTRICTED: "everything on the same nodes, and each resource on as few as it could be",
@@ -38,14 +39,15 @@ class Chooser:
         self,
         request: ContainerRequest,
         stock: Stock,
-        reusable: Nodes = frozenset(),
+        homes: Sequence[int] = (),
         successors_devices: tuple[DeviceLocality, ...] = (),
     ) -> Choice:
-        """`reusable` are nodes with CPUs that the pod already holds. Those, and the devices of the
-        containers that will reuse this one's CPUs, count only if they cost no alignment."""
-        wishes = [(request.devices, reusable), (request.devices, frozenset[int]())]
+        """`homes` are nodes with CPUs that the pod already holds, the most first. Those, and the
+        devices of the containers that will reuse its CPUs, count only if they cost no alignment."""
+        wishes = [(request.devices, include) for include in self._parts(homes, request.cpus)]
         if successors_devices and not request.devices:
-            wishes.insert(0, (successors_devices, reusable))
+            wishes.insert(0, (successors_devices, frozenset(homes)))
+        compromises = []
         for devices, include in dict.fromkeys(wishes):
             beside = device_hints(self.machine, devices, self.search)
             listed = {**request.hints, DEVICES: beside} if beside else request.hints
@@ -53,6 +55,11 @@ class Chooser:
             alignment = align(self.policy, listed, demands, self.search)
             if alignment.perfect:
                 break
+            if alignment.admitted and devices is request.devices:
+                compromises.append((alignment, demands))
+        else:
+            if compromises:
+                alignment, demands = min(compromises, key=lambda each: _cost(*each))
         reasons = [*self._needs(demands, listed, alignment), *wording.devices(request.devices)]
         if devices is not request.devices:
             reasons.append("goes beside the devices of the containers that follow it")
@@ -74,11 +81,22 @@ class Chooser:
             CPU, count, {node: len(node_cpus[node] & cpus) for node in self.search.usable}
         )
 
+    def _parts(self, homes: Sequence[int], cpus: int) -> Iterator[Nodes]:
+        """All of them, as many as the request prefers, one at a time, and none."""
+        if homes and cpus:
+            yield frozenset(homes)
+            yield frozenset(homes[: self._cpu_width(cpus)])
+            yield from (frozenset({node}) for node in homes[:MAX_HOMES_TRIED])
+        yield frozenset()
+
+    def _cpu_width(self, count: int) -> int | None:
+        # Kubelet counts reserved CPUs when it works out how few nodes could do.
+        sizes = {node: len(self.machine.node_cpus[node]) for node in self.search.usable}
+        return self.search.narrowest_width([Amount(CPU, count, sizes)])
+
     def _demands(self, request: ContainerRequest, stock: Stock, include: Nodes) -> Iterator[Demand]:
         if request.cpus:
-            # Kubelet counts reserved CPUs when it works out how few nodes could do.
-            sizes = {node: len(self.machine.node_cpus[node]) for node in self.search.usable}
-            width = self.search.narrowest_width([Amount(CPU, request.cpus, sizes)])
+            width = self._cpu_width(request.cpus)
             yield Demand(CPU, (self.cpu_amount(request.cpus, stock.cpus),), width, include)
         if request.memory:
             width = self.search.narrowest_width(memory_amounts(request.memory, self.empty))
@@ -98,6 +116,12 @@ class Chooser:
                 ):
                     shown = near | alignment.nodes_of(demand.resource)
                     yield wording.need(amount, demand.preferred_width, self.search.usable, shown)
+
+
+def _cost(alignment: Alignment, demands: Sequence[Demand]) -> tuple[list[bool], int]:
+    """Of an imperfect set: what it is short of, CPUs first, and then its width."""
+    nodes = alignment.nodes_of(next(iter(alignment.hints)))
+    return [a.on(nodes) < a.need for demand in demands for a in demand.amounts], len(nodes)
 
 
 def memory_amounts(memory: Mapping[str, int], stock: Stock) -> tuple[Amount, ...]:
