@@ -270,3 +270,20 @@ async def test_only_kubelet_can_say_that_a_pod_is_static(node, kube):
         await node.run(20, metadata=static)
     node.kube = None  # The API server never hears of the next one.
     assert (await node.run(20, metadata=static))["main"].cpus == EVERY
+
+
+@pytest.mark.parametrize("setup_has_ended", [False, True])
+async def test_resizing_a_sidecar_takes_no_more_cpus_for_the_containers_after_it(
+    node, setup_has_ended
+):
+    await node.start()
+    init = [container("sidecar", 1, sidecar=True), container("setup", 3)]
+    pod = await node.add(container("main", 3), init=init)
+    await pod.run("sidecar")
+    await pod.run("setup")
+    if setup_has_ended:
+        await pod.stop("setup")
+        await pod.run("main")
+    pool = pod.pause.cpus
+    await pod.resize("sidecar", cpu=1, memory="128Mi")
+    assert (len(pool), pod.pause.cpus) == (4, pool)

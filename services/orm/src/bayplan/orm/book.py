@@ -131,9 +131,10 @@ class Book:
         """Not the siblings that run where they were placed, nor init containers that are done."""
         pod, name = question.pod, question.container
         names = [each.name for each in containers_of(pod)]
-        earlier = pod.spec.init_containers[: names.index(name)]
+        reached = max(i for i, each in enumerate(names) if each == name or each in question.running)
+        earlier = pod.spec.init_containers[:reached]
         done = {each.name for each in earlier if each.restart_policy != "Always"}
-        skipped = done | self._staying(question).keys() | set(question.exempt) - {name}
+        skipped = (done | self._staying(question).keys() | set(question.exempt)) - {name}
         return [each for each in containers_of(pod) if each.name not in skipped]
 
     def others(self, uid: str) -> Holdings:
@@ -196,9 +197,18 @@ class Book:
         )
 
     def _staying(self, question: Question) -> dict[str, ContainerPlacement]:
-        uid = question.pod.node_uid
-        siblings = (name for name in sorted(question.running) if name != question.container)
-        return {name: placed for name in siblings if (placed := self.placement(uid, name))}
+        """Siblings that run, and those that wait to reuse a running init container's CPUs."""
+        staying: dict[str, ContainerPlacement] = {}
+        for each in containers_of(question.pod):
+            placed = self.placement(question.pod.node_uid, each.name)
+            waits = any(earlier.init for earlier in staying.values())
+            if (
+                placed
+                and each.name != question.container
+                and (waits or each.name in question.running)
+            ):
+                staying[each.name] = placed
+        return staying
 
     def _near_home(self, pod: Pod, request: ContainerRequest) -> ContainerRequest:
         if not (placed := self.placement(pod.node_uid, request.name)):
