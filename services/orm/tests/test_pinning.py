@@ -1,8 +1,11 @@
 """A container's life under the ORM, from creation to the return of its CPUs."""
 
+import msgspec
 import pytest
 
+from bayplan.common.kube.objects import Metadata, Pod
 from bayplan.common.kube.resources import EVENTS
+from bayplan.orm.workloads import Sandbox, Workloads
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container, orm_node, write_sysfs
 from testkit.waiting import eventually
@@ -287,3 +290,30 @@ async def test_resizing_a_sidecar_takes_no_more_cpus_for_the_containers_after_it
     pool = pod.pause.cpus
     await pod.resize("sidecar", cpu=1, memory="128Mi")
     assert (len(pool), pod.pause.cpus) == (4, pool)
+
+
+def mirror_of(uid, name, namespace="default"):
+    annotations = {"kubernetes.io/config.mirror": uid}
+    metadata = {"name": name, "namespace": namespace, "uid": f"{namespace}/{name}"}
+    return msgspec.convert({"metadata": metadata | {"annotations": annotations}}, Pod)
+
+
+def test_a_mirror_annotation_neither_replaces_nor_removes_another_pod():
+    workloads, forged = Workloads(), mirror_of("1", "db")
+    real = Pod(metadata=Metadata(name="db", namespace="other", uid="1"))
+    for change in ((None, real), (None, forged), (forged, None)):
+        workloads.note_pod(*change)
+        assert workloads.spec("1") == real
+
+
+@pytest.mark.parametrize("forged", [mirror_of("1", "other"), mirror_of("1", "etcd", "other")])
+def test_a_mirror_speaks_only_for_a_sandbox_of_its_name(forged):
+    workloads, real = Workloads(), mirror_of("1", "etcd")
+    workloads.note_pod(None, forged)
+    workloads.note_sandbox(Sandbox(id="sandbox", pod=real, cgroup=""))
+    assert workloads.spec("1") is None
+    for change in ((None, real), (forged, forged), (forged, None)):
+        workloads.note_pod(*change)
+        assert workloads.spec("1") == real
+    workloads.note_pod(real, None)
+    assert workloads.spec("1") is None

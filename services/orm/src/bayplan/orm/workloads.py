@@ -76,6 +76,8 @@ class Workloads:
         self._sandboxes: dict[str, dict[str, Sandbox]] = {}
         self._instances: dict[str, dict[str, Instance]] = {}
         self._pods: Latest[dict[str, Pod]] = Latest({})
+        self._mirrors: dict[str, dict[str, Pod]] = {}
+        """By the UID that they claim, then by their own. Anyone can write that annotation."""
         self._unseen: set[str] = set()
 
     # What the runtime says.
@@ -92,9 +94,10 @@ class Workloads:
 
     def note_sandbox(self, sandbox: Sandbox) -> None:
         uid = sandbox.pod.node_uid
-        if uid not in self._sandboxes and uid not in self._pods.value:
-            self._unseen.add(uid)
+        first = uid not in self._sandboxes
         self._sandboxes.setdefault(uid, {})[sandbox.id] = sandbox
+        if first and not self._listed(uid):
+            self._unseen.add(uid)
 
     def forget_sandbox(self, sandbox: Sandbox) -> None:
         uid = sandbox.pod.node_uid
@@ -117,12 +120,28 @@ class Workloads:
     # What the API server says.
 
     def note_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if old:
+        if old and is_static(old):
+            claimants = self._mirrors.get(old.node_uid, {})
+            claimants.pop(old.metadata.uid, None)
+            if not claimants:
+                self._mirrors.pop(old.node_uid, None)
+        elif old:
             self._pods.value.pop(old.node_uid, None)
-        if new:
+        if new and is_static(new):
+            self._mirrors.setdefault(new.node_uid, {})[new.metadata.uid] = new
+        elif new:
             self._pods.value[new.node_uid] = new
+        if new and self._listed(new.node_uid):
             self._unseen.discard(new.node_uid)
         self._pods.touch()
+
+    def _listed(self, uid: str) -> Pod | None:
+        """A mirror speaks only for a pod that has no object of its own, and has the same name."""
+        if pod := self._pods.value.get(uid):
+            return pod
+        names = {each.pod.key for each in self.sandboxes(uid)}
+        mirrors = self._mirrors.get(uid, {}).values()
+        return next((each for each in mirrors if names <= {each.key}), None)
 
     async def await_spec(self, uid: str, *, deadline: float) -> None:
         """Kubelet's watch may be a moment ahead of this one."""
@@ -134,11 +153,11 @@ class Workloads:
     # Both together.
 
     def uids(self) -> set[str]:
-        return self._sandboxes.keys() | self._pods.value.keys()
+        return self._sandboxes.keys() | self._pods.value.keys() | self._mirrors.keys()
 
     def spec(self, uid: str) -> Pod | None:
         """The API server's pod."""
-        return self._pods.value.get(uid) or self.introduced.get(uid)
+        return self._listed(uid) or self.introduced.get(uid)
 
     def pod(self, uid: str) -> Pod | None:
         """The API server's pod, else one made up of the containers that the runtime has shown."""
