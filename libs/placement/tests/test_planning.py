@@ -300,3 +300,19 @@ def test_keeping_cpus_never_makes_an_imperfect_placement_wider():
     resized = wants(6, current_cpus=frozenset({12}))
     decision = plan(resized, on=uniform_machine(4, 4), held=[13, 14, 15])
     assert places(decision)[0][1] == [0, 1]
+
+
+@pytest.mark.parametrize("policy", [SINGLE, Policy.RESTRICTED, Policy.NUMERIC])
+def test_pod_scope_keeps_a_container_with_siblings_that_are_not_planned_again(policy):
+    def place(*nodes, held=(), scope=Scope.POD):
+        alone = wants(2, sibling_nodes=frozenset(nodes))
+        return plan(alone, on=uniform_machine(4, 4), held=held, policy=policy, topology_scope=scope)
+
+    assert places(place(2)) == places(place(2, 3)) == [([8, 9], [2])]
+    assert places(place(2, scope=Scope.CONTAINER)) == [([1, 2], [0])]
+    assert "the rest of its pod is on node 2" in place(2, held=range(8, 11)).reason
+
+
+def test_pod_scope_keeps_a_container_with_siblings_that_keep_their_cpus():
+    kept, grown = wants(1, name="a", current_cpus=frozenset({1})), wants(3, name="b")
+    assert not plan(kept, grown, policy=SINGLE, topology_scope=Scope.POD).admitted

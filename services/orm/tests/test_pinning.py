@@ -317,3 +317,20 @@ def test_a_mirror_speaks_only_for_a_sandbox_of_its_name(forged):
         assert workloads.spec("1") == real
     workloads.note_pod(real, None)
     assert workloads.spec("1") is None
+
+
+async def test_under_pod_scope_a_resize_leaves_its_siblings_node_only_with_a_flag(node):
+    node.configure(topologyScope="pod")
+    await node.start()
+    strict = {"annotations": {"bayplan.dev/topology-policy": "single-numa-node"}}
+    for metadata in (strict, None):
+        pod = await node.add(container("a", 1), container("b", 2), metadata=metadata)
+        assert (await pod.run("a")).mems == (await pod.run("b")).mems == {0}
+        if metadata:
+            with pytest.raises(RefusedError, match="the rest of its pod is on node 0"):
+                await pod.resize("b", cpu=3, memory="64Mi")
+            await node.delete(pod)
+            await eventually(lambda: not node.manager.pods)
+    await pod.resize("b", cpu=3, memory="64Mi")
+    assert pod["b"].cpus == {2, 3, 4}
+    assert "not aligned" in (await node.reported(pod)).flags[0]

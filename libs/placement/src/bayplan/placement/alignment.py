@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations, islice
 
 from bayplan.hardware.topology import Machine
 from bayplan.placement.merge import MAX_HINTS, Listed, merge, merge_on_one_node
@@ -12,6 +13,8 @@ from bayplan.placement.settings import Policy
 
 DEVICES = "its devices"
 """The key of the devices' hints. No resource name has a space in it."""
+SIBLINGS = "the rest of its pod"
+"""Likewise, for containers that stay where they are under pod scope."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,13 @@ def device_hints(machine: Machine, devices: Iterable[DeviceLocality], search: Se
             sets = set(sorted(sets, key=search.rank)[:MAX_HINTS])
     fewest = min(map(len, sets))
     return [Hint(nodes, True) for nodes in sorted(sets, key=sorted) if 0 < len(nodes) == fewest]
+
+
+def sibling_hints(nodes: Nodes, demands: Sequence[Demand]) -> list[Hint]:
+    """The pod's set of nodes, and the parts of it that are as wide as one container prefers."""
+    width = max((demand.preferred_width or 1 for demand in demands), default=1)
+    parts = map(frozenset, islice(combinations(sorted(nodes), width), MAX_HINTS))
+    return [Hint(each, True) for each in dict.fromkeys([nodes, *parts])]
 
 
 def nodes_near(machine: Machine, device: DeviceLocality, search: Search) -> Nodes:

@@ -52,12 +52,15 @@ class Attempt:
         self._full_cores = CpuOption.FULL_CORES in settings.cpu_options
         self._placed: dict[int, ContainerPlacement] = {}
         self._flags: list[str] = []
+        self._settled = frozenset(node for c in containers for node in c.sibling_nodes)
+        """The nodes of the pod's containers that stay where they are."""
 
     def decide(self) -> Decision:
         # Containers that can stay where they run go first, so that no sibling takes their place.
         for index, container in enumerate(self.containers):
             if placement := self._keep(container, index):
                 self._placed[index] = placement
+                self._settled |= self._nodes_of(placement.cpus).union(placement.memory_nodes)
         for index, container in enumerate(self.containers):
             try:
                 if index not in self._placed:
@@ -221,7 +224,9 @@ class Attempt:
         self._check_totals(request, stock)
         held = Counter(self.machine.cpu_by_id[cpu].numa_node for cpu in reusable)
         homes = sorted(self._nodes_of(reusable), key=lambda node: (-held[node], node))
-        choice = self._chooser.choose(request, stock, homes, successors_devices)
+        together = self.settings.topology_scope is Scope.POD
+        siblings = self._settled & self._search.usable if together else frozenset()
+        choice = self._chooser.choose(request, stock, homes, successors_devices, siblings)
         if not choice.alignment.admitted:
             self.by_policy = True
             raise _RefusedError(*choice.reasons, alternatives=choice.alternatives)

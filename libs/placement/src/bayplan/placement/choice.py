@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from bayplan.hardware.topology import Machine
 from bayplan.placement import wording
-from bayplan.placement.alignment import DEVICES, Alignment, align, device_hints
+from bayplan.placement.alignment import (
+    DEVICES,
+    SIBLINGS,
+    Alignment,
+    align,
+    device_hints,
+    sibling_hints,
+)
 from bayplan.placement.decision import Alternative
 from bayplan.placement.merge import Listed
 from bayplan.placement.request import CPU, MEMORY, ContainerRequest, DeviceLocality, Nodes
@@ -41,6 +48,7 @@ class Chooser:
         stock: Stock,
         homes: Sequence[int] = (),
         successors_devices: tuple[DeviceLocality, ...] = (),
+        siblings: Nodes = frozenset(),
     ) -> Choice:
         """`homes` are nodes with CPUs that the pod already holds, the most first. Those, and the
         devices of the containers that will reuse its CPUs, count only if they cost no alignment."""
@@ -52,6 +60,8 @@ class Chooser:
             beside = device_hints(self.machine, devices, self.search)
             listed = {**request.hints, DEVICES: beside} if beside else request.hints
             demands = list(self._demands(request, stock, include))
+            if siblings:
+                listed = {**listed, SIBLINGS: sibling_hints(siblings, demands)}
             alignment = align(self.policy, listed, demands, self.search)
             if alignment.perfect:
                 break
@@ -63,6 +73,8 @@ class Chooser:
         reasons = [*self._needs(demands, listed, alignment), *wording.devices(request.devices)]
         if devices is not request.devices:
             reasons.append("goes beside the devices of the containers that follow it")
+        if siblings:
+            reasons.append(wording.siblings(siblings))
         reasons += wording.plugins(listed)
         if self.policy is Policy.NONE:
             return Choice(alignment, (*reasons, "policy none aligns nothing"))

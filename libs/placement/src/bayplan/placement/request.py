@@ -47,6 +47,8 @@ class ContainerRequest:
     current_cpus: frozenset[int] = frozenset()
     current_memory_nodes: frozenset[int] = frozenset()
     """Where it runs now, if it is planned again. It stays there if it can, or else near."""
+    sibling_nodes: frozenset[int] = frozenset()
+    """Those of the pod's containers that are left out of the request. Pod scope keeps to them."""
     requests: Mapping[str, str] = field(default_factory=dict)
     """The quantities as written, passed on to the decision."""
     why_shared: str = "it asks for no exclusive CPUs"

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.quantity import format_bytes
-from bayplan.placement.alignment import DEVICES
+from bayplan.placement.alignment import DEVICES, SIBLINGS
 from bayplan.placement.decision import Alternative
 from bayplan.placement.merge import ANYWHERE, Listed
-from bayplan.placement.request import CPU, ContainerRequest, DeviceLocality, Nodes
+from bayplan.placement.request import CPU, ContainerRequest, DeviceLocality, Hint, Nodes
 from bayplan.placement.search import Amount, Demand, Search
 
 MAX_LISTED = 8
@@ -75,9 +75,13 @@ def devices(localities: Iterable[DeviceLocality]) -> Iterator[str]:
         yield f"{subject} on {numbered('node', nodes) if nodes else 'no particular node'}"
 
 
+def siblings(nodes: Nodes) -> str:
+    return f"{SIBLINGS} is on {numbered('node', nodes)}"
+
+
 def plugins(listed: Listed) -> Iterator[str]:
     for resource, hints in listed.items():
-        if resource == DEVICES or hints is None:
+        if resource in (DEVICES, SIBLINGS) or hints is None:
             continue
         preferred = [hint for hint in hints if hint.preferred]
         choices = [numbered("node", h.nodes) if h.nodes else "any node" for h in preferred or hints]
@@ -101,12 +105,7 @@ def alternatives(
     starts = range(0, len(nodes) - width + 1, width)[:MAX_LISTED]
     runs = [tuple(nodes[start : start + width]) for start in starts]
     objections = [
-        (
-            {hint.nodes for hint in hints if hint.preferred},
-            f"its devices are on {numbered('node', hints[0].nodes or ())}"
-            if resource == DEVICES
-            else f"the plugin for {resource} does not prefer it",
-        )
+        ({hint.nodes for hint in hints if hint.preferred}, _objection(resource, hints))
         for resource, hints in listed.items()
         if hints is not None and ANYWHERE not in hints
     ]
@@ -115,6 +114,14 @@ def alternatives(
         for run in runs
         if (set_ := frozenset(run)) != chosen
     )
+
+
+def _objection(resource: str, hints: Sequence[Hint]) -> str:
+    if resource == DEVICES:
+        return f"its devices are on {numbered('node', hints[0].nodes or ())}"
+    if resource == SIBLINGS:
+        return siblings(hints[0].nodes or frozenset())
+    return f"the plugin for {resource} does not prefer it"
 
 
 def _faults(

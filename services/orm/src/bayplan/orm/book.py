@@ -185,6 +185,9 @@ class Book:
             return plan_pod(self.machine, others, request, settings)
         before = self.records[question.pod.node_uid].decision
         siblings = replace(before, containers=tuple(staying.values()))
+        nodes = frozenset(node for each in staying.values() for node in self._nodes_of(each))
+        beside = tuple(replace(each, sibling_nodes=nodes) for each in request.containers)
+        request = replace(request, containers=beside)
         decision = plan_pod(self.machine, others.adding(siblings), request, settings)
         if not decision.admitted:
             return decision
@@ -209,6 +212,10 @@ class Book:
             ):
                 staying[each.name] = placed
         return staying
+
+    def _nodes_of(self, placed: ContainerPlacement) -> set[int]:
+        under = (cpu.numa_node for cpu in self.machine.cpus if cpu.id in placed.cpus)
+        return {*placed.memory_nodes, *(node for node in under if node is not None)}
 
     def _near_home(self, pod: Pod, request: ContainerRequest) -> ContainerRequest:
         if not (placed := self.placement(pod.node_uid, request.name)):
