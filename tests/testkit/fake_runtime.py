@@ -241,7 +241,7 @@ class FakePod:
 
 def _resources(request, limit, limits):
     resources = nri.LinuxResources()
-    resources.cpu.shares.value = max(millis(request) * 1024 // 1000, 2)
+    resources.cpu.shares.value = min(max(millis(request) * 1024 // 1000, 2), 262_144)
     if millis(limit):
         resources.cpu.quota.value, resources.cpu.period.value = millis(limit) * 100, 100_000
     if "memory" in limits:

@@ -334,3 +334,15 @@ async def test_under_pod_scope_a_resize_leaves_its_siblings_node_only_with_a_fla
     await pod.resize("b", cpu=3, memory="64Mi")
     assert pod["b"].cpus == {2, 3, 4}
     assert "not aligned" in (await node.reported(pod)).flags[0]
+
+
+async def test_a_container_keeps_more_cpus_than_its_shares_can_express(lone_node):
+    write_sysfs(lone_node.folder, online="0-319")
+    for cpu in range(8, 320):
+        (lone_node.folder / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+    lone_node.cgroups.set("", "cpus.effective", "0-319")
+    await lone_node.start()
+    pod = await lone_node.run(300)
+    assert len(held := pod["main"].cpus) == 300
+    await lone_node.restart()
+    assert pod["main"].cpus == held

@@ -17,6 +17,8 @@ from bayplan.wire import nri_pb2 as nri
 
 OWNER_ANNOTATION = "bayplan.dev/cpuset-owner"
 """On a container whose cpuset the ORM chose; after a restart it tells ours from another's."""
+_QUOTA_ANNOTATION = "bayplan.dev/cpu-quota-millis"
+"""The quota that the ORM lifted, on a container too large for its shares to tell its size."""
 _MAX_SHARES = 262_144
 
 
@@ -51,18 +53,33 @@ def instance_of(
         pod_uid=pod_uid,
         name=message.name,
         running=message.state != nri.CONTAINER_STOPPED,
-        resources=_resources_of(resources or stored),
+        resources=_resources_of(
+            resources or stored, message.annotations.get(_QUOTA_ANNOTATION, "")
+        ),
         has_cpuset=has_cpuset,
         foreign=has_cpuset and OWNER_ANNOTATION not in message.annotations,
     )
 
 
-def _resources_of(linux: nri.LinuxResources) -> Resources:
+def annotations_for(message: nri.Container, owner: str) -> dict[str, str]:
+    """For a container that is created with a cpuset from the ORM."""
+    cpu = message.linux.resources.cpu
+    if cpu.shares.value >= _MAX_SHARES and (millis := _quota_millis(cpu)):
+        return {OWNER_ANNOTATION: owner, _QUOTA_ANNOTATION: str(millis)}
+    return {OWNER_ANNOTATION: owner}
+
+
+def _quota_millis(cpu: nri.LinuxCPU) -> int:
+    return max(cpu.quota.value, 0) * 1000 // cpu.period.value if cpu.period.value else 0
+
+
+def _resources_of(linux: nri.LinuxResources, lifted: str) -> Resources:
     """Undoes kubelet's arithmetic. Shares come first, since the ORM itself lifts quotas."""
     cpu = linux.cpu
     millis = -(-cpu.shares.value * 1000 // 1024)
-    if cpu.shares.value >= _MAX_SHARES and cpu.quota.value > 0 and cpu.period.value:
-        millis = cpu.quota.value * 1000 // cpu.period.value
+    if cpu.shares.value >= _MAX_SHARES:
+        # Kubelet caps them at 256 CPUs' worth. With no quota either, the pod's spec decides.
+        millis = _quota_millis(cpu) or (int(lifted) if lifted.isdecimal() else 0)
     amounts: dict[str, Quantity] = {
         f"hugepages-{each.page_size.removesuffix('B')}i": each.limit
         for each in linux.hugepage_limits

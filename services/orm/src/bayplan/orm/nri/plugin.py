@@ -18,7 +18,7 @@ from bayplan.common.socket_watcher import SocketWatcher
 from bayplan.orm.metrics import HANDLER_FAILURES, HANDLER_SECONDS
 from bayplan.orm.nri.connection import CallError, converse
 from bayplan.orm.nri.framing import ProtocolError
-from bayplan.orm.nri.messages import OWNER_ANNOTATION, instance_of, resources_for, sandbox_of
+from bayplan.orm.nri.messages import annotations_for, instance_of, resources_for, sandbox_of
 from bayplan.orm.records import Confinement, PlacementRefusedError
 from bayplan.orm.workloads import Instance, Sandbox, Workloads
 from bayplan.wire import nri_pb2 as nri
@@ -144,7 +144,7 @@ class NriPlugin:
         confinement = await self._host.admit(self._instance(request))
         reply = nri.CreateContainerResponse()
         if confinement:
-            reply.adjust.annotations[OWNER_ANNOTATION] = NAME
+            reply.adjust.annotations.update(annotations_for(request.container, NAME))
             reply.adjust.linux.resources.CopyFrom(resources_for(confinement))
         return reply
 
