@@ -62,12 +62,24 @@ async def test_a_lost_checkpoint_is_rebuilt_from_the_runtime_and_cgroups(node, d
     assert not (await node.run(3))["main"].cpus & (before[1][0] | before[2][0])
 
 
-async def test_the_pool_is_restored_when_the_last_holder_and_the_checkpoint_both_go(node):
+@pytest.mark.parametrize("lose", [Path.unlink, lambda file: file.write_text("")])
+async def test_a_lost_checkpoint_pins_no_container_that_predates_the_mode(node, lose):
+    old = await node.run(2)
+    await node.start()
+    held = (new := await node.run(1))["main"].cpus
+    await node.stop()
+    lose(node.checkpoint)
+    await node.start()
+    assert (old["main"].cpus, old["main"].quota, new["main"].cpus) == (EVERY - held, 200_000, held)
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda file: file.write_text("")])
+async def test_the_pool_is_restored_when_the_last_holder_and_the_checkpoint_both_go(node, lose):
     await node.start()
     shared, pinned = await node.run(), await node.run(2)
     await node.stop()
     await node.delete(pinned)
-    node.checkpoint.write_text("")
+    lose(node.checkpoint)
     await node.start()
     assert shared["main"].cpus == EVERY
 

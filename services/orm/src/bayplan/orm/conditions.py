@@ -106,8 +106,8 @@ class Conditions:
         exempt = book.exempt
         if scan is not None:
             exempt &= {cgroup.id for pod in scan.values() for cgroup in pod.containers}
-        # State that was lost to damage has no mode, and the mode is then taken to be unchanged.
-        if mode != book.mode and (book.mode or not book.narrowed) and mode != "observe":
+        # Lost state has no mode either. The reconciler then adopts those that it finds pinned.
+        if mode != book.mode and mode != "observe":
             exempt |= {
                 each.id
                 for uid in workloads.uids()

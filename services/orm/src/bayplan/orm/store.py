@@ -1,6 +1,7 @@
 """Keeps the book on disk."""
 
 import asyncio
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Store:
             Checkpoint(folder / "orm/placements.json", State, kind="orm-placements")
             for folder in (state_dir, run_dir)
         )
+        self._narrowed = run_dir / "orm/narrowed"
+        """Outlives a deleted checkpoint, to say that there are cpusets to widen."""
         self.trouble = Latest("")
         self._tried = Latest(-1)
 
@@ -42,13 +45,14 @@ class Store:
                 return State(narrowed=True)
         # The process that set a file aside may have died before it could write a new one.
         damaged = self._main.path.parent.glob(f"{self._main.path.name}.damaged-*")
-        return State(narrowed=True) if any(damaged) else None
+        return State(narrowed=True) if any(damaged) or os.path.exists(self._narrowed) else None
 
     def remove(self) -> None:
         """Damaged files too, since they would make the next install expect containers to mend."""
         for file in (self._spare, self._main):
             for path in file.path.parent.glob(f"{file.path.name}*"):
                 path.unlink()
+        self._narrowed.unlink(missing_ok=True)
         with suppress(OSError):
             self._main.path.parent.rmdir()
 
@@ -70,6 +74,11 @@ class Store:
         await self._tried.until(lambda tried: tried >= version)
 
     def _save(self, state: State) -> str:
+        with suppress(OSError):
+            if not state.narrowed:
+                self._narrowed.unlink(missing_ok=True)
+            elif not self._narrowed.exists():
+                self._narrowed.touch()
         try:
             _write(self._main, state)
             self._spare.path.unlink(missing_ok=True)
