@@ -346,3 +346,16 @@ async def test_a_container_keeps_more_cpus_than_its_shares_can_express(lone_node
     assert len(held := pod["main"].cpus) == 300
     await lone_node.restart()
     assert pod["main"].cpus == held
+
+
+async def test_a_container_has_its_quota_back_while_it_has_no_cpu_of_its_own(node):
+    await node.start()
+    await node.run(6)
+    main = (await node.run(1))["main"]
+    held = main.cpus
+    write_sysfs(node.folder, online=",".join(map(str, EVERY - held)))
+    await node.manager.update_allocated_resources()
+    assert (main.cpus, main.quota) == ({0}, 100_000)
+    write_sysfs(node.folder)
+    await node.manager.update_allocated_resources()
+    assert (main.cpus, main.quota) == (held, None)

@@ -107,6 +107,7 @@ class Book:
             own or cpus & self.shared_cpus or self.shared_cpus,
             nodes.intersection(placed.memory_nodes or mems),
             exclusive=bool(own),
+            quota_millis=0 if own else 1000 * len(placed.cpus),
         )
 
     def asks(self, pod: Pod) -> bool:

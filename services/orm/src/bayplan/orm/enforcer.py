@@ -124,6 +124,8 @@ class Enforcer:
                 if target.exclusive:
                     for path in filter(None, (pods[uid].path, cgroup.path)):
                         self.tree.limit(path, None)
+                elif target.quota_millis:
+                    self.tree.limit(cgroup.path, target.quota_millis)
             except OSError as error:
                 if self.tree.exists(cgroup):
                     CGROUP_ERRORS.inc()

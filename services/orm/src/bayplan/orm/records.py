@@ -65,6 +65,8 @@ class Confinement:
     cpus: frozenset[int] = frozenset()
     mems: frozenset[int] = frozenset()
     exclusive: bool = False
+    quota_millis: int = 0
+    """To put back, on a container that has lost its exclusive CPUs."""
 
     def __bool__(self) -> bool:
         return bool(self.cpus or self.mems)
