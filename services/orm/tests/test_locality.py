@@ -1,10 +1,12 @@
 """A container's devices draw its CPUs and memory to their node. Left alone, it goes on node 0."""
 
+import asyncio
 import json
 import uuid
 
 import pytest
 
+from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.resources import Resource
 from bayplan.wire import podresources_v1_pb2 as v1
 from testkit.fake_pod_resources import devices, listed_pod
@@ -159,3 +161,52 @@ async def test_containers_that_use_different_requests_of_one_claim_each_follow_t
         resourceClaims=[{"name": "gpus", "resourceClaimName": name}],
     )
     assert (await home(pod, "first"), await home(pod, "second")) == ({1}, {0})
+
+
+async def test_a_container_placed_without_its_devices_moves_to_them_at_its_next_start(node):
+    await node.start()
+    node.kubelet.refusals = 1000
+    pod = await with_gpus(node, 1)
+    assert await home(pod) == {0}
+    await pod.stop("main")
+    assert await home(pod) == {0}
+
+    node.kubelet.refusals = 0
+    await node.restart()
+    await pod.resize("main", cpu=2, memory="128Mi")
+    await node.manager.allocate(pod.spec)
+    assert pod["main"].mems == {0}
+    assert "far from its devices" in "".join((await node.reported(pod)).flags)
+    await pod.stop("main")
+    assert await home(pod) == {1}
+    assert not (await node.reported(pod)).flags
+
+
+async def test_a_container_is_not_refused_for_devices_that_were_learnt_after_it_was_placed(node):
+    node.configure(topologyPolicy="single-numa-node", topologyScope="pod")
+    await node.start()
+    pod = await node.add(container("first", 1), container("main", 1, gpu=1))
+    node.kubelet.pods.append(listed_pod(pod.name, devices(GPU, "gpu0", numa=1)))
+    node.kubelet.refusals = 1000
+    assert await home(pod, "first") == {0}
+    node.kubelet.refusals = 0
+    assert (await home(pod), pod["first"].mems) == ({0}, {0})
+    assert "a later change was refused" in "".join((await node.reported(pod)).flags)
+
+
+async def test_start_up_waits_for_slices_that_come_after_the_pods(node, monkeypatch):
+    await publish(node, gpu={"numaNode": {"int": 1}})
+    await node.start()
+    await node.stop()
+    pod = await with_claim(node, "gpu")
+    await pod.run("main")
+    discover = KubeClient.served_versions
+
+    async def slowly(client, group):
+        await asyncio.sleep(1)  # Longer than a look-up may take.
+        return await discover(client, group)
+
+    monkeypatch.setattr(KubeClient, "served_versions", slowly)
+    monkeypatch.setattr("bayplan.orm.service.LISTING_SECONDS", 30)
+    await node.start(handler_budget=1)
+    assert pod["main"].mems == {1}

@@ -46,7 +46,12 @@ class Admission:
         if not (pod := self._workloads.pod(uid)):
             return None
         found = next((each for each in containers_of(pod) if each.name == container), None)
-        if not found or self._book.covers(uid, found, starting=starting):
+        if not found:
+            return None
+        record = self._book.records.get(uid)
+        unlocated = record.unlocated if record else frozenset()
+        covered = self._book.covers(uid, found, starting=starting)
+        if covered and not (starting and container in unlocated):
             return None
         if not (self._book.asks(pod) or self._plugins_serve(pod)):
             return None
@@ -56,6 +61,8 @@ class Admission:
             container=container,
             running={each.name for each in running},
             exempt={each.name for each in running if each.id in self._book.exempt},
+            unlocated=unlocated - {e.name for e in running if not starting or e.name != container},
+            optional=covered,
         )
 
     async def place(
@@ -81,7 +88,7 @@ class Admission:
                     record = await self._decide(question, deadline)
                 self._commit(record)
                 self._announcer.decided(question, record.decision, span)
-        if not record.decision.admitted:
+        if not (record.decision.admitted or question.optional):
             fits = " or ".join(record.decision.would_fit)
             advice = f". It would fit with {fits}" if fits else ""
             raise PlacementRefusedError(record.decision.reason + advice)
@@ -98,9 +105,13 @@ class Admission:
         whole = self._workloads.spec(pod.node_uid) is not None
         if not whole:
             flags.append("decided from what the runtime gave: the API server had not shown the pod")
+        gaps: list[str] = []
         if self._locator and (not whole or may_have_devices(pod)):
             until = _halfway(deadline) if self._plugins_serve(pod) else deadline
-            question.devices = await self._locator.locate(pod, flags, deadline=until)
+            question.devices = await self._locator.locate(pod, gaps, deadline=until)
+        flags += gaps
+        if not gaps and any(question.devices.values()):
+            question.afresh = question.unlocated
         before = self._book.records.get(pod.node_uid)
         allocations = dict(before.allocations) if before else {}
         try:
@@ -111,11 +122,15 @@ class Admission:
         if any(flag.startswith("decided without") for flag in flags):
             metrics.ADD_POD_TIMEOUTS.inc()
         asked = frozenset(name for hints in question.hints.values() for name in hints)
+        unlocated = before.unlocated if before else frozenset()
+        planned = {each.name for each in self._book.to_plan(question)}
+        unlocated = unlocated | planned if gaps else unlocated - (question.unlocated & planned)
         return record_of(
             pod,
             replace(decision, flags=(*dict.fromkeys(flags), *decision.flags)),
             allocations=allocations,
             plugins=asked | (before.plugins if before else frozenset()),
+            unlocated=unlocated,
         )
 
     async def _negotiate(
@@ -196,6 +211,7 @@ def record_of(
     *,
     allocations: dict[str, Allocations],
     plugins: frozenset[str],
+    unlocated: frozenset[str],
 ) -> PodRecord:
     return PodRecord(
         uid=pod.node_uid,
@@ -205,6 +221,7 @@ def record_of(
         decision=decision,
         allocations=allocations,
         plugins=plugins,
+        unlocated=unlocated & {each.name for each in decision.containers if decision.admitted},
     )
 
 

@@ -39,6 +39,12 @@ class Question:
     running: Collection[str] = ()
     exempt: Collection[str] = ()
     """Siblings that have run since before the mode was on, and could not use a placement."""
+    unlocated: frozenset[str] = frozenset()
+    """Containers that were placed without their devices, and have no process to disturb now."""
+    optional: bool = False
+    """Its placement still holds, so it can start there if no better one is found."""
+    afresh: Collection[str] = ()
+    """Containers to plan without regard to where they were."""
     devices: Mapping[str, Sequence[DeviceLocality]] = field(default_factory=dict)
     hints: dict[str, dict[str, Sequence[Hint] | None]] = field(default_factory=dict)
 
@@ -149,7 +155,11 @@ class Book:
             pod, mode=self._mode_for(pod), devices=question.devices, hints=question.hints
         )
         names = {each.name for each in self.to_plan(question)}
-        wanted = [self._near_home(pod, each) for each in request.containers if each.name in names]
+        wanted = [
+            each if each.name in question.afresh else self._near_home(pod, each)
+            for each in request.containers
+            if each.name in names
+        ]
         request = replace(request, containers=tuple(wanted))
         return self._plan_around(question, request, others, self.settings)
 

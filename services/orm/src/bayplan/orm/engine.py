@@ -133,8 +133,10 @@ class Engine:
         deadline = asyncio.get_running_loop().time() + self._settings.handler_budget * LOOK_UP_SHARE
         try:
             for first in containers_of(pod)[:1]:
+                known = self.workloads.instances(pod.node_uid).values()
+                runs = any(each.running and each.name == first.name for each in known)
                 await self._admission.place(
-                    pod.node_uid, first.name, starting=True, deadline=deadline
+                    pod.node_uid, first.name, starting=not runs, deadline=deadline
                 )
         finally:
             await self.make_real()

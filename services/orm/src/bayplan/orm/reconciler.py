@@ -163,7 +163,16 @@ class Reconciler:
                     allocations = before.allocations if before else {}
                     plugins = before.plugins if before else frozenset()
                     book.exempt -= {cgroup.id}
-                    book.commit(record_of(pod, decision, allocations=allocations, plugins=plugins))
+                    unlocated = before.unlocated if before else frozenset()
+                    book.commit(
+                        record_of(
+                            pod,
+                            decision,
+                            allocations=allocations,
+                            plugins=plugins,
+                            unlocated=unlocated,
+                        )
+                    )
                     log.info(
                         "a placement was rebuilt", pod=pod.metadata.name, reason=decision.reason
                     )

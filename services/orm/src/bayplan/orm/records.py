@@ -40,6 +40,8 @@ class PodRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """By container name."""
     plugins: frozenset[str] = frozenset()
     """Those that must be told when the pod ends. One that never answered may hold something too."""
+    unlocated: frozenset[str] = frozenset()
+    """Containers placed without knowing where their devices are. A start plans them afresh."""
 
     def placement(self, container: str) -> ContainerPlacement | None:
         placed = self.decision.containers if self.decision.admitted else ()

@@ -60,6 +60,8 @@ def _flags(record: PodRecord, book: Book, workloads: Workloads, unenforced: str)
     for each in workloads.instances(record.uid).values():
         if each.running and each.id in book.exempt:
             yield f"container {each.name} ran before the mode was on; it moves when it restarts"
+        elif each.running and each.name in record.unlocated:
+            yield f"container {each.name} may be far from its devices until it restarts"
         elif each.running and not record.decision.admitted:
             yield f"container {each.name} runs in the shared pool until there is room"
 

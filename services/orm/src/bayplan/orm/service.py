@@ -33,7 +33,7 @@ COMPONENT = "bayplan-orm"
 PATIENCE_SECONDS = 5.0
 """How long start-up waits for the runtime, which knows best what runs, before doing without."""
 LISTING_SECONDS = 2.0
-"""How long it first waits for the API server, since a decision made without it is kept."""
+"""How long it first waits for pods and slices, since a running container is never moved for them."""
 _FIRST_PASS = "a first look at the node's containers"
 
 
@@ -76,7 +76,7 @@ async def running_manager(
             pods = watch = watch_pods(client, settings.node_name, on_change=engine.pod_changed)
             engine.workloads.api_current = lambda: watch.connected.value
             tasks.start("pod-watch", pods.run)
-        tasks.start("lead", partial(_lead, engine, settings, reporter, readiness, pods))
+        tasks.start("lead", partial(_lead, engine, settings, reporter, readiness, pods, slices))
         yield Manager(engine)
 
 
@@ -96,12 +96,17 @@ async def _lead(
     reporter: Reporter,
     readiness: Readiness,
     pods: ListWatch[Pod] | None,
+    slices: Slices | None,
 ) -> None:
     if not reporter.leading.value and not await reporter.leading.changed(0, within=1):
         readiness.set(_FIRST_PASS, met=True)  # A rolling update waits for this to stop the other.
         await reporter.leading.until(bool)
-    if pods:
-        await pods.synced.changed(0, within=LISTING_SECONDS)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(LISTING_SECONDS):
+            if pods:
+                await pods.synced.until(bool)
+            if slices:
+                await slices.listed.until(bool)
     book, workloads, reconciler = engine.book, engine.workloads, engine.reconciler
     stored = await asyncio.to_thread(engine.store.load)
     book.restore(stored or State())
