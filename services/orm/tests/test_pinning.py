@@ -1,9 +1,12 @@
 """A container's life under the ORM, from creation to the return of its CPUs."""
 
+import asyncio
+import json
+
 import msgspec
 import pytest
 
-from bayplan.common.kube.objects import Metadata, Pod
+from bayplan.common.kube.objects import Metadata, Pod, PodSpec
 from bayplan.common.kube.resources import EVENTS
 from bayplan.orm.workloads import Sandbox, Workloads
 from testkit.fake_runtime import RefusedError
@@ -359,3 +362,39 @@ async def test_a_container_has_its_quota_back_while_it_has_no_cpu_of_its_own(nod
     write_sysfs(node.folder)
     await node.manager.update_allocated_resources()
     assert (main.cpus, main.quota) == (held, None)
+
+
+async def test_a_pod_of_unknown_priority_is_not_refused_while_the_api_server_is_away(
+    lone_node, monkeypatch
+):
+    monkeypatch.setattr("bayplan.orm.service.LISTING_SECONDS", 0)
+    async with await asyncio.start_server(lambda _, end: end.close(), "127.0.0.1") as server:
+        address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        config = {
+            "current-context": "away",
+            "contexts": [{"name": "away", "context": {"cluster": "away", "user": "away"}}],
+            "clusters": [{"name": "away", "cluster": {"server": address}}],
+            "users": [{"name": "away", "user": {}}],
+        }
+        (kubeconfig := lone_node.folder / "kubeconfig").write_text(json.dumps(config))
+        await lone_node.start(kubeconfig=kubeconfig, handler_budget=2)
+        pod = await lone_node.run(20, namespace="calico-system")
+        assert pod["main"].cpus == EVERY
+        assert "until there is room" in "".join(lone_node.manager.report().pods[0].flags)
+        await lone_node.stop()
+
+
+async def test_a_watch_that_is_only_late_lets_no_pod_past_a_refusal(node):
+    await node.start(handler_budget=2)
+    node.kube = None
+    with pytest.raises(RefusedError):
+        await node.run(20)
+
+
+@pytest.mark.parametrize(("priority", "spared"), [(0, False), (2_000_001_000, True)])
+async def test_a_watch_that_is_listing_again_is_waited_for(priority, spared):
+    workloads, loop = Workloads(), asyncio.get_running_loop()
+    workloads.api_configured = True
+    pod = Pod(metadata=Metadata(name="late", uid="1"), spec=PodSpec(priority=priority))
+    loop.call_soon(workloads.note_pod, None, pod)
+    assert await workloads.may_be_system("1", deadline=loop.time() + 30) == spared

@@ -25,7 +25,7 @@ from bayplan.orm.records import Confinement, PlacementRefusedError
 from bayplan.orm.report import build_report
 from bayplan.orm.settings import Settings
 from bayplan.orm.store import Store
-from bayplan.orm.workloads import Fate, Instance, Workloads, containers_of, is_system
+from bayplan.orm.workloads import Fate, Instance, Workloads, containers_of
 
 LOOK_UP_SHARE, WAITING_SHARE = 0.6, 0.9
 """Of a handler's budget: when look-ups and plugins end, and when saving and writing do."""
@@ -77,20 +77,19 @@ class Engine:
         if self.conditions.rival:
             self.reconciler.wake()
             return Confinement()
-        version = book.changes.version
+        version, deadline = book.changes.version, began + budget * LOOK_UP_SHARE
         try:
             if instance.id not in book.exempt:
                 await self._admission.place(
                     uid,
                     instance.name,
                     starting=earlier is None,
-                    deadline=began + budget * LOOK_UP_SHARE,
+                    deadline=deadline,
                     make_room=self._make_room,
                 )
         except PlacementRefusedError:
-            pod = workloads.pod(uid)
             # A crash must not become an outage: what ran before starts with what it had.
-            if not (restarting or (pod and is_system(pod))):
+            if not (restarting or await workloads.may_be_system(uid, deadline=deadline)):
                 workloads.forget_instance(instance)
                 if earlier:
                     workloads.note_instance(earlier)

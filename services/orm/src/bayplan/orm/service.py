@@ -74,6 +74,7 @@ async def running_manager(
         tasks = await enter(Supervisor())
         if client:
             pods = watch = watch_pods(client, settings.node_name, on_change=engine.pod_changed)
+            engine.workloads.api_configured = True
             engine.workloads.api_current = lambda: watch.connected.value
             tasks.start("pod-watch", pods.run)
         tasks.start("lead", partial(_lead, engine, settings, reporter, readiness, pods, slices))

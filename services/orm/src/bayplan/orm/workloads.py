@@ -69,6 +69,7 @@ class Workloads:
         self.runtime_connected = Latest(False)
         self.api_current: Callable[[], bool] = lambda: False
         """Whether a pod's absence from the API server's list means anything now."""
+        self.api_configured = False
         self.informed = False
         """Whether what runs has been learnt at all since start-up."""
         self.introduced: dict[str, Pod] = {}
@@ -146,9 +147,21 @@ class Workloads:
     async def await_spec(self, uid: str, *, deadline: float) -> None:
         """Kubelet's watch may be a moment ahead of this one."""
         if self.api_current():
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
-                    await self._pods.until(lambda _: self.spec(uid))
+            await self._until_shown(uid, deadline)
+
+    async def may_be_system(self, uid: str, *, deadline: float) -> bool:
+        """Only the API server knows a pod's priority, so in an outage any pod may be one."""
+        if (pod := self.pod(uid)) and is_system(pod):
+            return True
+        if not self.api_configured or self.api_current():
+            return False
+        await self._until_shown(uid, deadline)  # The watch may only be listing again.
+        return is_system(pod) if (pod := self.spec(uid)) else not self.api_current()
+
+    async def _until_shown(self, uid: str, deadline: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._pods.until(lambda _: self.spec(uid))
 
     # Both together.
 
