@@ -33,7 +33,7 @@ COMPONENT = "bayplan-orm"
 PATIENCE_SECONDS = 5.0
 """How long start-up waits for the runtime, which knows best what runs, before doing without."""
 LISTING_SECONDS = 2.0
-"""How long it first waits for pods and slices, since a running container is never moved for them."""
+"""How long it first waits for pods and slices, since a running container is not moved later."""
 _FIRST_PASS = "a first look at the node's containers"
 
 
