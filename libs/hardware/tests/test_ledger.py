@@ -29,11 +29,13 @@ def book(short_tmp):
 
 
 @pytest.fixture
-def door(short_tmp):
+def door(short_tmp, monkeypatch):
+    monkeypatch.setattr("bayplan.hardware.ledger.GONE_SECONDS", 0)
+
     @asynccontextmanager
-    async def door(name, *, offers=(), holds=()):
+    async def door(name, *, offers=(), holds=(), **options):
         settings = ServiceSettings(state_dir=short_tmp, kubelet_dir=short_tmp / "kubelet")
-        async with door_ledger(settings, name) as ledger:
+        async with door_ledger(settings, name, **options) as ledger:
             ledger.hold(holds)
             await ledger.offer(offers)
             yield ledger
@@ -151,3 +153,82 @@ def test_fuzzed_kubelet_checkpoints_are_read_or_refused(tmp_path):
         except ValueError:
             continue
     assert 0 < read < 1000
+
+
+def stick(name, *nodes, origin="first", pinned=False):
+    hardware = frozenset(nodes)
+    kept = hardware if pinned else frozenset()
+    return Use("example.com/stick", name, hardware, origin=origin, pinned=kept)
+
+
+def held_by(use, *uids):
+    return Use(*use.key, holders=frozenset(uids))
+
+
+@pytest.mark.parametrize("holding", [False, True])
+async def test_devices_that_swap_nodes_across_the_doors_both_open(door, holding):
+    for one, other in (("/dev/0", "/dev/1"), ("/dev/1", "/dev/0")):
+        a, b = stick("a", one), stick("b", other)
+        async with (
+            door("device-plugin", offers=[a], holds=None) as plugin,
+            door("dra", offers=[b], holds=None) as dra,
+        ):
+            plugin.hold([a] * holding)
+            dra.hold([b] * holding)
+            await eventually(lambda: not plugin.withheld.value and not dra.withheld.value)
+            # As a power cut would, leave the records behind.
+            plugin.hold(None)
+            dra.hold(None)
+
+
+@pytest.mark.parametrize("second_door", ["device-plugin", "dra"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (stick("a", "/dev/0", "/dev/1"), stick("a", "/dev/0", origin="edited")),
+        (stick("a", "/dev/1", pinned=True), stick("a", "/dev/0", pinned=True)),
+    ],
+    ids=["an edit", "a replug without CDI"],
+)
+def test_what_a_held_device_loses_stays_with_its_holder_of_the_time(before, after, second_door):
+    wanted, book = stick("b", "/dev/1"), Book({"device-plugin": (before,)})
+    for uids, closed in [
+        (None, True),
+        ([""], True),
+        (["old"], True),
+        (["old", "new"], True),
+        (["new", ""], True),
+        (["new"], False),
+    ]:
+        held = uids and {after.key: held_by(after, *uids)}
+        offered = {after.key: after} | ({} if second_door == "dra" else {wanted.key: wanted})
+        book, refused = settle(book, Stance(door="device-plugin", offered=offered, held=held))
+        if second_door == "dra":
+            book, refused = settle(book, Stance(door="dra", offered={wanted.key: wanted}, held={}))
+        assert refused.keys() == ({wanted.key} if closed else set()), uids
+
+
+async def test_a_door_rebuilds_what_is_held_but_no_longer_offered(door, book):
+    held = [Use(*OLD.key)]
+    async with door("device-plugin", offers=[OLD], holds=held):
+        pass
+    book.write_text("garbage")
+    async with door("dra", offers=[NEW, FREE]) as dra, door("device-plugin", holds=held):
+        await eventually(lambda: FREE.key not in dra.withheld.value)
+        assert NEW.key in dra.withheld.value
+
+
+async def test_a_pod_that_kubelet_does_not_list_is_looked_for_in_the_api_server(door, short_tmp):
+    live = None
+    async with device_manager(short_tmp / "kubelet") as kubelet:
+        kubelet.record("starting", OLD.resource, OLD.id, uid="uid")
+        kubelet.end_pod("starting")
+        async with door("device-plugin", offers=[OLD], holds=[OLD]):
+            pass
+        async with door("dra", offers=[NEW], live_pods=lambda: live) as dra:
+            for answer in (None, {"uid"}):
+                live = answer
+                with pytest.raises(DoorClosedError):
+                    await dra.check([NEW.key])
+            live = set()
+            await eventually(lambda: not dra.withheld.value)

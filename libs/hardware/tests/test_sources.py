@@ -67,6 +67,26 @@ def test_unrelated_names_pair_in_order(sysroot):
     assert list(inside(devices["card1"])) == ["/dev/card1", "/dev/renderD129"]
 
 
+def test_an_uneven_group_says_what_it_dropped_or_guessed(sysroot):
+    sysroot.touch("/dev/kfd", "/dev/renderD128", "/dev/renderD129")
+    [note] = sysroot.scan("paths: {group: [/dev/kfd, /dev/renderD*]}").notes[:1]
+    assert note.startswith("/dev/renderD129 is left out: it has no partner in /dev/kfd")
+    shared = sysroot.scan("paths: {group: [{path: /dev/kfd, shared: true}, /dev/renderD*]}")
+    assert (len(shared.devices), shared.notes) == (2, ())
+    sysroot.touch(
+        "/dev/controlC0", "/dev/controlC1", *(f"/dev/pcmC{n}" for n in ("0a", "0b", "1a"))
+    )
+    assert (
+        "paired in order" in sysroot.scan("paths: {group: [/dev/controlC*, /dev/pcmC*]}").notes[1]
+    )
+
+
+def test_a_folder_of_symlinks_says_what_to_write(sysroot):
+    sysroot.touch("/dev/ttyUSB0")
+    sysroot.link("/dev/serial/by-id/stick", "../../ttyUSB0")
+    assert "write /dev/serial/by-id/*" in sysroot.scan("paths: /dev/serial/by-id").notes[0]
+
+
 def test_an_optional_path_does_not_change_the_id(sysroot):
     group = "paths: {group: [{path: /dev/extra, optional: true}, /dev/main]}"
     assert sysroot.scan(group).notes == ("nothing matches /dev/main",)

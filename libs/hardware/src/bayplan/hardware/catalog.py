@@ -91,6 +91,14 @@ class _Follower:
         self._news: object = None
         self._found = Entry(resource)
         self._faults: dict[str, str] = {}
+        self._earlier: tuple[Device, ...] = ()
+        self._patient_until = 0.0
+
+    def succeed(self, old: "_Follower") -> None:
+        """An edit must not make a false zero, nor change ids that depend on earlier scans."""
+        self._patient_until = time.monotonic() + SCAN_SECONDS
+        if old.resource.source == self.resource.source:
+            self._news, self._earlier = old._news, old._earlier
 
     @property
     def reads_sysfs(self) -> bool:
@@ -122,12 +130,18 @@ class _Follower:
     async def _scan(self) -> None:
         resource = self.resource
         scan = asyncio.ensure_future(
-            asyncio.to_thread(scan_resource, resource, self._sysroot, news=self._news)
+            asyncio.to_thread(
+                scan_resource, resource, self._sysroot, news=self._news, earlier=self._earlier
+            )
         )
         if not (await asyncio.wait([scan], timeout=SCAN_SECONDS))[0]:
             late = f"{resource.place}: the scan for {resource.name} has taken {SCAN_SECONDS:g} s"
             self._show(Entry(resource, error=late))
         found = await scan
+        if found.devices is not None:
+            self._earlier = found.devices
+        elif not (found.error or self.entry) and time.monotonic() < self._patient_until:
+            return  # The old devices stay shown while the source waits for its first news.
         if resource.probe and found.devices is not None:
             new = [device for device in found.devices if device.id not in self._faults]
             first = await probe_devices(resource.probe, new)
@@ -200,6 +214,8 @@ class _Keeper:
                 self._followers[resource.name] = before.pop(resource.name)
             else:
                 follower = _Follower(resource, self.sysroot, self.around, self._publish)
+                if resource.name in before:
+                    follower.succeed(before[resource.name][0])
                 self._followers[resource.name] = follower, self.tasks.start("catalog", follower.run)
         self._publish()
         await cancel_all(task for _, task in before.values())

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
 
 import xxhash
 
@@ -33,6 +33,9 @@ class Mount:
     host_path: str
     container_path: str
     read_only: bool = False
+
+
+_Placed = TypeVar("_Placed", DeviceNode, Mount)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,6 +93,24 @@ def container_env(devices: Iterable[Device]) -> dict[str, str]:
         for name, value in device.env.items():
             values.setdefault(name.replace("{index}", str(index)), {})[value] = None
     return {name: _joined(list(each)) for name, each in values.items()}
+
+
+def kept_apart(devices: Iterable[Device]) -> list[Device]:
+    """For one container: two sticks that want /dev/zigbee get /dev/zigbee and /dev/zigbee.1."""
+    sources: dict[str, str] = {}
+
+    def placed(each: _Placed) -> _Placed:
+        path, number = each.container_path, 0
+        while sources.setdefault(path, each.host_path) != each.host_path:
+            path = f"{each.container_path}.{(number := number + 1)}"
+        return replace(each, container_path=path) if number else each
+
+    def moved(device: Device) -> Device:
+        nodes, mounts = tuple(map(placed, device.nodes)), tuple(map(placed, device.mounts))
+        same = (nodes, mounts) == (device.nodes, device.mounts)
+        return device if same else replace(device, nodes=nodes, mounts=mounts)
+
+    return list(map(moved, devices))
 
 
 def _joined(values: list[str]) -> str:

@@ -1,6 +1,6 @@
 """One look at the machine: a source's devices, completed with what their resource adds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -37,9 +37,11 @@ class _TooLongError(Exception):
     pass
 
 
-def scan_resource(resource: Resource, sysroot: Path, *, news: object = None) -> Entry:
+def scan_resource(
+    resource: Resource, sysroot: Path, *, news: object = None, earlier: Sequence[Device] = ()
+) -> Entry:
     """Blocks. Whatever a source raises becomes the entry's error."""
-    host = Host(sysroot, resource=resource.name, news=news)
+    host = Host(sysroot, resource=resource.name, news=news, earlier=earlier)
     devices, error, too_long = None, "", False
     try:
         devices = _fitting(resource, tuple(_distinct(resource, host)))

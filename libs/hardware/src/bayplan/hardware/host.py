@@ -4,8 +4,11 @@ import fnmatch
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from bayplan.hardware.device import Device
 
 MAX_LINKS = 40
 MAX_PATH_LENGTH = 1024
@@ -16,12 +19,19 @@ class Host:
     """Remembers the folders that were searched, so that a change in one brings another scan."""
 
     def __init__(
-        self, sysroot: Path = Path("/"), *, resource: str = "", news: object = None
+        self,
+        sysroot: Path = Path("/"),
+        *,
+        resource: str = "",
+        news: object = None,
+        earlier: Sequence[Device] = (),
     ) -> None:
         self.resource = resource
         """The name of the resource that is being scanned."""
         self.news = news
         """What the source's own `watch` yielded last."""
+        self.earlier = earlier
+        """What the last scan found, if this process has made one."""
         self.notes: list[str] = []
         self.folders: set[str] = set()
         self.reads_files = False

@@ -12,8 +12,9 @@ device that moves to the other door, or to another name, opens there once its ol
 """
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -37,6 +38,11 @@ __all__ = ["DeviceKey", "DoorClosedError", "Ledger", "Use", "door_ledger"]
 log = structlog.get_logger()
 POLL_SECONDS = 1.0
 BACKSTOP_SECONDS = 60.0
+GONE_SECONDS = 3.0
+"""A pod that is deleted by force leaves every list at once, and its containers run 2 s more."""
+
+LivePods = Callable[[], Collection[str] | None]
+"""Kubelet's UIDs of this node's unfinished pods, by the API server; None while it is silent."""
 
 
 class DoorClosedError(Exception):
@@ -44,9 +50,13 @@ class DoorClosedError(Exception):
 
 
 @asynccontextmanager
-async def door_ledger(settings: ServiceSettings, door: Door) -> AsyncIterator["Ledger"]:
+async def door_ledger(
+    settings: ServiceSettings, door: Door, *, live_pods: LivePods = frozenset
+) -> AsyncIterator["Ledger"]:
     """Stop serving before leaving the block: leaving gives up whatever nobody holds."""
-    ledger = Ledger(settings.state_dir / "doors", door, KubeletLayout(settings.kubelet_dir))
+    ledger = Ledger(
+        settings.state_dir / "doors", door, KubeletLayout(settings.kubelet_dir), live_pods
+    )
     try:
         await ledger.reconcile()
         async with Supervisor() as tasks:
@@ -57,11 +67,15 @@ async def door_ledger(settings: ServiceSettings, door: Door) -> AsyncIterator["L
 
 
 class Ledger:
-    def __init__(self, folder: Path, door: Door, kubelet: KubeletLayout) -> None:
+    def __init__(
+        self, folder: Path, door: Door, kubelet: KubeletLayout, live_pods: LivePods
+    ) -> None:
         self.withheld: Latest[Mapping[DeviceKey, str]] = Latest({})
         """The offered devices that are not open, each with the reason."""
         self._door = door
         self._kubelet = kubelet
+        self._live_pods = live_pods
+        self._missing_since: dict[str, float] = {}
         self._store = Store(folder, door)
         self._offered: dict[DeviceKey, Use] | None = None
         self._held: dict[DeviceKey, Use] | None = None
@@ -159,7 +173,11 @@ class Ledger:
             self.is_waiting = bool(
                 trouble
                 or withheld
-                or recorded.keys() - offered.keys()
+                or any(
+                    not (use := offered.get(key))
+                    or (use.hardware, use.origin) != (record.hardware, record.origin)
+                    for key, record in recorded.items()
+                )
                 or self._door in self._store.book.awaiting
             )
 
@@ -175,6 +193,8 @@ class Ledger:
         # Kubelet's answer is void if the device plugin has been back since it was given.
         remembered, undisturbed = store.book.uses.get(self._door, ()), store.is_current()
         book = await store.read()
+        if self._door in book.awaiting:
+            remembered = remembered or await store.read_copy()
         plugin_absent = self._door == "dra" and not store.is_running("device-plugin")
         held = self._held
         if held is not None:
@@ -209,11 +229,14 @@ class Ledger:
             for container in pod.containers
             for devices in container.devices
         ]
-        lingering = [
-            (each.resource, each.ids)
-            for each in allocations
-            if (self._kubelet.root / "pods" / each.pod_uid).exists()
-        ]
+        gone = self._gone({each.pod_uid for each in allocations})
+        lingering = [(each.resource, each.ids) for each in allocations if each.pod_uid not in gone]
         return {
             DeviceKey(name, device_id_of(id_)) for name, ids in [*listed, *lingering] for id_ in ids
         }
+
+    def _gone(self, pod_uids: set[str]) -> set[str]:
+        live, now = self._live_pods(), time.monotonic()
+        missing = () if live is None else pod_uids.difference(live)
+        self._missing_since = {uid: self._missing_since.get(uid, now) for uid in missing}
+        return {uid for uid, since in self._missing_since.items() if now - since >= GONE_SECONDS}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from bayplan.hardware.device import Door
 
@@ -23,6 +24,14 @@ class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
     hardware: frozenset[str] = frozenset()
     may_overlap: bool = False
     """It does not wait for holders behind its own door."""
+    origin: str = ""
+    """`Resource.source_digest`. While it stays, a change of hardware is a replug, not an edit."""
+    pinned: frozenset[str] = frozenset()
+    """The hardware that a holder keeps wherever the device goes."""
+    left: frozenset[str] = frozenset()
+    """In a record: the hardware that the device no longer has, but `holders` may."""
+    holders: frozenset[str] = frozenset()
+    """UIDs of pods or claims. Empty, or with an empty one, they are not all known."""
 
     @property
     def key(self) -> DeviceKey:
@@ -65,25 +74,58 @@ def settle(book: Book, stance: Stance) -> tuple[Book, dict[DeviceKey, str]]:
             awaiting.remove(door)
     if stance.alone and stance.offered is not None and held is not None:
         ours = {key: use for key, use in ours.items() if key in offered or key in held}
+    if stance.alone:
+        for key in ours.keys() & offered.keys():
+            ours[key] = _still_needed(ours[key], offered[key], held)
     if stance.other_held is not None:
         theirs = tuple(use for use in theirs if use.key in stance.other_held)
 
     elsewhere = _claims(theirs, other)
-    anywhere = _claims((use for use in ours.values() if use.key not in offered), door) | elsewhere
+    surplus = (
+        Use(*key, use.hardware - offered[key].hardware) if key in offered else use
+        for key, use in ours.items()
+    )
+    anywhere = _claims(surplus, door) | elsewhere
     reasons = {}
     for key, use in offered.items():
-        recorded = ours[key].hardware if key in ours else frozenset()
+        old = ours.get(key) or Use(*key)
         taken = elsewhere if use.may_overlap else anywhere
         if clashes := [name for name in use.hardware if name in taken]:
             reasons[key] = taken[min(clashes)]
-        elif other in awaiting and not use.hardware <= recorded:
+        elif other in awaiting and not use.hardware <= old.hardware:
             reasons[key] = f"the ledger was lost, and {other} has not yet said what it holds"
-        elif stance.alone:
+        elif key not in ours or (stance.alone and not old.left and old.pinned <= use.pinned):
             ours[key] = use
         else:
-            ours[key] = Use(*key, use.hardware | recorded, use.may_overlap)
+            hardware, pinned = use.hardware | old.hardware, use.pinned | old.pinned
+            ours[key] = replace(old, hardware=hardware, pinned=pinned, may_overlap=use.may_overlap)
     uses = {door: tuple(ours.values()), other: theirs}
     return Book({k: v for k, v in uses.items() if v}, tuple(sorted(awaiting))), reasons
+
+
+def _still_needed(record: Use, offer: Use, held: Mapping[DeviceKey, Use] | None) -> Use:
+    """Gives up what the device has left, so that two that swap names do not wait for each other.
+
+    What a holder may still have stays until those who held the device at the time have gone.
+    """
+    if record == offer:
+        return offer
+    common = replace(
+        offer, hardware=record.hardware & offer.hardware, pinned=record.pinned & offer.hardware
+    )
+    if held is not None and offer.key not in held:
+        return common
+    holders = held[offer.key].holders if held else frozenset[str]()
+    if "" in holders:
+        holders = frozenset()
+    is_replug = offer.origin and offer.origin == record.origin
+    left = (record.pinned if is_replug else record.hardware) - record.left - offer.hardware
+    keepers = holders if left else record.holders or holders
+    if not (holders and record.holders and holders.isdisjoint(record.holders)):
+        left |= record.left - offer.hardware
+    if not left:
+        return common
+    return replace(common, hardware=common.hardware | left, left=left, holders=keepers)
 
 
 def _claims(uses: Iterable[Use], door: Door) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The ledger's files: the book, its lock, and a marker for each door.
+"""The ledger's files: the book, its lock, and for each door a marker and a copy of its records.
 
 A door's marker exists from its first start until it stops with nothing recorded, and each running
 instance holds a shared lock on it. Markers are only tested under the book's lock.
@@ -18,7 +18,7 @@ from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify
 from bayplan.common.tasks import to_thread_whole
 from bayplan.hardware.device import Door
-from bayplan.hardware.ledger_rules import Book
+from bayplan.hardware.ledger_rules import Book, Use
 
 log = structlog.get_logger()
 LOCK_SECONDS = 5.0
@@ -31,6 +31,8 @@ class Store:
         """As this process last read or wrote it."""
         self._door = door
         self._file = Checkpoint(folder / "ledger.json", Book, kind="door-ledger")
+        self._copy = Checkpoint(folder / f"{door}.json", tuple[Use, ...], kind="door-records")
+        self._is_copied = False
         self._seen: FileIdentity | None = None
         self._marker: int | None = None
 
@@ -55,7 +57,19 @@ class Store:
             fcntl.flock(self._marker, fcntl.LOCK_SH)
         return Book(book.uses, tuple(door for door in book.awaiting if self._path(door).exists()))
 
+    async def read_copy(self) -> tuple[Use, ...]:
+        """After the book is lost, only this tells the hardware of what is held but not offered."""
+        try:
+            return await asyncio.to_thread(self._copy.load) or ()
+        except DamagedCheckpointError as error:
+            log.error("the copy of a door's records is damaged", error=str(error))
+            return ()
+
     async def write(self, book: Book) -> None:
+        ours = book.uses.get(self._door, ())
+        if ours != self.book.uses.get(self._door, ()) or (ours and not self._is_copied):
+            await to_thread_whole(lambda: self._copy.save(ours))
+            self._is_copied = True
         if book != self.book or not self._seen:
             await to_thread_whole(lambda: self._file.save(book))
             self.book, self._seen = book, identify(self._file.path)

@@ -3,7 +3,10 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, cast
+
+import xxhash
 
 from bayplan.common.flags import Interval
 from bayplan.hardware.device import Attribute, Door
@@ -120,3 +123,8 @@ class Resource(ResourceKeys):
     """The file and line that define it."""
     may_overlap: bool = False
     """Sharing hardware is only warned of, as generic-device-plugin allows it."""
+
+    @cached_property
+    def source_digest(self) -> str:
+        """Changes with any edit of the source's keys."""
+        return xxhash.xxh3_64_hexdigest(ascii(self.source).encode())

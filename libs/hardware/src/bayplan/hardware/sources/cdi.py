@@ -1,7 +1,7 @@
 """`cdi`: the devices of a vendor's own CDI specs."""
 
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
@@ -30,13 +30,18 @@ class Cdi:
                 host.note(f"{each.qualified_name} is left out: it stands for the others")
             else:
                 aliases[each.node_paths or json.dumps(each.edits, sort_keys=True)].append(each)
-        users = Counter(path for same in aliases.values() for path in same[0].node_paths)
+        users: defaultdict[str, list[frozenset[str]]] = defaultdict(list)
+        for same in aliases.values():
+            for path in same[0].node_paths:
+                users[path].append(same[0].node_paths)
         for same in aliases.values():
             if self.names and not any(each.name in self.names for each in same):
                 host.note(f"{same[0].qualified_name} is not in names")
                 continue
-            # A node that several devices list, as MIG slices list their GPU, belongs to none.
-            own = sorted(path for path in same[0].node_paths if users[path] == 1)
+            # A node that several devices list, as MIG slices list their GPU, belongs to none but
+            # the one that the others only add to: the whole GPU.
+            nodes = same[0].node_paths
+            own = sorted(path for path in nodes if all(nodes <= other for other in users[path]))
             yield _device(host, same, own)
 
 

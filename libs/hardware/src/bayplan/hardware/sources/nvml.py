@@ -47,6 +47,7 @@ class Nvml:
     async def watch(self, surroundings: Surroundings) -> AsyncIterator[dict[str, int]]:
         """The last critical Xid of each GPU that has had one, by UUID."""
         latest: dict[str, tuple[int, float]] = {}
+        yield {}  # An Xid from before an edit has no time here, and so would never pass.
         while True:
             xids = self._xids()
             try:

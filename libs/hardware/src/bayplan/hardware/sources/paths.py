@@ -74,6 +74,19 @@ def _devices(host: Host, members: Sequence[Member]) -> Iterator[Device]:
         else (member, _partners(member, paths, leads))
         for member, paths in found
     ]
+    for (member, paths), (_, paired) in zip(found, partners, strict=True):
+        used = {path for key in leads for path in paired.get(key, ())}
+        if left := [path for path in paths.values() if path not in used]:
+            host.note(
+                f"{', '.join(left)} is left out: it has no partner in {lead.path}; "
+                "narrow the glob, or say shared: true on a path that goes with every device"
+            )
+        by_order = not (member.shared or "" in paths or paths.keys() & leads.keys())
+        if by_order and len(paths) != len(leads):
+            host.note(
+                f"the {len(leads)} of {lead.path} and the {len(paths)} of {member.path} are paired "
+                "in order, which may be wrong; write a group for each device"
+            )
     for key, path in leads.items():
         if lacking := [m.path for m, paths in partners if key not in paths and not m.optional]:
             host.note(f"{path} has no partner in {lacking[0]}; if that is shared, say shared: true")
@@ -87,11 +100,13 @@ def _matches(host: Host, member: Member) -> dict[str, str]:
     pattern = member.path.rstrip("/")
     literals = re.split(r"[*?]|\[.*?\]", pattern)
     paths = sorted(host.glob(pattern), key=_natural)
-    return {
-        path.removeprefix(literals[0]).removesuffix(literals[-1]): path
-        for path in paths
-        if member.mount or nodes_at(host, path)
-    }
+    found = {}
+    for path in paths:
+        if member.mount or nodes_at(host, path):
+            found[path.removeprefix(literals[0]).removesuffix(literals[-1])] = path
+        elif any(host.link_name(f"{path}/{name}") for name in host.names(path)):
+            host.note(f"{path} has only symlinks; write {path}/* for one device for each")
+    return found
 
 
 def _natural(path: str) -> str:

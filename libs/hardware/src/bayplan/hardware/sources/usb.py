@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from bayplan.hardware.device import Attribute, Device
+from bayplan.hardware.device import Attribute, Device, short_id
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.fields import AbsolutePath, Access, HexId, placed
 from bayplan.hardware.sources.sysfs import locality
@@ -67,7 +67,12 @@ class Usb(Access):
             there = sorted({f"{e.vendor}:{e.product} {e.serial}".strip() for e in plugged})
             host.note(f"no USB device matches; plugged in: {', '.join(there) or 'nothing'}")
         serials = Counter((each.vendor, each.product, each.serial) for each in matches)
+        earlier = {name: device for device in host.earlier for name in device.hardware}
         for each in matches:
+            # A twin's coming or going must not rename a device. Each plug gets a new raw node.
+            if (same := earlier.get(each.node)) and self._is_same(same, each):
+                yield self._device(host, each, same.id)
+                continue
             unique = serials[each.vendor, each.product, each.serial] == 1
             if each.serial and not unique:
                 host.note(
@@ -75,6 +80,11 @@ class Usb(Access):
                 )
             name = each.serial if each.serial and unique and not self.port else f"port-{each.port}"
             yield self._device(host, each, f"{each.vendor}-{each.product}-{name}")
+
+    def _is_same(self, earlier: Device, device: Attached) -> bool:
+        names = device.serial, f"port-{device.port}"
+        ids = {short_id(f"{device.vendor}-{device.product}-{name}") for name in names}
+        return earlier.id in ids and f"usb:{device.port}" in earlier.hardware
 
     def _matches(self, device: Attached) -> bool:
         wanted = (self.vendor, self.product, self.serial, self.port)
