@@ -110,6 +110,22 @@ async def test_a_cold_start_with_redis_and_the_api_server_down(api_server, kubel
     assert not plugin.socket.exists()
 
 
+async def test_a_holding_that_had_ended_is_back_when_its_pod_shows(
+    api_server, node, in_cluster, kubelet, service
+):
+    name = "example.com/slot"
+    kubelet.record("static", name, "NIC-7", uid="on-the-node")
+    kubelet.end_pod("static")
+    service.edit(f"name: {name}, paths: /dev/none")
+    async with service.running(*in_cluster):
+        await kubelet.sees(name, {})
+        metadata = {"name": node, "annotations": {"kubernetes.io/config.mirror": "on-the-node"}}
+        spec = {"nodeName": node, "containers": [{"name": "main", "image": "none"}]}
+        mirror = {"metadata": metadata, "spec": spec}
+        call(api_server, "POST", "/api/v1/namespaces/default/pods", mirror)
+        await kubelet.sees(name, {"NIC-7": False})
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 async def test_soak(api_server, node, in_cluster, kubelet, machine, service, redis_url):

@@ -1,7 +1,9 @@
 """The service over real sockets and files, with kubelet faked at the wire."""
 
+import asyncio
 import json
 import shutil
+from collections import Counter
 
 import grpc
 import pytest
@@ -14,6 +16,7 @@ from bayplan.common.errors import ConfigError
 from bayplan.common.reports.view import report_socket
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.hardware.ledger import DeviceKey, Use, door_ledger
+from bayplan.hardware.sources.count import Count
 from testkit.devices import inventory_text
 from testkit.waiting import eventually
 
@@ -294,3 +297,110 @@ async def test_an_overlap_that_a_plug_brings_costs_only_the_later_resource(
         await kubelet.sees("example.com/any", {"ttyUSB0": False, "ttyS0": True})
         await kubelet.sees(SERIAL, {"ttyUSB0": True})
         assert "both claim /dev/ttyUSB0" in await inventory_error(service)
+
+
+def cdi_nodes(machine, response):
+    """None if the runtime could not resolve the name."""
+    name = response.cdi_devices[0].name.partition("=")[2]
+    for path in machine.path("/var/run/cdi").glob(f"*{name}.json"):
+        [device] = json.loads(path.read_text())["devices"]
+        return [node["hostPath"] for node in device["containerEdits"]["deviceNodes"]]
+    return None
+
+
+def plug_stick(machine, number, serial):
+    machine.plug(f"1-{number}", number, serial=serial, below=[f"ttyUSB{number}/tty/ttyUSB{number}"])
+
+
+STICKS = f"name: {SERIAL}, usb: {{vendor: 1a86, nodes: tty, containerPath: /dev/zigbee}}"
+
+
+@pytest.mark.parametrize("flags", [[], ["--cdi"]])
+async def test_a_split_group_stays_with_its_holder(kubelet, machine, service, flags):
+    machine.touch("/dev/card0", "/dev/render0")
+    service.edit(f"name: {SERIAL}, paths: {{group: [/dev/card0, /dev/render0]}}")
+    async with service.running(*flags):
+        await kubelet.admit("old", SERIAL, "card0")
+        service.edit(f"name: {SERIAL}, paths: /dev/card0", "name: a.io/b, paths: /dev/render0")
+        await kubelet.sees("a.io/b", {"render0": False})
+        kubelet.end_pod("old")
+        await kubelet.sees("a.io/b", {"render0": True})
+
+
+async def test_fewer_replicas_admit_no_more_holders(kubelet, service):
+    service.edit(f"name: {SERIAL}, count: 1, replicas: 3")
+    async with service.running():
+        await kubelet.admit("a", SERIAL, "NIC-0::2")
+        await kubelet.admit("b", SERIAL, "NIC-0::1")
+        service.edit(f"name: {SERIAL}, count: 1, replicas: 2")
+        await kubelet.sees(SERIAL, {"NIC-0": False, "NIC-0::1": True, "NIC-0::2": False})
+        kubelet.end_pod("b")
+        await kubelet.sees(SERIAL, {"NIC-0": True, "NIC-0::1": False, "NIC-0::2": False})
+        kubelet.end_pod("a")
+        await kubelet.sees(SERIAL, {"NIC-0": True, "NIC-0::1": True})
+
+
+async def test_two_devices_with_one_path_get_a_suffix_or_a_refusal(kubelet, machine, service):
+    ids = "1a86-7523-A", "1a86-7523-B"
+    plug_stick(machine, 1, "A")
+    plug_stick(machine, 2, "B")
+    service.edit(STICKS)
+    async with service.running():
+        plugin = await kubelet.plugin(SERIAL)
+        given = (await plugin.allocate(*ids)).devices
+        assert [node.container_path for node in given] == ["/dev/zigbee", "/dev/zigbee.1"]
+    async with service.running("--cdi"):
+        with pytest.raises(grpc.RpcError, match="want /dev/zigbee"):
+            await (await kubelet.plugin(SERIAL, after=plugin)).allocate(*ids)
+
+
+async def test_a_pod_never_gets_the_twin_of_its_stick(kubelet, machine, service):
+    first, second = "1a86-7523-0001", "1a86-7523-port-1-2"
+    plug_stick(machine, 1, "0001")
+    service.edit(STICKS)
+    async with service.running("--cdi"):
+        given = await kubelet.admit("p", SERIAL, first)
+        plug_stick(machine, 2, "0001")
+        await kubelet.sees(SERIAL, {first: True, second: True})
+        await kubelet.admit("q", SERIAL, second)
+        machine.unplug("1-1", "/dev/bus/usb/001/001", "/dev/ttyUSB1")
+        await kubelet.sees(SERIAL, {first: False, second: True})
+    async with service.running("--cdi"):
+        # A new process cannot tell the twins apart, and takes the one that is left for the first.
+        await kubelet.sees(SERIAL, {first: False, second: False})
+        assert cdi_nodes(machine, given) is None
+
+
+async def test_a_holder_that_kubelet_lists_late_keeps_its_device(kubelet, machine, service):
+    machine.touch("/dev/ttyUSB0")
+    kubelet.record("late", SERIAL, "ttyUSB0")
+    kubelet.record("late", SERIAL, "absent")
+    kubelet.end_pod("late")
+    service.edit(SERIALS)
+    async with service.running():
+        await kubelet.sees(SERIAL, {"ttyUSB0": True})
+        kubelet.pods["late"] = {"resource_name": SERIAL, "device_ids": ["ttyUSB0"]}
+        service.edit("name: example.com/renamed, paths: [/dev/ttyUSB0]")
+        await kubelet.sees("example.com/renamed", {"ttyUSB0": False})
+
+
+@pytest.mark.parametrize(
+    ("edit", "id_"),
+    [("nodeinfo, replicas: 1, env: {A: b}", "NIC-0"), ("{number: nodeinfo, prefix: X}", "X-0")],
+)
+async def test_an_edit_of_a_followed_count_is_no_zero(kubelet, service, monkeypatch, edit, id_):
+    heard = asyncio.Semaphore(1)
+
+    async def watch(self, surroundings):
+        await heard.acquire()
+        yield Counter({SERIAL: 1})
+
+    monkeypatch.setattr(Count, "watch", watch)
+    service.edit(f"name: {SERIAL}, count: nodeinfo")
+    async with service.running():
+        plugin = await kubelet.plugin(SERIAL)
+        service.edit(f"name: {SERIAL}, count: {edit}", "name: example.com/other, count: 1")
+        await kubelet.sees("example.com/other", {"NIC-0": True})
+        heard.release()
+        await kubelet.sees(SERIAL, {id_: True})
+        assert all(plugin.lists)

@@ -2,7 +2,7 @@
 
 Kubelet's checkpoint has each allocation's pod UID, but keeps it after the pod has gone. So an
 allocation is held until it is shown to have ended: its pod has finished, or neither the API server
-nor kubelet's PodResources has known it for a while.
+nor kubelet's PodResources has known it for a while. It is held again if its pod turns up.
 """
 
 import asyncio
@@ -27,10 +27,9 @@ from bayplan.common.tasks import Supervisor
 from bayplan.common.tracing import pod_span
 from bayplan.device_plugin.settings import Settings
 from bayplan.hardware.kubelet_allocations import read_allocations
+from bayplan.hardware.ledger import GONE_SECONDS
 
 log = structlog.get_logger()
-GONE_SECONDS = 3.0
-"""A pod that is deleted by force leaves every list at once, and its containers run 2 s more."""
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 10.0
 BACKSTOP_SECONDS = 60.0
@@ -103,6 +102,15 @@ class Holders:
                 _trace(grant, pod_uid, container, *call.allocated_ns)
         self._recorded = {k: h for k, h in self._recorded.items() if k in listed or not h.ended}
 
+    async def recheck(self) -> None:
+        """Before an edit gives devices up. With no pod watch, no event tells of a pod's return."""
+        ended = [holding for holding in self._recorded.values() if holding.ended]
+        if ended and not self._pods and (listed := await self._ask_kubelet()):
+            owners = _owners(listed)
+            for holding in ended:
+                if pod := _owner(holding.grant, owners):
+                    holding.pod, holding.ended, holding.missing_since = pod, False, None
+
     async def run(self) -> None:
         async with Supervisor() as tasks:
             tasks.start("kubelet-checkpoint", self._watch_checkpoint)
@@ -132,11 +140,13 @@ class Holders:
     async def _review(self) -> float | None:
         """Returns how soon to look again, if no event comes first."""
         doubtful = []
-        for holding in self:
+        for holding in (*self._recorded.values(), *self._unmatched.values()):
             if pod := self._pods_by_uid.get(holding.pod_uid):
                 name, namespace, uid = pod.metadata.name, pod.metadata.namespace, pod.metadata.uid
                 holding.pod = Subject(name=name, namespace=namespace, uid=uid)
                 holding.ended, holding.missing_since = pod.finished, None
+            elif holding.ended:
+                continue
             elif self._awaited or (holding.pod_uid and (not holding.pod or holding.pod.uid)):
                 doubtful.append(holding)
         if self.known and not doubtful:
@@ -146,14 +156,13 @@ class Holders:
         if not self.known:
             self.known = True
             self._unmatched |= {grant: Holding(grant, pod=pod) for grant, pod in listed.items()}
-        owners = {(grant.resource, id_): pod for grant, pod in listed.items() for id_ in grant.ids}
-        now = time.monotonic()
+        owners, now = _owners(listed), time.monotonic()
+        # Kubelet does not list what init containers hold, so its word alone is not enough.
+        unheard = self._pods and not self._pods.connected.value
         for holding in doubtful:
-            grant = holding.grant
-            holding.pod = next(
-                filter(None, (owners.get((grant.resource, i)) for i in grant.ids)), None
-            )
-            holding.missing_since = None if holding.pod else holding.missing_since or now
+            holding.pod = _owner(holding.grant, owners)
+            may_be_there = holding.pod or (unheard and holding.pod_uid)
+            holding.missing_since = None if may_be_there else holding.missing_since or now
             holding.ended = now - (holding.missing_since or now) >= GONE_SECONDS
         self._unmatched = {grant: h for grant, h in self._unmatched.items() if not h.ended}
         unsettled = any(not h.ended and (self._awaited or not h.pod) for h in doubtful)
@@ -173,6 +182,14 @@ class Holders:
             for container in pod.containers
             for devices in container.devices
         }
+
+
+def _owners(listed: dict[Grant, Subject]) -> dict[tuple[str, str], Subject]:
+    return {(grant.resource, id_): pod for grant, pod in listed.items() for id_ in grant.ids}
+
+
+def _owner(grant: Grant, owners: dict[tuple[str, str], Subject]) -> Subject | None:
+    return next(filter(None, (owners.get((grant.resource, id_)) for id_ in grant.ids)), None)
 
 
 def _trace(grant: Grant, pod_uid: str, container: str, began_ns: int, ended_ns: int) -> None:

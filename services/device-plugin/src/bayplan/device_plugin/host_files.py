@@ -34,12 +34,22 @@ class HostFiles:
         self._infos = host.path(DEVICE_INFO_FOLDER)
         self._written = set(self._specs.glob(f"{_SPEC_PREFIX}*.json"))
 
-    def write(self, resource: Resource, devices: Sequence[Device]) -> list[Device]:
+    def write(
+        self, resource: Resource, devices: Sequence[Device], withheld: Collection[str]
+    ) -> list[Device]:
         """The devices as kubelet should get them: a CDI name replaces the nodes where it must."""
+        for id_ in withheld:
+            # Its new nodes are another's, and its old ones may be: a restart must get neither.
+            if (path := self._spec_path(resource.name, id_)) in self._written:
+                with suppress(OSError):
+                    path.unlink()
         for device in devices:
             if device.attributes.get("pciBusID") == device.id:
                 self._write_info(resource, device)
-        return [self._through_cdi(resource, d) if self._needs_cdi(d) else d for d in devices]
+        return [
+            self._through_cdi(resource, d) if self.needs_cdi(d) and d.id not in withheld else d
+            for d in devices
+        ]
 
     def keep_only(self, ids: Mapping[str, Collection[str]]) -> None:
         """Remove the files of all but these advertised ids, by resource."""
@@ -56,7 +66,7 @@ class HostFiles:
                 path.unlink()
         self._written &= wanted
 
-    def _needs_cdi(self, device: Device) -> bool:
+    def needs_cdi(self, device: Device) -> bool:
         return any(
             self._always_cdi or (node.file_mode, node.uid, node.gid) != (None, None, None)
             for node in device.nodes

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
-from bayplan.hardware.device import Device, container_env, replica_ids
+from bayplan.hardware.device import Device, container_env, kept_apart, replica_ids
 from bayplan.hardware.discovery import KUBELET_LIST_BYTES
 from bayplan.hardware.sources.count import Count, parse_count
 from bayplan.wire import deviceplugin_v1beta1_pb2 as wire
@@ -46,27 +46,20 @@ class DeviceList:
 
 def container_response(devices: Sequence[Device]) -> wire.ContainerAllocateResponse:
     """What several of the devices have in common, such as a control node, is given once."""
+    devices = kept_apart(devices)
     response = wire.ContainerAllocateResponse(envs=container_env(devices))
     nodes = dict.fromkeys(node for device in devices for node in device.nodes)
     mounts = dict.fromkeys(mount for device in devices for mount in device.mounts)
-    taken: set[str] = set()
-
-    def free_path(wanted: str) -> str:
-        """Two sticks that both want /dev/zigbee become /dev/zigbee and /dev/zigbee.1."""
-        candidates = (f"{wanted}.{n}" if n else wanted for n in range(len(taken) + 1))
-        taken.add(path := next(each for each in candidates if each not in taken))
-        return path
-
     for node in nodes:
         response.devices.add(
             host_path=node.host_path,
-            container_path=free_path(node.container_path),
+            container_path=node.container_path,
             permissions=node.permissions,
         )
     for mount in mounts:
         response.mounts.add(
             host_path=mount.host_path,
-            container_path=free_path(mount.container_path),
+            container_path=mount.container_path,
             read_only=mount.read_only,
         )
     for name in dict.fromkeys(name for device in devices for name in device.cdi_names):

@@ -1,6 +1,7 @@
 """From a resource's devices and their holders to the list that kubelet gets. No I/O."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from bayplan.api.report.v1 import devices_pb2
@@ -31,7 +32,7 @@ def keeping_held(entry: Entry, held: Collection[str]) -> Entry:
 
 
 def advertised(
-    devices: Sequence[Device], replicas: int, withheld: Mapping[str, str], held: Iterable[str]
+    devices: Sequence[Device], replicas: int, withheld: Mapping[str, str], held: Collection[str]
 ) -> DeviceList:
     """An id that a pod holds stays in the list, unhealthy, after its device has gone."""
     listed = {
@@ -42,10 +43,25 @@ def advertised(
     gone = {
         id_: Device(id=device_id_of(id_), fault=GONE) for id_ in sorted(held) if id_ not in listed
     }
+    for id_ in _crowded_out(listed, replicas, held):
+        fault = f"pods still hold replicas beyond the {replicas} that it now has"
+        listed[id_] = replace(listed[id_], fault=listed[id_].fault or fault)
     try:
         return DeviceList(listed | gone)
     except ValueError:
         return DeviceList(listed)  # Ids that another plugin left behind need not fit.
+
+
+def _crowded_out(listed: Collection[str], replicas: int, held: Collection[str]) -> Iterator[str]:
+    """After `replicas` was lowered: a free id for each held one that is no longer listed."""
+    beyond = Counter(device_id_of(id_) for id_ in held if id_ not in listed)
+    for device_id, count in beyond.items():
+        if device_id not in listed:
+            continue
+        ids = replica_ids(device_id, replicas)
+        free = [id_ for id_ in ids if id_ not in held]
+        # With too many holders already, kubelet must not pass on the id of one that ends.
+        yield from free[-count:] if len(free) >= count else ids
 
 
 def reported(resource: str, devices: DeviceList) -> list[devices_pb2.Device]:

@@ -28,10 +28,11 @@ from bayplan.device_plugin.offers import GONE, advertised, keeping_held, reporte
 from bayplan.device_plugin.server import AllocationError, OnAllocate
 from bayplan.device_plugin.settings import Settings
 from bayplan.hardware.catalog import Catalog, Entry, catalog
-from bayplan.hardware.device import Device, device_id_of
+from bayplan.hardware.device import Device, device_id_of, kept_apart
 from bayplan.hardware.generic_config import find_config, load_configuration
 from bayplan.hardware.ledger import DeviceKey, DoorClosedError, Ledger, Use, door_ledger
 from bayplan.hardware.live_inventory import live_inventory
+from bayplan.hardware.resource import Resource
 
 log = structlog.get_logger()
 NAME = "device-plugin"
@@ -90,6 +91,9 @@ class _Door:
     def __post_init__(self) -> None:
         self._entries: dict[str, Entry] = {}
         self._inputs: dict[str, object] = {}
+        self._resources: list[Resource] = []
+        self._found: dict[str, dict[str, Device]] = {}
+        """By resource and id, with the nodes that CDI names stand for in the lists."""
         self._retired_at: dict[str, float] = {}
         self._warned: set[tuple[str, ...]] = set()
         self._reported: object = None
@@ -107,13 +111,20 @@ class _Door:
     def tell_ledger(self) -> dict[str, set[str]]:
         """Returns the ids that are held, by resource."""
         held: defaultdict[str, set[str]] = defaultdict(set)
+        pods: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         for holding in self.holders:
             held[holding.grant.resource] |= holding.grant.ids
-        uses = (Use(name, device_id_of(id_)) for name, ids in held.items() for id_ in ids)
+            for id_ in holding.grant.ids:
+                pods[holding.grant.resource, device_id_of(id_)].add(holding.pod_uid)
+        uses = (Use(*key, holders=frozenset(uids)) for key, uids in pods.items())
         self.ledger.hold(uses if self.holders.known else None)
         return dict(held)
 
     async def step(self) -> None:
+        resources = [entry.resource for entry in self.catalog.value.entries.values()]
+        if resources != self._resources:
+            self._resources = resources
+            await self.holders.recheck()
         # No await may come between reading the holders and `offer`, which stops further Allocates.
         held = self.tell_ledger()
         entries = {
@@ -123,8 +134,8 @@ class _Door:
         }
         if entries != self._entries or not entries:
             await self.ledger.offer(
-                Use(name, device.id, device.hardware, entry.resource.may_overlap)
-                for name, entry in entries.items()
+                self._use(entry.resource, device)
+                for entry in entries.values()
                 for device in entry.devices or ()
             )
             self._entries = entries
@@ -141,28 +152,51 @@ class _Door:
         troubled = self._warn_pods(lists)
         self.holders.set_awaited(troubled or self.ledger.is_waiting)
 
+    def _use(self, resource: Resource, device: Device) -> Use:
+        # A restarted container gets the same nodes, unless CDI or a symlink stands between.
+        given = () if self.files.needs_cdi(device) else (node.host_path for node in device.nodes)
+        pinned = device.hardware.intersection(given)
+        if pinned == device.hardware:
+            pinned = device.hardware  # One set, not two, for each of thousands of devices.
+        return Use(
+            resource.name,
+            device.id,
+            device.hardware,
+            may_overlap=resource.may_overlap,
+            origin=resource.source_digest,
+            pinned=pinned,
+        )
+
     async def _list(self, name: str, entry: Entry, held: set[str]) -> bool:
         """Bring one resource's list up to date, and say whether there was anything to do."""
         withheld = {
             k.id: why for k, why in self.ledger.withheld.value.items() if k.resource == name
         }
-        plugin = self.manager.plugins.get(name)
-        listed = plugin.devices.devices if plugin and plugin.devices else {}
-        absent = {id_ for id_ in held if id_ not in listed or listed[id_].fault == GONE}
-        if self._inputs.get(name) == (entry, withheld, absent):
+        if self._inputs.get(name) == (entry, withheld, self._shaping(name, held)):
             return False
         # Kubelet may start a container the moment that it has the list, so the files come first.
-        devices = await asyncio.to_thread(self.files.write, entry.resource, entry.devices or ())
-        if not plugin:
+        devices = await asyncio.to_thread(
+            self.files.write, entry.resource, entry.devices or (), withheld
+        )
+        self._found[name] = {device.id: device for device in entry.devices or ()}
+        if name not in self.manager.plugins:
             self.manager.add_plugin(name, on_allocate=self._admitter(name))
         self._retired_at.pop(name, None)
         self._update(name, advertised(devices, entry.resource.replicas, withheld, held))
-        self._inputs[name] = entry, withheld, absent
+        self._inputs[name] = entry, withheld, self._shaping(name, held)
         return True
+
+    def _shaping(self, name: str, held: set[str]) -> set[str]:
+        """The held ids that the list depends on: all those of a device that has lost one."""
+        plugin = self.manager.plugins.get(name)
+        listed = plugin.devices.devices if plugin and plugin.devices else {}
+        short = {device_id_of(i) for i in held if i not in listed or listed[i].fault == GONE}
+        return {id_ for id_ in held if device_id_of(id_) in short} if short else set()
 
     async def _retire(self, name: str, held: set[str]) -> None:
         """Kubelet remembers a silent resource for five minutes, so it first gets an empty list."""
         self._inputs.pop(name, None)
+        self._found.pop(name, None)
         self._update(name, advertised((), 1, {}, held))
         now = time.monotonic()
         if not held and now - self._retired_at.setdefault(name, now) >= LAST_LIST_SECONDS:
@@ -191,6 +225,8 @@ class _Door:
         async def admit(devices: Mapping[str, Device]) -> None:
             began, grant = time.time_ns(), Grant(name, frozenset(devices))
             keys = [DeviceKey(name, device.id) for device in devices.values()]
+            if len(keys) > 1:
+                self._check_paths(name, [key.id for key in keys])
             try:
                 await self.ledger.check(keys)
             except DoorClosedError as error:
@@ -199,6 +235,19 @@ class _Door:
             allocations.inc()
 
         return admit
+
+    def _check_paths(self, name: str, ids: list[str]) -> None:
+        """A device's CDI spec is the same for every container, so its paths cannot give way."""
+        found = self._found.get(name, {})
+        devices = [found[id_] for id_ in ids if id_ in found]
+        if not any(map(self.files.needs_cdi, devices)):
+            return
+        for device, moved in zip(devices, kept_apart(devices), strict=True):
+            for node in set(device.nodes) - set(moved.nodes):
+                raise AllocationError(
+                    f"two devices of {name} want {node.container_path}, and CDI cannot give one "
+                    "container both; end containerPath with / to make it a folder, or use DRA"
+                )
 
     def _publish(self, lists: Mapping[str, DeviceList]) -> None:
         self._reported = error = self.catalog.value.error
