@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 
-from bayplan.hardware.inventory import load_inventory
+from bayplan.hardware.device import Device
+from bayplan.hardware.inventory import Inventory, load_inventory
+from bayplan.hardware.resource import Resource
 from testkit.dra import BOARD, Board, BoardParameters, opaque, serial
 from testkit.waiting import eventually
 
@@ -129,3 +131,15 @@ async def test_a_lost_record_and_spec_come_back_with_the_hooks_variables(rig, bo
     async with rig.driver(inventory=board.inventory()):
         await eventually(lambda: rig.container(reply)[0]["IMAGE"] == "mine")
     assert ("unprepare",) not in board.calls
+
+
+@pytest.mark.parametrize("door", ["dra", "device-plugin"])
+async def test_a_device_that_moved_while_the_driver_was_down_is_cleaned_up(rig, board, door):
+    board.scan = lambda host: [Device(id="0", hardware=frozenset(["pci:0000:3b:00.0"]))]
+    async with rig.driver(inventory=board.inventory()) as driver:
+        await driver.prepare(claim := await rig.claim(BOARD))
+    moved = Inventory((Resource(name="example.com/fpga", expose=door, source=board),))
+    async with rig.driver(inventory=moved) as driver:
+        await driver.unprepare(claim)
+    assert board.calls[-1] == ("unprepare",)
+    assert not list(rig.records.glob("*.json"))

@@ -211,3 +211,42 @@ async def test_a_spec_that_cannot_be_written_fails_the_claim_and_holds_nothing(r
     assert "cannot write" in await driver.refusal(await rig.claim(serial(0)))
     rig.cdi.unlink()
     await driver.prepare(await rig.claim(serial(0)))
+
+
+def container_paths(rig, *claims):
+    specs = (json.loads(rig.spec_path(claim).read_text()) for claim in claims)
+    edits = (device["containerEdits"] for spec in specs for device in spec["devices"])
+    return {node["path"]: node["hostPath"] for each in edits for node in each["deviceNodes"]}
+
+
+async def test_claims_of_one_container_stay_apart_though_one_was_refused_at_first(rig):
+    rig.offer(SERIAL | {"paths": {"path": "/dev/ttyS*", "containerPath": "/dev/port"}})
+    pod = await rig.pod("both", ["c0", "c1"])
+    claims = [await rig.claim(serial(n), name=f"c{n}", pods=[pod]) for n in (0, 1)]
+    async with rig.driver() as driver:
+        await driver.prepare(earlier := await rig.claim(serial(1)))
+        assert [bool(each.error) for each in await driver.prepare_all(*claims)] == [False, True]
+        await driver.unprepare(earlier)
+        replies = await driver.prepare_all(*claims)
+    for order in (replies, replies[::-1]):
+        assert rig.container(*order)[0]["PORT"] == "/dev/ttyS0,/dev/ttyS1"
+    assert container_paths(rig, *claims) == {"/dev/port": "/dev/ttyS0", "/dev/port.1": "/dev/ttyS1"}
+
+
+async def test_a_spec_does_not_follow_its_device_onto_anothers_node(rig):
+    link = rig.dev / "by-id"
+    link.symlink_to("ttyS0")
+    rig.offer(SERIAL | {"paths": ["/dev/by-id"]})
+    theirs = Use("example.com/old", "ttyS1", frozenset(["/dev/ttyS1"]))
+    claim = await rig.claim(device_name("example.com/serial", "by-id"))
+    async with door_ledger(Settings(**rig.flags()), "device-plugin") as plugin:
+        plugin.hold([])
+        await plugin.offer([theirs])
+        async with rig.driver() as driver:
+            reply = await driver.prepare(claim)
+            (rig.dev / "next").symlink_to("ttyS1")
+            (rig.dev / "next").replace(link)
+            await eventually(lambda: rig.container(reply)[1] == [])
+            assert "device-plugin" in await driver.refusal(claim)
+            await plugin.offer([])
+            await eventually(lambda: rig.container(reply)[1] == ["/dev/ttyS1"])

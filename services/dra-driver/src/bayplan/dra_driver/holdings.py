@@ -82,13 +82,21 @@ class Holdings:
     async def refresh_offer(self) -> None:
         catalog = self.catalog.value
         await self.ledger.offer(
-            Use(entry.resource.name, device.id, device.hardware)
+            Use(
+                entry.resource.name, device.id, device.hardware, origin=entry.resource.source_digest
+            )
             for entry in catalog.entries.values()
             for device in entry.devices or ()
         )
-        withheld = {**self.ledger.withheld.value, **self._unclean.value}
-        before = self.offer.value
-        self.offer.set(build_offer(catalog, withheld=withheld, held=self.holders, before=before))
+        self.offer.set(
+            build_offer(
+                catalog,
+                withheld=self.ledger.withheld.value,
+                unclean=self._unclean.value,
+                held=self.holders,
+                before=self.offer.value,
+            )
+        )
 
     async def keep_offer_current(self) -> None:
         async for _ in changes_of(self.catalog, self.ledger.withheld, self._unclean):
@@ -136,11 +144,14 @@ class Holdings:
                 if name in self._keys:
                     del self._uses[self._keys.pop(name)]
                 self.hook_env.pop(name, None)
+            elif key := self._keys.get(name):
+                self._uses[key] = replace(self._uses[key], holders=self._uses[key].holders - {uid})
         for position, holder in enumerate([Holder(new, g) for g in new.grants] if new else ()):
             grant, name = holder.grant, physical_name(holder.grant.device)
             self.holders.setdefault(name, {})[uid, position] = holder
             if grant.resource:
                 use = Use(grant.resource, grant.physical_id, frozenset(grant.hardware))
+                use = replace(use, holders=self._uses.get(use.key, use).holders | {uid})
                 self._keys[name], self._uses[use.key] = use.key, use
             if grant.env:
                 self.hook_env[name] = grant.env

@@ -10,10 +10,13 @@ import structlog
 
 from bayplan.common.errors import describe
 from bayplan.common.files import file_lock
+from bayplan.common.latest import Latest
 from bayplan.dra_driver.claims import RefusedError
 from bayplan.dra_driver.offer import Offer, Offered, physical_name
 from bayplan.dra_driver.parameters import typed_parameters
 from bayplan.dra_driver.store import Grant
+from bayplan.hardware.discovery import scan_resource
+from bayplan.hardware.live_inventory import InForce
 from bayplan.hardware.resource import Resource
 
 T = TypeVar("T")
@@ -25,7 +28,11 @@ def has_hooks(resource: Resource) -> bool:
 
 
 class Hooks:
-    def __init__(self, lock_folder: Path, *, timeout: float) -> None:
+    def __init__(
+        self, lock_folder: Path, inventory: Latest[InForce], *, sysroot: Path, timeout: float
+    ) -> None:
+        self._inventory = inventory
+        self._sysroot = sysroot
         self._lock_folder = lock_folder
         self._timeout = timeout
 
@@ -69,11 +76,14 @@ class Hooks:
         offer: Offer,
     ) -> dict[str, T | RefusedError]:
         async def guarded(name: str, grant: Grant) -> T | RefusedError:
-            if not (offered := offer.find(name)):
-                return RefusedError(f"the {what} of {name} waits for it to be in the inventory")
             try:
                 async with asyncio.timeout(self._timeout) as limit:
-                    return await run(offered, grant)
+                    if offered := offer.find(name) or await self._moved(grant, offer):
+                        return await run(offered, grant)
+                return RefusedError(
+                    f"the {what} of {name} waits for it to be in the inventory; plug in "
+                    f"{grant.physical_id}, or put {grant.resource} back with expose: dra until then"
+                )
             except Exception as error:
                 late = f"it took more than {self._timeout:g} s"
                 log.debug("a hook failed", device=name, exc_info=error)
@@ -83,6 +93,27 @@ class Hooks:
         hooked = _hooked(grants)
         outcomes = await asyncio.gather(*(guarded(*each) for each in hooked.items()))
         return dict(zip(hooked, outcomes, strict=True))
+
+    async def _moved(self, grant: Grant, offer: Offer) -> Offered | None:
+        """The grant's hardware under another name, or behind the other door."""
+        candidates = [each for each in offer.devices.values() if has_hooks(each.resource)]
+        for resource in self._inventory.value.inventory.resources:
+            if resource.expose != "dra" and has_hooks(resource):
+                entry = await asyncio.to_thread(scan_resource, resource, self._sysroot)
+                candidates += [
+                    Offered(name=grant.device, resource=resource, device=device, attributes={})
+                    for device in entry.devices or ()
+                ]
+        # The id too: after a reboot, the names of its nodes may be another device's.
+        return next(
+            (
+                each
+                for each in candidates
+                if each.device.id == grant.physical_id
+                and not each.device.hardware.isdisjoint(grant.hardware)
+            ),
+            None,
+        )
 
 
 def _hooked(grants: Iterable[Grant]) -> dict[str, Grant]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 import xxhash
 
@@ -36,6 +37,8 @@ class Offered:
     attributes: Mapping[str, Attribute]
     fault: str = ""
     """Why no new claim may have it: its own fault, or the reason that it is withheld."""
+    withheld: str = ""
+    """Why not even its holders may have its nodes: the ledger has them down for another."""
 
     @property
     def key(self) -> DeviceKey:
@@ -90,6 +93,7 @@ def build_offer(
     catalog: Catalog,
     *,
     withheld: Mapping[DeviceKey, str],
+    unclean: Mapping[DeviceKey, str] = MappingProxyType({}),
     held: Collection[str] = (),
     before: Offer | None = None,
 ) -> Offer:
@@ -108,9 +112,15 @@ def build_offer(
                 else:
                     attributes[name] = attribute_text(value) if isinstance(value, str) else value
             name = device_name(resource.name, device.id)
-            fault = device.fault or withheld.get(DeviceKey(resource.name, device.id), "")
+            key = DeviceKey(resource.name, device.id)
+            closed = withheld.get(key, "")
             devices[name] = Offered(
-                name=name, resource=resource, device=device, attributes=attributes, fault=fault
+                name=name,
+                resource=resource,
+                device=device,
+                attributes=attributes,
+                fault=device.fault or unclean.get(key) or closed,
+                withheld=closed,
             )
     gone = (before.find(name) for name in held if name not in devices) if before else ()
     return Offer(devices, {each.name: each for each in gone if each}, tuple(problems))

@@ -180,9 +180,11 @@ class Preparer:
                     if not old:
                         admitted |= await self._admit(record, admitted, doors)
                         attempt.is_new = True
-                    elif not old.partial:
+                        continue
+                    self._check_not_withheld(record)
+                    if not old.partial:
                         attempt.record = _carrying_over(old, record)
-            self._note_neighbours([(a, r) for a, r in _going(attempts) if self._is_unwritten(r)])
+            self._note_neighbours(_going(attempts))
             await holdings.store.save(record for _, record in _going(attempts))
             holdings.settle()
 
@@ -203,19 +205,30 @@ class Preparer:
         await doors.enter_async_context(self.holdings.ledger.admitting(keys))
         return added
 
+    def _check_not_withheld(self, record: Record) -> None:
+        for grant in record.grants:
+            if (offered := self.holdings.offer.value.find(grant.device)) and offered.withheld:
+                raise RefusedError(f"device {grant.device} cannot be used: {offered.withheld}")
+
     def _is_unwritten(self, record: Record) -> bool:
         old = self.holdings.store.records.get(record.claim.uid)
         return not old or old.partial
 
     def _note_neighbours(self, going: list[tuple[Attempt, Record]]) -> None:
-        """Kubelet prepares for one pod at a time: the one that all of these claims have."""
-        if sum(len(record.grants) for _, record in going) < 2:
+        """Kubelet prepares for one pod at a time: the one that all of these claims have.
+
+        A claim that succeeded in an earlier call is joined by one that was refused then.
+        """
+        going = sorted(going, key=lambda each: self._is_unwritten(each[1]))
+        if sum(len(r.grants) for _, r in going) < 2 or not self._is_unwritten(going[-1][1]):
             return
         records = [record for _, record in going]
         pods = set(records[0].pods).intersection(*(record.pods for record in records))
         pod = self.witnesses.pod(min(pods)) if pods else None
         for (attempt, _), record in zip(going, with_neighbours(records, pod), strict=True):
-            attempt.record = record
+            # Another pod may be running with a shared claim as it is.
+            if self._is_unwritten(record) or len(record.pods) == 1:
+                attempt.record = record
 
     async def _set_up(self, attempts: Sequence[Attempt]) -> None:
         """Hooks and specs are redone every time: a reboot undoes both, and keeps the record."""

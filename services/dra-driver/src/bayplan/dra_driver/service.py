@@ -67,7 +67,8 @@ async def node_server(
         load = (lambda: inventory) if inventory else None
         in_force = await enter(live_inventory(settings, kube, load=load))
         devices = await enter(catalog(in_force, "dra", settings, kube))
-        ledger = await enter(door_ledger(settings, "dra"))
+        witnesses = Witnesses(kube, layout.pod_resources_socket, node)
+        ledger = await enter(door_ledger(settings, "dra", live_pods=witnesses.live_pods))
         reporter = await enter(reporting(SERVICE, settings, readiness))
 
         specs = Specs(settings.cdi_root, driver=driver, sysroot=settings.sysroot)
@@ -83,11 +84,12 @@ async def node_server(
         problems = Problems()
         discovery = Discovery(kube, problems)
         lookup = ClaimLookup(kube, discovery)
-        witnesses = Witnesses(kube, layout.pod_resources_socket, node)
         events = EventRecorder(kube, component=COMPONENT, node_name=node)
         preparer = Preparer(
             holdings=holdings,
-            hooks=Hooks(folder / "locks", timeout=settings.hook_timeout),
+            hooks=Hooks(
+                folder / "locks", in_force, sysroot=settings.sysroot, timeout=settings.hook_timeout
+            ),
             lookup=lookup,
             recovery=Recovery(holdings, witnesses, lookup, driver=driver, pool=node),
             witnesses=witnesses,

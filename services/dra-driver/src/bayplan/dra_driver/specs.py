@@ -14,7 +14,7 @@ from bayplan.common.files import FileIdentity, identify
 from bayplan.dra_driver.offer import Offer, physical_name
 from bayplan.dra_driver.store import Grant, Record
 from bayplan.hardware.cdi import build_spec, container_edits, write_spec
-from bayplan.hardware.device import Device, container_env
+from bayplan.hardware.device import Device, container_env, kept_apart
 
 UID = "[A-Za-z0-9][A-Za-z0-9.-]{0,127}"
 """A claim's UID becomes part of a file name and of CDI names."""
@@ -126,6 +126,7 @@ def _name(record: Record, grant: Grant) -> str:
 class _Edits:
     """A runtime lets the last device's variable win. So devices that meet in a container all give
     the same, combined, value; and each also gives its own under a name that nothing else has.
+    The same goes for a path, so the later of two devices gets a suffix.
     """
 
     def __init__(
@@ -135,12 +136,18 @@ class _Edits:
         self._hook_env = hook_env
         self._sysroot = sysroot
         self._combined: dict[tuple[str, ...], dict[str, str]] = {}
+        self._placed: dict[tuple[str, ...], list[Device]] = {}
 
     def of(self, grant: Grant) -> dict[str, object]:
         group = grant.beside or (grant.device,)
         if group not in self._combined:
-            self._combined[group] = container_env(map(self._device, group))
-        device, index = self._device(grant.device), str(group.index(grant.device))
+            self._placed[group] = kept_apart(map(self._device, group))
+            self._combined[group] = container_env(self._placed[group])
+        position = group.index(grant.device)
+        device, index = self._placed[group][position], str(position)
+        if (offered := self._offer.find(grant.device)) and offered.withheld:
+            # Its new nodes are another's, and its old ones may be: a restart must get neither.
+            device = replace(device, nodes=(), mounts=())
         prefix = _variable(f"BAYPLAN_DEVICE_{grant.device}")
         env = {prefix: device.id}
         for name, value in device.env.items():
