@@ -81,6 +81,13 @@ async def test_an_annotation_cannot_choose_a_cgroup_folder(library, kube, node):
         assert folders(informer) == {"web": f"kubepods/besteffort/pod{pod['metadata']['uid']}"}
 
 
+async def test_a_false_mirror_does_not_get_another_pods_folder(library, kube, node):
+    uid = (await add_pod(kube, node, "web"))["metadata"]["uid"]
+    await add_pod(kube, node, "false", annotations={"kubernetes.io/config.mirror": uid})
+    async with library(node, cgroup_driver="cgroupfs") as informer:
+        assert folders(informer) == {"web": f"kubepods/besteffort/pod{uid}"}
+
+
 async def test_a_lasting_disagreement_with_kubelet_causes_one_relist(library, kube, node, kubelet):
     def relists():
         return REGISTRY.get_sample_value("bayplan_informer_pod_relists_total")

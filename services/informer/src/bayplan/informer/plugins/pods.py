@@ -1,7 +1,7 @@
 """The node's pods: pushed by the API server, and checked against kubelet."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import structlog
 from prometheus_client import Counter
@@ -48,10 +48,12 @@ async def pods_informer(context: PluginContext) -> None:
             context.synced()
 
 
-def _merge(from_api: Iterable[Pod], static: Iterable[Pod]) -> list[Pod]:
+def _merge(from_api: Collection[Pod], static: Iterable[Pod]) -> list[Pod]:
     """A static pod counts once: as its mirror if it has one, since that has the status."""
     pods = {pod.key: pod for pod in static if _is_well_formed(pod)}
-    pods |= {pod.key: pod for pod in from_api}
+    # Anyone can write the mirror annotation. Kubelet runs no such pod, and soon deletes it.
+    keys = {pod.metadata.uid: pod.key for pod in (*pods.values(), *from_api)}
+    pods |= {pod.key: pod for pod in from_api if keys.get(pod.node_uid, pod.key) == pod.key}
     return [pods[key] for key in sorted(pods)]
 
 
