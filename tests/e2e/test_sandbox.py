@@ -105,7 +105,9 @@ def test_a_session_from_up_to_down_leaves_the_host_as_it_was(before):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_start_leaves_nothing(before, number):
-    with subprocess.Popen([*COMMAND, "up"], env=ENVIRONMENT, stdout=subprocess.DEVNULL) as starting:
+    # A shell's background job inherits a SIGINT that is ignored.
+    command = ["env", "--default-signal=INT", *COMMAND, "up"]
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL) as starting:
         wait_for((HOME / "logs/containerd.log").exists, within=90)
         starting.send_signal(number)
     if number == signal.SIGKILL:
