@@ -5,7 +5,7 @@
     redis+cluster://user@a:6379,b:6379
     unix:///path/to/socket
 
-The `redis` package costs a node service several MiB, so it is imported only on connecting.
+The `redis` package costs a node service several MiB, so it is imported only where it is used.
 """
 
 import asyncio

@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 import grpc
@@ -99,6 +100,9 @@ async def reporting(
 
     The writer's lock is held until the block is left, so enter this before whatever it guards.
     """
+    if settings.redis_url:
+        # Not at the takeover: the import blocks the loop just when kubelet must be called again.
+        import_module("redis.asyncio")
     reporter = Reporter(service, settings.node_name)
     socket = report_socket(settings.run_dir, service)
     socket.parent.mkdir(parents=True, exist_ok=True)
