@@ -208,11 +208,14 @@ def test_what_a_held_device_loses_stays_with_its_holder_of_the_time(before, afte
         assert refused.keys() == ({wanted.key} if closed else set()), uids
 
 
-async def test_a_door_rebuilds_what_is_held_but_no_longer_offered(door, book):
+@pytest.mark.parametrize("stored_copy", [False, True])
+async def test_a_door_rebuilds_what_is_held_but_no_longer_offered(door, book, stored_copy):
     held = [Use(*OLD.key)]
     async with door("device-plugin", offers=[OLD], holds=held):
         pass
     book.write_text("garbage")
+    if stored_copy:
+        shutil.copy(STORED.with_name("door-records-v1.json"), book.with_name("device-plugin.json"))
     async with door("dra", offers=[NEW, FREE]) as dra, door("device-plugin", holds=held):
         await eventually(lambda: FREE.key not in dra.withheld.value)
         assert NEW.key in dra.withheld.value

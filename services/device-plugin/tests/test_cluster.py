@@ -126,6 +126,29 @@ async def test_a_holding_that_had_ended_is_back_when_its_pod_shows(
         await kubelet.sees(name, {"NIC-7": False})
 
 
+async def test_a_false_mirror_does_not_end_another_pods_holding(
+    api_server, node, in_cluster, kubelet, service
+):
+    name, pods = "example.com/slot", "/api/v1/namespaces/default/pods"
+
+    def create(suffix, **metadata):
+        spec = {"nodeName": node, "containers": [{"name": "main", "image": "none"}]}
+        body = {"metadata": {"name": f"{node}-{suffix}", **metadata}, "spec": spec}
+        return call(api_server, "POST", pods, body)
+
+    uid = create("a")["metadata"]["uid"]
+    false = create("false", annotations={"kubernetes.io/config.mirror": uid})
+    call(api_server, "PUT", f"{pods}/{node}-false/status", false | {"status": {"phase": "Failed"}})
+    kubelet.record("a", name, "NIC-7", uid=uid)
+    kubelet.record("static", name, "NIC-8", uid="on-the-node")
+    kubelet.end_pod("static")
+    service.edit(f"name: {name}, paths: /dev/none")
+    async with service.running(*in_cluster):
+        await kubelet.sees(name, {"NIC-7": False})
+        create("later", annotations={"kubernetes.io/config.mirror": "on-the-node"})
+        await kubelet.sees(name, {"NIC-7": False, "NIC-8": False})
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 async def test_soak(api_server, node, in_cluster, kubelet, machine, service, redis_url):

@@ -63,6 +63,8 @@ class Holders:
         self._read: FileIdentity | None = None
         self._pods = client and watch_pods(client, settings.node_name, on_change=self._pod_changed)
         self._pods_by_uid: dict[str, Pod] = {}
+        self._mirrors: dict[str, Pod] = {}
+        """Kept apart: anyone can write the annotation that names a mirror's pod."""
         self._recorded: dict[tuple[str, str, Grant], Holding] = {}
         self._unmatched: dict[Grant, Holding] = {}
         self._awaited = False
@@ -131,17 +133,20 @@ class Holders:
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if old:
-            self._pods_by_uid.pop(old.node_uid, None)
+            self._index_of(old).pop(old.node_uid, None)
         if new:
-            self._pods_by_uid[new.node_uid] = new
+            self._index_of(new)[new.node_uid] = new
         if not old or not new or old.finished != new.finished:
             self._wake.touch()
+
+    def _index_of(self, pod: Pod) -> dict[str, Pod]:
+        return self._pods_by_uid if pod.node_uid == pod.metadata.uid else self._mirrors
 
     async def _review(self) -> float | None:
         """Returns how soon to look again, if no event comes first."""
         doubtful = []
         for holding in (*self._recorded.values(), *self._unmatched.values()):
-            if pod := self._pods_by_uid.get(holding.pod_uid):
+            if pod := self._pods_by_uid.get(holding.pod_uid) or self._mirrors.get(holding.pod_uid):
                 name, namespace, uid = pod.metadata.name, pod.metadata.namespace, pod.metadata.uid
                 holding.pod = Subject(name=name, namespace=namespace, uid=uid)
                 holding.ended, holding.missing_since = pod.finished, None
