@@ -1,8 +1,10 @@
 """A whole process, as an operator meets it."""
 
+import asyncio
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import urllib.error
@@ -10,8 +12,10 @@ import urllib.request
 
 import pytest
 
+from bayplan.common.probes import serve_probes
+from bayplan.common.readiness import Readiness
 from testkit.processes import accepts, free_port, running
-from testkit.waiting import wait_for
+from testkit.waiting import eventually, wait_for
 
 UID = "0b5c1e0e-54a1-4c0f-9a55-0123456789ab"
 SERVICE = f"""
@@ -68,3 +72,20 @@ def test_bad_flags_exit_2_with_one_line(argument):
     assert done.returncode == 2
     assert done.stderr.startswith("bayplan-example: ")
     assert done.stderr.count("\n") == 1
+
+
+def test_a_probe_that_is_half_sent_at_the_exit_leaves_no_traceback(caplog):
+    address = "127.0.0.1", free_port()
+
+    async def stop_during_a_probe(caller):
+        async with serve_probes(address, Readiness()):
+            caller.connect(address)
+            await eventually(is_being_answered)
+
+    def is_being_answered():
+        return any(task.get_coro().__name__ == "_answer" for task in asyncio.all_tasks())
+
+    with socket.socket() as caller:
+        asyncio.run(stop_during_a_probe(caller))
+        assert caller.recv(1) == b""
+    assert caplog.records == []

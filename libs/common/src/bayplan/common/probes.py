@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 
@@ -10,6 +10,7 @@ import prometheus_client
 
 from bayplan.common.errors import ConfigError
 from bayplan.common.readiness import Readiness
+from bayplan.common.tcp import serve_tcp
 
 REQUEST_BYTES = 16 << 10
 REQUEST_SECONDS = 10.0
@@ -21,13 +22,14 @@ async def serve_probes(
 ) -> AsyncIterator[None]:
     """`shared` lets two instances overlap on the host's network; either may then answer."""
     host, port = address
-    try:
-        server = await asyncio.start_server(
-            partial(_answer, readiness), host or None, port, limit=REQUEST_BYTES, reuse_port=shared
-        )
-    except OSError as error:
-        raise ConfigError(f"--http-address: cannot listen on {host}:{port}: {error}") from None
-    with closing(server):
+    answer = partial(_answer, readiness)
+    async with AsyncExitStack() as stack:
+        try:
+            await stack.enter_async_context(
+                serve_tcp(answer, host or None, port, limit=REQUEST_BYTES, reuse_port=shared)
+            )
+        except OSError as error:
+            raise ConfigError(f"--http-address: cannot listen on {host}:{port}: {error}") from None
         yield
 
 
@@ -35,7 +37,7 @@ async def _answer(
     readiness: Readiness, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     # Whoever sends something other than an HTTP request, or too slowly, is hung up on.
-    with closing(writer), suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError):
+    with suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError):
         async with asyncio.timeout(REQUEST_SECONDS):
             method, target, _ = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
             status, body = _page(target.partition(b"?")[0], readiness)

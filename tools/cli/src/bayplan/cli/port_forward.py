@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import httpx2 as httpx
 from httpx2.websockets import AsyncWebSocketSession, HTTPXWSException, WebSocketUpgradeError
@@ -14,7 +13,8 @@ from bayplan.common.kube.client import DEADLINE_SECONDS
 from bayplan.common.kube.credentials import Credentials
 from bayplan.common.kube.objects import Key
 from bayplan.common.kube.resources import PODS
-from bayplan.common.tasks import cancel_all, first_of
+from bayplan.common.tasks import first_of
+from bayplan.common.tcp import serve_tcp
 
 _PROTOCOL = "v4.channel.k8s.io"
 _DATA = b"\0"
@@ -32,7 +32,6 @@ class Tunnel:
 async def port_forward(credentials: Credentials, pod: Key, port: int) -> AsyncIterator[Tunnel]:
     tunnel = Tunnel()
     path = PODS.path(pod.name, namespace=pod.namespace, subresource="portforward")
-    connections: set[asyncio.Task[Any]] = set()
     http = httpx.AsyncClient(
         base_url=credentials.server,
         verify=credentials.tls,
@@ -41,27 +40,16 @@ async def port_forward(credentials: Credentials, pod: Key, port: int) -> AsyncIt
     )
 
     async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer):
-            try:
-                async with http.websocket(
-                    path, params={"ports": port}, subprotocols=[_PROTOCOL]
-                ) as socket:
-                    tunnel.error = await first_of(_send(reader, socket), _receive(socket, writer))
-            except* (HTTPXWSException, httpx.HTTPError, OSError) as errors:
-                tunnel.error = _explain(errors.exceptions[0])
+        try:
+            async with http.websocket(
+                path, params={"ports": port}, subprotocols=[_PROTOCOL]
+            ) as socket:
+                tunnel.error = await first_of(_send(reader, socket), _receive(socket, writer))
+        except* (HTTPXWSException, httpx.HTTPError, OSError) as errors:
+            tunnel.error = _explain(errors.exceptions[0])
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = asyncio.create_task(carry(reader, writer))
-        connections.add(connection)
-        connection.add_done_callback(connections.discard)
-
-    async with http:
-        with closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as server:
-            tunnel.port = server.sockets[0].getsockname()[1]
-            try:
-                yield tunnel
-            finally:
-                await cancel_all(connections)
+    async with http, serve_tcp(carry, "127.0.0.1", 0) as tunnel.port:
+        yield tunnel
 
 
 async def _send(reader: asyncio.StreamReader, socket: AsyncWebSocketSession) -> str:
