@@ -317,6 +317,22 @@ def test_uninstalling_leaves_no_socket_slice_or_pinned_cpuset(deployment, node):
 
 
 @pytest.mark.slow
+def test_the_readmes_first_install_from_the_shipped_inventory(deployment, node):
+    node.kubectl("delete", "pods", "--all")
+    for inventory in ((DEPLOY / "inventory/inventory.yaml").read_text(), INVENTORY):
+        deployment.inventory.write_text(inventory)
+        deployment.install("overlays/devices-only")
+    node.apply((DEMO / "pods.yaml").read_text())
+    for name, device in (("plugin-pod", "/dev/fuse"), ("claim-pod", "/dev/net/tun")):
+        node.wait_running(name, within=120)
+        assert node.pod_exec(name, f"stat -c %F {device}") == "character special file"
+    node.delete_pods("plugin-pod", "claim-pod")
+    wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))
+    deployment.uninstall("overlays/devices-only")
+    assert node.get("resourceslices,deviceclasses")["items"] == []
+
+
+@pytest.mark.slow
 def test_the_demo_with_another_kubelet_folder_tls_and_monitoring(deployment, node):
     node.kubectl("delete", "pods", "--all")
     kubelet = [f"--config={node.home}/kubelet.json", f"--kubeconfig={node.pki}/kubelet.kubeconfig"]
