@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import field
 
-from bayplan.common.kube.objects import ClaimUse, Fields, KubeObject, PodClaim
+from bayplan.common.kube.objects import ClaimUse, Fields, PodClaim, PodObject
 from bayplan.dra_driver.claims import Ref
 
 
@@ -38,7 +38,7 @@ class _Status(Fields, frozen=True):
     resource_claim_statuses: tuple[PodClaim, ...] = ()
 
 
-class ClaimingPod(KubeObject, frozen=True):
+class ClaimingPod(PodObject, frozen=True):
     spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
 

@@ -8,7 +8,7 @@ import grpc
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
-from bayplan.common.kube.objects import MIRROR_ANNOTATION, Key
+from bayplan.common.kube.objects import Key
 from bayplan.common.kube.resources import PODS
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.dra_driver.claims import Ref
@@ -33,14 +33,9 @@ class Witnesses:
         return found if found and found.metadata.uid == ref.uid else None
 
     def live_pods(self) -> set[str] | None:
-        """By kubelet's UID, which a static pod's mirror has in an annotation."""
         if not self.watch.connected.value:
             return None
-        return {
-            pod.metadata.annotations.get(MIRROR_ANNOTATION) or pod.metadata.uid
-            for pod in self.watch.objects.value.values()
-            if not pod.finished
-        }
+        return {pod.node_uid for pod in self.watch.objects.value.values() if not pod.finished}
 
     def users(self) -> dict[Key, list[Ref]]:
         """The pods that run with each claim. Kubelet prepares a shared claim for only the first."""

@@ -150,14 +150,18 @@ class PodStatus(Fields, frozen=True):
     resource_claim_statuses: tuple[PodClaim, ...] = ()
 
 
-class Pod(KubeObject, frozen=True):
-    spec: PodSpec = field(default_factory=PodSpec)
-    status: PodStatus = field(default_factory=PodStatus)
+class PodObject(KubeObject, frozen=True):
+    """A pod, whichever of its fields are decoded."""
 
     @property
     def node_uid(self) -> str:
         """The UID that kubelet, the runtime and cgroups use. A static pod's mirror has another."""
         return self.metadata.annotations.get(MIRROR_ANNOTATION) or self.metadata.uid
+
+
+class Pod(PodObject, frozen=True):
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
 
     @property
     def finished(self) -> bool:
