@@ -300,3 +300,18 @@ async def test_the_api_server_gives_labels_and_says_who_has_finished(node, api_s
     node.kubelet.pods.clear()
     node.kubelet.allocate(listed_pod(node.name, devices("vendor.com/gpu", "gpu1")), "pods")
     assert (await listed())[0].containers[0].devices[0].device_ids == ["gpu1"]
+
+
+async def test_a_bulky_pod_type_is_left_out_like_any_other_annotation(node, api_server):
+    annotations = {"katalyst.kubewharf.io/pod_type": "x" * 200_000, "bayplan.dev/small": "y"}
+    metadata = {"name": node.name, "annotations": annotations}
+    spec = {"nodeName": node.name, "containers": [{"name": "main", "image": "none"}]}
+    api_server.call("POST", "/api/v1/namespaces/default/pods", {"metadata": metadata, "spec": spec})
+    node.kubelet.allocate(listed_pod(node.name))
+    client = await node.start_podresources(kubeconfig=api_server.kubeconfig_for("podresources"))
+
+    async def annotated():
+        return [pod for pod in (await client.List(LIST)).pod_resources if pod.annotations]
+
+    (pod,) = await eventually(annotated)
+    assert (len(pod.pod_type), dict(pod.annotations)) == (0, {"bayplan.dev/small": "y"})

@@ -75,7 +75,7 @@ class V1PodResourcesServer:
             described.labels.update(within_budget(metadata.labels))
             described.annotations.update(within_budget(shareable_annotations(metadata.annotations)))
             described.pod_role = metadata.labels.get(ROLE_LABEL, "")
-            described.pod_type = metadata.annotations.get(TYPE_ANNOTATION, "")
+            described.pod_type = described.annotations.get(TYPE_ANNOTATION, "")
         return described
 
     def _container(self, pod: Pod, container: Container) -> v1.ContainerResources:
