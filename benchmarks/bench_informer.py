@@ -12,11 +12,11 @@ from typing import NamedTuple
 import msgspec
 
 from bayplan.api.informer.v1.informer_pb2 import EVENT_TYPE_SYNCED
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.objects import KubeObject
 from bayplan.common.kube.resources import PODS
-from bayplan.common.tasks import Supervisor
 from bayplan.informer.objects import NODE_METRICS
 from bayplan.informer.server.settings import Settings
 from bayplan.informer.usage.status import MIN_REPORT_SECONDS

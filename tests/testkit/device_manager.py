@@ -7,11 +7,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 
 import grpc
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.files import write_atomically
-from bayplan.common.latest import Latest
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.common.rpc.server import serve_unix
-from bayplan.common.tasks import cancel_all
 from bayplan.wire import deviceplugin_v1beta1_pb2 as wire
 from bayplan.wire import podresources_v1_pb2 as pod_wire
 from bayplan.wire.deviceplugin_v1beta1_pb2_grpc import DevicePluginStub

@@ -37,3 +37,26 @@ async def eventually(check, *, within=15.0):
         if time.monotonic() > deadline:
             raise failure
         await asyncio.sleep(POLL_SECONDS)
+
+
+def stays(check, *, during=1.0):
+    """Fails the moment that `check()` is falsy. For what a test says is kept."""
+    deadline = time.monotonic() + during
+    while True:
+        result = check()
+        assert result, f"became {result!r}"
+        if time.monotonic() > deadline:
+            return result
+        time.sleep(POLL_SECONDS)
+
+
+async def stays_async(check, *, during=1.0):
+    """`stays` for async tests; `check` may be a coroutine function."""
+    deadline = time.monotonic() + during
+    while True:
+        result = check()
+        result = await result if inspect.isawaitable(result) else result
+        assert result, f"became {result!r}"
+        if time.monotonic() > deadline:
+            return result
+        await asyncio.sleep(POLL_SECONDS)

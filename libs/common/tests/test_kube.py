@@ -5,6 +5,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import CONCURRENT_REQUESTS, ApiError, KubeClient
 from bayplan.common.kube.credentials import NoClusterError, load_credentials
@@ -14,7 +15,6 @@ from bayplan.common.kube.objects import AnyObject, KubeObject, Pod, shareable_an
 from bayplan.common.kube.resources import EVENTS, PODS, Resource
 from bayplan.common.kubelet.layout import pod_cgroup_dir
 from bayplan.common.kubelet.stub import KubeletError, KubeletStub, kubelet_tls
-from bayplan.common.tasks import Supervisor
 from bayplan.sandbox.pki import Authority, write_kubeconfig
 from testkit.scripted_https import scripted_https
 from testkit.waiting import eventually

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from bayplan.api.report.v1.devices_pb2 import Device, DevicesReport
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.cache import connect_redis
 from bayplan.common.reports.mirror import load_report, mirror_reports, report_channel, report_key
 from bayplan.common.reports.reader import ReportFollower, read_report
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE, report_socket, revision_of
 from bayplan.common.reports.writer import Reporter, reporting
 from bayplan.common.settings import ServiceSettings
-from bayplan.common.tasks import Supervisor
 from testkit.processes import redis_server
 from testkit.waiting import eventually
 

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from bayplan.common.latest import Latest
-from bayplan.common.retry import backoff, retrying
-from bayplan.common.tasks import Supervisor, first_of
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import backoff, retrying
+from bayplan.common.aio.tasks import Supervisor, first_of
 
 
 async def test_a_task_is_restarted_until_it_returns():

@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from bayplan.common.folder_watch import FolderWatch
-from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import Supervisor
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import Supervisor
 from testkit.waiting import eventually
 
 NEVER = 3600

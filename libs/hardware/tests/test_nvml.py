@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory

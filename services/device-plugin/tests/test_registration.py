@@ -8,8 +8,8 @@ from pathlib import Path
 import grpc
 import pytest
 
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
-from bayplan.common.tasks import Supervisor
 from bayplan.device_plugin import (
     AllocationError,
     Device,

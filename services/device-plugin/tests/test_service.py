@@ -15,8 +15,8 @@ from bayplan.api.report.v1.report_pb2_grpc import ReportServiceStub
 from bayplan.common.errors import ConfigError
 from bayplan.common.reports.view import report_socket
 from bayplan.common.rpc.channel import unix_channel
-from bayplan.hardware.ledger import DeviceKey, Use, door_ledger
 from bayplan.hardware.sources.count import Count
+from bayplan.node.ledger.ledger import DeviceKey, Use, door_ledger
 from testkit.devices import inventory_text
 from testkit.waiting import eventually
 

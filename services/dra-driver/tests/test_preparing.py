@@ -5,7 +5,7 @@ import pytest
 
 from bayplan.dra_driver import Ref, RefusedError, Settings
 from bayplan.dra_driver.offer import device_name
-from bayplan.hardware.ledger import Use, door_ledger
+from bayplan.node.ledger.ledger import Use, door_ledger
 from bayplan.wire import dra_v1beta1_pb2, dra_v1beta1_pb2_grpc
 from testkit.dra import DRIVER, SERIAL, opaque, serial, uid_of, wire_claims
 from testkit.waiting import eventually

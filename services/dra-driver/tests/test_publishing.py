@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import REGISTRY
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.credentials import load_credentials
-from bayplan.common.latest import Latest
-from bayplan.common.tasks import Supervisor
 from bayplan.dra_driver.device_classes import canonical_selector
 from bayplan.dra_driver.offer import Offer, Offered, device_name
 from bayplan.dra_driver.problems import Problems

@@ -1,6 +1,6 @@
 """Whether a service can do its job, and if not, what it waits for."""
 
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 
 
 class Readiness:

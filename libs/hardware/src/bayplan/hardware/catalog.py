@@ -9,11 +9,11 @@ from pathlib import Path
 
 import structlog
 
-from bayplan.common.folder_watch import FolderWatch
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor, cancel_all
 from bayplan.common.kube.client import KubeClient
-from bayplan.common.latest import Latest
 from bayplan.common.settings import ServiceSettings
-from bayplan.common.tasks import Supervisor, cancel_all
 from bayplan.hardware.device import Device, Door
 from bayplan.hardware.discovery import Entry, overlaps, scan_inventory, scan_resource
 from bayplan.hardware.health_probe import probe_devices

@@ -9,15 +9,15 @@ from pathlib import Path
 import structlog
 from prometheus_client import Counter, Gauge
 
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import identify
-from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.list_watch import watch_node
-from bayplan.common.latest import Latest
 from bayplan.common.settings import ServiceSettings
-from bayplan.common.tasks import Supervisor
 from bayplan.hardware.discovery import scan_inventory
 from bayplan.hardware.inventory import Inventory, load_inventory
 

@@ -7,9 +7,12 @@ from bayplan.api.report.v1 import claims_pb2 as _claims_pb2
 from bayplan.api.report.v1 import devices_pb2 as _devices_pb2
 from bayplan.api.report.v1 import holdings_pb2 as _holdings_pb2
 from bayplan.api.report.v1 import placements_pb2 as _placements_pb2
+from bayplan.api.report.v1 import types_pb2 as _types_pb2
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -105,6 +108,7 @@ class Report(_message.Message):
     CLAIMS_FIELD_NUMBER: _builtins.int
     PLACEMENTS_FIELD_NUMBER: _builtins.int
     HOLDINGS_FIELD_NUMBER: _builtins.int
+    ATTENTION_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     service: _builtins.str
     """"device-plugin", "dra-driver", "orm" or "podresources"."""
@@ -122,6 +126,8 @@ class Report(_message.Message):
     def placements(self) -> _placements_pb2.PlacementsReport: ...
     @_builtins.property
     def holdings(self) -> _holdings_pb2.HoldingsReport: ...
+    @_builtins.property
+    def attention(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Attention]: ...
     def __init__(
         self,
         *,
@@ -133,10 +139,11 @@ class Report(_message.Message):
         claims: _claims_pb2.ClaimsReport | None = ...,
         placements: _placements_pb2.PlacementsReport | None = ...,
         holdings: _holdings_pb2.HoldingsReport | None = ...,
+        attention: _abc.Iterable[_types_pb2.Attention] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "claims", b"claims", "devices", b"devices", "holdings", b"holdings", "placements", b"placements", "revision", b"revision", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "claims", b"claims", "devices", b"devices", "holdings", b"holdings", "node", b"node", "placements", b"placements", "revision", b"revision", "service", b"service", "update_time", b"update_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "body", b"body", "claims", b"claims", "devices", b"devices", "holdings", b"holdings", "node", b"node", "placements", b"placements", "revision", b"revision", "service", b"service", "update_time", b"update_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["devices", "claims", "placements", "holdings"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!bayplan/api/report/v1/types.proto\x12\x15\x62\x61yplan.api.report.v1\"6\n\x06PodRef\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\">\n\x0bMemoryBlock\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x12\n\nnuma_nodes\x18\x03 \x03(\x05\"\xa5\x01\n\x07Machine\x12(\n\x04\x63pus\x18\x01 \x03(\x0b\x32\x1a.bayplan.api.report.v1.Cpu\x12\x33\n\nnuma_nodes\x18\x02 \x03(\x0b\x32\x1f.bayplan.api.report.v1.NumaNode\x12\x11\n\tcpu_model\x18\x03 \x01(\t\x12\x12\n\ncpu_vendor\x18\x04 \x01(\t\x12\x14\n\x0coffline_cpus\x18\x05 \x03(\x05\"\x93\x01\n\x03\x43pu\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04\x63ore\x18\x02 \x01(\x05\x12\x0e\n\x06socket\x18\x03 \x01(\x05\x12\x16\n\tnuma_node\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x02l3\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\nefficiency\x18\x06 \x01(\x08\x12\x10\n\x08isolated\x18\x07 \x01(\x08\x42\x0c\n\n_numa_nodeB\x05\n\x03_l3\"\x90\x02\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x05\x12L\n\x0fmemory_capacity\x18\x02 \x03(\x0b\x32\x33.bayplan.api.report.v1.NumaNode.MemoryCapacityEntry\x12\x41\n\tdistances\x18\x03 \x03(\x0b\x32..bayplan.api.report.v1.NumaNode.DistancesEntry\x1a\x35\n\x13MemoryCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0e\x44istancesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01*l\n\tFreshness\x12\x19\n\x15\x46RESHNESS_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x46RESHNESS_NOT_DEPLOYED\x10\x01\x12\x13\n\x0f\x46RESHNESS_STALE\x10\x02\x12\x13\n\x0f\x46RESHNESS_FRESH\x10\x03*B\n\x04\x44oor\x12\x14\n\x10\x44OOR_UNSPECIFIED\x10\x00\x12\x16\n\x12\x44OOR_DEVICE_PLUGIN\x10\x01\x12\x0c\n\x08\x44OOR_DRA\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!bayplan/api/report/v1/types.proto\x12\x15\x62\x61yplan.api.report.v1\"6\n\x06PodRef\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\"t\n\tAttention\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12*\n\x03pod\x18\x03 \x01(\x0b\x32\x1d.bayplan.api.report.v1.PodRef\x12\x10\n\x08resource\x18\x04 \x01(\t\x12\n\n\x02id\x18\x05 \x01(\t\">\n\x0bMemoryBlock\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x12\n\nnuma_nodes\x18\x03 \x03(\x05\"\xa5\x01\n\x07Machine\x12(\n\x04\x63pus\x18\x01 \x03(\x0b\x32\x1a.bayplan.api.report.v1.Cpu\x12\x33\n\nnuma_nodes\x18\x02 \x03(\x0b\x32\x1f.bayplan.api.report.v1.NumaNode\x12\x11\n\tcpu_model\x18\x03 \x01(\t\x12\x12\n\ncpu_vendor\x18\x04 \x01(\t\x12\x14\n\x0coffline_cpus\x18\x05 \x03(\x05\"\x93\x01\n\x03\x43pu\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04\x63ore\x18\x02 \x01(\x05\x12\x0e\n\x06socket\x18\x03 \x01(\x05\x12\x16\n\tnuma_node\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x02l3\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\nefficiency\x18\x06 \x01(\x08\x12\x10\n\x08isolated\x18\x07 \x01(\x08\x42\x0c\n\n_numa_nodeB\x05\n\x03_l3\"\x90\x02\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x05\x12L\n\x0fmemory_capacity\x18\x02 \x03(\x0b\x32\x33.bayplan.api.report.v1.NumaNode.MemoryCapacityEntry\x12\x41\n\tdistances\x18\x03 \x03(\x0b\x32..bayplan.api.report.v1.NumaNode.DistancesEntry\x1a\x35\n\x13MemoryCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x30\n\x0e\x44istancesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01*l\n\tFreshness\x12\x19\n\x15\x46RESHNESS_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x46RESHNESS_NOT_DEPLOYED\x10\x01\x12\x13\n\x0f\x46RESHNESS_STALE\x10\x02\x12\x13\n\x0f\x46RESHNESS_FRESH\x10\x03*B\n\x04\x44oor\x12\x14\n\x10\x44OOR_UNSPECIFIED\x10\x00\x12\x16\n\x12\x44OOR_DEVICE_PLUGIN\x10\x01\x12\x0c\n\x08\x44OOR_DRA\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,22 +35,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NUMANODE_MEMORYCAPACITYENTRY']._serialized_options = b'8\001'
   _globals['_NUMANODE_DISTANCESENTRY']._loaded_options = None
   _globals['_NUMANODE_DISTANCESENTRY']._serialized_options = b'8\001'
-  _globals['_FRESHNESS']._serialized_start=773
-  _globals['_FRESHNESS']._serialized_end=881
-  _globals['_DOOR']._serialized_start=883
-  _globals['_DOOR']._serialized_end=949
+  _globals['_FRESHNESS']._serialized_start=891
+  _globals['_FRESHNESS']._serialized_end=999
+  _globals['_DOOR']._serialized_start=1001
+  _globals['_DOOR']._serialized_end=1067
   _globals['_PODREF']._serialized_start=60
   _globals['_PODREF']._serialized_end=114
-  _globals['_MEMORYBLOCK']._serialized_start=116
-  _globals['_MEMORYBLOCK']._serialized_end=178
-  _globals['_MACHINE']._serialized_start=181
-  _globals['_MACHINE']._serialized_end=346
-  _globals['_CPU']._serialized_start=349
-  _globals['_CPU']._serialized_end=496
-  _globals['_NUMANODE']._serialized_start=499
-  _globals['_NUMANODE']._serialized_end=771
-  _globals['_NUMANODE_MEMORYCAPACITYENTRY']._serialized_start=668
-  _globals['_NUMANODE_MEMORYCAPACITYENTRY']._serialized_end=721
-  _globals['_NUMANODE_DISTANCESENTRY']._serialized_start=723
-  _globals['_NUMANODE_DISTANCESENTRY']._serialized_end=771
+  _globals['_ATTENTION']._serialized_start=116
+  _globals['_ATTENTION']._serialized_end=232
+  _globals['_MEMORYBLOCK']._serialized_start=234
+  _globals['_MEMORYBLOCK']._serialized_end=296
+  _globals['_MACHINE']._serialized_start=299
+  _globals['_MACHINE']._serialized_end=464
+  _globals['_CPU']._serialized_start=467
+  _globals['_CPU']._serialized_end=614
+  _globals['_NUMANODE']._serialized_start=617
+  _globals['_NUMANODE']._serialized_end=889
+  _globals['_NUMANODE_MEMORYCAPACITYENTRY']._serialized_start=786
+  _globals['_NUMANODE_MEMORYCAPACITYENTRY']._serialized_end=839
+  _globals['_NUMANODE_DISTANCESENTRY']._serialized_start=841
+  _globals['_NUMANODE_DISTANCESENTRY']._serialized_end=889
 # @@protoc_insertion_point(module_scope)

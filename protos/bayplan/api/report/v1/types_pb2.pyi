@@ -87,6 +87,44 @@ class PodRef(_message.Message):
 Global___PodRef: _TypeAlias = PodRef  # noqa: Y015
 
 @_typing.final
+class Attention(_message.Message):
+    """Something that an operator would act on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    POD_FIELD_NUMBER: _builtins.int
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """A fixed word such as "pod-refused". docs/troubleshooting.md lists them."""
+    message: _builtins.str
+    """What is wrong, in one sentence."""
+    resource: _builtins.str
+    id: _builtins.str
+    @_builtins.property
+    def pod(self) -> Global___PodRef:
+        """These three are set where they apply. `id` is the id that `bayplan devices` prints."""
+
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        message: _builtins.str = ...,
+        pod: Global___PodRef | None = ...,
+        resource: _builtins.str = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pod", b"pod"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kind", b"kind", "message", b"message", "pod", b"pod", "resource", b"resource"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Attention: _TypeAlias = Attention  # noqa: Y015
+
+@_typing.final
 class MemoryBlock(_message.Message):
     """Bytes of one kind of memory, taken from a set of NUMA nodes."""
 

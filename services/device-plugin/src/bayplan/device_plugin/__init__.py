@@ -5,7 +5,7 @@ async with PluginManager() as manager:
     await manager.wait_ready()
 """
 
-from bayplan.common.socket_watcher import SocketWatcher
+from bayplan.common.aio.socket_watcher import SocketWatcher
 from bayplan.device_plugin.listing import DeviceList
 from bayplan.device_plugin.manager import PluginManager
 from bayplan.device_plugin.plugin import Plugin

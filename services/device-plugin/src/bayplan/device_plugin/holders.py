@@ -14,20 +14,20 @@ from typing import NamedTuple
 import grpc
 import structlog
 
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.files import FileIdentity, identify
-from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.events import Subject
 from bayplan.common.kube.list_watch import watch_pods
 from bayplan.common.kube.objects import Pod
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
-from bayplan.common.latest import Latest
-from bayplan.common.tasks import Supervisor
 from bayplan.common.tracing import pod_span
 from bayplan.device_plugin.settings import Settings
-from bayplan.hardware.kubelet_allocations import read_allocations
-from bayplan.hardware.ledger import GONE_SECONDS
+from bayplan.node.kubelet_checkpoint import read_allocations
+from bayplan.node.ledger.ledger import GONE_SECONDS
 
 log = structlog.get_logger()
 POLL_SECONDS = 1.0

@@ -7,11 +7,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import Supervisor, cancel_all
 from bayplan.common.errors import ConfigError
-from bayplan.common.latest import Latest
 from bayplan.common.rpc.server import MAX_SOCKET_PATH
-from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import Supervisor, cancel_all
 from bayplan.device_plugin.plugin import DEFAULT_SOCKET_DIR, SOCKET_NAME_LENGTH, Plugin
 from bayplan.device_plugin.server import OnAllocate
 

@@ -12,13 +12,13 @@ import grpc
 import structlog
 import xxhash
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import backoff, is_worth_logging
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.errors import describe
 from bayplan.common.files import FileIdentity, identify, is_served
-from bayplan.common.latest import Latest
-from bayplan.common.retry import backoff, is_worth_logging
 from bayplan.common.rpc.channel import unix_channel
-from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import first_of
 from bayplan.device_plugin import metrics
 from bayplan.device_plugin.listing import DeviceList
 from bayplan.device_plugin.server import OPTIONS, OnAllocate, Server

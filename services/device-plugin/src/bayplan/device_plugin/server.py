@@ -7,8 +7,8 @@ from pathlib import Path
 
 import grpc
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.files import FileIdentity
-from bayplan.common.latest import Latest
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import serve_unix
 from bayplan.device_plugin.listing import DeviceList, container_response

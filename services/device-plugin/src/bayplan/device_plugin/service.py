@@ -13,12 +13,12 @@ from typing import Any
 import structlog
 
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor, first_of
 from bayplan.common.kube.client import optional_client
 from bayplan.common.kube.events import EventRecorder, Subject
-from bayplan.common.latest import Latest
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import Reporter, reporting
-from bayplan.common.tasks import Supervisor, first_of
 from bayplan.device_plugin import metrics
 from bayplan.device_plugin.holders import Grant, Holders
 from bayplan.device_plugin.host_files import HostFiles
@@ -30,9 +30,9 @@ from bayplan.device_plugin.settings import Settings
 from bayplan.hardware.catalog import Catalog, Entry, catalog
 from bayplan.hardware.device import Device, device_id_of, kept_apart
 from bayplan.hardware.generic_config import find_config, load_configuration
-from bayplan.hardware.ledger import DeviceKey, DoorClosedError, Ledger, Use, door_ledger
 from bayplan.hardware.live_inventory import live_inventory
 from bayplan.hardware.resource import Resource
+from bayplan.node.ledger.ledger import DeviceKey, DoorClosedError, Ledger, Use, door_ledger
 
 log = structlog.get_logger()
 NAME = "device-plugin"

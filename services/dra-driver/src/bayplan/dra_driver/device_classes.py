@@ -4,10 +4,10 @@ import time
 
 import structlog
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
 from bayplan.common.kube.client import ApiError, KubeClient, is_transient
 from bayplan.common.kube.objects import AnyObject
-from bayplan.common.latest import Latest
-from bayplan.common.retry import retrying
 from bayplan.dra_driver.offer import RESOURCE_ATTRIBUTE, attribute_text
 from bayplan.dra_driver.problems import Problems
 from bayplan.dra_driver.resource_api import ResourceApi

@@ -7,8 +7,8 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from bayplan.common.latest import Latest
-from bayplan.common.tasks import to_thread_whole
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.admission import Holder, grant_of
 from bayplan.dra_driver.claims import Ref
@@ -17,7 +17,7 @@ from bayplan.dra_driver.specs import Specs, Witnessed
 from bayplan.dra_driver.store import ClaimStore, Record
 from bayplan.dra_driver.waking import changes_of
 from bayplan.hardware.catalog import Catalog
-from bayplan.hardware.ledger import DeviceKey, Ledger, Use
+from bayplan.node.ledger.ledger import DeviceKey, Ledger, Use
 
 log = structlog.get_logger()
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import structlog
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import describe
 from bayplan.common.files import file_lock
-from bayplan.common.latest import Latest
 from bayplan.dra_driver.claims import RefusedError
 from bayplan.dra_driver.offer import Offer, Offered, physical_name
 from bayplan.dra_driver.parameters import typed_parameters

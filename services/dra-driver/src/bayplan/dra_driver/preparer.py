@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.common.errors import ConfigError, describe
 from bayplan.common.kube.objects import Key
-from bayplan.common.tasks import to_thread_whole
 from bayplan.dra_driver.admission import Holder, check_free, grants_for, with_neighbours
 from bayplan.dra_driver.claims import Ref, RefusedError
 from bayplan.dra_driver.holdings import Holdings
@@ -25,7 +25,7 @@ from bayplan.dra_driver.recovery import Recovery
 from bayplan.dra_driver.specs import UID
 from bayplan.dra_driver.store import Grant, Record
 from bayplan.dra_driver.witnesses import SilentWitnessError, Witnesses
-from bayplan.hardware.ledger import DoorClosedError
+from bayplan.node.ledger.ledger import DoorClosedError
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Literal
 
 import structlog
 
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 
 log = structlog.get_logger()
 Topic = Literal["cluster", "kubelet", "slices", "classes", "attributes", "repair"]

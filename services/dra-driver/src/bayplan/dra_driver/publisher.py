@@ -5,13 +5,13 @@ import asyncio
 import msgspec
 import structlog
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
+from bayplan.common.aio.tasks import Supervisor, first_of
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Fields, KubeObject, Node
 from bayplan.common.kube.resources import NODES
-from bayplan.common.latest import Latest
-from bayplan.common.retry import retrying
-from bayplan.common.tasks import Supervisor, first_of
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.offer import Offer
 from bayplan.dra_driver.problems import Problems

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import structlog
 
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.files import FileIdentity, identify, is_served
-from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.client import KubeClient, is_transient
 from bayplan.common.kube.objects import Node
 from bayplan.common.kube.resources import NODES
-from bayplan.common.latest import Latest
 from bayplan.common.readiness import Readiness
-from bayplan.common.retry import retrying
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import Services, serve_unix
-from bayplan.common.tasks import first_of
 from bayplan.dra_driver.problems import Problems
 from bayplan.dra_driver.protocols import VERSIONS
 from bayplan.dra_driver.sockets import Sockets

@@ -5,11 +5,11 @@ import time
 
 import structlog
 
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor, to_thread_whole
 from bayplan.common.errors import describe
-from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.objects import Key
-from bayplan.common.latest import Latest
-from bayplan.common.tasks import Supervisor, to_thread_whole
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.lookup import Found
 from bayplan.dra_driver.preparer import Preparer

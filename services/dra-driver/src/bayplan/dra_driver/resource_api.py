@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import msgspec
 import structlog
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.resources import Resource
-from bayplan.common.latest import Latest
-from bayplan.common.retry import retrying
 from bayplan.dra_driver.problems import Problems
 
 log = structlog.get_logger()

@@ -6,6 +6,7 @@ from functools import partial
 
 import structlog
 
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import is_served
 from bayplan.common.kube.client import KubeClient
@@ -14,7 +15,6 @@ from bayplan.common.kube.events import EventRecorder
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
-from bayplan.common.tasks import Supervisor
 from bayplan.dra_driver.device_classes import DeviceClasses
 from bayplan.dra_driver.holdings import Holdings
 from bayplan.dra_driver.hooks import Hooks
@@ -37,8 +37,8 @@ from bayplan.dra_driver.status import Status
 from bayplan.dra_driver.witnesses import Witnesses
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
-from bayplan.hardware.ledger import door_ledger
 from bayplan.hardware.live_inventory import live_inventory
+from bayplan.node.ledger.ledger import door_ledger
 
 log = structlog.get_logger()
 SERVICE = "dra-driver"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 from bayplan.common.readiness import Readiness
 from bayplan.dra_driver.holdings import Holdings
 from bayplan.dra_driver.problems import Problems

@@ -16,9 +16,9 @@ from typing import Any
 import structlog
 from msgspec import Struct, field
 
+from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify, sync_folder
-from bayplan.common.tasks import to_thread_whole
 from bayplan.dra_driver.claims import Ref
 
 log = structlog.get_logger()

@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from bayplan.common.latest import Latest
-from bayplan.common.tasks import first_of
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import first_of
 
 
 async def changes_of(*values: Latest[Any]) -> AsyncIterator[None]:

@@ -8,11 +8,11 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import structlog
 
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.readiness import Readiness
 from bayplan.common.rpc.server import serve_tcp
 from bayplan.common.service import run_service
-from bayplan.common.tasks import Supervisor
 from bayplan.informer.cluster import FIELD_MANAGER, open_cluster
 from bayplan.informer.server.access import Access
 from bayplan.informer.server.api import INFORMER_SERVICE, InformerApi

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Counter
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
 from bayplan.common.cache import DEADLINE_SECONDS, connect_redis, heed_cancellation, is_cache_error
 from bayplan.common.errors import describe
-from bayplan.common.latest import Latest
 from bayplan.common.reports.mirror import CONNECTED
-from bayplan.common.retry import retrying
 from bayplan.informer.signals import Signals
 
 if TYPE_CHECKING:

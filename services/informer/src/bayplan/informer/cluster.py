@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import structlog
 
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import FileIdentity, identify
 from bayplan.common.kube.client import KubeClient
@@ -16,7 +17,6 @@ from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import KubeObject
 from bayplan.common.kube.resources import Resource
 from bayplan.common.kubelet.stub import kubelet_tls
-from bayplan.common.tasks import Supervisor
 from bayplan.informer.cache import Cache
 from bayplan.informer.config import Config
 from bayplan.informer.objects import VOLUME_CLAIMS, VolumeClaim

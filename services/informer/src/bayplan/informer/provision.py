@@ -21,13 +21,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from bayplan.common.aio.retry import retrying
 from bayplan.common.errors import ConfigError
 from bayplan.common.flags import flag, parse_flags
 from bayplan.common.kube.client import ApiError, KubeClient, has_status, is_transient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.resources import Resource
 from bayplan.common.logs import configure_logging
-from bayplan.common.retry import retrying
 
 SECRETS = Resource("", "v1", "secrets")
 CONFIG_MAPS = Resource("", "v1", "configmaps")

@@ -7,11 +7,11 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Node
-from bayplan.common.latest import Latest
 from bayplan.common.reports.view import ReportView
-from bayplan.common.tasks import Supervisor
 from bayplan.informer.callbacks import Callback, Registered, RegisterType, deliver
 from bayplan.informer.cluster import Cluster
 from bayplan.informer.objects import PodMeta

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.cpulist import parse_cpulist
 from bayplan.common.kube.objects import Container, Pod
-from bayplan.common.latest import Latest
 from bayplan.common.quantity import parse_quantity
 from bayplan.hardware.topology import Machine
 from bayplan.orm.records import Allocations, Confinement, PodRecord, State

@@ -10,8 +10,8 @@ import msgspec
 import structlog
 
 from bayplan import placement
+from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import ConfigError
-from bayplan.common.latest import Latest
 from bayplan.hardware.live_inventory import InForce
 from bayplan.hardware.topology import Machine, read_machine
 from bayplan.orm.announcer import Announcer

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import structlog
 
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 from bayplan.orm.book import Book
 from bayplan.orm.cgroups import CgroupTree, ContainerCgroup, PodCgroup
 from bayplan.orm.metrics import CGROUP_ERRORS, CGROUP_WRITES

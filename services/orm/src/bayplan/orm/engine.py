@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
+from bayplan.common.aio.latest import Latest
 from bayplan.common.kube.objects import Pod
-from bayplan.common.latest import Latest
 from bayplan.common.reports.writer import Reporter
 from bayplan.hardware.live_inventory import InForce
 from bayplan.hardware.topology import Machine

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import structlog
 
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 from bayplan.common.tracing import pod_span
 from bayplan.orm.admission import Admission, record_of
 from bayplan.orm.book import Book, Question

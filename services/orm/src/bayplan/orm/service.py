@@ -6,16 +6,16 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import optional_client
 from bayplan.common.kube.events import EventRecorder
 from bayplan.common.kube.list_watch import ListWatch, watch_pods
 from bayplan.common.kube.objects import Pod
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
-from bayplan.common.latest import Latest
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import Reporter, reporting
-from bayplan.common.tasks import Supervisor
 from bayplan.hardware.live_inventory import live_inventory
 from bayplan.orm.announcer import Announcer
 from bayplan.orm.cgroups import CgroupTree

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from msgspec import field
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import ClaimUse, Fields, KubeObject, Pod
 from bayplan.common.kube.resources import Resource
-from bayplan.common.latest import Latest
-from bayplan.common.retry import retrying
-from bayplan.common.tasks import first_of
 
 GROUP = "resource.k8s.io"
 VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import structlog
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
-from bayplan.common.latest import Latest
 from bayplan.orm.book import Book
 from bayplan.orm.metrics import CHECKPOINT_ERRORS
 from bayplan.orm.records import State

@@ -8,8 +8,8 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.kube.objects import MIRROR_ANNOTATION, Container, Pod, PodSpec, Resources
-from bayplan.common.latest import Latest
 from bayplan.common.quantity import parse_quantity
 
 _SYSTEM_NAMESPACES = ("kube-system", "bayplan-system")

@@ -7,7 +7,7 @@ from typing import TypeVar
 import grpc
 
 from bayplan.api.podresources.v1 import watch_pb2
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import Services
 from bayplan.podresources.kubelet import FreshCall, Kubelet

@@ -8,8 +8,8 @@ from prometheus_client.registry import Collector
 
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.common.aio.latest import Latest
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.latest import Latest
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED
 from bayplan.podresources.holdings import units
 from bayplan.podresources.topology_aware import cpu_nodes

@@ -10,12 +10,12 @@ from typing import Any
 
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import Freshness, Machine
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Pod
-from bayplan.common.latest import Latest
 from bayplan.common.reports.reader import ReportFollower
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
-from bayplan.common.tasks import Supervisor
 from bayplan.podresources.merge import Knowledge
 
 SERVICES = ("device-plugin", "dra-driver", "orm")

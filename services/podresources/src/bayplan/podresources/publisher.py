@@ -8,9 +8,9 @@ import structlog
 from opentelemetry.util.types import AttributeValue
 
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport, PodHoldings
+from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.errors import describe
-from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.view import FRESH, STALE
 from bayplan.common.reports.writer import Reporter

@@ -10,10 +10,12 @@ import structlog
 from prometheus_client import REGISTRY
 
 from bayplan.api.report.v1.types_pb2 import Machine
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import Supervisor, first_of
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import identify, is_served
 from bayplan.common.flags import Duration, Interval, flag
-from bayplan.common.folder_watch import FolderWatch
 from bayplan.common.kube.client import optional_client
 from bayplan.common.kube.list_watch import watch_pods
 from bayplan.common.kubelet.layout import KubeletLayout
@@ -21,8 +23,6 @@ from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
 from bayplan.common.rpc.server import Services, serve_unix
 from bayplan.common.settings import NodeServiceSettings
-from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import Supervisor, first_of
 from bayplan.hardware.topology import read_machine
 from bayplan.hardware.topology_report import machine_message
 from bayplan.podresources.answers import Snapshots, exporter_services

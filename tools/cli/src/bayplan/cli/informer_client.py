@@ -15,12 +15,12 @@ from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.informer.v1.informer_pb2_grpc import InformerServiceStub
 from bayplan.cli.access import SYSTEM_NAMESPACE, CommandError
 from bayplan.cli.port_forward import Tunnel, port_forward
+from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.errors import ConfigError, describe
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Key, KubeObject, Pod
 from bayplan.common.kube.resources import PODS, Resource
 from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES
-from bayplan.common.tasks import cancel_all
 
 PORT = 7443
 NAME = "bayplan-informer"

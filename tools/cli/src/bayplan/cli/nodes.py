@@ -15,8 +15,10 @@ from bayplan.api.report.v1.types_pb2 import FRESHNESS_UNSPECIFIED
 from bayplan.cli.access import Access, CommandError
 from bayplan.cli.informer_client import UnreachableError, connect_informer
 from bayplan.cli.output import warn
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import backoff
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import KubeClient
-from bayplan.common.latest import Latest
 from bayplan.common.reports.reader import DEADLINE_SECONDS, ReportFollower, read_report
 from bayplan.common.reports.view import (
     FRESH,
@@ -26,9 +28,7 @@ from bayplan.common.reports.view import (
     ReportView,
     report_socket,
 )
-from bayplan.common.retry import backoff
 from bayplan.common.settings import NodeServiceSettings
-from bayplan.common.tasks import Supervisor
 from bayplan.podresources.holdings import holdings_report
 from bayplan.podresources.merge import Knowledge, MergedNode
 from bayplan.wire import podresources_v1_pb2 as v1

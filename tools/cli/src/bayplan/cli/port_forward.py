@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import httpx2 as httpx
 from httpx2.websockets import AsyncWebSocketSession, HTTPXWSException, WebSocketUpgradeError
 
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import DEADLINE_SECONDS
 from bayplan.common.kube.credentials import Credentials
 from bayplan.common.kube.objects import Key
 from bayplan.common.kube.resources import PODS
-from bayplan.common.tasks import first_of
 from bayplan.common.tcp import serve_tcp
 
 _PROTOCOL = "v4.channel.k8s.io"

@@ -4,13 +4,13 @@ import asyncio
 import sys
 from pathlib import Path
 
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.files import write_atomically
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.resources import Resource
-from bayplan.common.tasks import Supervisor
 
 
 async def keep_hosts(hosts: Path) -> None:

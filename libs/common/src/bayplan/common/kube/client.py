@@ -10,10 +10,10 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import httpx2 as httpx
 import msgspec
 
+from bayplan.common.aio.retry import retrying
 from bayplan.common.errors import describe
 from bayplan.common.kube.credentials import Credentials, NoClusterError, load_credentials
 from bayplan.common.kube.resources import Resource
-from bayplan.common.retry import retrying
 from bayplan.common.version import VERSION
 
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 
 import structlog
 
+from bayplan.common.aio.retry import retrying
 from bayplan.common.kube.client import ApiError, KubeClient, is_transient
 from bayplan.common.kube.resources import EVENTS
-from bayplan.common.retry import retrying
 
 log = structlog.get_logger()
 QUEUE_LENGTH = 256

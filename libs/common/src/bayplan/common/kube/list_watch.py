@@ -9,11 +9,11 @@ from typing import Generic, TypeVar
 import msgspec
 import structlog
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Key, KubeObject, Node, Pod
 from bayplan.common.kube.resources import NODES, PODS, Resource
-from bayplan.common.latest import Latest
-from bayplan.common.retry import retrying
 
 T = TypeVar("T", bound=KubeObject)
 log = structlog.get_logger()

@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 import grpc
 
-from bayplan.common.retry import retrying
+from bayplan.common.aio.retry import retrying
 from bayplan.common.rpc.channel import has_code, unix_channel
 from bayplan.wire import podresources_v1_pb2 as v1
 from bayplan.wire.podresources_v1_pb2_grpc import PodResourcesListerStub

@@ -14,10 +14,10 @@ from google.protobuf.message import DecodeError
 from prometheus_client import Counter, Gauge
 
 from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import retrying
 from bayplan.common.cache import cache_key, connect_redis, heed_cancellation, is_cache_error
-from bayplan.common.latest import Latest
 from bayplan.common.reports.view import FORGET_AFTER_SECONDS, FRESH, STALE, ReportView, revision_of
-from bayplan.common.retry import retrying
 from bayplan.common.settings import ServiceSettings
 
 if TYPE_CHECKING:

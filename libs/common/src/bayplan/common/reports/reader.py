@@ -9,8 +9,10 @@ import grpc
 
 from bayplan.api.report.v1.report_pb2 import GetReportRequest, WatchReportRequest
 from bayplan.api.report.v1.report_pb2_grpc import ReportServiceStub
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.files import identify
-from bayplan.common.latest import Latest
 from bayplan.common.reports.view import (
     FORGET_AFTER_SECONDS,
     FRESH,
@@ -19,8 +21,6 @@ from bayplan.common.reports.view import (
     report_socket,
 )
 from bayplan.common.rpc.channel import unix_channel
-from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import first_of
 
 DEADLINE_SECONDS = 2.0
 RECONNECT_SECONDS = 2.0

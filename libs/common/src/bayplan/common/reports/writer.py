@@ -1,7 +1,7 @@
 """The writing side: one process at a time serves a service's report."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -15,16 +15,18 @@ from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.api.report.v1.report_pb2 import Report, Revision
+from bayplan.api.report.v1.types_pb2 import Attention
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.files import file_lock, write_atomically
-from bayplan.common.latest import Latest
 from bayplan.common.readiness import Readiness
+from bayplan.common.reports.attention import count_attention
 from bayplan.common.reports.mirror import mirror_reports
 from bayplan.common.reports.view import report_socket
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import serve_unix
 from bayplan.common.settings import ServiceSettings
-from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import Supervisor
 
 Body = DevicesReport | ClaimsReport | PlacementsReport | HoldingsReport
 _FIELD_OF: dict[type[Body], str] = {
@@ -45,6 +47,7 @@ class Reporter:
         self._epoch = 0
         self._counter = 0
         self._body: Body | None = None
+        self._attention: dict[str, list[Attention]] = {}
         self.report: Latest[Report | None] = Latest(None)
         self.leading = Latest(False)
         """True once this process is the writer. Only the writer publishes slices or talks NRI."""
@@ -54,6 +57,16 @@ class Reporter:
         if body != self._body:
             self._body = body
             self._stamp()
+
+    def set_attention(self, topic: str, items: Iterable[Attention]) -> None:
+        """Replace what one part of the service, named by `topic`, says needs attention."""
+        if (items := list(items)) != self._attention.get(topic, []):
+            self._attention[topic] = items
+            count_attention(self._all_attention())
+            self._stamp()
+
+    def _all_attention(self) -> list[Attention]:
+        return [item for items in self._attention.values() for item in items]
 
     def lead(self, epoch: int) -> None:
         self._epoch, self._counter = epoch, 0
@@ -66,6 +79,7 @@ class Reporter:
         self._counter += 1
         revision = Revision(epoch=self._epoch, counter=self._counter)
         report = Report(node=self._node, service=self._service, revision=revision)
+        report.attention.extend(self._all_attention())
         report.update_time.GetCurrentTime()
         body = getattr(report, _FIELD_OF[type(self._body)])
         body.SetInParent()

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from prometheus_client import Counter, Histogram
 
-from bayplan.common.tasks import first_of
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.tracing import request_span, tracing_enabled
 
 ServiceDescriptor = Any

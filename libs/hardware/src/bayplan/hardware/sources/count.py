@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
-from bayplan.common.tasks import Supervisor
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.hardware.binding import whole_number
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 import structlog
 
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.errors import describe
 from bayplan.common.kubelet.stub import KubeletError, KubeletStub
-from bayplan.common.tasks import first_of
 from bayplan.informer.objects import SafePod
 from bayplan.informer.plugin import POLLED, PluginContext
 from bayplan.informer.plugins.counters import POLLS

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable
 import structlog
 from prometheus_client import Counter
 
+from bayplan.common.aio.tasks import Supervisor, first_of
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Pod
 from bayplan.common.kube.resources import PODS
 from bayplan.common.kubelet.layout import pod_cgroup_dir
-from bayplan.common.tasks import Supervisor, first_of
 from bayplan.informer.objects import PodMeta, SafePod, uid_on_node
 from bayplan.informer.plugin import POLLED, PluginContext
 

@@ -8,6 +8,7 @@ import structlog
 
 from bayplan.api.report.v1.holdings_pb2 import PodHoldings
 from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.reports.mirror import COALESCE_SECONDS, is_stale, load_report, report_key
 from bayplan.common.reports.view import (
@@ -17,7 +18,6 @@ from bayplan.common.reports.view import (
     STALE,
     ReportView,
 )
-from bayplan.common.tasks import Supervisor
 from bayplan.common.tracing import pod_span, tracing_enabled
 from bayplan.informer.cache import RECONNECTED, REPORT_WRITTEN, CacheError
 from bayplan.informer.plugin import PluginContext

@@ -6,10 +6,10 @@ from functools import partial
 
 import structlog
 
+from bayplan.common.aio.retry import retrying
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import ApiError, Json, has_status
 from bayplan.common.kube.resources import Resource
-from bayplan.common.retry import retrying
-from bayplan.common.tasks import Supervisor
 from bayplan.informer.objects import DEVICES, TOPOLOGIES, BareObject
 from bayplan.informer.plugin import PluginContext
 from bayplan.informer.plugins.counters import WRITES

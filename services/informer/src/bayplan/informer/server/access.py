@@ -12,11 +12,11 @@ import msgspec
 import structlog
 from prometheus_client import Counter
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.resources import Resource
-from bayplan.common.latest import Latest
 from bayplan.common.rpc.handlers import Context
-from bayplan.common.tasks import Supervisor
 
 AUDIENCE = "bayplan-informer"
 TOKEN_REVIEWS = Resource("authentication.k8s.io", "v1", "tokenreviews")

@@ -15,14 +15,14 @@ import xxhash
 from msgspec import field
 from prometheus_client import Gauge
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.retry import is_worth_logging
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Fields, KubeObject
 from bayplan.common.kube.resources import Resource
-from bayplan.common.latest import Latest
-from bayplan.common.retry import is_worth_logging
-from bayplan.common.tasks import Supervisor
 from bayplan.informer.plugin import Tenure
 
 LEASES = Resource("coordination.k8s.io", "v1", "leases")

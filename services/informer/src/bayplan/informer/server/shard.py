@@ -12,9 +12,9 @@ from prometheus_client import Counter, Gauge
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.report_pb2 import Revision
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor, cancel_all, first_of
 from bayplan.common.kube.resources import NODES
-from bayplan.common.latest import Latest
-from bayplan.common.tasks import Supervisor, cancel_all, first_of
 from bayplan.informer.cache import RECONNECTED, Cache, CacheError
 from bayplan.informer.cluster import Cluster
 from bayplan.informer.plugin import PluginContext, Tenure

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import structlog
 from google.protobuf.message import Message
 
+from bayplan.common.aio.retry import backoff, is_worth_logging
+from bayplan.common.aio.socket_watcher import SocketWatcher
 from bayplan.common.errors import describe
-from bayplan.common.retry import backoff, is_worth_logging
-from bayplan.common.socket_watcher import SocketWatcher
 from bayplan.orm.metrics import HANDLER_FAILURES, HANDLER_SECONDS
 from bayplan.orm.nri.connection import CallError, converse
 from bayplan.orm.nri.framing import ProtocolError

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from prometheus_client import Counter
 
 from bayplan.api.report.v1.placements_pb2 import PluginResource
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor, cancel_all
 from bayplan.common.kube.objects import Pod
-from bayplan.common.latest import Latest
-from bayplan.common.tasks import Supervisor, cancel_all
 from bayplan.orm import metrics
 from bayplan.orm.book import Book
 from bayplan.orm.plugins import protocol

@@ -8,15 +8,15 @@ from pathlib import Path
 import grpc
 import structlog
 
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.retry import retrying
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import Supervisor, cancel_all
 from bayplan.common.errors import describe
 from bayplan.common.files import FileIdentity, identify
-from bayplan.common.folder_watch import FolderWatch
-from bayplan.common.retry import retrying
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import serve_unix
-from bayplan.common.socket_watcher import SocketWatcher
-from bayplan.common.tasks import Supervisor, cancel_all
 from bayplan.orm.plugins.registry import HANDLER_TYPE, PluginError, PluginRegistry
 from bayplan.wire import pluginregistration_v1_pb2 as watched
 from bayplan.wire import resourceplugin_v1alpha1_pb2 as api

@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 import structlog
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import describe
-from bayplan.common.latest import Latest
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.common.tracing import outgoing_metadata
 from bayplan.orm.metrics import PLUGIN_ERRORS

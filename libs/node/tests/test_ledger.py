@@ -9,9 +9,9 @@ import pytest
 
 from bayplan.common.errors import ConfigError
 from bayplan.common.settings import ServiceSettings
-from bayplan.hardware.kubelet_allocations import read_allocations
-from bayplan.hardware.ledger import DoorClosedError, Use, door_ledger
-from bayplan.hardware.ledger_rules import Book, Stance, settle
+from bayplan.node.kubelet_checkpoint import read_allocations
+from bayplan.node.ledger.ledger import DoorClosedError, Use, door_ledger
+from bayplan.node.ledger.rules import Book, Stance, settle
 from testkit.device_manager import device_manager
 from testkit.devices import mutated
 from testkit.waiting import eventually
@@ -30,7 +30,7 @@ def book(short_tmp):
 
 @pytest.fixture
 def door(short_tmp, monkeypatch):
-    monkeypatch.setattr("bayplan.hardware.ledger.GONE_SECONDS", 0)
+    monkeypatch.setattr("bayplan.node.ledger.ledger.GONE_SECONDS", 0)
 
     @asynccontextmanager
     async def door(name, *, offers=(), holds=(), **options):

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.files import FileIdentity, identify
-from bayplan.common.folder_watch import FolderWatch
 
 
 class SocketWatcher:

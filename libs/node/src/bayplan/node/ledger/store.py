@@ -14,11 +14,11 @@ from typing import get_args
 
 import structlog
 
+from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify
-from bayplan.common.tasks import to_thread_whole
 from bayplan.hardware.device import Door
-from bayplan.hardware.ledger_rules import Book, Use
+from bayplan.node.ledger.rules import Book, Use
 
 log = structlog.get_logger()
 LOCK_SECONDS = 5.0

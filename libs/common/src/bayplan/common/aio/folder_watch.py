@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 import structlog
 
-from bayplan.common.latest import Latest
+from bayplan.common.aio.latest import Latest
 
 if TYPE_CHECKING or sys.platform == "linux":
     from asyncinotify import Event, Inotify, Mask, Watch

@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 import structlog
 from prometheus_client import Counter
 
+from bayplan.common.aio.retry import backoff, is_worth_logging
 from bayplan.common.errors import describe
-from bayplan.common.retry import backoff, is_worth_logging
 
 T = TypeVar("T")
 log = structlog.get_logger()

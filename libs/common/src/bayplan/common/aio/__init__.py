@@ -1,0 +1,1 @@
+"""Helpers for asyncio: values that change, supervised tasks, retries, and watches on files."""

@@ -1,0 +1,1 @@
+"""Records through which door each device is held, so that it is never held through both."""
