@@ -13,7 +13,7 @@ from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PlacementsReport, PodPlacement
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import Cpu, Machine, MemoryBlock, NumaNode, PodRef
-from bayplan.cli.nodes import NodeReports
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.reader import read_report
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, ReportView

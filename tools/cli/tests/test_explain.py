@@ -10,10 +10,10 @@ from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.access import CommandError
-from bayplan.cli.explanation import explain_pod
-from bayplan.cli.explanation_view import explanation_view
+from bayplan.cli.explain.lookup import Claim, DeviceRequest, PodFacts, look_up_pod
+from bayplan.cli.explain.story import explain_pod
+from bayplan.cli.explain.view import explanation_view
 from bayplan.cli.output import Format
-from bayplan.cli.pod_lookup import Claim, DeviceRequest, PodFacts, look_up_pod
 from bayplan.cli.screen import Screen
 from bayplan.common.kube.objects import Pod
 from testkit.fake_pod_resources import devices, listed_pod

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from bayplan.cli.machine.survey import Survey
 from bayplan.cli.manifests import Manifest
-from bayplan.cli.survey import Survey
 from bayplan.common.kube.objects import Container
 from bayplan.common.quantity import units
 from bayplan.hardware.discovery import Entry

@@ -10,8 +10,8 @@ from rich.padding import Padding
 from rich.text import Text
 
 from bayplan.cli.dry_run import PlannedPod
+from bayplan.cli.machine.survey import Survey
 from bayplan.cli.output import printable, table
-from bayplan.cli.survey import Survey
 from bayplan.common.cpulist import format_cpulist
 from bayplan.placement import Settings, reserved_cpus
 

@@ -44,8 +44,8 @@ def explain(
     run_dir: RunDirOption = RUN_DIR,
 ) -> None:
     """Say what a pod asked for, what it got and why, or what stands in its way."""
-    from bayplan.cli.explaining import explanations
-    from bayplan.cli.explanation_view import explanation_view
+    from bayplan.cli.explain.gathering import explanations
+    from bayplan.cli.explain.view import explanation_view
     from bayplan.cli.screen import Screen, run
 
     name = re.sub("^(pods?|po)/", "", pod)

@@ -41,9 +41,9 @@ def status(
     run_dir: RunDirOption = RUN_DIR,
 ) -> None:
     """Show who holds which devices and CPUs: the cluster at a glance, or one node as a picture."""
-    from bayplan.cli.nodes import read_nodes
+    from bayplan.cli.nodes.reading import read_nodes
     from bayplan.cli.screen import Screen, run
-    from bayplan.cli.status_view import cluster_view, node_view, status_data
+    from bayplan.cli.status.view import cluster_view, node_view, status_data
 
     access = Access(kubeconfig=kubeconfig, context=context, local=local, run_dir=run_dir)
     only, wide = None if all_namespaces else namespace, output is Format.WIDE

@@ -30,7 +30,7 @@ def topology(
     output: OutputOption = Format.TABLE,
 ) -> None:
     """Draw this machine: sockets, NUMA nodes, caches, cores, memory and devices."""
-    from bayplan.cli.survey import survey
+    from bayplan.cli.machine.survey import survey
 
     found = survey(sysroot, config, label or ())
     if not print_data(found.data(), output):

@@ -11,7 +11,7 @@ from msgspec import field
 from bayplan.cli.access import SYSTEM_NAMESPACE
 from bayplan.cli.doctor.findings import Check, Finding
 from bayplan.cli.informer_client import CONFIG_MAPS, ConfigMap
-from bayplan.cli.nodes import NodeReports
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cache import connect_redis, is_cache_error
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import KubeClient

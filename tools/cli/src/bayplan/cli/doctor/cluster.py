@@ -10,8 +10,8 @@ import yaml
 
 from bayplan.cli.access import SYSTEM_NAMESPACE
 from bayplan.cli.doctor.findings import Finding, fault_if
+from bayplan.cli.explain.lookup import DRA_GROUP
 from bayplan.cli.informer_client import SERVICE_ACCOUNTS
-from bayplan.cli.pod_lookup import DRA_GROUP
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import KubeObject
 from bayplan.common.kube.resources import Resource

@@ -7,7 +7,7 @@ from typing import Any
 from bayplan.cli.access import SYSTEM_NAMESPACE
 from bayplan.cli.doctor.findings import Finding
 from bayplan.cli.doctor.host import NRI_FIX
-from bayplan.cli.nodes import NodeReports
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
 from bayplan.common.quantity import parse_quantity
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, STALE

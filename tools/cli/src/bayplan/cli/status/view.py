@@ -8,8 +8,8 @@ from rich.text import Text
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.types_pb2 import DOOR_DRA
-from bayplan.cli.machine_picture import DrawnDevice, machine_picture
-from bayplan.cli.nodes import NodeReports
+from bayplan.cli.machine.picture import DrawnDevice, machine_picture
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import printable, table
 from bayplan.common.cpulist import format_cpulist
 from bayplan.podresources.holdings import device_key, holds_something, units

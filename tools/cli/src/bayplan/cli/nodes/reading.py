@@ -4,16 +4,13 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
-from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
-from bayplan.api.report.v1.report_pb2 import Report
-from bayplan.api.report.v1.types_pb2 import FRESHNESS_UNSPECIFIED
 from bayplan.cli.access import Access, CommandError
 from bayplan.cli.informer_client import UnreachableError, connect_informer
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import warn
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.retry import backoff
@@ -23,77 +20,10 @@ from bayplan.common.reports.reader import DEADLINE_SECONDS, ReportFollower, read
 from bayplan.common.reports.view import (
     FRESH,
     NODE_SERVICES,
-    NOT_DEPLOYED,
-    STALE,
     ReportView,
     report_socket,
 )
 from bayplan.common.settings import NodeServiceSettings
-from bayplan.podresources.holdings import holdings_report
-from bayplan.podresources.merge import Knowledge, MergedNode
-from bayplan.wire import podresources_v1_pb2 as v1
-
-
-@dataclass(frozen=True)
-class NodeReports:
-    name: str
-    views: Mapping[str, ReportView]
-    state: NodeState = field(default_factory=NodeState)
-    """All that the informer said. Empty for a node that was read from its sockets."""
-
-    def view(self, service: str) -> ReportView:
-        view = self.views.get(service, ReportView())
-        # A stopped service takes its socket along, but podresources remembers that it ran.
-        witness = self.views.get("podresources", ReportView()).report
-        remembered = witness and witness.holdings.sources.get(service) in (FRESH, STALE)
-        return ReportView(STALE) if view.freshness == NOT_DEPLOYED and remembered else view
-
-    def report(self, service: str) -> Report:
-        return self.view(service).report or Report()
-
-    @property
-    def knows_holders(self) -> bool:
-        """Only podresources can say who holds a device."""
-        return self.view("podresources").report is not None
-
-    @cached_property
-    def holdings(self) -> HoldingsReport:
-        """Without podresources: the ORM's pods and CPUs, and no devices."""
-        if self.knows_holders:
-            return self.report("podresources").holdings
-        placements = self.report("orm").placements
-        pods = [
-            v1.PodResources(namespace=each.pod.namespace, name=each.pod.name)
-            for each in placements.pods
-            if each.admitted
-        ]
-        knowledge = Knowledge(placements=placements, machine=placements.machine)
-        return holdings_report(MergedNode(knowledge, pods), ())
-
-    @property
-    def stale(self) -> list[str]:
-        """The services, and the sources of podresources, that have stopped answering."""
-        states = {**self.holdings.sources, **{s: self.view(s).freshness for s in self.views}}
-        return sorted(name for name, freshness in states.items() if freshness == STALE)
-
-    @property
-    def missing(self) -> list[str]:
-        return [name for name in NODE_SERVICES if self.view(name).freshness == NOT_DEPLOYED]
-
-    @property
-    def unknown(self) -> list[str]:
-        """An informer without Redis can say nothing of the reports."""
-        return [s for s in NODE_SERVICES if self.view(s).freshness == FRESHNESS_UNSPECIFIED]
-
-    @property
-    def caveats(self) -> list[str]:
-        """Why what is shown of this node may be wrong or incomplete."""
-        caveats = [f"{name} is stale: what is shown is its last word" for name in self.stale]
-        if self.unknown:
-            caveats.append("the informer cannot read the reports; `bayplan doctor` says why")
-        elif not self.knows_holders:
-            caveats.append("podresources has no report, so devices and their holders are unknown")
-        return caveats
 
 
 async def read_nodes(

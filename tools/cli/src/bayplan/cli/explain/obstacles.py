@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from bayplan.cli.nodes import NodeReports
-from bayplan.cli.pod_lookup import PodFacts
+from bayplan.cli.explain.lookup import PodFacts
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.kube.objects import Pod, Quantity
 from bayplan.common.quantity import format_bytes, parse_quantity

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.console import RenderableType
 
-from bayplan.cli.example_machine import opened
-from bayplan.cli.machine_picture import DrawnDevice, machine_picture
+from bayplan.cli.machine.example import opened
+from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.output import printable
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.discovery import Entry, scan_inventory

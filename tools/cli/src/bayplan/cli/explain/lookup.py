@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bayplan.cli.access import CommandError
-from bayplan.cli.nodes import NodeReports
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import AnyObject, KubeObject, Metadata, Pod, PodSpec
 from bayplan.common.kube.resources import EVENTS, PODS, Resource

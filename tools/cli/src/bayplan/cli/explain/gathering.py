@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from bayplan.cli.access import Access, CommandError
-from bayplan.cli.explanation import Explanation, explain_pod
-from bayplan.cli.nodes import has_sockets, read_nodes
+from bayplan.cli.explain.lookup import PodFacts, look_up_pod, pod_in_reports
+from bayplan.cli.explain.story import Explanation, explain_pod
+from bayplan.cli.nodes.reading import has_sockets, read_nodes
 from bayplan.cli.output import warn
-from bayplan.cli.pod_lookup import PodFacts, look_up_pod, pod_in_reports
 from bayplan.common.kube.client import ApiError, KubeClient
 
 WATCH_PAUSE_SECONDS = 0.5

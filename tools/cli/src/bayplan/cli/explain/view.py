@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from bayplan.cli.explanation import ExplainedContainer, ExplainedDevice, Explanation
+from bayplan.cli.explain.story import ExplainedContainer, ExplainedDevice, Explanation
 from bayplan.cli.output import printable, table
 from bayplan.common.cpulist import format_cpulist
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PodPlacement
 from bayplan.api.report.v1.types_pb2 import PodRef
-from bayplan.cli.nodes import NodeReports
-from bayplan.cli.obstacles import Obstacle, cpus_in_the_way, scheduling_obstacles
-from bayplan.cli.pod_lookup import Claim, PodFacts
+from bayplan.cli.explain.lookup import Claim, PodFacts
+from bayplan.cli.explain.obstacles import Obstacle, cpus_in_the_way, scheduling_obstacles
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
 from bayplan.podresources.holdings import device_key

@@ -1,0 +1,1 @@
+"""One machine, as `topology`, `plan` and `status NODE` read and draw it."""

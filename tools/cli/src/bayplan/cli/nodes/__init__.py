@@ -1,0 +1,1 @@
+"""What the nodes report, and the ways to read it."""

@@ -1,0 +1,1 @@
+"""`bayplan status`: what needs attention, and who holds what."""
