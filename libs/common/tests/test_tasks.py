@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.latest import Latest, any_changed, changes_of, versions_of
 from bayplan.common.aio.retry import backoff, retrying
 from bayplan.common.aio.tasks import Supervisor, first_of
 
@@ -76,3 +76,16 @@ async def test_retries_wait_as_long_as_the_server_asks_and_then_give_up():
         await retrying("call", when=lambda error: True, attempts=2, first=0.001)(call)
     assert len(calls) == 2
     assert calls[1] - calls[0] >= 0.2
+
+
+async def test_one_loop_follows_several_values_and_loses_no_change():
+    first, second = Latest(0), Latest(0)
+    changes = changes_of(first, second)
+    await anext(changes)
+    second.set(1)
+    await anext(changes)
+    waiting = asyncio.ensure_future(anext(changes))
+    assert not await any_changed(versions_of(first, second), within=0.01)
+    assert not waiting.done()
+    first.set(1)
+    await waiting

@@ -32,7 +32,8 @@ from bayplan.hardware.device import Device, device_id_of, kept_apart
 from bayplan.hardware.generic_config import find_config, load_configuration
 from bayplan.hardware.live_inventory import live_inventory
 from bayplan.hardware.resource import Resource
-from bayplan.node.ledger.ledger import DeviceKey, DoorClosedError, Ledger, Use, door_ledger
+from bayplan.node.ledger.ledger import DoorClosedError, Ledger, door_ledger
+from bayplan.node.ledger.rules import DeviceKey, Use
 
 log = structlog.get_logger()
 NAME = "device-plugin"

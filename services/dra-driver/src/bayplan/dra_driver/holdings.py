@@ -17,7 +17,8 @@ from bayplan.dra_driver.specs import Specs, Witnessed
 from bayplan.dra_driver.store import ClaimStore, Record
 from bayplan.dra_driver.waking import changes_of
 from bayplan.hardware.catalog import Catalog
-from bayplan.node.ledger.ledger import DeviceKey, Ledger, Use
+from bayplan.node.ledger.ledger import Ledger
+from bayplan.node.ledger.rules import DeviceKey, Use
 
 log = structlog.get_logger()
 

@@ -1,18 +1,19 @@
-"""A value that tasks can wait on. Slow readers skip to the newest, so nothing queues."""
+"""Values that tasks can wait on. Slow readers skip to the newest, so nothing queues."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, MutableSet
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+Versions = Mapping["Latest[Any]", int]
 
 
 class Latest(Generic[T]):
     def __init__(self, value: T) -> None:
         self._value = value
         self._version = 0
-        self._changed = asyncio.Event()
+        self._waiters: MutableSet[asyncio.Event] = set()
 
     @property
     def value(self) -> T:
@@ -32,17 +33,12 @@ class Latest(Generic[T]):
     def touch(self) -> None:
         """Wake the waiters, for a value that was changed in place."""
         self._version += 1
-        self._changed.set()
-        self._changed = asyncio.Event()
+        for waiter in self._waiters:
+            waiter.set()
 
     async def changed(self, since: int, *, within: float | None = None) -> bool:
         """Wait for a version after `since`. False if `within` seconds pass first."""
-        if self._version == since:
-            changed = self._changed
-            with suppress(TimeoutError):
-                async with asyncio.timeout(within):
-                    await changed.wait()
-        return self._version != since
+        return await any_changed({self: since}, within=within)
 
     async def until(self, condition: Callable[[T], object]) -> T:
         while not condition(self._value):
@@ -51,7 +47,39 @@ class Latest(Generic[T]):
 
     async def watch(self, *, repeat_after: float | None = None) -> AsyncIterator[T]:
         """The value now, after each change, and again whenever `repeat_after` seconds pass."""
-        while True:
-            seen = self._version
+        async for _ in changes_of(self, repeat_after=repeat_after):
             yield self._value
-            await self.changed(seen, within=repeat_after)
+
+
+def versions_of(*values: Latest[Any]) -> Versions:
+    """Read these before acting on the values, and pass them to `any_changed` after."""
+    return {each: each.version for each in values}
+
+
+async def any_changed(since: Versions, *, within: float | None = None) -> bool:
+    """Wait until one of the values has a later version. False if `within` seconds pass first."""
+    if versions_of(*since) == since:
+        waiter = asyncio.Event()
+        for each in since:
+            each._waiters.add(waiter)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(within):
+                    await waiter.wait()
+        finally:
+            for each in since:
+                each._waiters.discard(waiter)
+    return versions_of(*since) != since
+
+
+async def changes_of(
+    *values: Latest[Any], repeat_after: float | None = None
+) -> AsyncIterator[None]:
+    """Yields at once, after any of the values changes, and whenever `repeat_after` seconds pass.
+
+    A change during the loop's body is not lost.
+    """
+    while True:
+        seen = versions_of(*values)
+        yield
+        await any_changed(seen, within=repeat_after)

@@ -54,6 +54,7 @@ class OwnerReference(Fields, frozen=True):
     kind: str = ""
     name: str = ""
     uid: str = ""
+    controller: bool = False
 
 
 class Metadata(Fields, frozen=True):
@@ -116,6 +117,22 @@ class Container(Fields, frozen=True):
 class PodClaim(Fields, frozen=True):
     name: str
     resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+    source: dict[str, str] = field(default_factory=dict)
+    """Where Kubernetes 1.30 keeps the two fields above."""
+
+
+class RequestMapping(Fields, frozen=True):
+    container_name: str
+    resource_name: str
+    request_name: str
+
+
+class ExtendedResourceClaimStatus(Fields, frozen=True):
+    """The claim that the scheduler made for a pod whose extended resources are served by DRA."""
+
+    resource_claim_name: str = ""
+    request_mappings: tuple[RequestMapping, ...] = ()
 
 
 class PodSpec(Fields, frozen=True):
@@ -128,6 +145,7 @@ class PodSpec(Fields, frozen=True):
     priority: int | None = None
     priority_class_name: str = ""
     restart_policy: str = "Always"
+    overhead: dict[str, Quantity] = field(default_factory=dict)
 
 
 class ContainerStatus(Fields, frozen=True):
@@ -148,6 +166,7 @@ class PodStatus(Fields, frozen=True):
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
+    extended_resource_claim_status: ExtendedResourceClaimStatus | None = None
 
 
 class PodObject(KubeObject, frozen=True):
@@ -158,6 +177,11 @@ class PodObject(KubeObject, frozen=True):
         """The UID that kubelet, the runtime and cgroups use. A static pod's mirror has another."""
         return self.metadata.annotations.get(MIRROR_ANNOTATION) or self.metadata.uid
 
+    @property
+    def is_mirror(self) -> bool:
+        """Whether it says that it stands for a static pod. Kubelet never runs such an object."""
+        return MIRROR_ANNOTATION in self.metadata.annotations
+
 
 class Pod(PodObject, frozen=True):
     spec: PodSpec = field(default_factory=PodSpec)
@@ -166,6 +190,17 @@ class Pod(PodObject, frozen=True):
     @property
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def started(self) -> bool:
+        """Whether a container has been made, which happens only once every claim is prepared."""
+        statuses = (*self.status.init_container_statuses, *self.status.container_statuses)
+        return any(status.container_id for status in statuses)
+
+    @property
+    def all_containers(self) -> tuple[Container, ...]:
+        """In the order in which they start. Ephemeral containers hold nothing and are left out."""
+        return (*self.spec.init_containers, *self.spec.containers)
 
     @property
     def qos_class(self) -> str:
@@ -180,9 +215,8 @@ class Pod(PodObject, frozen=True):
         )
 
     def _cpu_and_memory(self) -> Iterator[tuple[Any, Any]]:
-        containers = (*self.spec.init_containers, *self.spec.containers)
         whole_pod = self.spec.resources
-        for each in [whole_pod] if whole_pod else [c.resources for c in containers]:
+        for each in [whole_pod] if whole_pod else [c.resources for c in self.all_containers]:
             for name in ("cpu", "memory"):
                 request, limit = each.requested.get(name, 0), each.limits.get(name, 0)
                 yield parse_quantity(request), parse_quantity(limit)

@@ -17,7 +17,6 @@ from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.api.report.v1.report_pb2 import Report, Revision
 from bayplan.api.report.v1.types_pb2 import Attention
 from bayplan.common.aio.latest import Latest
-from bayplan.common.aio.socket_watcher import SocketWatcher
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.files import file_lock, write_atomically
 from bayplan.common.readiness import Readiness
@@ -25,7 +24,7 @@ from bayplan.common.reports.attention import count_attention
 from bayplan.common.reports.mirror import mirror_reports
 from bayplan.common.reports.view import report_socket
 from bayplan.common.rpc.handlers import Context
-from bayplan.common.rpc.server import serve_unix
+from bayplan.common.rpc.server import keep_served
 from bayplan.common.settings import ServiceSettings
 
 Body = DevicesReport | ClaimsReport | PlacementsReport | HoldingsReport
@@ -123,19 +122,15 @@ async def reporting(
     socket.parent.chmod(0o700)
     services = {report_pb2.DESCRIPTOR.services_by_name["ReportService"]: _ReportService(reporter)}
 
-    async def serve() -> None:
-        with SocketWatcher(stat_interval=30) as sockets:
-            while True:
-                async with serve_unix(socket, services, readiness=readiness) as ours:
-                    await sockets.changed(socket, ours)
-
     async def write() -> None:
         async with file_lock(socket.with_name("writer.lock")), Supervisor() as duties:
             reporter.lead(_next_epoch(socket.with_name("epoch")))
             log.info("this instance is the writer")
             if settings.redis_url:
                 duties.start("report-mirror", lambda: mirror_reports(reporter.report, settings))
-            await duties.start("report-socket", serve)
+            await duties.start(
+                "report-socket", lambda: keep_served(socket, services, readiness=readiness)
+            )
 
     async with Supervisor() as tasks:
         tasks.start("report-writer", write)

@@ -2,15 +2,18 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import grpc
 from grpc_reflection.v1alpha import reflection
 
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import first_of
 from bayplan.common.errors import ConfigError
-from bayplan.common.files import FileIdentity, identify, scratch_name
+from bayplan.common.files import FileIdentity, identify, is_served, scratch_name
 from bayplan.common.readiness import Readiness
 from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES
 from bayplan.common.rpc.handlers import ServiceDescriptor, bind
@@ -21,6 +24,7 @@ Services = Mapping[ServiceDescriptor, object]
 
 MAX_SOCKET_PATH = 107
 GRACE_SECONDS = 5.0
+PROBE_SECONDS = 1.0
 
 
 @asynccontextmanager
@@ -57,6 +61,30 @@ async def serve_unix(
         finally:
             if identify(path) == ours:
                 path.unlink(missing_ok=True)
+
+
+async def keep_served(
+    path: Path,
+    services: Services,
+    *,
+    readiness: Readiness | None = None,
+    grace: float = GRACE_SECONDS,
+    while_served: Callable[[], Coroutine[Any, Any, object]] = lambda: asyncio.Event().wait(),
+) -> None:
+    """Serve at `path` until cancelled, and make the socket again whenever it is removed.
+
+    It takes the path at once. If a successor then takes it, this waits until that one has left.
+    `while_served` runs for each new socket and is cancelled with it; if it returns, the socket is
+    made again, which is how a plugin has kubelet register it anew.
+    """
+    with SocketWatcher(stat_interval=30) as sockets:
+        while True:
+            path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
+            async with serve_unix(path, services, readiness=readiness, grace=grace) as ours:
+                await first_of(sockets.changed(path, ours), while_served())
+            # A successor that is killed leaves its socket behind, and so changes no file.
+            while (theirs := identify(path)) and is_served(path):
+                await first_of(sockets.changed(path, theirs), asyncio.sleep(PROBE_SECONDS))
 
 
 @asynccontextmanager
