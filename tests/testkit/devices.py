@@ -3,8 +3,8 @@
 import json
 import shutil
 
-from bayplan.hardware.discovery import scan_inventory
 from bayplan.hardware.inventory import load_inventory
+from bayplan.hardware.scan import scan_inventory
 
 HEADER = "apiVersion: bayplan.dev/v1alpha1\nkind: Inventory\n"
 

@@ -20,7 +20,7 @@ from bayplan.dra_driver.resource_api import ResourceApi
 from bayplan.dra_driver.sockets import Sockets
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory
-from bayplan.hardware.resource import Resource as InventoryResource
+from bayplan.hardware.inventory.resource import Resource as InventoryResource
 from bayplan.wire import dra_v1_pb2, podresources_v1_pb2
 from bayplan.wire.dra_v1_pb2_grpc import DRAPluginStub
 from testkit.waiting import eventually

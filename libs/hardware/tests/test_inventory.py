@@ -12,8 +12,8 @@ import yaml
 
 from bayplan.common.documents import MAX_BYTES, parse_values
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.discovery import scan_inventory
 from bayplan.hardware.inventory import load_inventory
+from bayplan.hardware.scan import scan_inventory
 from bayplan.hardware.schema import inventory_schema
 from testkit.devices import HEADER, inventory_text, mutated
 

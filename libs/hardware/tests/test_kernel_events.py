@@ -9,7 +9,7 @@ import pytest
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 RAISE_A_LINK = """
 import asyncio, fcntl, socket, struct
-from bayplan.hardware.kernel_events import kernel_events
+from bayplan.hardware.catalog.kernel_events import kernel_events
 
 async def main():
     heard, SIOCSIFFLAGS, IFF_UP = asyncio.Event(), 0x8914, 1

@@ -12,7 +12,7 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
-from bayplan.hardware.live_inventory import InForce
+from bayplan.hardware.inventory.live import InForce
 from testkit.waiting import eventually
 
 DRIVER_NOT_LOADED = 9

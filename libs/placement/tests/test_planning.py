@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from bayplan.common.errors import ConfigError
-from bayplan.hardware import placement_config
+from bayplan.hardware.inventory import placement as placement_config
 from bayplan.placement import (
     Alternative,
     CpuOption,

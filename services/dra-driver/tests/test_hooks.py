@@ -5,7 +5,7 @@ import pytest
 
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory, load_inventory
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.resource import Resource
 from testkit.dra import BOARD, Board, BoardParameters, opaque, serial
 from testkit.waiting import eventually
 

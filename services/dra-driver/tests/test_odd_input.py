@@ -16,7 +16,7 @@ from bayplan.dra_driver.offer import attribute_text, device_name, physical_name
 from bayplan.dra_driver.parameters import typed_parameters
 from bayplan.dra_driver.specs import Specs, Witnessed
 from bayplan.dra_driver.store import Grant, Record
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.resource import Resource
 from testkit.dra import DRIVER
 
 STORED = Path(__file__).parent / "stored"

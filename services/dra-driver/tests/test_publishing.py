@@ -23,7 +23,7 @@ from bayplan.dra_driver.slices import (
 )
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.resource import Resource
 from testkit.api_server import running_api_server
 from testkit.dra import API, DRIVER, SERIAL, Rig, serial, uid_of
 from testkit.waiting import eventually

@@ -1,1 +1,18 @@
-"""The machine's topology, the inventory, device sources and CDI."""
+"""Finds a node's devices and reads its CPU topology.
+
+Terms:
+
+- A *device* is one piece of hardware, or one group that is handed out together (`device`).
+- A *source* finds one kind of device, by reading the *host*'s /dev and /sys (`source`, `host`,
+  `sources/`).
+- A *resource* is the name that pods ask for, with one source. The *inventory* is the operator's
+  file of resources (`inventory/`).
+- A *door* is how pods get a resource: through the device plugin or through DRA.
+- The *catalog* is one door's resources with the devices that each has now (`catalog/`).
+
+A service loads the inventory and narrows it to its node. The catalog scans each resource's source
+(`scan`), probes the devices' health, and does so again after each hot-plug or edit.
+
+`topology` reads CPUs and NUMA nodes, `cdi` reads and writes CDI specs, and `compat/` takes
+generic-device-plugin's configuration.
+"""

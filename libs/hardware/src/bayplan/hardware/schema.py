@@ -9,10 +9,10 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from bayplan.hardware.binding import fields_of
-from bayplan.hardware.inventory import MAX_RESOURCES
-from bayplan.hardware.placement_config import PlacementConfig
-from bayplan.hardware.resource import MAX_REPLICAS, ResourceKeys, Selector
+from bayplan.hardware.inventory.binding import fields_of
+from bayplan.hardware.inventory.document import MAX_RESOURCES
+from bayplan.hardware.inventory.placement import PlacementConfig
+from bayplan.hardware.inventory.resource import MAX_REPLICAS, ResourceKeys, Selector
 from bayplan.hardware.source import find_source, source_names
 
 __all__ = ["inventory_schema"]

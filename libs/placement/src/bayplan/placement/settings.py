@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.placement_config import PlacementConfig
+from bayplan.hardware.inventory.placement import PlacementConfig
 from bayplan.placement.decision import MemoryShare
 from bayplan.placement.request import memory_type
 

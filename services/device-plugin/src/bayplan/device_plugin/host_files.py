@@ -14,7 +14,7 @@ from bayplan.common.files import write_atomically
 from bayplan.hardware import cdi
 from bayplan.hardware.device import Device, device_id_of, replica_ids
 from bayplan.hardware.host import Host
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.sources.sysfs import nodes_at
 
 log = structlog.get_logger()

@@ -9,8 +9,8 @@ from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
 from bayplan.device_plugin.listing import DeviceList
 from bayplan.hardware.catalog import Entry
 from bayplan.hardware.device import Device, device_id_of, replica_ids
-from bayplan.hardware.discovery import completed
 from bayplan.hardware.host import Host
+from bayplan.hardware.scan import completed
 from bayplan.hardware.sources.count import Count
 
 GONE = "it was unplugged, or is no longer in the inventory"

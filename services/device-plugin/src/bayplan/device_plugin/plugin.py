@@ -23,7 +23,7 @@ from bayplan.device_plugin import metrics
 from bayplan.device_plugin.listing import DeviceList
 from bayplan.device_plugin.server import OPTIONS, OnAllocate, Server
 from bayplan.hardware.device import Device
-from bayplan.hardware.resource import parse_resource_name
+from bayplan.hardware.inventory.resource import parse_resource_name
 from bayplan.wire import deviceplugin_v1beta1_pb2 as wire
 from bayplan.wire.deviceplugin_v1beta1_pb2_grpc import RegistrationStub
 

@@ -28,10 +28,10 @@ from bayplan.device_plugin.offers import GONE, advertised, keeping_held, reporte
 from bayplan.device_plugin.server import AllocationError, OnAllocate
 from bayplan.device_plugin.settings import Settings
 from bayplan.hardware.catalog import Catalog, Entry, catalog
+from bayplan.hardware.configuration import find_config, parse_configuration
 from bayplan.hardware.device import Device, device_id_of, kept_apart
-from bayplan.hardware.generic_config import find_config, load_configuration
-from bayplan.hardware.live_inventory import live_inventory
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.live import live_inventory
+from bayplan.hardware.inventory.resource import Resource
 from bayplan.node.ledger.ledger import DoorClosedError, Ledger, door_ledger
 from bayplan.node.ledger.rules import DeviceKey, Use
 
@@ -45,11 +45,11 @@ LAST_LIST_SECONDS = 1.0
 @asynccontextmanager
 async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterator[None]:
     settings = replace(settings, config=find_config(settings.config, settings.device))
-    load = partial(load_configuration, settings.config, settings.device, settings.domain)
+    parse = partial(parse_configuration, devices=settings.device, domain=settings.domain)
     manager = PluginManager(socket_dir=settings.socket_dir, check_interval=settings.check_interval)
     async with (
         optional_client(settings.kubeconfig, field_manager="bayplan-device-plugin") as client,
-        live_inventory(settings, client, load=load) as inventory,
+        live_inventory(settings, client, parse=parse) as inventory,
         catalog(inventory, "device-plugin", settings, client) as devices,
         reporting(NAME, settings, readiness) as reporter,
         door_ledger(settings, "device-plugin") as ledger,

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, cast
 from bayplan.common.flags import Address, Interval, flag
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.settings import NodeServiceSettings
-from bayplan.hardware.resource import parse_domain
+from bayplan.hardware.inventory.resource import parse_domain
 
 LogLevel = Literal["debug", "info", "warning", "error"]
 _GENERIC_LOG_LEVELS = {"all": "debug", "warn": "warning", "none": "error"}

@@ -15,9 +15,9 @@ from bayplan.dra_driver.claims import RefusedError
 from bayplan.dra_driver.offer import Offer, Offered, physical_name
 from bayplan.dra_driver.parameters import typed_parameters
 from bayplan.dra_driver.store import Grant
-from bayplan.hardware.discovery import scan_resource
-from bayplan.hardware.live_inventory import InForce
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.live import InForce
+from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.scan import scan_resource
 
 T = TypeVar("T")
 log = structlog.get_logger()

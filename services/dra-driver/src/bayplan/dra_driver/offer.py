@@ -9,7 +9,7 @@ import xxhash
 
 from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.device import Attribute, Device
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.resource import Resource
 from bayplan.node.ledger.rules import DeviceKey
 
 RESOURCE_ATTRIBUTE = "resource"

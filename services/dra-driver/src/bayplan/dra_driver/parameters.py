@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from bayplan.dra_driver.claims import RefusedError
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.resource import Resource
 
 MAX_BYTES = 10 << 10
 MAX_DEPTH = 16

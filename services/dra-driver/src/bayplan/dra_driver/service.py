@@ -37,7 +37,7 @@ from bayplan.dra_driver.status import Status
 from bayplan.dra_driver.witnesses import Witnesses
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
-from bayplan.hardware.live_inventory import live_inventory
+from bayplan.hardware.inventory.live import live_inventory
 from bayplan.node.ledger.ledger import door_ledger
 
 log = structlog.get_logger()
@@ -64,8 +64,8 @@ async def node_server(
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         kube = await enter(_client(settings))
-        load = (lambda: inventory) if inventory else None
-        in_force = await enter(live_inventory(settings, kube, load=load))
+        parse = (lambda _: inventory) if inventory else None
+        in_force = await enter(live_inventory(settings, kube, parse=parse))
         devices = await enter(catalog(in_force, "dra", settings, kube))
         witnesses = Witnesses(kube, layout.pod_resources_socket, node)
         ledger = await enter(door_ledger(settings, "dra", live_pods=witnesses.live_pods))

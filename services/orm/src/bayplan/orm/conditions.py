@@ -12,7 +12,7 @@ import structlog
 from bayplan import placement
 from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.live_inventory import InForce
+from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.topology import Machine, read_machine
 from bayplan.orm.announcer import Announcer
 from bayplan.orm.book import Book

@@ -7,7 +7,7 @@ from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.common.aio.latest import Latest
 from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.writer import Reporter
-from bayplan.hardware.live_inventory import InForce
+from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.topology import Machine
 from bayplan.orm import metrics
 from bayplan.orm.admission import Admission

@@ -16,7 +16,7 @@ from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import Reporter, reporting
-from bayplan.hardware.live_inventory import live_inventory
+from bayplan.hardware.inventory.live import live_inventory
 from bayplan.orm.announcer import Announcer
 from bayplan.orm.cgroups import CgroupTree
 from bayplan.orm.conditions import usable_machine

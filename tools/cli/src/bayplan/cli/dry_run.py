@@ -8,7 +8,7 @@ from bayplan.cli.machine.survey import Survey
 from bayplan.cli.manifests import Manifest
 from bayplan.common.kube.objects import Container
 from bayplan.common.quantity import units
-from bayplan.hardware.discovery import Entry
+from bayplan.hardware.scan import Entry
 from bayplan.placement import (
     ContainerPlacement,
     Decision,

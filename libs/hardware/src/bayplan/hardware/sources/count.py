@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from bayplan.common.aio.tasks import Supervisor
-from bayplan.hardware.binding import whole_number
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
+from bayplan.hardware.inventory.binding import whole_number
 from bayplan.hardware.source import NotKnownYetError, Surroundings
 
 MAX_COUNT = 100_000

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Annotated
 
-from bayplan.hardware.binding import whole_number
 from bayplan.hardware.device import DeviceNode
 from bayplan.hardware.host import MAX_PATH_LENGTH
+from bayplan.hardware.inventory.binding import whole_number
 
 
 def hex_digits(text: str, *lengths: int) -> str:

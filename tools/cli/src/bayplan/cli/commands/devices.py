@@ -13,7 +13,7 @@ from bayplan.cli.output import Format, OutputOption, console, print_data, printa
 from bayplan.common.errors import ConfigError
 
 if TYPE_CHECKING:
-    from bayplan.hardware.discovery import Entry
+    from bayplan.hardware.scan import Entry
 
 
 def devices(
@@ -43,8 +43,8 @@ def devices(
 
     from bayplan.common.logs import configure_logging
     from bayplan.hardware.catalog import Entry, scan_once
-    from bayplan.hardware.discovery import overlaps
-    from bayplan.hardware.generic_config import load_configuration
+    from bayplan.hardware.configuration import load_configuration
+    from bayplan.hardware.scan import overlaps
 
     if schema:
         _print_schema()

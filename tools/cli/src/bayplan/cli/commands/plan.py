@@ -10,7 +10,7 @@ from bayplan.cli.commands.topology import ConfigOption, LabelOption, SysrootOpti
 from bayplan.cli.output import Format, OutputOption, console, print_data
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.placement_config import parse_reserved_cpus
+from bayplan.hardware.inventory.placement import parse_reserved_cpus
 from bayplan.placement import CpuOption, Policy, Scope, Settings
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from bayplan.cli.machine.example import opened
 from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.output import printable
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.discovery import Entry, scan_inventory
 from bayplan.hardware.inventory import Inventory, load_inventory
+from bayplan.hardware.scan import Entry, scan_inventory
 from bayplan.hardware.topology import Machine, read_machine
 from bayplan.hardware.topology_report import machine_message
 

@@ -8,7 +8,7 @@ from bayplan.common.errors import ConfigError, describe
 from bayplan.hardware.device import Device, fill, short_id
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import Inventory
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.source import NotKnownYetError
 
 KUBELET_LIST_BYTES = 4 << 20

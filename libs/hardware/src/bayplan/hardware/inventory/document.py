@@ -8,12 +8,10 @@ from typing import Literal
 
 from bayplan.common.documents import Value, read_values
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.binding import bind, fields_of, mapping, problem, refuse_unknown
-from bayplan.hardware.placement_config import PlacementConfig
-from bayplan.hardware.resource import Resource, ResourceKeys, Selector, selects
+from bayplan.hardware.inventory.binding import bind, fields_of, mapping, problem, refuse_unknown
+from bayplan.hardware.inventory.placement import PlacementConfig
+from bayplan.hardware.inventory.resource import Resource, ResourceKeys, Selector, selects
 from bayplan.hardware.source import BUILT_IN, find_source, source_names
-
-__all__ = ["Inventory", "PlacementConfig", "Resource", "load_inventory"]
 
 MAX_RESOURCES = 1000
 

@@ -10,6 +10,7 @@ import xxhash
 
 from bayplan.common.flags import Interval
 from bayplan.hardware.device import Attribute, Door
+from bayplan.hardware.inventory.remedy import Remedy
 from bayplan.hardware.source import Source
 
 MAX_REPLICAS = 100_000
@@ -93,6 +94,12 @@ class ResourceKeys:
     """Only nodes with these labels offer it."""
     device_class: Annotated[str, parse_domain] = ""
     """The DeviceClass of a DRA resource, in place of <name>.<domain>."""
+    extended_resource: bool = True
+    """Whether pods may also ask for a DRA resource by its name in `limits`, with no claim."""
+    on_loss: Remedy = field(default_factory=Remedy)
+    """What is done about a pod whose device is gone or unhealthy, or has been plugged in again."""
+    expect: int = 0
+    """A node with fewer healthy devices than this needs attention. Replicas do not count."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.replicas <= MAX_REPLICAS:

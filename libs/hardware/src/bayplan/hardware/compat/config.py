@@ -5,21 +5,19 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Annotated
 
 import structlog
 
 from bayplan.common.documents import Value, parse_values
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.binding import bind, mapping, refuse_unknown
-from bayplan.hardware.inventory import Inventory, one_document, parse_inventory, refuse_duplicates
-from bayplan.hardware.resource import Resource, parse_domain
-from bayplan.hardware.sources.generic import Generic, Group
+from bayplan.hardware.compat.source import Generic, Group
+from bayplan.hardware.inventory.binding import bind, mapping, refuse_unknown
+from bayplan.hardware.inventory.document import Inventory, refuse_duplicates
+from bayplan.hardware.inventory.resource import Resource, parse_domain
 
 log = structlog.get_logger()
 DEFAULT_DOMAIN = "squat.ai"
-DEFAULT_CONFIG = Path("/etc/generic-device-plugin/config.yaml")
 _FLAGS_ONLY = ("listen", "log-level", "plugin-directory")
 
 
@@ -44,25 +42,14 @@ class _Domain:
     domain: Annotated[str, parse_domain] = ""
 
 
-def find_config(config: Path | None, devices: Sequence[str]) -> Path | None:
-    """Given nothing, the file that generic-device-plugin would read, if there is one."""
-    return config or (DEFAULT_CONFIG if not devices and DEFAULT_CONFIG.exists() else None)
-
-
-def load_configuration(config: Path | None, devices: Sequence[str], domain: str) -> Inventory:
-    """`config` is an inventory or generic-device-plugin's file. Raises ConfigError.
-
-    The values of --device are added to an inventory, and replace the other's devices.
-    """
-    inventory, specs = Inventory(), [_flag_value(text, n) for n, text in enumerate(devices, 1)]
-    if config:
-        document = one_document(config)
-        keys = mapping(document, "")
-        if "apiVersion" in keys or not keys.keys() & {"devices", "device", "domain"}:
-            inventory = parse_inventory(document)
-        else:
-            in_file, file_domain = _read_file(document)
-            specs, domain = specs or in_file, domain or file_domain
+def with_generic_devices(
+    inventory: Inventory, document: Value | None, devices: Sequence[str], domain: str
+) -> Inventory:
+    """Adds the devices of --device, or else those of its file. Raises ConfigError."""
+    specs = [_flag_value(text, number) for number, text in enumerate(devices, 1)]
+    if document:
+        in_file, file_domain = _read_file(document)
+        specs, domain = specs or in_file, domain or file_domain
     if not specs:
         return inventory
     if not domain:

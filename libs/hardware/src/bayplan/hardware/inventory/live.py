@@ -13,13 +13,14 @@ from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
+from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import identify
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.list_watch import watch_node
 from bayplan.common.settings import ServiceSettings
-from bayplan.hardware.discovery import scan_inventory
-from bayplan.hardware.inventory import Inventory, load_inventory
+from bayplan.hardware.inventory.document import Inventory, one_document, parse_inventory
+from bayplan.hardware.scan import scan_inventory
 
 log = structlog.get_logger()
 VALID = Gauge("bayplan_inventory_valid", "1 while the inventory file is the one in force.")
@@ -46,21 +47,22 @@ async def live_inventory(
     client: KubeClient | None,
     *,
     resources: bool = True,
-    load: Callable[[], Inventory] | None = None,
+    parse: Callable[[Value | None], Inventory] | None = None,
 ) -> AsyncIterator[Latest[InForce]]:
     """Entering raises ConfigError for a bad file; a later bad edit keeps the last good inventory.
 
     It starts without the API server, from the labels seen last. Without `resources` only the
-    placement is read, and no device is looked at. `load` replaces the reading of `--config`.
+    placement is read, and no device is looked at. `parse` replaces the parsing of `--config`.
     """
 
     def read() -> Inventory:
-        if settings.config:
-            return load_inventory(settings.config, resources=resources)
-        return Inventory()
+        document = one_document(settings.config) if settings.config else None
+        if parse:
+            return parse(document)
+        return parse_inventory(document, resources=resources) if document else Inventory()
 
     async with Supervisor() as tasks:
-        follower = _Follower(settings, _Labels(settings, client, tasks), load or read)
+        follower = _Follower(settings, _Labels(settings, client, tasks), read)
         live = Latest(InForce(await follower.current()))
         VALID.set(1)
         if settings.config:

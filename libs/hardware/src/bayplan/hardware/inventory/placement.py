@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 
 from bayplan.common.cpulist import parse_cpulist
 from bayplan.common.quantity import parse_quantity
+from bayplan.hardware.inventory.remedy import Remedy
 
-Mode = Literal["observe", "annotated", "all"]
+Mode = Literal["observe", "annotated", "all", "claims"]
 TopologyPolicy = Literal["none", "best-effort", "restricted", "single-numa-node", "numeric"]
 CpuOption = Literal[
     "full-pcpus-only",
@@ -15,6 +16,12 @@ CpuOption = Literal[
     "distribute-cpus-across-cores",
     "prefer-align-cpus-by-uncorecache",
 ]
+CPU_OPTION_CONFLICTS: tuple[tuple[CpuOption, CpuOption], ...] = (
+    ("distribute-cpus-across-cores", "full-pcpus-only"),
+    ("distribute-cpus-across-cores", "distribute-cpus-across-numa"),
+    ("distribute-cpus-across-cores", "prefer-align-cpus-by-uncorecache"),
+    ("distribute-cpus-across-numa", "prefer-align-cpus-by-uncorecache"),
+)
 
 
 def parse_reserved_cpus(text: str) -> frozenset[int]:
@@ -49,7 +56,10 @@ class ReservedMemory:
 @dataclass(frozen=True, kw_only=True)
 class PlacementConfig:
     mode: Mode = "annotated"
-    """Which pods get exclusive CPUs: none, those that ask, or all that meet kubelet's rule."""
+    """Which pods get exclusive CPUs: none, those that ask by annotation, all that meet kubelet's
+    rule, or those with a claim on the class cpus.bayplan.dev."""
+    on_refusal: Remedy = field(default_factory=Remedy)
+    """What is done about a pod that is bound to the node but cannot be placed."""
     topology_policy: TopologyPolicy = "best-effort"
     """How strictly CPUs, memory and devices must share NUMA nodes."""
     topology_scope: Literal["container", "pod"] = "container"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from subprocess import DEVNULL
 
 from bayplan.hardware.device import Device, container_env, fill
-from bayplan.hardware.resource import Probe
+from bayplan.hardware.inventory.resource import Probe
 
 AT_ONCE = 8
 

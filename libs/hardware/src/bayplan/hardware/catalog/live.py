@@ -14,16 +14,14 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor, cancel_all
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.settings import ServiceSettings
+from bayplan.hardware.catalog.kernel_events import kernel_events
+from bayplan.hardware.catalog.probes import probe_devices
 from bayplan.hardware.device import Device, Door
-from bayplan.hardware.discovery import Entry, overlaps, scan_inventory, scan_resource
-from bayplan.hardware.health_probe import probe_devices
 from bayplan.hardware.inventory import Inventory
-from bayplan.hardware.kernel_events import kernel_events
-from bayplan.hardware.live_inventory import SCAN_SECONDS, InForce
-from bayplan.hardware.resource import Resource
+from bayplan.hardware.inventory.live import SCAN_SECONDS, InForce
+from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.scan import Entry, overlaps, scan_inventory, scan_resource
 from bayplan.hardware.source import Surroundings, Watching
-
-__all__ = ["Catalog", "Entry", "catalog", "scan_once"]
 
 log = structlog.get_logger()
 BACKSTOP_SECONDS = 60.0

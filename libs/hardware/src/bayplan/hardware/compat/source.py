@@ -12,7 +12,7 @@ from typing import Literal
 
 from bayplan.hardware.device import Device, DeviceNode, Mount
 from bayplan.hardware.host import Host
-from bayplan.hardware.resource import MAX_REPLICAS
+from bayplan.hardware.inventory.resource import MAX_REPLICAS
 from bayplan.hardware.sources.fields import AbsolutePath, HexId, Permissions, placed
 from bayplan.hardware.sources.sysfs import nodes_at
 from bayplan.hardware.sources.usb import attached

@@ -1,0 +1,12 @@
+"""The catalog: one door's resources, each with the devices that it has now.
+
+An *entry* is one resource with its devices. Each resource has a task of its own, which scans the
+source, runs the health probe, and waits for a reason to scan again: a change in a folder that the
+scan read, an event from the kernel, or news from the source. So a slow source or probe delays only
+its own resource. The entries are merged into one value, which the service watches.
+"""
+
+from bayplan.hardware.catalog.live import Catalog, catalog, scan_once
+from bayplan.hardware.scan import Entry
+
+__all__ = ["Catalog", "Entry", "catalog", "scan_once"]
