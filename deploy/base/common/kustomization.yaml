@@ -1,3 +1,3 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [namespace.yaml, network-policy.yaml, priority-class.yaml, ../../inventory]
+resources: [namespace.yaml, cli-rbac.yaml, network-policy.yaml, priority-class.yaml, ../../inventory]

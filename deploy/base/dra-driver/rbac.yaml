@@ -22,6 +22,9 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # For `count: nodeinfo`.
   - {apiGroups: [multitenancy.acn.azure.com], resources: [nodeinfo], verbs: [list, watch]}
+  # To check who asks for its report through a port-forward.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

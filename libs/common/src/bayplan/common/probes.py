@@ -1,10 +1,15 @@
-"""/healthz, /readyz and /metrics. Served on the event loop, so an answer proves that it turns."""
+"""A service's HTTP port: /healthz, /readyz, /metrics, and on a node, /inspect/<page>.
+
+It is served on the event loop, so an answer proves that the loop turns.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from http import HTTPStatus
+from ipaddress import ip_address
 
 import prometheus_client
 
@@ -14,19 +19,30 @@ from bayplan.common.tcp import serve_tcp
 
 REQUEST_BYTES = 16 << 10
 REQUEST_SECONDS = 10.0
+PAGE_SECONDS = 60.0
+_BEARER = re.compile(rb"\r\nauthorization: *bearer +([!-~]+)", re.IGNORECASE)
+
+Inspect = Callable[[str, str], Awaitable[tuple[HTTPStatus, bytes]]]
+"""Answers for a page's name and the caller's token."""
 
 
 @asynccontextmanager
 async def serve_probes(
-    address: tuple[str, int], readiness: Readiness, *, shared: bool = False
+    address: tuple[str, int],
+    readiness: Readiness,
+    *,
+    shared: bool = False,
+    inspect: Inspect | None = None,
 ) -> AsyncIterator[None]:
     """`shared` lets two instances overlap on the host's network; either may then answer."""
     host, port = address
-    answer = partial(_answer, readiness)
+    # A port-forward arrives on loopback, whichever address the metrics are served on.
+    hosts = [host, "127.0.0.1"] if inspect and host not in ("", "0.0.0.0") else host or None
+    answer = partial(_answer, readiness, inspect)
     async with AsyncExitStack() as stack:
         try:
             await stack.enter_async_context(
-                serve_tcp(answer, host or None, port, limit=REQUEST_BYTES, reuse_port=shared)
+                serve_tcp(answer, hosts, port, limit=REQUEST_BYTES, reuse_port=shared)
             )
         except OSError as error:
             raise ConfigError(f"--http-address: cannot listen on {host}:{port}: {error}") from None
@@ -34,13 +50,23 @@ async def serve_probes(
 
 
 async def _answer(
-    readiness: Readiness, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    readiness: Readiness,
+    inspect: Inspect | None,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
 ) -> None:
     # Whoever sends something other than an HTTP request, or too slowly, is hung up on.
     with suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError):
-        async with asyncio.timeout(REQUEST_SECONDS):
-            method, target, _ = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
-            status, body = _page(target.partition(b"?")[0], readiness)
+        async with asyncio.timeout(REQUEST_SECONDS) as deadline:
+            method, target, headers = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
+            path = target.partition(b"?")[0].decode()
+            if inspect and path.startswith("/inspect/") and _is_from_loopback(writer):
+                deadline.reschedule(asyncio.get_running_loop().time() + PAGE_SECONDS)
+                bearer = _BEARER.search(headers)
+                token = bearer[1].decode() if bearer else ""
+                status, body = await inspect(path.removeprefix("/inspect/"), token)
+            else:
+                status, body = _page(path, readiness)
             head = (
                 f"HTTP/1.1 {status.value} {status.phrase}\r\n"
                 "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -50,14 +76,20 @@ async def _answer(
             await writer.drain()
 
 
-def _page(path: bytes, readiness: Readiness) -> tuple[HTTPStatus, bytes]:
+def _is_from_loopback(writer: asyncio.StreamWriter) -> bool:
+    """The port has no TLS, so neither tokens nor reports may cross the network."""
+    peer = writer.get_extra_info("peername")
+    return bool(peer) and ip_address(peer[0]).is_loopback
+
+
+def _page(path: str, readiness: Readiness) -> tuple[HTTPStatus, bytes]:
     match path:
-        case b"/metrics":
+        case "/metrics":
             return HTTPStatus.OK, prometheus_client.generate_latest()
-        case b"/readyz" if not readiness.ready:
+        case "/readyz" if not readiness.ready:
             waiting = ", ".join(sorted(readiness.outstanding.value))
             return HTTPStatus.SERVICE_UNAVAILABLE, f"waiting for: {waiting}\n".encode()
-        case b"/healthz" | b"/readyz" | b"/health":  # The last is generic-device-plugin's.
+        case "/healthz" | "/readyz" | "/health":  # The last is generic-device-plugin's.
             return HTTPStatus.OK, b"ok\n"
         case _:
             return HTTPStatus.NOT_FOUND, b"try /metrics, /healthz or /readyz\n"

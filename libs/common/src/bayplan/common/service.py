@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -13,10 +13,12 @@ import structlog
 
 from bayplan.common.errors import ConfigError
 from bayplan.common.flags import parse_flags
+from bayplan.common.inspection.pages import Page, standard_pages
+from bayplan.common.inspection.server import Inspection
 from bayplan.common.logs import configure_logging
 from bayplan.common.probes import serve_probes
 from bayplan.common.readiness import Readiness
-from bayplan.common.settings import ServiceSettings
+from bayplan.common.settings import NodeServiceSettings, ServiceSettings
 from bayplan.common.tracing import tracing_enabled
 from bayplan.common.version import VERSION
 
@@ -28,22 +30,36 @@ log = structlog.get_logger()
 
 
 def run_service(
-    name: str, settings_type: type[S], service: Service[S], arguments: Sequence[str] | None = None
+    name: str,
+    settings_type: type[S],
+    service: Service[S],
+    arguments: Sequence[str] | None = None,
+    *,
+    pages: Mapping[str, Page] | None = None,
 ) -> None:
-    """Run until SIGTERM or SIGINT. A ConfigError exits 2, with its message and no traceback."""
+    """Run until SIGTERM or SIGINT. A ConfigError exits 2, with its message and no traceback.
+
+    `pages` are what a node service tells the `bayplan` command, besides the standard ones.
+    """
     program = f"bayplan-{name}"
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
+        if arguments[:1] == ["examine-host"]:
+            from bayplan.common.inspection.host import main as examine_host
+
+            examine_host(arguments[1:])
+            return
         settings = parse_flags(settings_type, arguments, program=program, version=VERSION)
         configure_logging(name, settings.log_level)
         with suppress(asyncio.CancelledError):
-            asyncio.run(_run(name, settings, service))
+            asyncio.run(_run(name, settings, service, {**standard_pages(name), **(pages or {})}))
     except (ConfigError, PermissionError) as error:
         print(f"{program}: {error}", file=sys.stderr)
         sys.exit(2)
     log.info("stopped")
 
 
-async def _run(name: str, settings: S, service: Service[S]) -> None:
+async def _run(name: str, settings: S, service: Service[S], pages: Mapping[str, Page]) -> None:
     _cancel_on_first_signal()
     if settings.ready_file:
         with suppress(OSError):
@@ -56,8 +72,12 @@ async def _run(name: str, settings: S, service: Service[S]) -> None:
 
             stack.enter_context(exporting_spans(name, settings.node_name))
         if settings.http_address:
+            on_a_node = isinstance(settings, NodeServiceSettings)
             probes = serve_probes(
-                settings.http_address, readiness, shared=bool(settings.ready_file)
+                settings.http_address,
+                readiness,
+                shared=bool(settings.ready_file),
+                inspect=Inspection(settings, pages, stack).answer if on_a_node else None,
             )
             await stack.enter_async_context(probes)
         await stack.enter_async_context(service(settings, readiness))

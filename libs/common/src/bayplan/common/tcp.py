@@ -1,7 +1,7 @@
 """A TCP listener whose connections end with it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Coroutine[Any, 
 
 @asynccontextmanager
 async def serve_tcp(
-    handle: Handler, host: str | None, port: int, **options: Any
+    handle: Handler, host: str | Sequence[str] | None, port: int, **options: Any
 ) -> AsyncIterator[int]:
     """Gives the port. asyncio's own handler tasks outlive the server, and log their cancelling."""
     connections: set[asyncio.Task[None]] = set()

@@ -26,6 +26,8 @@ class Tunnel:
     port: int = 0
     error: str = ""
     """Why the last connection broke. The client at this end sees only a closed socket."""
+    forbidden: bool = False
+    """It broke because the user lacks the right."""
 
 
 @asynccontextmanager
@@ -46,7 +48,10 @@ async def port_forward(credentials: Credentials, pod: Key, port: int) -> AsyncIt
             ) as socket:
                 tunnel.error = await first_of(_send(reader, socket), _receive(socket, writer))
         except* (HTTPXWSException, httpx.HTTPError, OSError) as errors:
-            tunnel.error = _explain(errors.exceptions[0])
+            tunnel.error = _explain(error := errors.exceptions[0])
+            tunnel.forbidden = (
+                isinstance(error, WebSocketUpgradeError) and error.response.status_code == 403
+            )
 
     async with http, serve_tcp(carry, "127.0.0.1", 0) as tunnel.port:
         yield tunnel

@@ -68,7 +68,8 @@ class Cluster:
 
     def grant_rights(self, services: Iterable[str]) -> None:
         """Give the services the accounts and the rights that a deployment gives them."""
-        files = ["common/namespace.yaml", *(f"{service}/rbac.yaml" for service in services)]
+        files = ["common/namespace.yaml", "common/cli-rbac.yaml"]
+        files += [f"{service}/rbac.yaml" for service in services]
         self.apply("\n---\n".join((manifests_dir() / file).read_text() for file in files))
 
     def token(self, service: str, *, node: str = "") -> str:

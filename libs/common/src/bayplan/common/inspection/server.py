@@ -1,0 +1,60 @@
+"""Gives a node service's pages to callers whom RBAC lets read that node."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from http import HTTPStatus
+
+import structlog
+
+from bayplan.common.errors import ConfigError, describe
+from bayplan.common.inspection.pages import Page, PageError, node_audience
+from bayplan.common.kube.callers import Callers
+from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.credentials import load_credentials
+from bayplan.common.settings import ServiceSettings
+
+REMEMBER_SECONDS = 30.0
+log = structlog.get_logger()
+
+
+class Inspection:
+    """It costs nothing until the first caller. `stack` then gets a client to close."""
+
+    def __init__(
+        self, settings: ServiceSettings, pages: Mapping[str, Page], stack: AsyncExitStack
+    ) -> None:
+        self._settings = settings
+        self._pages = pages
+        self._stack = stack
+        self._audience = node_audience(settings.node_name)
+        self._callers: Callers | None = None
+
+    async def answer(self, page: str, token: str) -> tuple[HTTPStatus, bytes]:
+        try:
+            if refusal := await self._refusal(token):
+                return refusal[0], refusal[1].encode()
+        except (ApiError, ConfigError, TimeoutError) as error:
+            log.warning("cannot check a caller", error=describe(error))
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"it cannot check your token; its log says why"
+        if page not in self._pages:
+            return HTTPStatus.NOT_FOUND, f"its pages are {', '.join(self._pages)}".encode()
+        try:
+            return HTTPStatus.OK, await self._pages[page](self._settings)
+        except (PageError, ConfigError, OSError) as error:
+            return HTTPStatus.SERVICE_UNAVAILABLE, describe(error).encode(errors="replace")
+
+    async def _refusal(self, token: str) -> tuple[HTTPStatus, str] | None:
+        user = await self._connected().authenticate(token) if token else None
+        if user is None:
+            return HTTPStatus.UNAUTHORIZED, f"send a token for the audience {self._audience}"
+        if not await self._connected().authorise(user, "get", self._settings.node_name):
+            lack = f"{user['username']} may not get nodestates.bayplan.dev"
+            return HTTPStatus.FORBIDDEN, f"{lack}; the ClusterRole bayplan-reader allows it"
+        return None
+
+    def _connected(self) -> Callers:
+        if self._callers is None:
+            client = KubeClient(load_credentials(self._settings.kubeconfig))
+            self._stack.push_async_exit(client)
+            self._callers = Callers(client, audience=self._audience, remember=REMEMBER_SECONDS)
+        return self._callers

@@ -1,0 +1,166 @@
+"""bayplan's own pods in a cluster, and the way to ask one of them for a page.
+
+`bayplan.common.inspection` is the other end, and says how a caller is checked.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2 as httpx
+
+from bayplan.cli.access import SYSTEM_NAMESPACE, Access, CommandError
+from bayplan.cli.port_forward import port_forward
+from bayplan.common.errors import describe
+from bayplan.common.inspection.pages import node_audience
+from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.objects import AnyObject, KubeObject
+from bayplan.common.kube.resources import PODS, Resource
+from bayplan.common.reports.view import NODE_SERVICES
+
+ACCOUNT = "bayplan-cli"
+NAME_LABEL = "app.kubernetes.io/name"
+PORT_ANNOTATION = "bayplan.dev/metrics-port"
+SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
+CLUSTER_ROLE_BINDINGS = Resource("rbac.authorization.k8s.io", "v1", "clusterrolebindings")
+CONCURRENT_FORWARDS = 16
+DEADLINE_SECONDS = 20.0
+TOKEN_SECONDS = 600
+
+
+class NoAnswerError(CommandError):
+    """One service on one node gave no page. The others still may."""
+
+
+class _Binding(KubeObject, frozen=True):
+    subjects: tuple[dict[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class ServicePod:
+    pod: AnyObject
+
+    @property
+    def service(self) -> str:
+        return self.pod.metadata.labels[NAME_LABEL].removeprefix("bayplan-")
+
+    @property
+    def node(self) -> str:
+        return str(self.pod.spec.get("nodeName", ""))
+
+    @property
+    def container(self) -> dict[str, Any]:
+        return dict(self.pod.spec["containers"][0])
+
+    @property
+    def trouble(self) -> str:
+        """Why its container does not run; empty if it does."""
+        statuses = self.pod.status.get("containerStatuses") or [{}]
+        state = statuses[0].get("state", {})
+        if "running" in state:
+            return ""
+        reason = next((each.get("reason") for each in state.values()), None)
+        return str(reason or self.pod.status.get("phase", "Pending"))
+
+
+async def system_namespace(kube: KubeClient) -> str:
+    """Where bayplan is installed.
+
+    A binding tells, and not a search for labelled pods: only an administrator can write one.
+    """
+    if given := os.environ.get("BAYPLAN_NAMESPACE"):
+        return given
+    with suppress(ApiError):
+        binding = await kube.get(CLUSTER_ROLE_BINDINGS, ACCOUNT, _Binding)
+        for subject in binding.subjects:
+            if subject.get("name") == ACCOUNT and subject.get("namespace"):
+                return str(subject["namespace"])
+    return SYSTEM_NAMESPACE
+
+
+class Installation:
+    def __init__(self, kube: KubeClient, namespace: str) -> None:
+        self.kube = kube
+        self.namespace = namespace
+        self._forwards = asyncio.Semaphore(CONCURRENT_FORWARDS)
+        self._tokens: dict[str, tuple[float, str]] = {}
+
+    async def service_pods(self, node: str = "") -> dict[str, dict[str, ServicePod]]:
+        """By node, then by service. Of two that overlap in an update, one that runs."""
+        names = ",".join(f"bayplan-{service}" for service in NODE_SERVICES)
+        listing = await self.kube.list_all(
+            PODS,
+            AnyObject,
+            namespace=self.namespace,
+            labels=f"{NAME_LABEL} in ({names})",
+            fields=f"spec.nodeName={node}" if node else "spec.nodeName!=",
+        )
+        found: dict[str, dict[str, ServicePod]] = {}
+        for pod in sorted(map(ServicePod, listing.items), key=_preference):
+            found.setdefault(pod.node, {})[pod.service] = pod
+        return found
+
+    async def ask(self, pod: ServicePod, page: str, *, within: float = DEADLINE_SECONDS) -> bytes:
+        """Raises NoAnswerError for that service's trouble, else CommandError or ApiError."""
+        if pod.trouble:
+            raise NoAnswerError(f"its pod is not running: {pod.trouble}")
+        if not (port := pod.pod.metadata.annotations.get(PORT_ANNOTATION, "")).isdecimal():
+            raise NoAnswerError(f"its pod names no port in the annotation {PORT_ANNOTATION}")
+        headers = {"Authorization": f"Bearer {await self._token(pod.node)}"}
+        async with (
+            self._forwards,
+            port_forward(self.kube.credentials, pod.pod.key, int(port)) as tunnel,
+            httpx.AsyncClient(trust_env=False, verify=False, timeout=within) as http,
+        ):
+            try:
+                url = f"http://127.0.0.1:{tunnel.port}/inspect/{page}"
+                reply = await http.get(url, headers=headers)
+            except httpx.HTTPError as error:
+                kind = CommandError if tunnel.forbidden else NoAnswerError
+                raise kind(tunnel.error or describe(error)) from None
+        if reply.status_code == httpx.codes.NOT_FOUND:
+            raise NoAnswerError("its release is too old to be asked directly; upgrade it")
+        if not reply.is_success:
+            raise NoAnswerError(reply.text[:500].strip())
+        return reply.content
+
+    async def _token(self, node: str) -> str:
+        """Good for that node's services alone: the user's own credentials never reach them."""
+        renew_at, token = self._tokens.get(node, (0.0, ""))
+        if time.time() >= renew_at:
+            request = {
+                "metadata": {"namespace": self.namespace},
+                "spec": {"audiences": [node_audience(node)], "expirationSeconds": TOKEN_SECONDS},
+            }
+            reply = await self.kube.create(
+                SERVICE_ACCOUNTS, request, name=ACCOUNT, subresource="token"
+            )
+            token = reply["status"]["token"]
+            self._tokens[node] = time.time() + TOKEN_SECONDS / 2, token
+        return token
+
+
+async def ask_node(access: Access, node: str, page: str, *, services: Sequence[str]) -> bytes:
+    """The page, from the first of `services` on that node that gives it."""
+    if not (credentials := access.credentials()):
+        raise CommandError("no cluster is configured; pass --kubeconfig")
+    async with KubeClient(credentials) as kube:
+        installation = Installation(kube, await system_namespace(kube))
+        pods = (await installation.service_pods(node)).get(node, {})
+        failures = []
+        for pod in filter(None, map(pods.get, services)):
+            try:
+                return await installation.ask(pod, page, within=3 * DEADLINE_SECONDS)
+            except NoAnswerError as error:
+                failures.append(f"{pod.service} on {node} gave no answer: {error}")
+    wanted = " or ".join(f"bayplan-{service}" for service in services)
+    absent = f"namespace {installation.namespace} has no pod of {wanted} on a node named {node}"
+    raise CommandError("; ".join(failures) or absent)
+
+
+def _preference(pod: ServicePod) -> tuple[bool, bool]:
+    return not pod.trouble, not pod.pod.metadata.deletion_timestamp
