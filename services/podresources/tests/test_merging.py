@@ -1,5 +1,7 @@
 """Kubelet's answer, with the neighbours' reports and the API server's pods merged in."""
 
+import json
+
 import grpc
 import pytest
 from prometheus_client import REGISTRY
@@ -7,6 +9,7 @@ from prometheus_client import REGISTRY
 from bayplan.api.report.v1.claims_pb2 import ClaimedDevice, ClaimsReport, PreparedClaim
 from bayplan.api.report.v1.devices_pb2 import Device, DevicesReport
 from bayplan.api.report.v1.placements_pb2 import PluginResource
+from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, PodRef
 from bayplan.common.kube.objects import (
     ClaimUse,
@@ -19,9 +22,12 @@ from bayplan.common.kube.objects import (
     Resources,
     within_budget,
 )
-from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
-from bayplan.podresources.holdings import holdings_report, units
-from bayplan.podresources.merge import Knowledge, MergedNode
+from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE, ReportView
+from bayplan.node.holdings.counting import units
+from bayplan.node.holdings.from_reports import node_holdings
+from bayplan.node.holdings.merge import Knowledge, MergedNode
+from bayplan.node.holdings.report import holdings_report
+from bayplan.node.kubelet_claims import read_device_requests
 from bayplan.wire import podresources_v1_pb2 as v1
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import GIB, LIST, placement, placements
@@ -53,7 +59,10 @@ CLAIMS = ClaimsReport(
 def api_pod(uid="uid", *, phase="Running", claims=()):
     return Pod(
         metadata=Metadata(namespace="default", name="a", uid=uid),
-        spec=PodSpec(containers=(Container(name="main", resources=Resources(claims=claims)),)),
+        spec=PodSpec(
+            containers=(Container(name="main", resources=Resources(claims=claims)),),
+            resource_claims=(PodClaim(name="net", resource_claim_template_name="net"),),
+        ),
         status=PodStatus(
             phase=phase,
             resource_claim_statuses=(PodClaim(name="net", resource_claim_name="a-net-x1"),),
@@ -69,7 +78,7 @@ def merged(listed, pod=None, **knowledge):
 def held(node):
     return [
         (container.name, list(container.cpus), [device.id for device in container.devices])
-        for pod in holdings_report(node, ()).pods
+        for pod in holdings_report(node).pods
         for container in pod.containers
     ]
 
@@ -125,7 +134,7 @@ def test_an_orm_that_observes_adds_nothing_and_kubelets_own_cpus_stand():
     planned = placement("a", [2])
     observed = merged(listed_pod("a"), placements=placements(planned, mode="observe"))
     assert held(observed) == [("main", [], [])]
-    assert not observed.get_allocatable_cpus()
+    assert not observed.allocatable_cpus
     static = merged(listed_pod("a", cpu_ids=[7]), placements=placements(planned))
     assert held(static) == [("main", [7], [])]
 
@@ -195,9 +204,7 @@ def test_claims_that_kubelet_lists_are_not_repeated(described):
         claim.claim_resources.add(cdi_devices=[v1.CDIDevice(name=f"k/c={id_}")], **names)
     claim.claim_resources.add(driver_name="gpu.vendor.com", pool_name="q", device_name="gpu0")
     pod = api_pod(claims=(ClaimUse(name="net"),))
-    report = holdings_report(
-        merged(listed_pod("a", dynamic_resources=[claim]), pod, claims=CLAIMS), ()
-    )
+    report = holdings_report(merged(listed_pod("a", dynamic_resources=[claim]), pod, claims=CLAIMS))
     assert sorted(
         (d.resource, d.id, d.numa_nodes) for d in report.pods[0].containers[0].devices
     ) == [
@@ -207,6 +214,72 @@ def test_claims_that_kubelet_lists_are_not_repeated(described):
     ]
 
 
+def listed_claim(driver, *names):
+    claim = v1.DynamicResource(claim_name="a-net-x1", claim_namespace="default")
+    for name in names:
+        claim.claim_resources.add(driver_name=driver, pool_name="p", device_name=name)
+    return claim
+
+
+def test_what_kubelet_repeats_is_held_once():
+    twice = listed_claim(DRIVER, "vf0", "vf1", "vf0", "vf1")
+    pod = api_pod(claims=(ClaimUse("net", "front"), ClaimUse("net", "back")))
+    node = merged(listed_pod("a", dynamic_resources=[twice, twice]), pod, claims=CLAIMS)
+    assert held(node) == [("main", [], ["vf0", "vf1"])]
+
+
+def test_another_drivers_device_goes_to_the_container_that_names_its_request(tmp_path):
+    listed = listed_pod("a", dynamic_resources=[listed_claim("gpu.vendor.com", "g0", "g1")])
+    pod = api_pod(claims=(ClaimUse("net", "mine"),))
+    prepared = [
+        {"PoolName": "p", "DeviceName": name, "RequestNames": [request]}
+        for name, request in (("g0", "other"), ("g1", "mine"))
+    ]
+    claim = {"Namespace": "default", "ClaimName": "a-net-x1"}
+    claim["DriverState"] = {"gpu.vendor.com": {"Devices": prepared}}
+    checkpoint = tmp_path / "dra_manager_state"
+
+    def report():
+        return holdings_report(
+            merged(listed, pod, device_requests=read_device_requests(checkpoint))
+        )
+
+    def shown():
+        return [(d.id, d.container_unknown) for d in report().pods[0].containers[0].devices]
+
+    assert shown() == [("g0", True), ("g1", True)]
+    checkpoint.write_text(json.dumps({"Data": json.dumps({"ClaimInfoStateList": [claim]})}))
+    assert shown() == [("g1", False)]
+    assert report().partly_known_resources == ["gpu.vendor.com"]
+
+
+def test_claims_on_cpus_are_told_from_devices():
+    def container(driver):
+        listed = listed_pod("a", dynamic_resources=[listed_claim(driver, "numa0")])
+        return holdings_report(merged(listed)).pods[0].containers[0]
+
+    assert container("dra.cpu").cpu_driver == "dra.cpu"
+    ours = container("cpus.bayplan.dev")
+    assert (ours.cpu_driver, list(ours.devices)) == ("", [])
+
+
+def test_a_held_device_that_the_driver_has_lost_is_not_healthy():
+    unplugged = ClaimsReport(driver=DRIVER, devices=CLAIMS.devices[1:], claims=CLAIMS.claims)
+    unplugged.claims[0].devices[0].resource = "example.com/vf"
+    report = holdings_report(merged(listed_pod("a"), claims=unplugged))
+    assert {d.id: d.healthy for d in report.devices} == {"vf0": False, "vf1": True, "vf2": True}
+
+
+@pytest.mark.parametrize(
+    ("pods", "container", "ids"),
+    [([], "", ["vf0", "vf1"]), ([api_pod(claims=(ClaimUse("net", "back"),))], "main", ["vf1"])],
+)
+def test_holders_are_known_without_podresources(pods, container, ids):
+    report = node_holdings({"dra-driver": ReportView(FRESH, Report(claims=CLAIMS))}, pods)
+    ((only,),) = (pod.containers for pod in report.pods)
+    assert (only.name, [device.id for device in only.devices]) == (container, ids)
+
+
 def test_admin_access_holds_nothing():
     watching = ClaimsReport()
     watching.CopyFrom(CLAIMS)
@@ -214,7 +287,7 @@ def test_admin_access_holds_nothing():
         device.admin_access = True
     pod = api_pod(claims=(ClaimUse(name="net"),))
     for claims, holds in ((CLAIMS, True), (watching, False)):
-        report = holdings_report(merged(listed_pod("a"), pod, claims=claims), ())
+        report = holdings_report(merged(listed_pod("a"), pod, claims=claims))
         assert any(unit.held for unit in units(report)) == holds
 
 

@@ -27,7 +27,7 @@ def claims_by_entry(pod: Pod) -> dict[str, str]:
 def claim_names(pod: Pod) -> list[str]:
     """Every ResourceClaim of the pod, each once. All are in the pod's namespace."""
     extended = pod.status.extended_resource_claim_status
-    names = [*claims_by_entry(pod).values(), extended and extended.resource_claim_name]
+    names = [*claims_by_entry(pod).values(), extended.resource_claim_name if extended else ""]
     return list(dict.fromkeys(filter(None, names)))
 
 

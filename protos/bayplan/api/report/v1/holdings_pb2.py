@@ -26,7 +26,7 @@ from bayplan.api.report.v1 import devices_pb2 as bayplan_dot_api_dot_report_dot_
 from bayplan.api.report.v1 import types_pb2 as bayplan_dot_api_dot_report_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$bayplan/api/report/v1/holdings.proto\x12\x15\x62\x61yplan.api.report.v1\x1a#bayplan/api/report/v1/devices.proto\x1a!bayplan/api/report/v1/types.proto\"\x94\x03\n\x0eHoldingsReport\x12\x30\n\x04pods\x18\x01 \x03(\x0b\x32\".bayplan.api.report.v1.PodHoldings\x12.\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1d.bayplan.api.report.v1.Device\x12\x18\n\x10\x61llocatable_cpus\x18\x03 \x03(\x05\x12>\n\x12\x61llocatable_memory\x18\x04 \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12/\n\x07machine\x18\x05 \x01(\x0b\x32\x1e.bayplan.api.report.v1.Machine\x12\x43\n\x07sources\x18\x06 \x03(\x0b\x32\x32.bayplan.api.report.v1.HoldingsReport.SourcesEntry\x1aP\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12/\n\x05value\x18\x02 \x01(\x0e\x32 .bayplan.api.report.v1.Freshness:\x02\x38\x01\"w\n\x0bPodHoldings\x12*\n\x03pod\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.PodRef\x12<\n\ncontainers\x18\x02 \x03(\x0b\x32(.bayplan.api.report.v1.ContainerHoldings\"\xad\x01\n\x11\x43ontainerHoldings\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\x05\x12\x14\n\x0cmemory_nodes\x18\x03 \x03(\x05\x12\x32\n\x06memory\x18\x04 \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12\x32\n\x07\x64\x65vices\x18\x05 \x03(\x0b\x32!.bayplan.api.report.v1.HeldDevice\"\x96\x01\n\nHeldDevice\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12)\n\x04\x64oor\x18\x03 \x01(\x0e\x32\x1b.bayplan.api.report.v1.Door\x12\x12\n\nnuma_nodes\x18\x04 \x03(\x05\x12\r\n\x05\x63laim\x18\x05 \x01(\t\x12\x0e\n\x06\x64river\x18\x06 \x01(\t\x12\x0c\n\x04pool\x18\x07 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$bayplan/api/report/v1/holdings.proto\x12\x15\x62\x61yplan.api.report.v1\x1a#bayplan/api/report/v1/devices.proto\x1a!bayplan/api/report/v1/types.proto\"\xb4\x03\n\x0eHoldingsReport\x12\x30\n\x04pods\x18\x01 \x03(\x0b\x32\".bayplan.api.report.v1.PodHoldings\x12.\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1d.bayplan.api.report.v1.Device\x12\x18\n\x10\x61llocatable_cpus\x18\x03 \x03(\x05\x12>\n\x12\x61llocatable_memory\x18\x04 \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12/\n\x07machine\x18\x05 \x01(\x0b\x32\x1e.bayplan.api.report.v1.Machine\x12\x43\n\x07sources\x18\x06 \x03(\x0b\x32\x32.bayplan.api.report.v1.HoldingsReport.SourcesEntry\x12\x1e\n\x16partly_known_resources\x18\x07 \x03(\t\x1aP\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12/\n\x05value\x18\x02 \x01(\x0e\x32 .bayplan.api.report.v1.Freshness:\x02\x38\x01\"w\n\x0bPodHoldings\x12*\n\x03pod\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.PodRef\x12<\n\ncontainers\x18\x02 \x03(\x0b\x32(.bayplan.api.report.v1.ContainerHoldings\"\xc1\x01\n\x11\x43ontainerHoldings\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\x05\x12\x14\n\x0cmemory_nodes\x18\x03 \x03(\x05\x12\x32\n\x06memory\x18\x04 \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12\x32\n\x07\x64\x65vices\x18\x05 \x03(\x0b\x32!.bayplan.api.report.v1.HeldDevice\x12\x12\n\ncpu_driver\x18\x06 \x01(\t\"\xc6\x01\n\nHeldDevice\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12)\n\x04\x64oor\x18\x03 \x01(\x0e\x32\x1b.bayplan.api.report.v1.Door\x12\x12\n\nnuma_nodes\x18\x04 \x03(\x05\x12\r\n\x05\x63laim\x18\x05 \x01(\t\x12\x0e\n\x06\x64river\x18\x06 \x01(\t\x12\x0c\n\x04pool\x18\x07 \x01(\t\x12\x13\n\x0bphysical_id\x18\x08 \x01(\t\x12\x19\n\x11\x63ontainer_unknown\x18\t \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOLDINGSREPORT_SOURCESENTRY']._loaded_options = None
   _globals['_HOLDINGSREPORT_SOURCESENTRY']._serialized_options = b'8\001'
   _globals['_HOLDINGSREPORT']._serialized_start=136
-  _globals['_HOLDINGSREPORT']._serialized_end=540
-  _globals['_HOLDINGSREPORT_SOURCESENTRY']._serialized_start=460
-  _globals['_HOLDINGSREPORT_SOURCESENTRY']._serialized_end=540
-  _globals['_PODHOLDINGS']._serialized_start=542
-  _globals['_PODHOLDINGS']._serialized_end=661
-  _globals['_CONTAINERHOLDINGS']._serialized_start=664
-  _globals['_CONTAINERHOLDINGS']._serialized_end=837
-  _globals['_HELDDEVICE']._serialized_start=840
-  _globals['_HELDDEVICE']._serialized_end=990
+  _globals['_HOLDINGSREPORT']._serialized_end=572
+  _globals['_HOLDINGSREPORT_SOURCESENTRY']._serialized_start=492
+  _globals['_HOLDINGSREPORT_SOURCESENTRY']._serialized_end=572
+  _globals['_PODHOLDINGS']._serialized_start=574
+  _globals['_PODHOLDINGS']._serialized_end=693
+  _globals['_CONTAINERHOLDINGS']._serialized_start=696
+  _globals['_CONTAINERHOLDINGS']._serialized_end=889
+  _globals['_HELDDEVICE']._serialized_start=892
+  _globals['_HELDDEVICE']._serialized_end=1090
 # @@protoc_insertion_point(module_scope)

@@ -52,6 +52,7 @@ class HoldingsReport(_message.Message):
     ALLOCATABLE_MEMORY_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
+    PARTLY_KNOWN_RESOURCES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def pods(self) -> _containers.RepeatedCompositeFieldContainer[Global___PodHoldings]:
         """Every pod that has not finished, whether or not it holds anything."""
@@ -70,6 +71,10 @@ class HoldingsReport(_message.Message):
     def sources(self) -> _containers.ScalarMap[_builtins.str, _types_pb2.Freshness.ValueType]:
         """The state of each merged source, by service name; "kubelet" is one."""
 
+    @_builtins.property
+    def partly_known_resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Resources of other DRA drivers. Only their held devices are known, so their totals are not."""
+
     def __init__(
         self,
         *,
@@ -79,10 +84,11 @@ class HoldingsReport(_message.Message):
         allocatable_memory: _abc.Iterable[_types_pb2.MemoryBlock] | None = ...,
         machine: _types_pb2.Machine | None = ...,
         sources: _abc.Mapping[_builtins.str, _types_pb2.Freshness.ValueType] | None = ...,
+        partly_known_resources: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable_cpus", b"allocatable_cpus", "allocatable_memory", b"allocatable_memory", "devices", b"devices", "machine", b"machine", "pods", b"pods", "sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable_cpus", b"allocatable_cpus", "allocatable_memory", b"allocatable_memory", "devices", b"devices", "machine", b"machine", "partly_known_resources", b"partly_known_resources", "pods", b"pods", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,7 +127,10 @@ class ContainerHoldings(_message.Message):
     MEMORY_NODES_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
+    CPU_DRIVER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    cpu_driver: _builtins.str
+    """Another DRA driver that gives this container its CPUs. Which CPUs is not known."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Exclusive CPUs only."""
@@ -140,10 +149,11 @@ class ContainerHoldings(_message.Message):
         memory_nodes: _abc.Iterable[_builtins.int] | None = ...,
         memory: _abc.Iterable[_types_pb2.MemoryBlock] | None = ...,
         devices: _abc.Iterable[Global___HeldDevice] | None = ...,
+        cpu_driver: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpus", b"cpus", "devices", b"devices", "memory", b"memory", "memory_nodes", b"memory_nodes", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_driver", b"cpu_driver", "cpus", b"cpus", "devices", b"devices", "memory", b"memory", "memory_nodes", b"memory_nodes", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -160,6 +170,8 @@ class HeldDevice(_message.Message):
     CLAIM_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    PHYSICAL_ID_FIELD_NUMBER: _builtins.int
+    CONTAINER_UNKNOWN_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """The resource's name. For another vendor's DRA device, its driver's name."""
     id: _builtins.str
@@ -168,6 +180,10 @@ class HeldDevice(_message.Message):
     """DRA only."""
     driver: _builtins.str
     pool: _builtins.str
+    physical_id: _builtins.str
+    """The id that `bayplan devices` prints. For another vendor's device, the same as `id`."""
+    container_unknown: _builtins.bool
+    """The pod holds it, but whether this container gets it could not be learnt."""
     @_builtins.property
     def numa_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -180,10 +196,12 @@ class HeldDevice(_message.Message):
         claim: _builtins.str = ...,
         driver: _builtins.str = ...,
         pool: _builtins.str = ...,
+        physical_id: _builtins.str = ...,
+        container_unknown: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "door", b"door", "driver", b"driver", "id", b"id", "numa_nodes", b"numa_nodes", "pool", b"pool", "resource", b"resource"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "container_unknown", b"container_unknown", "door", b"door", "driver", b"driver", "id", b"id", "numa_nodes", b"numa_nodes", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

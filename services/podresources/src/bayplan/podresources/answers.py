@@ -10,16 +10,17 @@ from bayplan.api.podresources.v1 import watch_pb2
 from bayplan.common.aio.latest import Latest
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import Services
+from bayplan.node.holdings.merge import MergedNode
 from bayplan.podresources.kubelet import FreshCall, Kubelet
-from bayplan.podresources.merge import MergedNode
-from bayplan.podresources.neighbours import Neighbours
-from bayplan.podresources.servers import (
+from bayplan.podresources.messages import (
     V1_SERVICE,
     V1ALPHA1_SERVICE,
-    V1alpha1PodResourcesServer,
-    V1PodResourcesServer,
+    as_v1alpha1,
+    describe_allocatable,
+    describe_pods,
     refuse_unknown_pod,
 )
+from bayplan.podresources.neighbours import Neighbours
 from bayplan.wire import podresources_v1_pb2 as v1
 
 T = TypeVar("T")
@@ -31,15 +32,19 @@ class Snapshot:
         self.listed = listed
         self.version: Hashable = neighbours.version
         self._node = MergedNode(neighbours.knowledge(), listed.pod_resources)
-        self.v1 = V1PodResourcesServer(self._node.providers)
+
+    @cached_property
+    def pods(self) -> dict[tuple[str, str], v1.PodResources]:
+        return {(pod.namespace, pod.name): pod for pod in describe_pods(self._node)}
 
     @cached_property
     def v1_list(self) -> bytes:
-        return self.v1.list_pods().SerializeToString(deterministic=True)
+        answer = v1.ListPodResourcesResponse(pod_resources=self.pods.values())
+        return answer.SerializeToString(deterministic=True)
 
     @cached_property
     def v1alpha1_list(self) -> bytes:
-        return V1alpha1PodResourcesServer(self._node.providers).list_pods().SerializeToString()
+        return as_v1alpha1([holder.listed for holder in self._node.holders]).SerializeToString()
 
 
 class Snapshots:
@@ -77,16 +82,15 @@ class _V1:
         # Kubelet knows a pod a little before any file shows it, so a miss is asked afresh.
         for cached in (True, False):
             snapshot = await _relaying_errors(self._snapshots.now(cached=cached), context)
-            if found := snapshot.v1.get_pod(request.pod_namespace, request.pod_name):
-                return found
+            if found := snapshot.pods.get((request.pod_namespace, request.pod_name)):
+                return v1.GetPodResourcesResponse(pod_resources=found)
         return await refuse_unknown_pod(request, context)
 
     async def GetAllocatableResources(
         self, request: object, context: Context
     ) -> v1.AllocatableResourcesResponse:
         totals = await _relaying_errors(self._kubelet.allocatable.answer(), context)
-        node = MergedNode(self._neighbours.knowledge(), totals=totals)
-        return V1PodResourcesServer(node.providers).allocatable()
+        return describe_allocatable(MergedNode(self._neighbours.knowledge(), totals=totals))
 
     async def Watch(self, request: object, context: Context) -> AsyncIterator[bytes]:
         await _relaying_errors(self._snapshots.now(), context)

@@ -25,7 +25,6 @@ DEADLINE_SECONDS = 5.0
 CLOCK_TICK_NS = 20_000_000
 """File times move in ticks, so a file this new could change again and look the same."""
 _STATE_FILES = (
-    "dra_manager_state",
     "allocated_pods_state",
     "cpu_manager_state",
     "memory_manager_state",
@@ -56,9 +55,11 @@ class StateFiles:
 
     def __init__(self, layout: KubeletLayout) -> None:
         self.pods = layout.root / "pods"
+        self.claims = layout.claim_checkpoint
         self.folders = [layout.root, layout.device_plugins, self.pods]
         self._paths = [
             self.pods,
+            self.claims,
             layout.device_checkpoint,
             layout.pod_resources_socket,
             *(layout.root / name for name in _STATE_FILES),

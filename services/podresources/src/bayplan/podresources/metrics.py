@@ -11,8 +11,7 @@ from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.common.aio.latest import Latest
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED
-from bayplan.podresources.holdings import units
-from bayplan.podresources.topology_aware import cpu_nodes
+from bayplan.node.holdings.counting import cpu_nodes, device_key, units
 
 _HOLDER = ["namespace", "pod", "container"]
 
@@ -24,6 +23,7 @@ class HoldingsCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         holdings = (self._report.value or Report()).holdings
         yield from _holders(holdings)
+        yield _identities(holdings)
         yield from _counts(holdings)
         sources = GaugeMetricFamily(
             "bayplan_podresources_source_up",
@@ -46,7 +46,8 @@ def _holders(report: HoldingsReport) -> Iterator[Metric]:
             holder = pod.pod.namespace, pod.pod.name, container.name
             for device in container.devices:
                 nodes = format_cpulist(device.numa_nodes)
-                devices[*holder, device.resource, device.id, nodes] = 1
+                name = "" if device.container_unknown else container.name
+                devices[*holder[:2], name, device.resource, device.id, nodes] = 1
             by_node = defaultdict(list)
             for cpu in container.cpus:
                 by_node[node_of.get(cpu)].append(cpu)
@@ -74,11 +75,28 @@ def _holders(report: HoldingsReport) -> Iterator[Metric]:
     )
 
 
+def _identities(report: HoldingsReport) -> Metric:
+    held = {device_key(d) for pod in report.pods for each in pod.containers for d in each.devices}
+    series: Counter[tuple[str, ...]] = Counter()
+    for device in report.devices:
+        if device_key(device) in held:
+            vendor_ids = (device.attributes.get(name, "") for name in ("uuid", "pciBusID"))
+            series[device.resource, device.id, device.physical_id, *vendor_ids] = 1
+    return _family(
+        "bayplan_device_info",
+        "1 for each held device, with the other names that it goes by.",
+        ["resource", "device", "id", "uuid", "pci_bus_id"],
+        series,
+    )
+
+
 def _counts(report: HoldingsReport) -> Iterator[Metric]:
     capacity: Counter[tuple[str, ...]] = Counter()
     free: Counter[tuple[str, ...]] = Counter()
     unhealthy: Counter[tuple[str, ...]] = Counter()
     for unit in units(report):
+        if unit.resource in report.partly_known_resources:
+            continue
         place = unit.resource, _label(unit.numa_node)
         capacity[place] += 1
         free[place] += unit.free

@@ -4,19 +4,17 @@ import os
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import Freshness, Machine
-from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.kube.list_watch import ListWatch
-from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.reader import ReportFollower
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
-from bayplan.podresources.merge import Knowledge
+from bayplan.node.holdings.merge import Knowledge
+from bayplan.node.pods import NodePods
 
 SERVICES = ("device-plugin", "dra-driver", "orm")
 WATCH_LAG_SECONDS = 10.0
@@ -25,7 +23,7 @@ WATCH_LAG_SECONDS = 10.0
 
 class Neighbours:
     def __init__(
-        self, run_dir: Path, pod_folders: Path, pods: ListWatch[Pod] | None, machine: Machine
+        self, run_dir: Path, pod_folders: Path, pods: NodePods | None, machine: Machine
     ) -> None:
         self._followers = {service: ReportFollower(run_dir, service) for service in SERVICES}
         self._pod_folders = pod_folders
@@ -35,19 +33,18 @@ class Neighbours:
         self._connected_at = time.time()
         self._inputs: list[Latest[Any]] = [each.view for each in self._followers.values()]
         if pods:
-            self._inputs += [pods.objects, pods.connected]
+            self._inputs += [pods.changes, pods.connected]
 
     def start(self, tasks: Supervisor, on_change: Callable[[], None]) -> None:
-        async def relay(latest: Latest[Any]) -> None:
-            async for _ in latest.watch():
+        async def relay() -> None:
+            async for _ in changes_of(*self._inputs):
                 on_change()
 
         for service, follower in self._followers.items():
             tasks.start(f"follow-{service}", follower.run)
         if self._pods:
             tasks.start("watch-pods", self._pods.run)
-        for latest in self._inputs:
-            tasks.start("relay-changes", partial(relay, latest))
+        tasks.start("relay-changes", relay)
 
     async def first_news(self) -> None:
         """Until every source that is deployed has been heard."""
@@ -72,14 +69,15 @@ class Neighbours:
     def knowledge(self) -> Knowledge:
         placements = self.report("orm").placements
         return Knowledge(
-            pods=dict(self._pods.objects.value) if self._pods else {},
+            pods={pod.key: pod for pod in self._pods or ()},
             newcomers=self._newcomers(self._pods) if self._pods else frozenset(),
             placements=placements,
             claims=self.report("dra-driver").claims,
+            devices=self.report("device-plugin").devices,
             machine=placements.machine if placements.machine.cpus else self._machine,
         )
 
-    def _newcomers(self, pods: ListWatch[Pod]) -> frozenset[str]:
+    def _newcomers(self, pods: NodePods) -> frozenset[str]:
         """Kubelet hears of a pod by its own watch, which can be ahead of ours."""
         if pods.connected.value:
             self._connected_at = time.time()
@@ -88,7 +86,7 @@ class Neighbours:
             folders.update(os.listdir(self._pod_folders))
         # A deleted pod's folder lingers, and stays explained for as long.
         self._explained &= folders
-        self._explained.update(pod.node_uid for pod in pods.objects.value.values())
+        self._explained.update(pods.uids())
         recent = set()
         for uid in folders - self._explained:
             with suppress(OSError):

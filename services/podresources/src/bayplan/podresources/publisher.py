@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import replace
 
 import grpc
 import structlog
@@ -15,10 +16,12 @@ from bayplan.common.readiness import Readiness
 from bayplan.common.reports.view import FRESH, STALE
 from bayplan.common.reports.writer import Reporter
 from bayplan.common.tracing import pod_span
+from bayplan.node.holdings.counting import holds_something
+from bayplan.node.holdings.merge import MergedNode
+from bayplan.node.holdings.report import holdings_report
+from bayplan.node.kubelet_claims import read_device_requests
 from bayplan.podresources.answers import Snapshots
-from bayplan.podresources.holdings import holdings_report, holds_something
 from bayplan.podresources.kubelet import Kubelet
-from bayplan.podresources.merge import MergedNode
 from bayplan.podresources.neighbours import Neighbours
 from bayplan.wire import podresources_v1_pb2 as v1
 
@@ -78,8 +81,9 @@ class Publisher:
             self._error = ""
 
     def _report(self) -> HoldingsReport:
-        node = MergedNode(self._neighbours.knowledge(), self._listed.pod_resources, self._totals)
-        report = holdings_report(node, self._neighbours.report("device-plugin").devices.devices)
+        requests = read_device_requests(self._kubelet.files.claims)
+        knowledge = replace(self._neighbours.knowledge(), device_requests=requests)
+        report = holdings_report(MergedNode(knowledge, self._listed.pod_resources, self._totals))
         report.sources.update(self._neighbours.freshness())
         report.sources["kubelet"] = STALE if self._error else FRESH
         return report
@@ -95,7 +99,8 @@ class Publisher:
             if pod != before.get(uid):
                 attributes = _attributes(pod)
                 with pod_span("podresources.holdings", uid, attributes):
-                    log.info("holdings changed", **attributes)
+                    name = f"{pod.pod.namespace}/{pod.pod.name}"
+                    log.info("holdings changed", pod=name, pod_uid=uid, **attributes)
 
 
 def _attributes(pod: PodHoldings) -> Mapping[str, AttributeValue]:

@@ -1,22 +1,21 @@
-"""The two versions of the PodResources API, answered from providers."""
+"""The two versions of the PodResources API, for a program that has its own providers."""
 
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import NoReturn
 
-import grpc
-
-from bayplan.common.kube.objects import Container, Pod, shareable_annotations, within_budget
+from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import serve_unix
+from bayplan.podresources.messages import (
+    V1_SERVICE,
+    V1ALPHA1_SERVICE,
+    add_metadata,
+    as_v1alpha1,
+    refuse_unknown_pod,
+)
 from bayplan.podresources.providers import PodResourcesProviders
 from bayplan.wire import podresources_v1_pb2 as v1
 from bayplan.wire import podresources_v1alpha1_pb2 as v1alpha1
-
-V1_SERVICE = v1.DESCRIPTOR.services_by_name["PodResourcesLister"]
-V1ALPHA1_SERVICE = v1alpha1.DESCRIPTOR.services_by_name["PodResourcesLister"]
-ROLE_LABEL = "katalyst.kubewharf.io/pod_role"
-TYPE_ANNOTATION = "katalyst.kubewharf.io/pod_type"
 
 
 class V1PodResourcesServer:
@@ -72,10 +71,7 @@ class V1PodResourcesServer:
         if extensions := self._providers.extensions:
             described.cpu_ids.extend(extensions.get_pod_cpus(metadata.uid))
             described.memory.extend(extensions.get_pod_memory(metadata.uid))
-            described.labels.update(within_budget(metadata.labels))
-            described.annotations.update(within_budget(shareable_annotations(metadata.annotations)))
-            described.pod_role = metadata.labels.get(ROLE_LABEL, "")
-            described.pod_type = described.annotations.get(TYPE_ANNOTATION, "")
+            add_metadata(described, metadata)
         return described
 
     def _container(self, pod: Pod, container: Container) -> v1.ContainerResources:
@@ -103,14 +99,13 @@ class V1alpha1PodResourcesServer:
         return self.list_pods()
 
     def list_pods(self) -> v1alpha1.ListPodResourcesResponse:
-        answer = v1alpha1.ListPodResourcesResponse()
+        pods = []
         for pod in _holders(self._providers):
-            entry = answer.pod_resources.add(name=pod.key.name, namespace=pod.key.namespace)
+            pods.append(v1.PodResources(name=pod.key.name, namespace=pod.key.namespace))
             for container in pod.spec.containers:
-                devices = entry.containers.add(name=container.name).devices
-                for held in self._providers.devices.get_devices(pod.metadata.uid, container.name):
-                    devices.add(resource_name=held.resource_name, device_ids=held.device_ids)
-        return answer
+                devices = self._providers.devices.get_devices(pod.metadata.uid, container.name)
+                pods[-1].containers.add(name=container.name, devices=devices)
+        return as_v1alpha1(pods)
 
 
 def serve_pod_resources(
@@ -122,14 +117,6 @@ def serve_pod_resources(
         V1ALPHA1_SERVICE: V1alpha1PodResourcesServer(providers),
     }
     return serve_unix(socket, servers)
-
-
-async def refuse_unknown_pod(request: v1.GetPodResourcesRequest, context: Context) -> NoReturn:
-    """Kubelet's code and words, which clients match on."""
-    await context.abort(
-        grpc.StatusCode.UNKNOWN,
-        f"pod {request.pod_name} in namespace {request.pod_namespace} not found",
-    )
 
 
 def _holders(providers: PodResourcesProviders) -> list[Pod]:

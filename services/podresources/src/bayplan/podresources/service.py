@@ -11,20 +11,18 @@ from prometheus_client import REGISTRY
 
 from bayplan.api.report.v1.types_pb2 import Machine
 from bayplan.common.aio.folder_watch import FolderWatch
-from bayplan.common.aio.socket_watcher import SocketWatcher
-from bayplan.common.aio.tasks import Supervisor, first_of
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
-from bayplan.common.files import identify, is_served
 from bayplan.common.flags import Duration, Interval, flag
 from bayplan.common.kube.client import optional_client
-from bayplan.common.kube.list_watch import watch_pods
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
-from bayplan.common.rpc.server import Services, serve_unix
+from bayplan.common.rpc.server import keep_served
 from bayplan.common.settings import NodeServiceSettings
 from bayplan.hardware.topology import read_machine
 from bayplan.hardware.topology_report import machine_message
+from bayplan.node.pods import NodePods
 from bayplan.podresources.answers import Snapshots, exporter_services
 from bayplan.podresources.clients import SOCKET
 from bayplan.podresources.kubelet import Kubelet
@@ -34,7 +32,6 @@ from bayplan.podresources.publisher import Publisher
 
 log = structlog.get_logger()
 FIRST_NEWS_SECONDS = 2.0
-PROBE_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +56,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         client = await stack.enter_async_context(
             optional_client(settings.kubeconfig, field_manager="bayplan-podresources")
         )
-        pods = watch_pods(client, settings.node_name) if client else None
+        pods = NodePods(client, settings.node_name) if client else None
         kubelet = Kubelet(layout, max_age=settings.max_age)
         stack.push_async_callback(kubelet.close)
         if not kubelet.files.pods.is_dir():
@@ -89,21 +86,16 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         tasks.start("publish-holdings", lambda: publisher.run(folders))
         services = exporter_services(kubelet, neighbours, snapshots)
         readiness.set("its socket", met=False)
-        tasks.start("serve-exporters", lambda: _serve(settings.socket, services, readiness))
+
+        async def ready() -> None:
+            readiness.set("its socket", met=True)
+            await asyncio.Event().wait()
+
+        tasks.start(
+            "serve-exporters",
+            lambda: keep_served(settings.socket, services, readiness=readiness, while_served=ready),
+        )
         yield
-
-
-async def _serve(socket: Path, services: Services, readiness: Readiness) -> None:
-    """Takes the socket at once. If another instance takes it, waits until that one has left."""
-    with SocketWatcher(stat_interval=30) as sockets:
-        while True:
-            socket.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-            async with serve_unix(socket, services, readiness=readiness) as ours:
-                readiness.set("its socket", met=True)
-                await sockets.changed(socket, ours)
-            # One that is killed leaves its socket behind, and so changes no file.
-            while (theirs := identify(socket)) and is_served(socket):
-                await first_of(sockets.changed(socket, theirs), asyncio.sleep(PROBE_SECONDS))
 
 
 def _machine(sysroot: Path) -> Machine:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from bayplan.api.report.v1.placements_pb2 import PluginResource
 from bayplan.api.report.v1.types_pb2 import Machine
+from bayplan.node.holdings.counting import cpu_nodes
 from bayplan.wire import podresources_v1_pb2 as v1
 
 Amounts = Mapping[int | None, float]
@@ -74,10 +75,6 @@ class NumaLayout:
                 amounts[block.memory_type][node] += block.size / len(nodes)
         built_in = [_scalar(name, each, full.get(name) or each) for name, each in amounts.items()]
         return {resource.name: resource for resource in (*built_in, *plugins)}.values()
-
-
-def cpu_nodes(machine: Machine) -> dict[int, int | None]:
-    return {cpu.id: cpu.numa_node if cpu.HasField("numa_node") else None for cpu in machine.cpus}
 
 
 def _scalar(name: str, amounts: Amounts, full: Amounts) -> PluginResource:

@@ -10,7 +10,7 @@ from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.kube.objects import Pod, Quantity
 from bayplan.common.quantity import format_bytes, parse_quantity
-from bayplan.podresources.holdings import units
+from bayplan.node.holdings.counting import units
 
 NAMES_SHOWN = 5
 

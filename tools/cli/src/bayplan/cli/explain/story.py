@@ -11,7 +11,7 @@ from bayplan.cli.explain.obstacles import Obstacle, cpus_in_the_way, scheduling_
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
-from bayplan.podresources.holdings import device_key
+from bayplan.node.holdings.counting import device_key
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 

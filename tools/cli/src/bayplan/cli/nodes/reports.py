@@ -15,9 +15,7 @@ from bayplan.common.reports.view import (
     STALE,
     ReportView,
 )
-from bayplan.podresources.holdings import holdings_report
-from bayplan.podresources.merge import Knowledge, MergedNode
-from bayplan.wire import podresources_v1_pb2 as v1
+from bayplan.node.holdings.from_reports import node_holdings
 
 
 @dataclass(frozen=True)
@@ -44,17 +42,7 @@ class NodeReports:
 
     @cached_property
     def holdings(self) -> HoldingsReport:
-        """Without podresources: the ORM's pods and CPUs, and no devices."""
-        if self.knows_holders:
-            return self.report("podresources").holdings
-        placements = self.report("orm").placements
-        pods = [
-            v1.PodResources(namespace=each.pod.namespace, name=each.pod.name)
-            for each in placements.pods
-            if each.admitted
-        ]
-        knowledge = Knowledge(placements=placements, machine=placements.machine)
-        return holdings_report(MergedNode(knowledge, pods), ())
+        return node_holdings(self.views)
 
     @property
     def stale(self) -> list[str]:

@@ -12,7 +12,7 @@ from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import printable, table
 from bayplan.common.cpulist import format_cpulist
-from bayplan.podresources.holdings import device_key, holds_something, units
+from bayplan.node.holdings.counting import device_key, holds_something, units
 
 
 def status_data(nodes: Sequence[NodeReports], namespace: str | None) -> dict[str, object]:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport, PreparedClaim
+from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PlacementsReport, PodPlacement
 from bayplan.api.report.v1.types_pb2 import Machine, MemoryBlock
-from bayplan.common.kube.objects import Container, Key, Metadata, Pod, PodSpec
-from bayplan.podresources import topology_aware
-from bayplan.podresources.providers import PodResourcesProviders
+from bayplan.common.kube.objects import Key, Pod
+from bayplan.node.claims import requests_used
+from bayplan.node.kubelet_claims import ClaimDevice
 from bayplan.wire import podresources_v1_pb2 as v1
 
 
@@ -22,6 +23,9 @@ class Knowledge:
     """UIDs that kubelet has and `pods` doesn't yet. Each may have taken over an old pod's name."""
     placements: PlacementsReport = field(default_factory=PlacementsReport)
     claims: ClaimsReport = field(default_factory=ClaimsReport)
+    devices: DevicesReport = field(default_factory=DevicesReport)
+    device_requests: Mapping[ClaimDevice, Sequence[str]] = field(default_factory=dict)
+    """From kubelet's checkpoint of claims."""
     machine: Machine = field(default_factory=Machine)
 
 
@@ -34,12 +38,9 @@ class Holder:
     api_pod: Pod | None
     placed: Mapping[str, ContainerPlacement]
 
-    def requests_used(self, container_name: str) -> dict[str, set[str]]:
-        return _requests_used(self.api_pod, container_name) if self.api_pod else {}
-
 
 class MergedNode:
-    """One moment of the node. It is all five providers, and their extensions."""
+    """One moment of the node. `totals` is what kubelet can give out, if kubelet was asked."""
 
     def __init__(
         self,
@@ -48,13 +49,12 @@ class MergedNode:
         totals: v1.AllocatableResourcesResponse | None = None,
     ) -> None:
         self.knowledge = knowledge
-        self._totals = totals or v1.AllocatableResourcesResponse()
+        self.totals = totals
         # An ORM that only observes has given nothing out.
         observing = knowledge.placements.mode == "observe"
-        self._orm = PlacementsReport() if observing else knowledge.placements
-        self._numa = topology_aware.NumaLayout(knowledge.machine)
+        self.orm = PlacementsReport() if observing else knowledge.placements
         placements, claims = defaultdict(list), defaultdict(list)
-        for placement in self._orm.pods:
+        for placement in self.orm.pods:
             placements[placement.pod.namespace, placement.pod.name].append(placement)
         for claim in knowledge.claims.claims:
             claims[claim.namespace].append(claim)
@@ -63,68 +63,14 @@ class MergedNode:
             for pod in listed
         )
         self.holders = [holder for holder in holders if holder]
-        # Providers are asked by UID, which is not always known; a position stands in for it.
-        self._pods = [_as_pod(str(index), holder) for index, holder in enumerate(self.holders)]
-        self._by_name = {pod.key: pod for pod in self._pods}
 
     @property
-    def providers(self) -> PodResourcesProviders:
-        return PodResourcesProviders(
-            pods=self, devices=self, cpus=self, memory=self, dynamic_resources=self, extensions=self
-        )
+    def allocatable_cpus(self) -> Sequence[int]:
+        return (self.totals and self.totals.cpu_ids) or sorted(self.orm.allocatable_cpus)
 
-    def get_pods(self) -> Sequence[Pod]:
-        return self._pods
-
-    def get_pod_by_name(self, namespace: str, name: str) -> Pod | None:
-        return self._by_name.get(Key(namespace, name))
-
-    def update_allocated_devices(self) -> None:
-        """Kubelet did this when it made the answer."""
-
-    def get_devices(self, pod_uid: str, container_name: str) -> Sequence[v1.ContainerDevices]:
-        return self._container(pod_uid, container_name).devices
-
-    def get_cpus(self, pod_uid: str, container_name: str) -> Sequence[int]:
-        return self._container(pod_uid, container_name).cpu_ids
-
-    def get_memory(self, pod_uid: str, container_name: str) -> Sequence[v1.ContainerMemory]:
-        return self._container(pod_uid, container_name).memory
-
-    def get_dynamic_resources(self, pod: Pod, container: Container) -> Sequence[v1.DynamicResource]:
-        return self._container(pod.metadata.uid, container.name).dynamic_resources
-
-    def get_pod_cpus(self, pod_uid: str) -> Sequence[int]:
-        return self.holders[int(pod_uid)].listed.cpu_ids
-
-    def get_pod_memory(self, pod_uid: str) -> Sequence[v1.ContainerMemory]:
-        return self.holders[int(pod_uid)].listed.memory
-
-    def get_topology_aware_resources(
-        self, pod_uid: str, container_name: str
-    ) -> Sequence[v1.TopologyAwareResource]:
-        container = self._container(pod_uid, container_name)
-        placed = self.holders[int(pod_uid)].placed.get(container_name)
-        return self._numa.held(container, placed.plugin_resources if placed else ())
-
-    def get_allocatable_devices(self) -> Sequence[v1.ContainerDevices]:
-        return self._totals.devices
-
-    def get_allocatable_cpus(self) -> Sequence[int]:
-        return self._totals.cpu_ids or sorted(self._orm.allocatable_cpus)
-
-    def get_allocatable_memory(self) -> Sequence[v1.ContainerMemory]:
-        return self._totals.memory or [_memory(block) for block in self._orm.allocatable_memory]
-
-    def get_allocatable_topology_aware_resources(
-        self,
-    ) -> Sequence[v1.AllocatableTopologyAwareResource]:
-        return self._numa.allocatable(
-            self.get_allocatable_cpus(), self.get_allocatable_memory(), self._orm.plugin_resources
-        )
-
-    def _container(self, pod_uid: str, name: str) -> v1.ContainerResources:
-        return next(c for c in self.holders[int(pod_uid)].listed.containers if c.name == name)
+    @property
+    def allocatable_memory(self) -> Sequence[v1.ContainerMemory]:
+        return (self.totals and self.totals.memory) or [*map(_memory, self.orm.allocatable_memory)]
 
 
 def _join(
@@ -133,7 +79,11 @@ def _join(
     placements: Sequence[PodPlacement],
     claims: Sequence[PreparedClaim],
 ) -> Holder | None:
-    """None for a pod that has finished."""
+    """None for a pod that has finished.
+
+    Kubelet gives only a name, which a new pod may have taken over before the watch of the API
+    server has heard. So the UID is chosen first, and only that UID's holdings are added.
+    """
     api_pod = knowledge.pods.get(Key(entry.namespace, entry.name))
     successor = next((p.pod.uid for p in placements if p.pod.uid in knowledge.newcomers), "")
     if api_pod and api_pod.finished and not successor:
@@ -163,7 +113,7 @@ def _join(
     _add_placements(listed, placed)
     for container in listed.containers:
         if api_pod:
-            used = _requests_used(api_pod, container.name)
+            used = requests_used(api_pod, container.name)
             own = [claim for claim in claims if claim.name in used]
         else:
             # Without the pod's spec, a claim that kubelet doesn't mention could be any container's.
@@ -209,35 +159,6 @@ def _add_claim(container: v1.ContainerResources, claim: PreparedClaim, driver: s
             share_id=claimed.share_id or None,
             cdi_devices=[v1.CDIDevice(name=name) for name in claimed.cdi_names],
         )
-
-
-def _requests_used(pod: Pod, container_name: str) -> dict[str, set[str]]:
-    """The container's claims by name, each with the requests that it names; "" is all of them."""
-    claim_names = {
-        claim.name: claim.resource_claim_name
-        for claim in (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
-        if claim.resource_claim_name
-    }
-    used = defaultdict(set)
-    for container in (*pod.spec.init_containers, *pod.spec.containers):
-        for use in container.resources.claims:
-            if container.name == container_name and use.name in claim_names:
-                used[claim_names[use.name]].add(use.request)
-    return dict(used)
-
-
-def _as_pod(uid: str, holder: Holder) -> Pod:
-    known = holder.api_pod.metadata if holder.api_pod else Metadata()
-    return Pod(
-        metadata=Metadata(
-            name=holder.listed.name,
-            namespace=holder.listed.namespace,
-            uid=uid,
-            labels=known.labels,
-            annotations=known.annotations,
-        ),
-        spec=PodSpec(containers=tuple(Container(name=c.name) for c in holder.listed.containers)),
-    )
 
 
 def _memory(block: MemoryBlock) -> v1.ContainerMemory:

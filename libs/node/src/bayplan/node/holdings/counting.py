@@ -1,0 +1,56 @@
+"""Sums over a HoldingsReport."""
+
+from dataclasses import dataclass
+
+from bayplan.api.report.v1.devices_pb2 import Device
+from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, HoldingsReport
+from bayplan.api.report.v1.types_pb2 import Machine
+
+DeviceKey = tuple[str, str, str]
+
+
+def device_key(device: Device | HeldDevice) -> DeviceKey:
+    return device.resource, device.pool, device.id
+
+
+def holds_something(container: ContainerHoldings) -> bool:
+    return bool(container.cpus or container.memory_nodes or container.devices)
+
+
+def cpu_nodes(machine: Machine) -> dict[int, int | None]:
+    """Each CPU's NUMA node."""
+    return {cpu.id: cpu.numa_node if cpu.HasField("numa_node") else None for cpu in machine.cpus}
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One device id or one exclusive CPU."""
+
+    resource: str
+    numa_node: int | None
+    healthy: bool
+    held: bool
+
+    @property
+    def free(self) -> bool:
+        return self.healthy and not self.held
+
+
+def units(report: HoldingsReport) -> list[Unit]:
+    containers = [container for pod in report.pods for container in pod.containers]
+    held_cpus = {cpu for container in containers for cpu in container.cpus}
+    held = {device_key(device) for container in containers for device in container.devices}
+    node_of = cpu_nodes(report.machine)
+    cpus = [
+        Unit("cpu", node_of.get(cpu), True, cpu in held_cpus)
+        for cpu in held_cpus.union(report.allocatable_cpus)
+    ]
+    return cpus + [
+        Unit(
+            device.resource,
+            device.numa_node if device.HasField("numa_node") else None,
+            device.healthy,
+            device_key(device) in held,
+        )
+        for device in report.devices
+    ]
