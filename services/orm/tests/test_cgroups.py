@@ -2,8 +2,8 @@
 
 import pytest
 
-from bayplan.orm import cgroups
-from bayplan.orm.cgroups import CgroupTree
+from bayplan.orm.enforce import cgroups
+from bayplan.orm.enforce.cgroups import CgroupTree
 from testkit.fake_runtime import FakeCgroups
 from testkit.orm_node import orm_node
 

@@ -8,7 +8,7 @@ import pytest
 
 from bayplan.common.kube.objects import Metadata, Pod, PodSpec
 from bayplan.common.kube.resources import EVENTS
-from bayplan.orm.workloads import Sandbox, Workloads
+from bayplan.orm.state.workloads import Sandbox, Workloads
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container, orm_node, write_sysfs
 from testkit.waiting import eventually

@@ -12,7 +12,7 @@ import pytest
 from bayplan.common.checkpoint import NewerCheckpointError
 from bayplan.common.readiness import Readiness
 from bayplan.orm import running_manager
-from bayplan.orm.store import Store
+from bayplan.orm.state.store import Store
 from bayplan.wire import nri_pb2 as nri
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container, orm_node
@@ -287,7 +287,7 @@ def within(stored, read):
 async def test_a_fault_in_the_orm_stops_no_container_and_is_made_good(lone_node, monkeypatch):
     await lone_node.start()
     with monkeypatch.context() as patched:
-        patched.setattr("bayplan.orm.book.plan_pod", lambda *_: 1 / 0)
+        patched.setattr("bayplan.orm.decide.planning.plan_pod", lambda *_: 1 / 0)
         pod = await lone_node.run(2)
     assert pod["main"].cpus == EVERY
     await lone_node.manager.update_allocated_resources()

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from bayplan.orm import MAIN_CONTAINER_ANNOTATION, SELINUX_LABEL
-from bayplan.orm.plugins import keeper
+from bayplan.orm.plugins import sync
 from bayplan.wire import resourceplugin_v1alpha1_pb2 as api
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container
@@ -246,7 +246,7 @@ async def test_a_dead_plugin_holds_no_cpus_and_hears_of_the_end_when_it_returns(
 
 
 async def test_a_plugin_that_never_returns_is_forgotten(node, monkeypatch):
-    monkeypatch.setattr(keeper, "FORGET_AFTER_SECONDS", 0.5)
+    monkeypatch.setattr(sync, "FORGET_AFTER_SECONDS", 0.5)
     await node.start(reconcile_period=0.05)
     async with FakePlugin().watched_by(node):
         pod = await node.run(cache=1)

@@ -1,6 +1,6 @@
 """Kubelet's checkpoint of device-plugin allocations: the one record that has pods' UIDs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -14,13 +14,15 @@ class Allocation:
     container: str
     resource: str
     ids: frozenset[str]
+    numa_nodes: tuple[tuple[str, int], ...] = field(default=(), compare=False)
+    """Each id with each of its NUMA nodes; -1 stands for none."""
 
 
 class _Entry(msgspec.Struct):
     PodUID: str
     ContainerName: str
     ResourceName: str
-    DeviceIDs: dict[str, list[str] | None] | None = None
+    DeviceIDs: dict[int, list[str] | None] | None = None
 
 
 class _Data(msgspec.Struct):
@@ -47,6 +49,7 @@ def read_allocations(path: Path) -> list[Allocation]:
             entry.ContainerName,
             entry.ResourceName,
             frozenset(id_ for ids in (entry.DeviceIDs or {}).values() for id_ in ids or ()),
+            tuple((id_, n) for n, ids in (entry.DeviceIDs or {}).items() for id_ in ids or ()),
         )
         for entry in entries or ()
     ]

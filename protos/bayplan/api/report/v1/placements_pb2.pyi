@@ -38,13 +38,17 @@ class PlacementsReport(_message.Message):
     ENFORCEMENT_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     PLUGIN_RESOURCES_FIELD_NUMBER: _builtins.int
+    NUMA_OFFERS_FIELD_NUMBER: _builtins.int
+    CLAIMS_OBSTACLE_FIELD_NUMBER: _builtins.int
     mode: _builtins.str
-    """"observe", "annotated" or "all": the mode in force, which may be less than the one asked for."""
+    """"observe", "annotated", "all" or "claims": the mode in force, which may be less than was asked."""
     topology_policy: _builtins.str
     topology_scope: _builtins.str
     """"container" or "pod"."""
     enforcement: _builtins.str
     """"nri", "cgroups" or "none"."""
+    claims_obstacle: _builtins.str
+    """In mode "claims": why the scheduler is offered nothing; empty when it is offered all of those."""
     @_builtins.property
     def machine(self) -> _types_pb2.Machine: ...
     @_builtins.property
@@ -75,6 +79,10 @@ class PlacementsReport(_message.Message):
     def plugin_resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___PluginResource]:
         """Totals from external resource plugins."""
 
+    @_builtins.property
+    def numa_offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___NumaOffer]:
+        """In mode "claims": what each NUMA node offers to claims on cpus.bayplan.dev."""
+
     def __init__(
         self,
         *,
@@ -91,14 +99,127 @@ class PlacementsReport(_message.Message):
         enforcement: _builtins.str = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         plugin_resources: _abc.Iterable[Global___PluginResource] | None = ...,
+        numa_offers: _abc.Iterable[Global___NumaOffer] | None = ...,
+        claims_obstacle: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable_cpus", b"allocatable_cpus", "allocatable_memory", b"allocatable_memory", "cpu_options", b"cpu_options", "enforcement", b"enforcement", "machine", b"machine", "mode", b"mode", "plugin_resources", b"plugin_resources", "pods", b"pods", "reserved_cpus", b"reserved_cpus", "shared_cpus", b"shared_cpus", "topology_policy", b"topology_policy", "topology_scope", b"topology_scope", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable_cpus", b"allocatable_cpus", "allocatable_memory", b"allocatable_memory", "claims_obstacle", b"claims_obstacle", "cpu_options", b"cpu_options", "enforcement", b"enforcement", "machine", b"machine", "mode", b"mode", "numa_offers", b"numa_offers", "plugin_resources", b"plugin_resources", "pods", b"pods", "reserved_cpus", b"reserved_cpus", "shared_cpus", b"shared_cpus", "topology_policy", b"topology_policy", "topology_scope", b"topology_scope", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PlacementsReport: _TypeAlias = PlacementsReport  # noqa: Y015
+
+@_typing.final
+class NumaOffer(_message.Message):
+    """One device of the driver cpus.bayplan.dev. Amounts are CPUs or bytes, by "cpu", "memory" or
+    "hugepages-<size>".
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CapacityEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ClaimedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NUMA_NODE_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    CLAIMED_FIELD_NUMBER: _builtins.int
+    numa_node: _builtins.int
+    device: _builtins.str
+    @_builtins.property
+    def capacity(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def claimed(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By claims that this node has prepared. The scheduler may have allocated more."""
+
+    def __init__(
+        self,
+        *,
+        numa_node: _builtins.int = ...,
+        device: _builtins.str = ...,
+        capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        claimed: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "claimed", b"claimed", "device", b"device", "numa_node", b"numa_node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NumaOffer: _TypeAlias = NumaOffer  # noqa: Y015
+
+@_typing.final
+class ClaimedCpus(_message.Message):
+    """What one request of a claim on cpus.bayplan.dev was given."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLAIM_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    NUMA_NODE_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
+    claim: _builtins.str
+    """The ResourceClaim's name, in the pod's namespace."""
+    request: _builtins.str
+    device: _builtins.str
+    numa_node: _builtins.int
+    @_builtins.property
+    def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        claim: _builtins.str = ...,
+        request: _builtins.str = ...,
+        device: _builtins.str = ...,
+        numa_node: _builtins.int = ...,
+        cpus: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "cpus", b"cpus", "device", b"device", "numa_node", b"numa_node", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClaimedCpus: _TypeAlias = ClaimedCpus  # noqa: Y015
 
 @_typing.final
 class PodPlacement(_message.Message):
@@ -179,9 +300,13 @@ class ContainerPlacement(_message.Message):
     REASONS_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     PLUGIN_RESOURCES_FIELD_NUMBER: _builtins.int
+    CLAIMS_FIELD_NUMBER: _builtins.int
+    MISALIGNED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     init: _builtins.bool
     """An ordinary init container, whose CPUs and memory later containers of the pod reuse."""
+    misaligned: _builtins.bool
+    """Its CPUs, memory and devices are not together as closely as they could be."""
     @_builtins.property
     def cpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Exclusive CPUs; none for a container in the shared pool."""
@@ -200,6 +325,10 @@ class ContainerPlacement(_message.Message):
     def alternatives(self) -> _containers.RepeatedCompositeFieldContainer[Global___Alternative]: ...
     @_builtins.property
     def plugin_resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___PluginResource]: ...
+    @_builtins.property
+    def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClaimedCpus]:
+        """Where its CPUs come from, if from claims."""
+
     def __init__(
         self,
         *,
@@ -212,10 +341,12 @@ class ContainerPlacement(_message.Message):
         reasons: _abc.Iterable[_builtins.str] | None = ...,
         alternatives: _abc.Iterable[Global___Alternative] | None = ...,
         plugin_resources: _abc.Iterable[Global___PluginResource] | None = ...,
+        claims: _abc.Iterable[Global___ClaimedCpus] | None = ...,
+        misaligned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cpus", b"cpus", "init", b"init", "memory", b"memory", "memory_nodes", b"memory_nodes", "name", b"name", "plugin_resources", b"plugin_resources", "reasons", b"reasons", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "claims", b"claims", "cpus", b"cpus", "init", b"init", "memory", b"memory", "memory_nodes", b"memory_nodes", "misaligned", b"misaligned", "name", b"name", "plugin_resources", b"plugin_resources", "reasons", b"reasons", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

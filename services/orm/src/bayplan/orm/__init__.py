@@ -13,9 +13,9 @@ from bayplan.orm.plugins.protocol import (
 )
 from bayplan.orm.plugins.registration import SELINUX_LABEL
 from bayplan.orm.plugins.registry import HANDLER_TYPE, PluginError, validate_plugin
-from bayplan.orm.records import Allocation, PlacementRefusedError, PodRecord
 from bayplan.orm.service import COMPONENT, running_manager
 from bayplan.orm.settings import Settings
+from bayplan.orm.state.records import Allocation, PlacementRefusedError, PodRecord
 
 __all__ = [
     "COMPONENT",

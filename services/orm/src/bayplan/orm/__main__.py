@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from bayplan.common.readiness import Readiness
 from bayplan.common.service import run_service
-from bayplan.orm.cleanup import clean_up
+from bayplan.orm.enforce.cleanup import clean_up
 from bayplan.orm.service import running_manager
 from bayplan.orm.settings import Settings
 

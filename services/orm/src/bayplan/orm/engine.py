@@ -10,22 +10,22 @@ from bayplan.common.reports.writer import Reporter
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.topology import Machine
 from bayplan.orm import metrics
-from bayplan.orm.admission import Admission
-from bayplan.orm.announcer import Announcer
-from bayplan.orm.book import Book
-from bayplan.orm.cgroups import CgroupTree
-from bayplan.orm.conditions import Conditions
-from bayplan.orm.enforcer import Enforcer
-from bayplan.orm.locality import Locator
+from bayplan.orm.decide.admission import Admission
+from bayplan.orm.decide.announcer import Announcer
+from bayplan.orm.decide.live_config import LiveConfig
+from bayplan.orm.decide.locality import Locator
+from bayplan.orm.enforce.cgroups import CgroupTree
+from bayplan.orm.enforce.enforcer import Enforcer
 from bayplan.orm.plugins.broker import Broker
-from bayplan.orm.plugins.keeper import Keepers
 from bayplan.orm.plugins.registry import PluginRegistry
+from bayplan.orm.plugins.sync import PluginSyncs
 from bayplan.orm.reconciler import Reconciler
-from bayplan.orm.records import Confinement, PlacementRefusedError
 from bayplan.orm.report import build_report
 from bayplan.orm.settings import Settings
-from bayplan.orm.store import Store
-from bayplan.orm.workloads import Fate, Instance, Workloads, containers_of
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.records import Confinement, PlacementRefusedError
+from bayplan.orm.state.store import Store
+from bayplan.orm.state.workloads import ENDING, Instance, Workloads
 
 LOOK_UP_SHARE, WAITING_SHARE = 0.6, 0.9
 """Of a handler's budget: when look-ups and plugins end, and when saving and writing do."""
@@ -45,18 +45,18 @@ class Engine:
         self._settings = settings
         self._reporter = reporter
         tree = CgroupTree(settings.cgroups)
-        self.book = book = Book(machine)
+        self.state = state = NodeState(machine)
         self.workloads = workloads = Workloads()
         self.store = Store(settings.state_dir, settings.run_dir)
-        self.broker = Broker(PluginRegistry(), book, dict(settings.resource_name_map))
-        self.keepers = Keepers(self.broker, book, workloads, settings.reconcile_period)
-        self.enforcer = Enforcer(tree, book, workloads)
-        self.conditions = Conditions(settings, inventory, book, workloads, tree, announcer)
-        self._admission = Admission(book, workloads, self.broker, locator, announcer)
+        self.broker = Broker(PluginRegistry(), state, dict(settings.resource_name_map))
+        self.syncs = PluginSyncs(self.broker, state, workloads, settings.reconcile_period)
+        self.enforcer = Enforcer(tree, state, workloads)
+        self.config = LiveConfig(settings, inventory, state, workloads, tree, announcer)
+        self._admission = Admission(state, workloads, self.broker, locator, announcer)
         self.reconciler = Reconciler(
-            book=book,
+            state=state,
             workloads=workloads,
-            conditions=self.conditions,
+            config=self.config,
             admission=self._admission,
             enforcer=self.enforcer,
             broker=self.broker,
@@ -64,56 +64,59 @@ class Engine:
         )
 
     async def admit(self, instance: Instance) -> Confinement:
-        """For a container that is being created or resized. Raises PlacementRefusedError."""
+        """The cpuset for a container that is created or resized. Raises PlacementRefusedError."""
         began, budget = asyncio.get_running_loop().time(), self._settings.handler_budget
-        book, workloads, uid = self.book, self.workloads, instance.pod_uid
+        state, workloads, uid = self.state, self.workloads, instance.pod_uid
         await self.reconciler.rebuilt.until(bool)
-        self.conditions.apply_settings()
-        self.conditions.settle_mode()
+        self.config.apply()
+
+        # Note the container. It is new, or follows an earlier run, or is being resized.
         known = workloads.instances(uid)
-        earlier = known.get(instance.id)
-        restarting = not earlier and any(each.name == instance.name for each in known.values())
+        resized = known.get(instance.id)
+        restarting = not resized and any(each.name == instance.name for each in known.values())
         workloads.note_instance(instance)
-        if self.conditions.rival:
+        if self.config.rival:
             self.reconciler.wake()
             return Confinement()
-        version, deadline = book.changes.version, began + budget * LOOK_UP_SHARE
+
+        # Decide, unless it asks for nothing or its pod's record already has a place for it.
+        version, deadline = state.changes.version, began + budget * LOOK_UP_SHARE
+        request = instance.id not in state.exempt and await self._admission.patient_request_for(
+            uid, instance.name, starting=not resized, deadline=deadline
+        )
         try:
-            if instance.id not in book.exempt:
-                await self._admission.place(
-                    uid,
-                    instance.name,
-                    starting=earlier is None,
-                    deadline=deadline,
-                    make_room=self._make_room,
-                )
+            if request:
+                await self._admission.place(request, deadline=deadline, make_room=self._make_room)
         except PlacementRefusedError:
             # A crash must not become an outage: what ran before starts with what it had.
             if not (restarting or await workloads.may_be_system(uid, deadline=deadline)):
                 workloads.forget_instance(instance)
-                if earlier:
-                    workloads.note_instance(earlier)
+                if resized:
+                    workloads.note_instance(resized)
                 self.publish()
                 raise
-        if book.changes.version != version:
+
+        # Save the decision, and move the shared pool off its CPUs.
+        if state.changes.version != version:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(began + budget * WAITING_SHARE):
-                    await (self.make_real() if earlier else self._prepare())
+                    await self.persist_and_enforce(wait_for_cgroups=bool(resized))
+
         confinement = self.enforcer.confinement(uid, instance.id, instance.name)
-        unrestricted = confinement == Confinement(book.machine.cpu_ids)
+        unrestricted = confinement == Confinement(state.machine.cpu_ids)
         return Confinement() if unrestricted and not instance.has_cpuset else confinement
 
     async def enforce(self, pod_uid: str) -> None:
-        """For a pod that has a new cgroup, or one that the runtime has just rewritten."""
+        """Set the cgroups of a pod in which the runtime has just made or rewritten one."""
         await self.reconciler.rebuilt.until(bool)
         if await self.reconciler.place_running(pod_uid):
-            await self.make_real()
+            await self.persist_and_enforce()
         elif self.reconciler.enforcing:
             await self.enforcer.enforce_pod(pod_uid)
 
     def notice(self, pod_uid: str) -> None:
-        """Something of the pod's has stopped."""
-        if pod_uid in self.book.records or self.conditions.changes.value:
+        """Look again at a pod whose container or sandbox has stopped."""
+        if pod_uid in self.state.records or self.config.changes.value:
             self.reconciler.wake()
 
     def pod_changed(self, old: Pod | None, new: Pod | None) -> None:
@@ -122,7 +125,7 @@ class Engine:
             return
         if not self.workloads.runtime_connected.value:
             self.reconciler.wake()
-        elif self.workloads.fate(pod.node_uid, static=False) is Fate.OVER:
+        elif self.workloads.presence(pod.node_uid) in ENDING:
             self.notice(pod.node_uid)
 
     async def allocate(self, pod: Pod) -> None:
@@ -131,41 +134,37 @@ class Engine:
         # The runtime's containers wait their turn behind this, so it gets no longer than they do.
         deadline = asyncio.get_running_loop().time() + self._settings.handler_budget * LOOK_UP_SHARE
         try:
-            for first in containers_of(pod)[:1]:
-                known = self.workloads.instances(pod.node_uid).values()
-                runs = any(each.running and each.name == first.name for each in known)
-                await self._admission.place(
-                    pod.node_uid, first.name, starting=not runs, deadline=deadline
-                )
+            for first in pod.all_containers[:1]:
+                runs = any(each.name == first.name for each in self.workloads.running(pod.node_uid))
+                request = self._admission.request_for(pod.node_uid, first.name, starting=not runs)
+                if request:
+                    await self._admission.place(request, deadline=deadline)
         finally:
-            await self.make_real()
+            await self.persist_and_enforce()
 
     async def remove_pod(self, uid: str) -> None:
-        if self.workloads.introduced.pop(uid, None) and (record := self.book.records.get(uid)):
+        if self.workloads.introduced.pop(uid, None) and (record := self.state.records.get(uid)):
             self.reconciler.release(record)
-            await self.make_real()
+            await self.persist_and_enforce()
 
-    async def make_real(self) -> None:
-        self.publish()
-        if self.reconciler.enforcing:
-            await asyncio.gather(self.store.flushed(self.book), self.enforcer.enforce_all())
-        else:
-            await self.store.flushed(self.book)
+    async def persist_and_enforce(self, *, wait_for_cgroups: bool = True) -> None:
+        """Report the state, save it, and make every cgroup agree with it.
 
-    async def _prepare(self) -> None:
-        """The pool moves while the runtime builds the container. `enforce` holds up its start."""
+        A new container need not wait for the cgroups here: its StartContainer does, in `enforce`.
+        """
         self.publish()
         try:
-            await self.store.flushed(self.book)
+            await self.store.flushed(self.state)
         finally:
-            if self.reconciler.enforcing:
-                self.enforcer.begin_all()
+            writing = self.enforcer.begin_all() if self.reconciler.enforcing else None
+        if writing and wait_for_cgroups:
+            await asyncio.shield(writing)
 
     async def _make_room(self) -> bool:
-        """The news of a pod's end may be a moment behind its successor."""
-        held = len(self.book.records)
+        """Release pods that have ended unnoticed, and say whether there were any."""
+        held = len(self.state.records)
         await self.reconciler.release_ended()
-        return len(self.book.records) < held
+        return len(self.state.records) < held
 
     def publish(self) -> None:
         report = self.report()
@@ -176,14 +175,14 @@ class Engine:
         metrics.NRI_CONNECTED.set(self.workloads.runtime_connected.value)
 
     def report(self) -> PlacementsReport:
-        rival, mode, root = self.conditions.rival, self.conditions.mode, self._settings.cgroups
+        rival, mode, root = self.config.rival, self.config.mode, self._settings.cgroups
         unenforced = {
             **dict.fromkeys(self.reconciler.unseen.value, f"its cgroups are not under {root}"),
             **self.enforcer.failures.value,
-            **dict.fromkeys(self.book.records if rival else (), rival),
+            **dict.fromkeys(self.state.records if rival else (), rival),
         }
         enforcement = "nri" if self.workloads.runtime_connected.value else "cgroups"
-        if rival or (mode == "observe" and not self.book.records):
+        if rival or (mode == "observe" and not self.state.records):
             enforcement = "none"
         warnings = [
             rival and f"only observing: {rival}",
@@ -191,14 +190,14 @@ class Engine:
             and f"no runtime answers NRI at {self._settings.runtime_socket}, so containers are "
             "pinned only after they have started, and none can be refused",
             unenforced and not rival and f"not enforced: {min(unenforced.values())}",
-            self.conditions.inventory.value.error,
+            self.config.inventory.value.error,
             self.store.trouble.value,
-            *self.keepers.troubles(),
+            *self.syncs.troubles(),
         ]
         return build_report(
-            self.book,
+            self.state,
             self.workloads,
-            self.keepers,
+            self.syncs,
             mode=mode,
             enforcement=enforcement,
             warnings=[warning for warning in warnings if isinstance(warning, str) and warning],

@@ -8,7 +8,7 @@ from bayplan.api.report.v1.placements_pb2 import PlacementsReport, PluginResourc
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.orm.engine import Engine
 from bayplan.orm.plugins import protocol
-from bayplan.orm.records import PodRecord
+from bayplan.orm.state.records import PodRecord
 from bayplan.placement import Hint
 
 
@@ -21,7 +21,7 @@ class Manager:
     @property
     def pods(self) -> dict[str, PodRecord]:
         """By UID: the pods that hold something, and those that were refused."""
-        return dict(self._engine.book.records)
+        return dict(self._engine.state.records)
 
     def report(self) -> PlacementsReport:
         return self._engine.report()
@@ -32,7 +32,7 @@ class Manager:
         Pods that the runtime starts need no such call. Raises PlacementRefusedError.
         """
         await self._engine.allocate(pod)
-        return self._engine.book.records.get(pod.node_uid)
+        return self._engine.state.records.get(pod.node_uid)
 
     async def remove_pod(self, uid: str) -> None:
         """Undo `allocate`."""
@@ -43,8 +43,8 @@ class Manager:
         engine = self._engine
         await engine.reconciler.once()
         plugins = engine.broker.registry.plugins.value.values()
-        await asyncio.gather(*(engine.keepers.of(plugin).round() for plugin in plugins))
-        await engine.make_real()
+        await asyncio.gather(*(engine.syncs.of(plugin).round() for plugin in plugins))
+        await engine.persist_and_enforce()
 
     async def topology_hints(
         self, pod: Pod, container: Container
@@ -53,16 +53,16 @@ class Manager:
         broker = self._engine.broker
         return {
             name: await broker.hints(pod, container.name, name, ask, None)
-            for name, ask in broker.asks(pod, container).items()
+            for name, ask in broker.asks(container).items()
         }
 
     def topology_aware_resources(self, uid: str, container: str) -> list[PluginResource]:
         """What the plugins last said that the container holds."""
-        record = self._engine.book.records.get(uid)
-        return self._engine.keepers.held(record, container) if record else []
+        record = self._engine.state.records.get(uid)
+        return self._engine.syncs.held(record, container) if record else []
 
     def topology_aware_allocatable_resources(self) -> list[PluginResource]:
-        return self._engine.keepers.allocatable()
+        return self._engine.syncs.allocatable()
 
     def requests_resource(self, container: Container, resource: str) -> bool:
         """By its own name or an alias, even at zero. Raises PluginError if it uses both."""

@@ -1,4 +1,4 @@
-"""The loop that brings the book, the running containers and their cgroups into agreement.
+"""The loop that brings the state, the running containers and their cgroups into agreement.
 
 Where there is no NRI it is the whole enforcement. Otherwise it mends what the handlers missed.
 """
@@ -6,21 +6,24 @@ Where there is no NRI it is the whole enforcement. Otherwise it mends what the h
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import structlog
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.tracing import pod_span
-from bayplan.orm.admission import Admission, record_of
-from bayplan.orm.book import Book, Question
-from bayplan.orm.cgroups import PodCgroup
-from bayplan.orm.conditions import Conditions
-from bayplan.orm.enforcer import Enforcer
+from bayplan.node.pods import Presence
+from bayplan.orm.decide.admission import Admission
+from bayplan.orm.decide.live_config import LiveConfig
+from bayplan.orm.decide.planning import PlacementRequest, plan_as_found
+from bayplan.orm.enforce.cgroups import PodCgroup
+from bayplan.orm.enforce.enforcer import Enforcer
 from bayplan.orm.metrics import UPDATE_FAILURES
 from bayplan.orm.plugins.broker import Broker
-from bayplan.orm.records import Confinement, PlacementRefusedError, PodRecord
-from bayplan.orm.workloads import Fate, Instance, Workloads, is_static
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.records import Confinement, PlacementRefusedError, PodRecord, record_of
+from bayplan.orm.state.workloads import ENDING, Workloads
+from bayplan.placement import pod_request
 
 Scan = Mapping[str, PodCgroup] | None
 RETRY_REFUSED_SECONDS = 30.0
@@ -31,21 +34,21 @@ class Reconciler:
     def __init__(
         self,
         *,
-        book: Book,
+        state: NodeState,
         workloads: Workloads,
-        conditions: Conditions,
+        config: LiveConfig,
         admission: Admission,
         enforcer: Enforcer,
         broker: Broker,
         look_up_seconds: float,
     ) -> None:
         self.rebuilt = Latest(False)
-        """Until the book has been checked against what runs, nothing is planned or written."""
+        """Until the state has been checked against what runs, nothing is planned or written."""
         self.unseen: Latest[frozenset[str]] = Latest(frozenset())
         """Pods that run, and whose cgroups were not found."""
-        self._book = book
+        self._state = state
         self._workloads = workloads
-        self._conditions = conditions
+        self._config = config
         self._admission = admission
         self._enforcer = enforcer
         self._broker = broker
@@ -59,7 +62,7 @@ class Reconciler:
 
     @property
     def enforcing(self) -> bool:
-        return self.rebuilt.value and self._book.narrowed and not self._conditions.rival
+        return self.rebuilt.value and self._state.narrowed and not self._config.rival
 
     async def run(self, period: float) -> None:
         async for _ in self._wake.watch(repeat_after=period):
@@ -68,143 +71,141 @@ class Reconciler:
 
     async def once(self) -> None:
         with UPDATE_FAILURES.count_exceptions():
-            await self._conditions.refresh()
+            await self._config.refresh()
             informed = self._workloads.informed
             scan = await self.release_ended()
             self._note_unseen(scan)
             if not informed:
                 return
             async with self._admission.turn:
-                self._conditions.settle_mode(scan)
-                if scan and not self._conditions.rival:
+                self._config.apply(scan)
+                if scan and not self._config.rival:
                     self._adopt(scan)
             self.rebuilt.set(True)
             for uid in self._workloads.uids():
                 await self.place_running(uid)
-            self._refused = {u: t for u, t in self._refused.items() if u in self._book.records}
+            self._refused = {u: t for u, t in self._refused.items() if u in self._state.records}
             if self.enforcing:
                 await self._enforce()
 
     async def _enforce(self) -> None:
-        book = self._book
-        finishing = book.mode == "observe" and not book.records
+        state = self._state
+        finishing = state.mode == "observe" and not state.records
         await self._enforcer.enforce_all()
-        if finishing and book.mode == "observe" and not self._enforcer.failures.value:
-            book.narrowed = False  # Every container has all of its CPUs back.
-            book.changes.touch()
+        if finishing and state.mode == "observe" and not self._enforcer.failures.value:
+            state.note_widened()
 
     async def release_ended(self) -> Scan:
         # A record made during the scan may belong to a cgroup that the scan missed.
-        before = list(self._book.records.values())
+        before = list(self._state.records.values())
         scan = await self._enforcer.scan()
         for record in before:
-            if self._book.records.get(record.uid) is record and self._has_ended(record, scan):
+            if self._state.records.get(record.uid) is record and self._has_ended(record, scan):
                 self.release(record)
         return scan
 
     def release(self, record: PodRecord) -> None:
         with pod_span("orm.release", record.uid):
-            self._book.release(record.uid)
+            self._state.release(record.uid)
             self._broker.owe_removal(record.uid, record.plugins)
-            log.info("a pod has ended", pod=f"{record.namespace}/{record.name}")
+            log.info("a pod has ended", pod=f"{record.namespace}/{record.name}", pod_uid=record.uid)
 
     def _has_ended(self, record: PodRecord, scan: Scan) -> bool:
-        """A sandbox that is replaced leaves kubelet's cgroup for the pod, and the pod, in place."""
+        """Whether the pod is over and nothing of it runs. The loss of a sandbox is not its end."""
         uid, workloads = record.uid, self._workloads
-        fate, instances = workloads.fate(uid, static=record.static), workloads.instances(uid)
-        if fate is Fate.ALIVE:
+        presence, instances = (
+            workloads.presence(uid, static=record.static),
+            workloads.instances(uid),
+        )
+        if presence is Presence.PRESENT:
             return False
         if scan is None:
             removed = workloads.runtime_connected.value and not workloads.sandboxes(uid)
-            running = any(each.running for each in instances.values())
-            return not running and (fate is Fate.OVER or removed)
+            return not workloads.running(uid) and (presence in ENDING or removed)
         if uid not in scan:
             return True
         held = {frozenset(each.cpus) for each in record.decision.containers if each.cpus}
-        return fate is Fate.OVER and not any(
+        return presence in ENDING and not any(
             cgroup.id in instances or cgroup.cpus in held for cgroup in scan[uid].containers
         )
 
     def _note_unseen(self, scan: Scan) -> None:
-        """Twice running, since a container is known a moment before its cgroup is made."""
+        """It takes two passes in a row, since a container is known before its cgroup is made."""
         missed = {
             uid
-            for uid in self._book.records
-            if not (scan and uid in scan and scan[uid].containers)
-            and any(each.running for each in self._workloads.instances(uid).values())
+            for uid in self._state.records
+            if not (scan and uid in scan and scan[uid].containers) and self._workloads.running(uid)
         }
         self.unseen.set(frozenset(missed & self._missed))
         self._missed = missed
 
     def _adopt(self, scan: Mapping[str, PodCgroup]) -> None:
-        """A pinned container that the book has lost stays where it is."""
-        book = self._book
+        """Make records for pinned containers that have none, as after a lost checkpoint."""
+        state, workloads = self._state, self._workloads
         users = Counter(cgroup.cpus for pod in scan.values() for cgroup in pod.containers)
         # On v1 an unpinned container lists the nodes that have memory, which may not be all.
-        nodes = self._enforcer.tree.allowed("mems") or {n.id for n in book.machine.numa_nodes}
-        reserved = book.reserved_cpus
-        for uid in scan.keys() & self._workloads.uids():
+        nodes = self._enforcer.tree.allowed("mems") or {n.id for n in state.machine.numa_nodes}
+        reserved = state.reserved_cpus
+        for uid in scan.keys() & workloads.uids():
             for cgroup in scan[uid].containers:
                 # The shared pool has other users, the pod's sandbox among them.
                 pooled = users[cgroup.cpus] > 1 or (reserved and reserved <= cgroup.cpus)
-                cpus = frozenset() if pooled else cgroup.cpus
-                if not cpus and not frozenset() < cgroup.mems < nodes:
-                    continue
-                instances = self._workloads.instances(uid)
-                instance, pod = instances.get(cgroup.id), self._workloads.pod(uid)
-                if not instance or not pod or book.placement(uid, instance.name):
-                    continue
-                running = {each.name for each in instances.values() if each.running}
-                question = Question(pod=pod, container=instance.name, running=running)
-                if self._broker.expected & {"cpu", "memory"} or instance.name not in running:
-                    continue
-                if decision := book.adopt(question, Confinement(cpus, cgroup.mems)):
-                    before = book.records.get(uid)
-                    allocations = before.allocations if before else {}
-                    plugins = before.plugins if before else frozenset()
-                    book.exempt -= {cgroup.id}
-                    unlocated = before.unlocated if before else frozenset()
-                    book.commit(
-                        record_of(
-                            pod,
-                            decision,
-                            allocations=allocations,
-                            plugins=plugins,
-                            unlocated=unlocated,
-                        )
-                    )
-                    log.info(
-                        "a placement was rebuilt", pod=pod.metadata.name, reason=decision.reason
-                    )
+                found = Confinement(frozenset() if pooled else cgroup.cpus, cgroup.mems)
+                if found.cpus or frozenset() < found.mems < nodes:
+                    self._adopt_container(uid, cgroup.id, found)
+
+    def _adopt_container(self, uid: str, container_id: str, found: Confinement) -> None:
+        state, running = self._state, {each.id: each.name for each in self._workloads.running(uid)}
+        name = running.get(container_id)
+        if not name or state.placement(uid, name) or self._broker.expected & {"cpu", "memory"}:
+            return
+        if not (pod := self._workloads.pod(uid)):
+            return
+        request = PlacementRequest(
+            pod=pod,
+            container=name,
+            wanted=pod_request(pod, mode="all" if state.narrowed else state.mode),
+            before=state.records.get(uid),
+            running=running.values(),
+        )
+        if decision := plan_as_found(state, request, found):
+            state.set_mode(state.mode, state.exempt - {container_id})
+            state.commit(record_of(pod, decision, request.before))
+            log.info(
+                "a placement was rebuilt",
+                pod="/".join(pod.key),
+                pod_uid=uid,
+                reason=decision.reason,
+            )
 
     async def place_running(self, uid: str) -> bool:
-        """Place containers that started unaided. One that doesn't fit stays in the shared pool."""
-        version = self._book.changes.version
-        for instance in self._unplaced(uid):
+        """Place containers that started without the ORM. Says whether the state has changed.
+
+        One that doesn't fit stays in the shared pool, and is tried again when there may be room.
+        """
+        state, admission, version = self._state, self._admission, self._state.changes.version
+        for instance in self._workloads.running(uid) if self._worth_placing(uid) else ():
+            if instance.id in state.exempt:
+                continue
             deadline = asyncio.get_running_loop().time() + self._look_up_seconds
+            request = admission.request_for(uid, instance.name, starting=False)
             try:
-                await self._admission.place(uid, instance.name, starting=False, deadline=deadline)
+                # Last, since looking for a rival goes through every container on the node.
+                if request and not self._config.rival:
+                    await admission.place(request, deadline=deadline)
             except PlacementRefusedError:
                 self._refused[uid] = self._circumstances(), time.monotonic() + RETRY_REFUSED_SECONDS
-        return self._book.changes.version != version
+        return state.changes.version != version
 
-    def _unplaced(self, uid: str) -> Iterator[Instance]:
-        workloads = self._workloads
-        if not (pod := workloads.pod(uid)):
-            return
-        if pod.qos_class != "Guaranteed" and not self._broker.expected:
-            return
+    def _worth_placing(self, uid: str) -> bool:
+        pod = self._workloads.pod(uid)
+        if not pod or (pod.qos_class != "Guaranteed" and not self._broker.expected):
+            return False
         circumstances, retry_at = self._refused.get(uid, (None, 0))
         if time.monotonic() < retry_at and circumstances == self._circumstances():
-            return
-        if workloads.fate(uid, static=is_static(pod)) is not Fate.OVER:
-            for each in list(workloads.instances(uid).values()):
-                new = each.running and each.id not in self._book.exempt
-                asks = new and self._admission.question(uid, each.name, starting=False)
-                # Last, since looking for a rival goes through every container on the node.
-                if asks and not self._conditions.rival:
-                    yield each
+            return False
+        return self._workloads.presence(uid, static=pod.is_mirror) not in ENDING
 
     def _circumstances(self) -> object:
-        book = self._book
-        return book.others(""), book.settings, book.machine, self._broker.registry.plugins.version
+        state = self._state
+        return state.holdings, state.settings, state.machine, self._broker.registry.plugins.version

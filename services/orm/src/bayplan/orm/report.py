@@ -1,4 +1,4 @@
-"""The book as the ORM's report."""
+"""The state as the ORM's report."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -7,17 +7,17 @@ from bayplan.api.report.v1 import placements_pb2 as pb
 from bayplan.api.report.v1.types_pb2 import MemoryBlock, PodRef
 from bayplan.common.cpulist import format_cpulist
 from bayplan.hardware.topology_report import machine_message
-from bayplan.orm.book import Book
-from bayplan.orm.plugins.keeper import Keepers
-from bayplan.orm.records import PodRecord
-from bayplan.orm.workloads import Workloads
+from bayplan.orm.plugins.sync import PluginSyncs
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.records import PodRecord
+from bayplan.orm.state.workloads import Workloads
 from bayplan.placement import ContainerPlacement, MemoryShare
 
 
 def build_report(
-    book: Book,
+    state: NodeState,
     workloads: Workloads,
-    keepers: Keepers,
+    syncs: PluginSyncs,
     *,
     mode: str,
     enforcement: str,
@@ -25,55 +25,59 @@ def build_report(
     unenforced: Mapping[str, str],
 ) -> pb.PlacementsReport:
     """`unenforced` has the reason, by pod UID."""
-    machine, settings = book.machine, book.settings
+    machine, settings = state.machine, state.settings
     return pb.PlacementsReport(
         machine=machine_message(machine),
         mode=mode,
         topology_policy=settings.topology_policy.value,
         topology_scope=settings.topology_scope.value,
         cpu_options=sorted(option.value for option in settings.cpu_options),
-        reserved_cpus=sorted(book.reserved_cpus),
-        shared_cpus=sorted(book.shared_cpus),
+        reserved_cpus=sorted(state.reserved_cpus),
+        shared_cpus=sorted(state.shared_cpus),
         allocatable_cpus=sorted(placement.allocatable_cpus(machine, settings)),
         allocatable_memory=_blocks(placement.allocatable_memory(machine, settings)),
         pods=[
-            _pod(record, keepers, _flags(record, book, workloads, unenforced.get(uid, "")))
-            for uid, record in sorted(book.records.items())
+            _pod(record, syncs, _flags(record, state, workloads, unenforced.get(uid, "")))
+            for uid, record in sorted(state.records.items())
         ],
         enforcement=enforcement,
         warnings=warnings,
-        plugin_resources=keepers.allocatable(),
+        plugin_resources=syncs.allocatable(),
     )
 
 
-def _flags(record: PodRecord, book: Book, workloads: Workloads, unenforced: str) -> Iterator[str]:
+def _flags(
+    record: PodRecord, state: NodeState, workloads: Workloads, unenforced: str
+) -> Iterator[str]:
     """The decision's own limits, then those that have arisen since."""
     yield from record.decision.flags
+    if record.refused_change:
+        yield f"a later change was refused: {record.refused_change}"
     if unenforced:
         yield f"not enforced: {unenforced}"
     for placed in record.decision.containers:
-        if cpus := book.reserved_cpus.intersection(placed.cpus):
+        if cpus := state.reserved_cpus.intersection(placed.cpus):
             yield (
                 f"container {placed.name} holds CPUs {format_cpulist(cpus)}, which are now "
                 "reserved; it moves when it restarts"
             )
-    for each in workloads.instances(record.uid).values():
-        if each.running and each.id in book.exempt:
+    for each in workloads.running(record.uid):
+        if each.id in state.exempt:
             yield f"container {each.name} ran before the mode was on; it moves when it restarts"
-        elif each.running and each.name in record.unlocated:
+        elif each.name in record.unlocated:
             yield f"container {each.name} may be far from its devices until it restarts"
-        elif each.running and not record.decision.admitted:
+        elif not record.decision.admitted:
             yield f"container {each.name} runs in the shared pool until there is room"
 
 
-def _pod(record: PodRecord, keepers: Keepers, flags: Iterable[str]) -> pb.PodPlacement:
+def _pod(record: PodRecord, syncs: PluginSyncs, flags: Iterable[str]) -> pb.PodPlacement:
     decision = record.decision
     return pb.PodPlacement(
         pod=PodRef(namespace=record.namespace, name=record.name, uid=record.uid),
         admitted=decision.admitted,
         reason=decision.reason,
         topology_policy=decision.topology_policy,
-        containers=[_container(c, keepers.held(record, c.name)) for c in decision.containers],
+        containers=[_container(c, syncs.held(record, c.name)) for c in decision.containers],
         would_fit=decision.would_fit,
         flags=flags,
     )

@@ -1,12 +1,12 @@
 """Starts and stops the ORM's tasks."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
-from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import optional_client
 from bayplan.common.kube.events import EventRecorder
@@ -17,17 +17,17 @@ from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import Reporter, reporting
 from bayplan.hardware.inventory.live import live_inventory
-from bayplan.orm.announcer import Announcer
-from bayplan.orm.cgroups import CgroupTree
-from bayplan.orm.conditions import usable_machine
+from bayplan.orm.decide.announcer import Announcer
+from bayplan.orm.decide.live_config import usable_machine
+from bayplan.orm.decide.locality import Locator
+from bayplan.orm.decide.slices import Slices
+from bayplan.orm.enforce.cgroups import CgroupTree
 from bayplan.orm.engine import Engine
-from bayplan.orm.locality import Locator
 from bayplan.orm.manager import Manager
 from bayplan.orm.nri.plugin import NriPlugin
 from bayplan.orm.plugins.registration import serve_register, watch_folder
-from bayplan.orm.records import State
 from bayplan.orm.settings import Settings
-from bayplan.orm.slices import Slices
+from bayplan.orm.state.records import StoredState
 
 COMPONENT = "bayplan-orm"
 PATIENCE_SECONDS = 5.0
@@ -108,16 +108,16 @@ async def _lead(
                 await pods.synced.until(bool)
             if slices:
                 await slices.listed.until(bool)
-    book, workloads, reconciler = engine.book, engine.workloads, engine.reconciler
+    state, workloads, reconciler = engine.state, engine.workloads, engine.reconciler
     stored = await asyncio.to_thread(engine.store.load)
-    book.restore(stored or State())
+    state.restore(stored or StoredState())
     registry, sysroot = engine.broker.registry, settings.sysroot
     nri = NriPlugin(settings.runtime_socket, workloads, engine, budget=settings.handler_budget)
     async with Supervisor() as tasks:
-        tasks.start("checkpoint", partial(engine.store.run, book))
+        tasks.start("checkpoint", partial(engine.store.run, state))
         tasks.start("nri", nri.run)
         tasks.start("reconcile", partial(reconciler.run, settings.reconcile_period))
-        tasks.start("plugin-keepers", engine.keepers.run)
+        tasks.start("plugin-keepers", engine.syncs.run)
         tasks.start(
             "register", partial(serve_register, registry, settings.registration_socket, sysroot)
         )
@@ -126,22 +126,20 @@ async def _lead(
         )
         causes: list[Latest[Any]] = [
             workloads.runtime_connected,
-            engine.conditions.inventory,
+            engine.config.inventory,
             registry.plugins,
-            engine.keepers.allocated,
+            engine.syncs.allocated,
         ]
-        for cause in causes:
-            tasks.start("wake", partial(_on_change, cause, reconciler.wake))
+        tasks.start("wake", partial(_on_change, tuple(causes), reconciler.wake))
         causes += [
-            book.changes,
-            engine.conditions.changes,
+            state.changes,
+            engine.config.changes,
             engine.enforcer.failures,
-            engine.keepers.rounds,
+            engine.syncs.rounds,
             engine.store.trouble,
             reconciler.unseen,
         ]
-        for cause in causes:
-            tasks.start("publish", partial(_on_change, cause, engine.publish))
+        tasks.start("publish", partial(_on_change, causes, engine.publish))
 
         with suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_SECONDS):
@@ -159,6 +157,6 @@ async def _lead(
         await asyncio.Event().wait()
 
 
-async def _on_change(cause: Latest[Any], act: Callable[[], None]) -> None:
-    async for _ in cause.watch():
+async def _on_change(causes: Sequence[Latest[Any]], act: Callable[[], None]) -> None:
+    async for _ in changes_of(*causes):
         act()

@@ -11,8 +11,8 @@ from bayplan.common.kube.objects import (
     Quantity,
     Resources,
 )
-from bayplan.orm.records import Confinement
-from bayplan.orm.workloads import Instance, Sandbox
+from bayplan.orm.state.records import Confinement
+from bayplan.orm.state.workloads import Instance, Sandbox
 from bayplan.wire import nri_pb2 as nri
 
 OWNER_ANNOTATION = "bayplan.dev/cpuset-owner"

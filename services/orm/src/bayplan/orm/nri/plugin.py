@@ -19,8 +19,8 @@ from bayplan.orm.metrics import HANDLER_FAILURES, HANDLER_SECONDS
 from bayplan.orm.nri.connection import CallError, converse
 from bayplan.orm.nri.framing import ProtocolError
 from bayplan.orm.nri.messages import annotations_for, instance_of, resources_for, sandbox_of
-from bayplan.orm.records import Confinement, PlacementRefusedError
-from bayplan.orm.workloads import Instance, Sandbox, Workloads
+from bayplan.orm.state.records import Confinement, PlacementRefusedError
+from bayplan.orm.state.workloads import Instance, Sandbox, Workloads
 from bayplan.wire import nri_pb2 as nri
 
 NAME = "bayplan-orm"

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from bayplan.common.kube.objects import Container, Pod
-from bayplan.orm.book import Book
 from bayplan.orm.plugins import protocol
 from bayplan.orm.plugins.protocol import Ask
 from bayplan.orm.plugins.registry import (
@@ -12,11 +11,10 @@ from bayplan.orm.plugins.registry import (
     PluginRegistry,
     PluginUnavailableError,
 )
-from bayplan.orm.records import Allocations
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.records import Allocations
 from bayplan.placement import ContainerPlacement, Hint
 from bayplan.wire import resourceplugin_v1alpha1_pb2 as api
-
-MAX_OWED_REMOVALS = 1024
 
 
 def is_built_in(placed: ContainerPlacement, resource: str) -> bool:
@@ -26,29 +24,32 @@ def is_built_in(placed: ContainerPlacement, resource: str) -> bool:
 class Broker:
     """A `deadline` means that a container is waiting, so an unresponsive plugin is passed over."""
 
-    def __init__(self, registry: PluginRegistry, book: Book, name_map: Mapping[str, str]) -> None:
+    def __init__(
+        self, registry: PluginRegistry, state: NodeState, name_map: Mapping[str, str]
+    ) -> None:
         self.registry = registry
         self.name_map = name_map
-        self._book = book
+        self._state = state
 
     @property
     def expected(self) -> set[str]:
-        """A plugin that is restarting keeps its resource; a built-in one must not step in."""
-        return self._book.plugins.keys() | self.registry.plugins.value.keys()
+        """The names of plugins that are registered, or are restarting and keep their resource."""
+        return self._state.plugins.keys() | self.registry.plugins.value.keys()
 
-    def asks(self, pod: Pod, container: Container) -> dict[str, Ask]:
-        """By plugin. Raises PluginError."""
-        expected = self.expected
-        if not any(self.name_map.get(n, n) in expected for n in container.resources.requested):
-            return {}
-        asks = protocol.asks_of(container, self.name_map)
-        return {name: asks[name] for name in sorted(asks.keys() & expected)}
+    def serves(self, container: Container) -> bool:
+        requested = (self.name_map.get(name, name) for name in container.resources.requested)
+        return not self.expected.isdisjoint(requested)
+
+    def asks(self, container: Container) -> dict[str, Ask]:
+        """What the container requests of each expected plugin. Raises PluginError."""
+        asks = protocol.asks_of(container, self.name_map) if self.serves(container) else {}
+        return {name: asks[name] for name in sorted(asks.keys() & self.expected)}
 
     async def hints(
         self, pod: Pod, container: str, name: str, ask: Ask, deadline: float | None
     ) -> Sequence[Hint] | None:
         """Raises PluginError."""
-        record = self._book.records.get(pod.node_uid)
+        record = self._state.records.get(pod.node_uid)
         held = record.allocations.get(container, {}).get(name) if record else None
         if held and protocol.satisfies(held, ask):
             return held.hints
@@ -78,23 +79,19 @@ class Broker:
         return protocol.parse_allocations(name, reply.allocation_result)
 
     def owe_removal(self, uid: str, plugins: Iterable[str]) -> None:
-        """The keeper makes the calls, so that a dead plugin holds up nothing."""
+        """`PluginSync` calls RemovePod later, so that a dead plugin holds up nothing."""
         for name in self.expected.intersection(plugins):
-            if uid not in (owed := self._book.plugins.get(name, ())):
-                self._book.plugins[name] = (*owed, uid)[-MAX_OWED_REMOVALS:]
-                self._book.changes.touch()
+            self._state.owe_removal(name, uid)
 
     async def remove(self, plugin: Plugin, uid: str, deadline: float | None = None) -> None:
         await plugin.call("RemovePod", api.RemovePodRequest(pod_uid=uid), deadline=deadline)
-        if uid in (owed := self._book.plugins.get(plugin.name, ())):
-            self._book.plugins[plugin.name] = tuple(each for each in owed if each != uid)
-            self._book.changes.touch()
+        self._state.settle_removal(plugin.name, uid)
 
     async def _reach(self, name: str, pod: Pod, deadline: float | None) -> Plugin:
         plugin = self.registry.plugins.value.get(name)
         if not plugin or (deadline and not plugin.responsive):
             raise PluginUnavailableError(f"the {name} plugin is not answering")
         # Left for later, the removal after a refusal would undo this new try.
-        if pod.node_uid in self._book.plugins.get(name, ()):
+        if pod.node_uid in self._state.plugins.get(name, ()):
             await self.remove(plugin, pod.node_uid, deadline)
         return plugin

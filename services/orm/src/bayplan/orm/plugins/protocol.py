@@ -8,9 +8,8 @@ from bayplan.api.report.v1.placements_pb2 import PluginResource
 from bayplan.common.cpulist import MAX_ID, parse_cpulist
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.quantity import parse_quantity
-from bayplan.orm.book import CPUSET_PROPERTIES
 from bayplan.orm.plugins.registry import PluginError
-from bayplan.orm.records import Allocation, Allocations
+from bayplan.orm.state.records import CPUSET_PROPERTIES, Allocation, Allocations
 from bayplan.placement import Hint
 from bayplan.wire import resourceplugin_v1alpha1_pb2 as api
 

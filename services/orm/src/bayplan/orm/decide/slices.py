@@ -13,8 +13,9 @@ from bayplan.common.aio.retry import retrying
 from bayplan.common.aio.tasks import first_of
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
-from bayplan.common.kube.objects import ClaimUse, Fields, KubeObject, Pod
+from bayplan.common.kube.objects import Fields, KubeObject, Pod
 from bayplan.common.kube.resources import Resource
+from bayplan.node.claims import includes
 
 GROUP = "resource.k8s.io"
 VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
@@ -120,18 +121,14 @@ class Slices:
 
         await first_of(watch.run(), withdrawn())
 
-    async def allocated(self, pod: Pod, use: ClaimUse) -> list[DraDevice]:
-        """The devices behind one of a container's claims. Raises ApiError."""
-        claims = (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
-        names = [c.resource_claim_name for c in claims if c.name == use.name]
-        if not (name := next(filter(None, names), None)):
-            return []
+    async def allocated(self, pod: Pod, name: str, requests: set[str]) -> list[DraDevice]:
+        """The devices allocated for these requests of the pod's claim. Raises ApiError."""
         resource = Resource(GROUP, self._version, "resourceclaims")
         claim = await self._client.get(resource, name, _Claim, namespace=pod.metadata.namespace)
         return [
             DraDevice(result.driver, result.pool, result.device)
             for result in claim.status.allocation.devices.results
-            if use.request in ("", result.request.partition("/")[0])
+            if includes(requests, result.request)
         ]
 
     def numa_nodes(self, wanted: DraDevice) -> frozenset[int] | None:

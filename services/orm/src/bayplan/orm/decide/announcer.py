@@ -7,7 +7,7 @@ from opentelemetry.trace import Span, StatusCode
 
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.kube.events import EventRecorder, Subject
-from bayplan.orm.book import Question
+from bayplan.orm.decide.planning import PlacementRequest
 from bayplan.orm.metrics import DECISIONS
 from bayplan.placement import Decision, Hint
 
@@ -20,13 +20,14 @@ class Announcer:
         self._events = events
         self._node = Subject(kind="Node", name=node_name, uid=node_name)
 
-    def decided(self, question: Question, decision: Decision, span: Span) -> None:
-        meta = question.pod.metadata
+    def decided(self, request: PlacementRequest, decision: Decision, span: Span) -> None:
+        meta = request.pod.metadata
         outcome = "admitted" if decision.admitted else "refused"
         DECISIONS.labels(outcome).inc()
         log.info(
             f"a pod was {outcome}",
             pod=f"{meta.namespace}/{meta.name}",
+            pod_uid=request.pod.node_uid,
             reason=decision.reason,
             flags=decision.flags,
         )
@@ -38,7 +39,7 @@ class Announcer:
         if decision.flags:
             self._events.record(subject, "PlacementLimited", "; ".join(decision.flags))
         if span.is_recording():
-            span.set_attributes(_attributes(question, decision))
+            span.set_attributes(_attributes(request, decision))
             if not decision.admitted:
                 span.set_status(StatusCode.ERROR, decision.reason)
 
@@ -47,21 +48,21 @@ class Announcer:
         self._events.record(self._node, "PlacementObserving", f"bayplan only observes: {reason}")
 
 
-def _attributes(question: Question, decision: Decision) -> dict[str, str | bool | list[str]]:
+def _attributes(request: PlacementRequest, decision: Decision) -> dict[str, str | bool | list[str]]:
     hints = [
         f"{container} {resource}: {_hints(offered)}"
-        for container, by_resource in question.hints.items()
+        for container, by_resource in request.hints.items()
         for resource, offered in by_resource.items()
     ]
     hints += (
         f"{container} {device.resource}: nodes {format_cpulist(device.numa_nodes) or 'any'}"
-        for container, devices in question.devices.items()
+        for container, devices in request.devices.items()
         for device in devices
     )
     placed = decision.containers
     return {
-        "k8s.namespace.name": question.pod.metadata.namespace,
-        "k8s.pod.name": question.pod.metadata.name,
+        "k8s.namespace.name": request.pod.metadata.namespace,
+        "k8s.pod.name": request.pod.metadata.name,
         "bayplan.hints": hints,
         "bayplan.admitted": decision.admitted,
         "bayplan.topology_policy": decision.topology_policy,

@@ -1,4 +1,4 @@
-"""What the book is kept under: the machine, the operator's settings, and whether to act at all."""
+"""Follows what decisions depend on: the machine, the inventory, and others who set cpusets."""
 
 import asyncio
 import time
@@ -6,53 +6,39 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
 import structlog
 
-from bayplan import placement
 from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory.live import InForce
+from bayplan.hardware.inventory.placement import PlacementConfig
 from bayplan.hardware.topology import Machine, read_machine
-from bayplan.orm.announcer import Announcer
-from bayplan.orm.book import Book
-from bayplan.orm.cgroups import CgroupTree, PodCgroup
+from bayplan.orm.decide.announcer import Announcer
+from bayplan.orm.enforce.cgroups import CgroupTree, PodCgroup
+from bayplan.orm.enforce.kubelet_managers import static_kubelet_manager
 from bayplan.orm.settings import Settings
-from bayplan.orm.workloads import Workloads
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.workloads import Workloads
+from bayplan.placement import Settings as PlannerSettings
 
 REREAD_MACHINE_SECONDS = 60.0
-_KUBELET_MANAGERS = {"cpu_manager_state": "CPU", "memory_manager_state": "memory"}
 log = structlog.get_logger()
 
 
-class _ManagerState(msgspec.Struct, rename="camel"):
-    policy_name: str = ""
-
-
-def static_kubelet_manager(settings: Settings) -> str:
-    """Says which of kubelet's own managers sets cpusets; blank if neither does. Blocks."""
-    for file, manager in _KUBELET_MANAGERS.items():
-        with suppress(OSError, msgspec.MsgspecError):
-            content = (settings.kubelet_dir / file).read_bytes()
-            if msgspec.json.decode(content, type=_ManagerState).policy_name.lower() == "static":
-                return f"kubelet's static {manager} manager is on"
-    return ""
-
-
 def usable_machine(settings: Settings, tree: CgroupTree) -> Machine:
-    """Without the CPUs that kubelet's own cgroup is denied. Blocks; raises ConfigError."""
+    """The machine, less the CPUs that `kubepods` is denied. Blocks; raises ConfigError."""
     machine = read_machine(settings.sysroot)
     allowed = tree.allowed("cpus") or machine.cpu_ids
     cpus = tuple(cpu for cpu in machine.cpus if cpu.id in allowed)
     return replace(machine, cpus=cpus or machine.cpus)
 
 
-class Conditions:
+class LiveConfig:
     def __init__(
         self,
         settings: Settings,
         inventory: Latest[InForce],
-        book: Book,
+        state: NodeState,
         workloads: Workloads,
         tree: CgroupTree,
         announcer: Announcer,
@@ -61,18 +47,18 @@ class Conditions:
         self.changes = Latest("")
         """Holds `rival` as of the last pass."""
         self._settings = settings
-        self._book = book
+        self._state = state
         self._workloads = workloads
         self._tree = tree
         self._announcer = announcer
         self._kubelet_manager = ""
         self._cpus_seen: object = None
         self._reread_at = 0.0
-        self.apply_settings()
+        self._configure(state.machine)
 
     @property
     def rival(self) -> str:
-        """Why someone else owns cpusets here; blank if nobody does."""
+        """Says who else sets cpusets on this node, so that the ORM must not; blank if nobody."""
         if other := self._workloads.foreign_instance():
             return self._kubelet_manager or (
                 f"kubelet or another NRI plugin chose the cpuset of container {other.id[:12]}"
@@ -81,42 +67,40 @@ class Conditions:
 
     @property
     def mode(self) -> str:
-        return "observe" if self.rival else self.inventory.value.inventory.placement.mode
+        return "observe" if self.rival else self.placement.mode
 
-    def apply_settings(self) -> None:
-        settings = placement.Settings.from_config(self.inventory.value.inventory.placement)
-        if settings != self._book.settings:
-            self._book.settings = settings
-            self._book.changes.touch()
+    @property
+    def placement(self) -> PlacementConfig:
+        return self.inventory.value.inventory.placement
+
+    def _configure(self, machine: Machine) -> None:
+        self._state.configure(machine, PlannerSettings.from_config(self.placement))
 
     async def refresh(self) -> None:
         self._kubelet_manager, machine = await asyncio.to_thread(self._read)
-        if machine and machine != self._book.machine:
+        if machine and machine != self._state.machine:
             log.info("the machine has changed", cpus=len(machine.cpus))
-            self._book.machine = machine
-            self._book.changes.touch()
-        self.apply_settings()
+        self._configure(machine or self._state.machine)
         if (rival := self.rival) and not self.changes.value:
             self._announcer.observing(rival)
         self.changes.set(rival)
 
-    def settle_mode(self, scan: Mapping[str, PodCgroup] | None = None) -> None:
-        """A new mode is for new containers, so those that already run are noted as exempt."""
-        book, workloads, mode = self._book, self._workloads, self.mode
-        exempt = book.exempt
+    def apply(self, scan: Mapping[str, PodCgroup] | None = None) -> None:
+        """Put the inventory in force. A new mode is for new containers: the rest become exempt."""
+        self._configure(self._state.machine)
+        state, workloads, mode = self._state, self._workloads, self.mode
+        exempt = state.exempt
         if scan is not None:
             exempt &= {cgroup.id for pod in scan.values() for cgroup in pod.containers}
         # Lost state has no mode either. The reconciler then adopts those that it finds pinned.
-        if mode != book.mode and mode != "observe":
+        if mode != state.mode and mode != "observe":
             exempt |= {
                 each.id
                 for uid in workloads.uids()
-                for each in workloads.instances(uid).values()
-                if each.running and not book.placement(uid, each.name)
+                for each in workloads.running(uid)
+                if not state.placement(uid, each.name)
             }
-        if (mode, exempt) != (book.mode, book.exempt):
-            book.mode, book.exempt = mode, exempt
-            book.changes.touch()
+        state.set_mode(mode, exempt)
 
     def _read(self) -> tuple[str, Machine | None]:
         online, machine = None, None

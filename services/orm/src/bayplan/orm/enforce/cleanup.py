@@ -9,12 +9,12 @@ import structlog
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import file_lock
 from bayplan.common.reports.view import report_socket
-from bayplan.orm.cgroups import CgroupTree
-from bayplan.orm.conditions import static_kubelet_manager
+from bayplan.orm.enforce.cgroups import CgroupTree
+from bayplan.orm.enforce.kubelet_managers import static_kubelet_manager
 from bayplan.orm.plugins.registration import remove_sockets
-from bayplan.orm.records import State
 from bayplan.orm.settings import Settings
-from bayplan.orm.store import Store
+from bayplan.orm.state.records import StoredState
+from bayplan.orm.state.store import Store
 
 STOP_SECONDS = 30.0
 log = structlog.get_logger()
@@ -37,7 +37,7 @@ def _undo(settings: Settings) -> None:
     store = Store(settings.state_dir, settings.run_dir)
     state = store.load()
     if (state is None or state.narrowed) and not static_kubelet_manager(settings):
-        count = _give_back(CgroupTree(settings.cgroups), state or State())
+        count = _give_back(CgroupTree(settings.cgroups), state or StoredState())
         log.info("containers have every CPU again", changed=count)
     try:
         store.remove()
@@ -49,7 +49,7 @@ def _undo(settings: Settings) -> None:
             folder.rmdir()
 
 
-def _give_back(tree: CgroupTree, state: State) -> int:
+def _give_back(tree: CgroupTree, state: StoredState) -> int:
     cpus, mems = tree.allowed("cpus"), tree.allowed("mems")
     if not cpus or not mems:
         if state.narrowed:

@@ -1,4 +1,4 @@
-"""Keeps the book on disk."""
+"""Keeps the state on disk."""
 
 import asyncio
 import os
@@ -9,9 +9,9 @@ import structlog
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
-from bayplan.orm.book import Book
 from bayplan.orm.metrics import CHECKPOINT_ERRORS
-from bayplan.orm.records import State
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.records import StoredState
 
 RETRY_SECONDS = 2.0
 log = structlog.get_logger()
@@ -25,7 +25,7 @@ class Store:
 
     def __init__(self, state_dir: Path, run_dir: Path) -> None:
         self._main, self._spare = (
-            Checkpoint(folder / "orm/placements.json", State, kind="orm-placements")
+            Checkpoint(folder / "orm/placements.json", StoredState, kind="orm-placements")
             for folder in (state_dir, run_dir)
         )
         self._narrowed = run_dir / "orm/narrowed"
@@ -33,7 +33,7 @@ class Store:
         self.trouble = Latest("")
         self._tried = Latest(-1)
 
-    def load(self) -> State | None:
+    def load(self) -> StoredState | None:
         """None on a node where the ORM has never run. Blocks; raises NewerCheckpointError."""
         for file in (self._spare, self._main):
             try:
@@ -42,10 +42,12 @@ class Store:
             except (DamagedCheckpointError, OSError) as error:
                 CHECKPOINT_ERRORS.inc()
                 log.error("state will be rebuilt from the runtime and cgroups", error=str(error))
-                return State(narrowed=True)
+                return StoredState(narrowed=True)
         # The process that set a file aside may have died before it could write a new one.
         damaged = self._main.path.parent.glob(f"{self._main.path.name}.damaged-*")
-        return State(narrowed=True) if any(damaged) or os.path.exists(self._narrowed) else None
+        return (
+            StoredState(narrowed=True) if any(damaged) or os.path.exists(self._narrowed) else None
+        )
 
     def remove(self) -> None:
         """Damaged files too, since they would make the next install expect containers to mend."""
@@ -56,24 +58,24 @@ class Store:
         with suppress(OSError):
             self._main.path.parent.rmdir()
 
-    async def run(self, book: Book) -> None:
+    async def run(self, state: NodeState) -> None:
         saved = None
         while True:
-            version, state = book.changes.version, book.state()
-            if state != saved or self.trouble.value:
-                self.trouble.set(await asyncio.to_thread(self._save, state))
-                saved = state
+            version, stored = state.changes.version, state.stored()
+            if stored != saved or self.trouble.value:
+                self.trouble.set(await asyncio.to_thread(self._save, stored))
+                saved = stored
             self._tried.set(version)
-            await book.changes.changed(
+            await state.changes.changed(
                 version, within=RETRY_SECONDS if self.trouble.value else None
             )
 
-    async def flushed(self, book: Book) -> None:
-        """Wait until `run` has written the book as it is now, or has failed to."""
-        version = book.changes.version
+    async def flushed(self, state: NodeState) -> None:
+        """Wait until `run` has written the state as it is now, or has failed to."""
+        version = state.changes.version
         await self._tried.until(lambda tried: tried >= version)
 
-    def _save(self, state: State) -> str:
+    def _save(self, state: StoredState) -> str:
         with suppress(OSError):
             if not state.narrowed:
                 self._narrowed.unlink(missing_ok=True)
@@ -93,6 +95,6 @@ class Store:
         return ""
 
 
-def _write(file: Checkpoint[State], state: State) -> None:
+def _write(file: Checkpoint[StoredState], state: StoredState) -> None:
     file.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     file.save(state)

@@ -4,21 +4,16 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, auto
 
 from msgspec.structs import replace
 
 from bayplan.common.aio.latest import Latest
-from bayplan.common.kube.objects import MIRROR_ANNOTATION, Container, Pod, PodSpec, Resources
+from bayplan.common.kube.objects import Container, Key, Pod, PodSpec, Resources
 from bayplan.common.quantity import parse_quantity
+from bayplan.node.pods import PodIndex, Presence
 
 _SYSTEM_NAMESPACES = ("kube-system", "bayplan-system")
 _SYSTEM_PRIORITY = 2_000_000_000
-
-
-def is_static(pod: Pod) -> bool:
-    """An author gains nothing by this annotation: kubelet never runs a pod that has it."""
-    return MIRROR_ANNOTATION in pod.metadata.annotations
 
 
 def is_system(pod: Pod) -> bool:
@@ -26,12 +21,8 @@ def is_system(pod: Pod) -> bool:
     return (
         pod.metadata.namespace in _SYSTEM_NAMESPACES
         or (pod.spec.priority or 0) >= _SYSTEM_PRIORITY
-        or is_static(pod)
+        or pod.is_mirror
     )
-
-
-def containers_of(pod: Pod) -> tuple[Container, ...]:
-    return (*pod.spec.init_containers, *pod.spec.containers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +49,7 @@ class Instance:
     """Something other than the ORM chose that cpuset."""
 
 
-class Fate(Enum):
-    ALIVE = auto()
-    OVER = auto()
-    UNKNOWN = auto()
+ENDING = (Presence.TERMINATING, Presence.GONE)
 
 
 class Workloads:
@@ -76,10 +64,9 @@ class Workloads:
         """Pods that a program which embeds the ORM vouches for."""
         self._sandboxes: dict[str, dict[str, Sandbox]] = {}
         self._instances: dict[str, dict[str, Instance]] = {}
-        self._pods: Latest[dict[str, Pod]] = Latest({})
-        self._mirrors: dict[str, dict[str, Pod]] = {}
-        """By the UID that they claim, then by their own. Anyone can write that annotation."""
+        self._pods = Latest(PodIndex())
         self._unseen: set[str] = set()
+        """Pods that the runtime has shown and the API server has yet to, so that are not gone."""
 
     # What the runtime says.
 
@@ -121,31 +108,20 @@ class Workloads:
     # What the API server says.
 
     def note_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if old and is_static(old):
-            claimants = self._mirrors.get(old.node_uid, {})
-            claimants.pop(old.metadata.uid, None)
-            if not claimants:
-                self._mirrors.pop(old.node_uid, None)
-        elif old:
-            self._pods.value.pop(old.node_uid, None)
-        if new and is_static(new):
-            self._mirrors.setdefault(new.node_uid, {})[new.metadata.uid] = new
-        elif new:
-            self._pods.value[new.node_uid] = new
+        self._pods.value.update(old, new)
         if new and self._listed(new.node_uid):
             self._unseen.discard(new.node_uid)
         self._pods.touch()
 
     def _listed(self, uid: str) -> Pod | None:
-        """A mirror speaks only for a pod that has no object of its own, and has the same name."""
-        if pod := self._pods.value.get(uid):
-            return pod
-        names = {each.pod.key for each in self.sandboxes(uid)}
-        mirrors = self._mirrors.get(uid, {}).values()
-        return next((each for each in mirrors if names <= {each.key}), None)
+        return self._pods.value.get(uid, self._key(uid))
+
+    def _key(self, uid: str) -> Key | None:
+        """The pod's name according to the runtime, which a mirror pod cannot forge."""
+        return next((each.pod.key for each in self.sandboxes(uid)), None)
 
     async def await_spec(self, uid: str, *, deadline: float) -> None:
-        """Kubelet's watch may be a moment ahead of this one."""
+        """Wait for the API server to show the pod, unless the watch is down."""
         if self.api_current():
             await self._until_shown(uid, deadline)
 
@@ -166,7 +142,7 @@ class Workloads:
     # Both together.
 
     def uids(self) -> set[str]:
-        return self._sandboxes.keys() | self._pods.value.keys() | self._mirrors.keys()
+        return self._sandboxes.keys() | self._pods.value.uids()
 
     def spec(self, uid: str) -> Pod | None:
         """The API server's pod."""
@@ -207,20 +183,21 @@ class Workloads:
         every = (each for known in self._instances.values() for each in known.values())
         return next((each for each in every if each.foreign and each.running), None)
 
-    def fate(self, uid: str, *, static: bool) -> Fate:
-        """As far as the API server can say. A static pod outlives its mirror."""
+    def presence(self, uid: str, *, static: bool = False) -> Presence:
         if uid in self.introduced:
-            return Fate.ALIVE
-        if not (pod := self.spec(uid)):
-            proven = self.api_current() and not static and uid not in self._unseen
-            return Fate.OVER if proven else Fate.UNKNOWN
-        if pod.finished or (pod.metadata.deletion_timestamp and not static):
-            return Fate.OVER
-        return Fate.ALIVE if self.api_current() and not static else Fate.UNKNOWN
+            return Presence.PRESENT
+        current = self.api_current() and uid not in self._unseen
+        return self._pods.value.presence(uid, current=current, static=static, key=self._key(uid))
+
+    def running(self, uid: str) -> list[Instance]:
+        return [each for each in self.instances(uid).values() if each.running]
 
 
 def _as_applied(pod: Pod, applied: Mapping[str, Resources]) -> Pod:
-    """A spec runs ahead of a resize that kubelet has deferred, and a watch may run behind."""
+    """The pod with the sizes that the runtime applies, where its spec gives others.
+
+    The spec is ahead while kubelet defers a resize, and behind while the watch is late.
+    """
 
     def sized(container: Container) -> Container:
         asked = container.resources

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import grpc
-import msgspec
 
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import ApiError
@@ -13,8 +13,9 @@ from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.rpc.channel import has_code
-from bayplan.orm.slices import DraDevice, Slices
-from bayplan.orm.workloads import containers_of
+from bayplan.node.claims import WHOLE_CLAIM, requests_used
+from bayplan.node.kubelet_checkpoint import read_allocations
+from bayplan.orm.decide.slices import DraDevice, Slices
 from bayplan.placement import DeviceLocality
 from bayplan.wire import podresources_v1_pb2 as v1
 
@@ -22,19 +23,13 @@ Localities = dict[str, list[DeviceLocality]]
 """By container name."""
 
 
-class _Entry(msgspec.Struct):
-    pod_uid: str = msgspec.field(name="PodUID")
-    container: str = msgspec.field(name="ContainerName")
-    resource: str = msgspec.field(name="ResourceName")
-    ids_by_node: dict[int, list[str]] = msgspec.field(name="DeviceIDs")
-
-
-class _Entries(msgspec.Struct):
-    entries: list[_Entry] | None = msgspec.field(default=None, name="PodDeviceEntries")
-
-
-class _DeviceCheckpoint(msgspec.Struct):
-    data: _Entries = msgspec.field(name="Data")
+@dataclass
+class Found:
+    devices: Localities = field(default_factory=dict)
+    late: list[str] = field(default_factory=list)
+    """A sentence for each source that did not answer in time."""
+    unlisted: list[str] = field(default_factory=list)
+    """A sentence for each DRA device that is in no slice."""
 
 
 class Locator:
@@ -45,8 +40,8 @@ class Locator:
         self._kubelet = kubelet
         self._slices = slices
 
-    async def locate(self, pod: Pod, flags: list[str], *, deadline: float) -> Localities:
-        """What can be learnt by the deadline. Whatever could not be is added to `flags`."""
+    async def locate(self, pod: Pod, *, deadline: float) -> Found:
+        """What can be learnt by the deadline."""
         now, trouble = asyncio.get_running_loop().time(), ""
         answered: dict[str, v1.ContainerResources] = {}
         try:
@@ -55,22 +50,25 @@ class Locator:
                 answered = {each.name: each for each in await self._ask_kubelet(pod)}
         except (grpc.aio.AioRpcError, TimeoutError) as error:
             trouble = describe(error)
-        found = {name: list(_plugin_devices(each)) for name, each in answered.items()}
+        found = Found({name: _plugin_devices(each) for name, each in answered.items()})
         try:
             async with asyncio.timeout_at(deadline):
                 # PodResources omits init containers, and a busy client can use up its rate limit.
                 if trouble or any(
-                    _has_extended(c) for c in containers_of(pod) if c.name not in found
+                    _has_extended(c) for c in pod.all_containers if c.name not in answered
                 ):
                     stored = await asyncio.to_thread(self._read_checkpoint, pod.node_uid)
                     if stored is None and trouble:
-                        flags.append(f"decided without kubelet's list of devices: {trouble}")
-                    found = (stored or {}) | found
-                for container in containers_of(pod):
+                        found.late.append(f"decided without kubelet's list of devices: {trouble}")
+                    found.devices = (stored or {}) | found.devices
+                for container in pod.all_containers:
                     claimed = await self._claimed(pod, container, answered.get(container.name))
-                    found.setdefault(container.name, []).extend(self._place(claimed, flags))
+                    located = self._place(claimed, found.unlisted)
+                    found.devices.setdefault(container.name, []).extend(located)
         except (ApiError, TimeoutError) as error:
-            flags.append(f"decided without knowing all of the pod's devices: {describe(error)}")
+            found.late.append(
+                f"decided without knowing all of the pod's devices: {describe(error)}"
+            )
         return found
 
     async def _ask_kubelet(self, pod: Pod) -> list[v1.ContainerResources]:
@@ -86,23 +84,20 @@ class Locator:
         ]
 
     def _read_checkpoint(self, uid: str) -> Localities | None:
-        with suppress(OSError, msgspec.MsgspecError):
-            content = self._layout.device_checkpoint.read_bytes()
-            found: Localities = {}
-            for entry in msgspec.json.decode(content, type=_DeviceCheckpoint).data.entries or ():
-                if entry.pod_uid == uid:
-                    rows = [
-                        (entry.resource, i, n) for n, ids in entry.ids_by_node.items() for i in ids
-                    ]
+        with suppress(OSError, ValueError):
+            if (file := self._layout.device_checkpoint).exists():
+                found: Localities = {}
+                for entry in (each for each in read_allocations(file) if each.pod_uid == uid):
+                    rows = [(entry.resource, id_, node) for id_, node in entry.numa_nodes]
                     found.setdefault(entry.container, []).extend(_by_device(rows))
-            return found
+                return found
         return None
 
     async def _claimed(
         self, pod: Pod, container: Container, answer: v1.ContainerResources | None
     ) -> list[DraDevice]:
-        uses = container.resources.claims
-        if uses and self._slices:
+        used = requests_used(pod, container.name)
+        if used and self._slices:
             await self._slices.listed.until(bool)
         named = [
             DraDevice(each.driver_name, each.pool_name, each.device_name)
@@ -111,20 +106,21 @@ class Locator:
             if each.device_name
         ]
         # Kubelet lists a claim's every device, even where the container uses only one request.
-        if not self._slices or not uses or (named and not any(use.request for use in uses)):
+        partly = any(WHOLE_CLAIM not in requests for requests in used.values())
+        if not self._slices or not used or (named and not partly):
             return named
-        return [device for use in uses for device in await self._slices.allocated(pod, use)]
+        return [d for claim in used for d in await self._slices.allocated(pod, claim, used[claim])]
 
-    def _place(self, devices: list[DraDevice], flags: list[str]) -> Iterator[DeviceLocality]:
+    def _place(self, devices: list[DraDevice], unlisted: list[str]) -> Iterator[DeviceLocality]:
         for device in devices:
             nodes = self._slices.numa_nodes(device) if self._slices else None
             if nodes is None:
-                flags.append(f"no ResourceSlice of this node lists {'/'.join(device)}")
+                unlisted.append(f"no ResourceSlice of this node lists {'/'.join(device)}")
             yield DeviceLocality(f"{device.driver}/{device.name}", tuple(sorted(nodes or ())))
 
 
 def may_have_devices(pod: Pod) -> bool:
-    return any(_has_extended(each) or each.resources.claims for each in containers_of(pod))
+    return any(_has_extended(each) or each.resources.claims for each in pod.all_containers)
 
 
 def _has_extended(container: Container) -> bool:

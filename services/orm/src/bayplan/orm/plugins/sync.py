@@ -1,4 +1,4 @@
-"""Keeps each plugin and the book in step, behind the work that containers wait for."""
+"""Keeps each plugin and the state in step, behind the work that containers wait for."""
 
 import asyncio
 import time
@@ -15,13 +15,13 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor, cancel_all
 from bayplan.common.kube.objects import Pod
 from bayplan.orm import metrics
-from bayplan.orm.book import Book
 from bayplan.orm.plugins import protocol
 from bayplan.orm.plugins.broker import Broker, is_built_in
 from bayplan.orm.plugins.protocol import Ask
 from bayplan.orm.plugins.registry import Plugin, PluginError, PluginUnavailableError
-from bayplan.orm.records import Allocations, PodRecord
-from bayplan.orm.workloads import Fate, Workloads, containers_of
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.records import Allocations, PodRecord
+from bayplan.orm.state.workloads import ENDING, Workloads
 from bayplan.placement import ContainerPlacement, Hint
 from bayplan.wire import resourceplugin_v1alpha1_pb2 as api
 
@@ -29,10 +29,12 @@ FORGET_AFTER_SECONDS = 300.0
 log = structlog.get_logger()
 
 
-class Keeper:
-    """Looks after one registration."""
+class PluginSync:
+    """Brings one registered plugin and the state into agreement, a round at a time."""
 
-    def __init__(self, plugin: Plugin, broker: Broker, book: Book, workloads: Workloads) -> None:
+    def __init__(
+        self, plugin: Plugin, broker: Broker, state: NodeState, workloads: Workloads
+    ) -> None:
         self.plugin = plugin
         self.allocatable: list[PluginResource] = []
         self.held: dict[tuple[str, str], tuple[Allocations, list[PluginResource]]] = {}
@@ -40,7 +42,7 @@ class Keeper:
         self.trouble = ""
         self.answered_at = time.monotonic()
         self._broker = broker
-        self._book = book
+        self._state = state
         self._workloads = workloads
         self._compared = False
         self._turn = asyncio.Lock()
@@ -61,8 +63,8 @@ class Keeper:
 
     async def _remove(self, errors: list[PluginError]) -> None:
         name = self.plugin.name
-        for uid in self._book.plugins.get(name, ()):
-            if uid in self._book.plugins.get(name, ()):
+        for uid in self._state.plugins.get(name, ()):
+            if uid in self._state.plugins.get(name, ()):
                 with _noting(errors, metrics.DELETE_POD_TIMEOUTS):
                     await self._broker.remove(self.plugin, uid)
 
@@ -77,10 +79,10 @@ class Keeper:
             self._compared = True
             if reply is None:
                 return
-            for uid in reply.pod_resources.keys() - self._book.records.keys():
+            for uid in reply.pod_resources.keys() - self._state.records.keys():
                 if self._is_gone(uid):
                     self._broker.owe_removal(uid, [self.plugin.name])
-            current = [each for each in asked if self._book.records.get(each[1].uid) is each[1]]
+            current = [each for each in asked if self._state.records.get(each[1].uid) is each[1]]
             for _, record, placed, _ in current if self.plugin.options.need_reconcile else ():
                 pod = reply.pod_resources.get(record.uid)
                 given = pod and pod.container_resources.get(placed.name)
@@ -109,7 +111,7 @@ class Keeper:
             self.allocatable = [protocol.allocatable_resource(n, totals[n]) for n in sorted(totals)]
         current = {
             (record.uid, container): allocations
-            for record in self._book.records.values()
+            for record in self._state.records.values()
             for container, allocations in record.allocations.items()
             if self.plugin.name in allocations
         }
@@ -125,46 +127,49 @@ class Keeper:
     def _containers(self) -> Iterator[tuple[Pod, PodRecord, ContainerPlacement, Ask]]:
         """Those that this plugin serves. One that a built-in resource already serves stays so."""
         name = self.plugin.name
-        for uid, record in self._book.records.items():
+        for uid, record in self._state.records.items():
             pod = self._workloads.spec(uid)
-            if not pod or protocol.is_left_out(pod) or self._book.mode == "observe":
+            if not pod or protocol.is_left_out(pod) or self._state.mode == "observe":
                 continue
-            for container in containers_of(pod):
+            for container in pod.all_containers:
                 placed = record.placement(container.name)
                 if placed and not placed.init and not is_built_in(placed, name):
                     with _noting([]):
-                        if ask := self._broker.asks(pod, container).get(name):
+                        if ask := self._broker.asks(container).get(name):
                             yield pod, record, placed, ask
 
     def _is_gone(self, uid: str) -> bool:
         workloads = self._workloads
-        running = any(each.running for each in workloads.instances(uid).values())
-        if running or uid in workloads.introduced:
+        if workloads.running(uid) or uid in workloads.introduced:
             return False
         if workloads.runtime_connected.value and uid not in workloads.uids():
             return True
-        return workloads.fate(uid, static=False) is Fate.OVER
+        return workloads.presence(uid) in ENDING
 
     def _store(self, uid: str, container: str, given: Allocations) -> bool:
-        if not (record := self._book.records.get(uid)) or not record.placement(container):
+        if not (record := self._state.records.get(uid)) or not record.placement(container):
             return False
         name, before = self.plugin.name, record.allocations.get(container, {})
         after = {key: each for key, each in before.items() if each.plugin != name} | given
         allocations = record.allocations | {container: after}
-        self._book.commit(replace(record, allocations=allocations, plugins=record.plugins | {name}))
+        self._state.commit(
+            replace(record, allocations=allocations, plugins=record.plugins | {name})
+        )
         return True
 
 
-class Keepers:
+class PluginSyncs:
     """Each plugin has a task of its own, so a slow one delays no other."""
 
-    def __init__(self, broker: Broker, book: Book, workloads: Workloads, period: float) -> None:
-        self.by_name: dict[str, Keeper] = {}
+    def __init__(
+        self, broker: Broker, state: NodeState, workloads: Workloads, period: float
+    ) -> None:
+        self.by_name: dict[str, PluginSync] = {}
         self.rounds = Latest(None)
         self.allocated = Latest(None)
-        """Touched when a round has changed the book, and so perhaps a cpuset."""
+        """Touched when a round has changed the state, and so perhaps a cpuset."""
         self._broker = broker
-        self._book = book
+        self._state = state
         self._workloads = workloads
         self._period = period
         self._missing_since: dict[str, float] = {}
@@ -180,15 +185,15 @@ class Keepers:
                     await cancel_all([running.pop(old)])
                     await old.channel.close()
 
-    def of(self, plugin: Plugin) -> Keeper:
-        keeper = self.by_name.get(plugin.name)
-        if not keeper or keeper.plugin is not plugin:
-            keeper = Keeper(plugin, self._broker, self._book, self._workloads)
-            self.by_name[plugin.name] = keeper
-        return keeper
+    def of(self, plugin: Plugin) -> PluginSync:
+        sync = self.by_name.get(plugin.name)
+        if not sync or sync.plugin is not plugin:
+            sync = PluginSync(plugin, self._broker, self._state, self._workloads)
+            self.by_name[plugin.name] = sync
+        return sync
 
     def allocatable(self) -> list[PluginResource]:
-        found = {r.name: r for keeper in self.by_name.values() for r in keeper.allocatable}
+        found = {r.name: r for sync in self.by_name.values() for r in sync.allocatable}
         return [found[name] for name in sorted(found)]
 
     def held(self, record: PodRecord, container: str) -> list[PluginResource]:
@@ -203,8 +208,8 @@ class Keepers:
             )
             for name, each in record.allocations.get(container, {}).items()
         }
-        for keeper in self.by_name.values():
-            _, described = keeper.held.get((record.uid, container), ({}, []))
+        for sync in self.by_name.values():
+            _, described = sync.held.get((record.uid, container), ({}, []))
             found |= {each.name: each for each in described}
         return [found[name] for name in sorted(found)]
 
@@ -212,37 +217,34 @@ class Keepers:
         absent = (f"the {name} plugin is not registered" for name in self._missing_since)
         return sorted([*absent, *filter(None, (each.trouble for each in self.by_name.values()))])
 
-    async def _keep(self, keeper: Keeper) -> None:
-        async for _ in self._book.changes.watch(repeat_after=self._period):
-            version = self._book.changes.version
-            await keeper.round()
-            if self._book.changes.version != version:
+    async def _keep(self, sync: PluginSync) -> None:
+        async for _ in self._state.changes.watch(repeat_after=self._period):
+            version = self._state.changes.version
+            await sync.round()
+            if self._state.changes.version != version:
                 self.allocated.touch()
             self.rounds.touch()
-            if time.monotonic() - keeper.answered_at > FORGET_AFTER_SECONDS:
-                self._broker.registry.deregister(keeper.plugin.name, only=keeper.plugin)
+            if time.monotonic() - sync.answered_at > FORGET_AFTER_SECONDS:
+                self._broker.registry.deregister(sync.plugin.name, only=sync.plugin)
             # A plugin whose every answer differs must not keep both sides spinning.
             await asyncio.sleep(min(self._period, 0.25))
 
     def _expect(self, plugins: Mapping[str, Plugin]) -> None:
         """One that has left is expected back for a while, or while a pod holds its resource."""
-        book, now = self._book, time.monotonic()
-        self.by_name = {name: keeper for name, keeper in self.by_name.items() if name in plugins}
-        absent = book.plugins.keys() - plugins.keys()
+        state, now = self._state, time.monotonic()
+        self.by_name = {name: sync for name, sync in self.by_name.items() if name in plugins}
+        absent = state.plugins.keys() - plugins.keys()
         self._missing_since = {name: self._missing_since.get(name, now) for name in absent}
         in_use = {
             each.plugin
-            for record in book.records.values()
+            for record in state.records.values()
             for allocations in record.allocations.values()
             for each in allocations.values()
         }
         recent = {
             n for n, since in self._missing_since.items() if now - since < FORGET_AFTER_SECONDS
         }
-        expected = plugins.keys() | recent | (absent & in_use)
-        if expected != book.plugins.keys():
-            book.plugins = {name: book.plugins.get(name, ()) for name in expected}
-            book.changes.touch()
+        state.expect_plugins(plugins.keys() | recent | (absent & in_use))
         self.rounds.touch()
 
 
@@ -258,7 +260,7 @@ def _nearest(hints: Sequence[Hint], placed: ContainerPlacement, merged: Hint | N
 
 @contextmanager
 def _noting(errors: list[PluginError], failures: Counter | None = None) -> Iterator[None]:
-    """One refusal doesn't end a round; silence does."""
+    """Note a plugin's error and go on with the round, unless the plugin did not answer at all."""
     try:
         yield
     except PluginError as error:

@@ -1,4 +1,4 @@
-"""Makes cgroups agree with the book."""
+"""Makes cgroups agree with the state."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -9,11 +9,11 @@ from typing import TypeVar
 import structlog
 
 from bayplan.common.aio.latest import Latest
-from bayplan.orm.book import Book
-from bayplan.orm.cgroups import CgroupTree, ContainerCgroup, PodCgroup
+from bayplan.orm.enforce.cgroups import CgroupTree, ContainerCgroup, PodCgroup
 from bayplan.orm.metrics import CGROUP_ERRORS, CGROUP_WRITES
-from bayplan.orm.records import Confinement
-from bayplan.orm.workloads import Workloads
+from bayplan.orm.state.node_state import NodeState
+from bayplan.orm.state.records import Confinement
+from bayplan.orm.state.workloads import Workloads
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class _Layout:
-    """The book at one moment, in a form that another thread can read."""
+    """The state at one moment, in a form that another thread can read."""
 
     shared: Confinement
     by_id: Mapping[str, Confinement]
@@ -36,11 +36,11 @@ class _Layout:
 class Enforcer:
     """One thread does the work in order, so an older layout never overwrites a newer one."""
 
-    def __init__(self, tree: CgroupTree, book: Book, workloads: Workloads) -> None:
+    def __init__(self, tree: CgroupTree, state: NodeState, workloads: Workloads) -> None:
         self.tree = tree
         self.failures: Latest[Mapping[str, str]] = Latest({})
         """By pod UID, as of the last pass over every pod."""
-        self._book = book
+        self._state = state
         self._workloads = workloads
         self._thread = ThreadPoolExecutor(1, "cgroups")
 
@@ -83,18 +83,20 @@ class Enforcer:
         await self._run(work)
 
     def confinement(self, uid: str, container_id: str, name: str) -> Confinement:
-        exempt = container_id in self._book.exempt
-        return Confinement(self._book.shared_cpus) if exempt else self._book.confinement(uid, name)
+        exempt = container_id in self._state.exempt
+        return (
+            Confinement(self._state.shared_cpus) if exempt else self._state.confinement(uid, name)
+        )
 
     def _layout(self) -> _Layout:
-        book = self._book
-        shared = Confinement(book.shared_cpus)
+        state = self._state
+        shared = Confinement(state.shared_cpus)
         by_id: dict[str, Confinement] = {}
         by_cpus: dict[str, dict[frozenset[int], Confinement]] = {
             uid: {} for uid in self._workloads.uids()
         }
-        for uid, record in book.records.items():
-            held = (book.confinement(uid, each.name) for each in record.decision.containers)
+        for uid, record in state.records.items():
+            held = (state.confinement(uid, each.name) for each in record.decision.containers)
             by_cpus[uid] = {each.cpus: each for each in held if each.cpus != shared.cpus}
             for id_, instance in self._workloads.instances(uid).items():
                 by_id[id_] = self.confinement(uid, id_, instance.name)

@@ -1,10 +1,13 @@
-"""What the ORM remembers. `State` is the checkpoint's format, so only add to it."""
+"""What the ORM remembers. `StoredState` is the checkpoint's format, so only add to it."""
 
 from dataclasses import dataclass
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
+from bayplan.common.kube.objects import Pod
 from bayplan.placement import ContainerPlacement, Decision, Hint
+
+CPUSET_PROPERTIES = ("CpusetCpus", "CpusetMems")
 
 
 class PlacementRefusedError(Exception):
@@ -15,7 +18,7 @@ class Allocation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What an external plugin gave a container, of one resource."""
 
     plugin: str
-    """Its own resource name, which is not this one's if this one accompanies it."""
+    """The name of the plugin that gave it. A plugin may give other resources beside its own."""
     quantity: float = 0
     is_node_resource: bool = False
     is_scalar_resource: bool = False
@@ -39,16 +42,32 @@ class PodRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     allocations: dict[str, Allocations] = field(default_factory=dict)
     """By container name."""
     plugins: frozenset[str] = frozenset()
-    """Those that must be told when the pod ends. One that never answered may hold something too."""
+    """Resource plugins to tell of the pod's end: all that were asked, even in vain."""
     unlocated: frozenset[str] = frozenset()
     """Containers placed without knowing where their devices are. A start plans them afresh."""
+    refused_change: str = ""
+    """Why a resize or another new plan was refused after `decision`, which stays in force."""
+
+    @property
+    def holds_any(self) -> bool:
+        return any(each.cpus or each.memory for each in self.decision.containers)
 
     def placement(self, container: str) -> ContainerPlacement | None:
         placed = self.decision.containers if self.decision.admitted else ()
         return next((each for each in placed if each.name == container), None)
 
 
-class State(Struct, frozen=True, kw_only=True):
+def record_of(pod: Pod, decision: Decision, before: PodRecord | None) -> PodRecord:
+    """The pod's record with a new decision. What plugins gave it is carried over."""
+    if before:
+        return structs.replace(before, decision=decision, refused_change="")
+    namespace, name = pod.key
+    return PodRecord(
+        uid=pod.node_uid, namespace=namespace, name=name, static=pod.is_mirror, decision=decision
+    )
+
+
+class StoredState(Struct, frozen=True, kw_only=True):
     mode: str = ""
     """The mode that was in force; blank before the first run."""
     narrowed: bool = False
