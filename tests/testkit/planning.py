@@ -1,5 +1,7 @@
 """Short ways to ask the planner for a pod, and to read its answer."""
 
+from dataclasses import replace
+
 from bayplan.placement import (
     ContainerRequest,
     DeviceLocality,
@@ -29,3 +31,8 @@ def plan(*containers, on=TWO_NODES, held=(), policy=Policy.BEST_EFFORT, asks="",
 def places(decision):
     assert decision.admitted, decision.reason
     return [(list(c.cpus), list(c.memory_nodes)) for c in decision.containers]
+
+
+def isolating(machine, *cpus):
+    """The machine, booted with isolcpus set to these."""
+    return replace(machine, cpus=tuple(replace(c, isolated=c.id in cpus) for c in machine.cpus))

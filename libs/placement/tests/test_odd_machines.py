@@ -1,15 +1,21 @@
 """Machines that are hybrid, very large, or short of something."""
 
+import cProfile
 from dataclasses import replace
 
 from bayplan.hardware.topology import Cpu, Machine, NumaNode
 from bayplan.placement import (
     CpuOption,
+    Holdings,
+    PodRequest,
     Policy,
+    Settings,
+    plan_pod,
+    shared_cpus,
 )
 from bayplan.placement.wording import BOUNDED
 from testkit.machines import GI, uniform_machine
-from testkit.planning import TWO_NODES, places, plan, wants
+from testkit.planning import TWO_NODES, isolating, places, plan, wants
 
 SINGLE, FULL_CORES = Policy.SINGLE_NUMA_NODE, frozenset({CpuOption.FULL_CORES})
 HYBRID = Machine(
@@ -95,3 +101,52 @@ def test_a_bounded_search_says_so_and_still_finds_close_nodes():
     assert places(decision)[0][1] == [0, 16, 32, 48]
     assert decision.flags == (BOUNDED,)
     assert "56 more have at most 4" in decision.containers[0].reasons[0]
+
+
+def test_a_container_keeps_to_one_l3_cache_whose_core_is_half_taken():
+    machine = uniform_machine(1, 8, 2)
+    machine = replace(machine, cpus=tuple(replace(c, l3=c.core // 4) for c in machine.cpus))
+    held, options = Holdings(), frozenset({CpuOption.ALIGN_BY_L3})
+    for count in (4, 3, 4):
+        decision = plan(wants(count), on=machine, held=held, cpu_options=options)
+        held = held.adding(decision)
+    assert places(decision)[0][0] == [6, 7, 14, 15]
+
+
+def test_no_cpuset_mixes_isolated_cpus_with_ordinary_ones():
+    machine = isolating(uniform_machine(1, 8), 3, 4, 5, 6)
+    assert shared_cpus(machine, Holdings()) == {0, 1, 2, 7}
+    given = [places(plan(wants(count), on=machine))[0][0] for count in (1, 3, 4)]
+    assert given == [[3], [1, 2, 7], [3, 4, 5, 6]]
+    both = plan(wants(3, name="a"), wants(3, name="b"), on=machine)
+    assert [cpus for cpus, _ in places(both)] == [[1, 2, 7], [3, 4, 5]]
+    refused = plan(wants(5), on=machine)
+    assert refused.reason.endswith(
+        "3 more are ordinary, and no cpuset mixes isolated and ordinary CPUs"
+    )
+    assert refused.would_fit == ("4 CPUs for container main, instead of 5",)
+
+
+def test_the_kind_of_cpu_that_aligns_wins_and_the_shared_pool_keeps_an_ordinary_one():
+    machine = isolating(TWO_NODES, 4, 5, 6, 7)
+    assert places(plan(wants(2, gpus=[1]), on=machine)) == [([4, 5], [1])]
+    assert places(plan(wants(1, gpus=[0]), on=machine, policy=SINGLE)) == [([1], [0])]
+    assert places(plan(wants(4), on=machine, reserved_cpus=frozenset()))[0][0] == [4, 5, 6, 7]
+
+
+def test_the_work_for_one_pod_is_bounded_whatever_it_asks():
+    machine = uniform_machine(64, 4, distance=lambda a, b: 10 + (a ^ b) % 23)
+    settings = Settings(prefer_closest_numa_nodes=True)
+
+    def calls_to_plan(count):
+        containers = [wants(120, 300, name=str(n), init=n < count - 2) for n in range(count)]
+        request = PodRequest(containers=tuple(containers))
+        with cProfile.Profile() as profile:
+            decision = plan_pod(machine, Holdings(), request, settings, advise=False)
+        return decision, sum(entry.callcount for entry in profile.getstats())
+
+    decision, calls = calls_to_plan(6)
+    assert decision.admitted
+    assert BOUNDED in decision.flags
+    assert calls < 500_000
+    assert calls_to_plan(101)[0].reason == "the pod has 101 containers to place; the limit is 100"

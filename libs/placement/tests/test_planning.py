@@ -20,6 +20,7 @@ from bayplan.placement import (
     Settings,
     allocatable_memory,
     reserved_cpus,
+    settings_problems,
     shared_cpus,
 )
 from testkit.machines import GI, uniform_machine
@@ -134,8 +135,20 @@ def test_the_lowest_core_is_reserved_unless_it_is_the_only_one():
     assert "has 7 free (of 8, other pods hold 0 and it reserves 1)" in plan(wants(8)).reason
 
 
-@pytest.mark.parametrize("reserved", [frozenset(), frozenset({99})])
-def test_the_shared_pool_is_never_emptied(reserved):
+def test_reservations_that_the_machine_lacks_are_named_and_the_lowest_core_is_kept():
+    settings = Settings(
+        reserved_cpus=frozenset(range(64, 72)), reserved_memory=(MemoryShare("memory", 3, GI),)
+    )
+    assert reserved_cpus(TWO_NODES, settings) == {0}
+    assert settings_problems(TWO_NODES, settings) == [
+        "reservedCpus lists 64-71, but this machine's CPUs are 0-7; it reserves 0",
+        "reservedMemory keeps 1Gi of memory on NUMA node 3, but this machine has 0 there",
+    ]
+    assert not settings_problems(TWO_NODES, Settings(reserved_cpus=frozenset({1})))
+
+
+def test_the_shared_pool_is_never_emptied():
+    reserved = frozenset()
     refused = plan(wants(4), held=range(4), reserved_cpus=reserved)
     assert "at least one must stay in the shared pool" in refused.reason
     assert refused.would_fit == ("3 CPUs for container main, instead of 4",)

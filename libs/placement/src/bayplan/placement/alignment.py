@@ -23,6 +23,7 @@ class Alignment:
     hints: Mapping[str, Hint] = field(default_factory=dict)
     """By resource."""
     perfect: bool = True
+    """Every resource got a set of nodes that it prefers."""
 
     def nodes_of(self, resource: str) -> Nodes:
         """Empty where the resource is free to go anywhere."""
@@ -44,7 +45,7 @@ def align(policy: Policy, listed: Listed, demands: Sequence[Demand], search: Sea
 
 
 def device_hints(machine: Machine, devices: Iterable[DeviceLocality], search: Search) -> list[Hint]:
-    """The smallest sets of nodes that are beside every device. None if no device has a node.
+    """The smallest sets of nodes that are beside every device. Empty if no device has a node.
 
     The devices are already chosen, so wider sets are not offered: a merge could narrow one of those
     to nodes that have no device at all.

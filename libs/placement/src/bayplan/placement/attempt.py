@@ -1,4 +1,4 @@
-"""One try at placing a pod's containers under fixed settings."""
+"""One try at placing all of a pod's containers, under fixed settings."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from bayplan.hardware.topology import Machine
-from bayplan.placement import wording
+from bayplan.placement import grants, wording
+from bayplan.placement.alignment import nodes_near
+from bayplan.placement.capacity import Capacity, ordinary_cpus, why_no_memory
 from bayplan.placement.choice import Choice, Chooser, memory_amounts
-from bayplan.placement.cpus import take_cpus, threads_per_core, whole_cores
+from bayplan.placement.cpus import take_reusing, threads_per_core, whole_cores
 from bayplan.placement.decision import (
     Alternative,
     ContainerPlacement,
@@ -17,10 +19,17 @@ from bayplan.placement.decision import (
     Holdings,
     MemoryShare,
 )
-from bayplan.placement.request import CPU, MEMORY, ContainerRequest, DeviceLocality, Nodes, peak
+from bayplan.placement.request import (
+    CPU,
+    MEMORY,
+    ContainerRequest,
+    DeviceLocality,
+    Hint,
+    Nodes,
+    peak,
+)
 from bayplan.placement.search import Amount, Search
 from bayplan.placement.settings import CpuOption, Scope, Settings
-from bayplan.placement.stock import Stock
 
 
 class _RefusedError(Exception):
@@ -44,11 +53,12 @@ class Attempt:
         self.culprit: ContainerRequest | None = None
         """The container that could not be placed."""
         self.by_policy = False
-        """There was enough, but not where the policy wants it."""
+        """The machine had enough for the culprit, but not where the topology policy wants it."""
         self._search = Search(machine, prefer_closest=settings.prefer_closest_numa_nodes)
-        empty = Stock.of(machine, settings)
+        empty = Capacity.of(machine, settings)
         self._chooser = Chooser(machine, settings.topology_policy, empty, self._search)
         self._free = empty.without(holdings.cpus, holdings.memory)
+        self._ordinary = ordinary_cpus(machine)
         self._full_cores = CpuOption.FULL_CORES in settings.cpu_options
         self._placed: dict[int, ContainerPlacement] = {}
         self._flags: list[str] = []
@@ -56,20 +66,25 @@ class Attempt:
         """The nodes of the pod's containers that stay where they are."""
 
     def decide(self) -> Decision:
-        # Containers that can stay where they run go first, so that no sibling takes their place.
+        # Containers with no choice go first, so that no sibling takes their place: those that can
+        # stay where they run, then those with grants.
         for index, container in enumerate(self.containers):
             if placement := self._keep(container, index):
                 self._placed[index] = placement
                 self._settled |= self._nodes_of(placement.cpus).union(placement.memory_nodes)
-        for index, container in enumerate(self.containers):
+        for index, container in sorted(enumerate(self.containers), key=lambda c: not c[1].grants):
+            self._flag_split_devices(container, index)
             try:
-                if index not in self._placed:
-                    self._placed[index] = self._place(container, index)
+                if index not in self._placed and container.needs_a_place:
+                    place = self._place_granted if container.grants else self._place
+                    self._placed[index] = place(container, index)
             except _RefusedError as refusal:
                 self.culprit = container
-                subject = "the pod" if self._whole_pod else f"container {container.name}"
+                whole = self._whole_pod and not container.grants
+                subject = "the pod" if whole else f"container {container.name}"
                 return self.refuse(f"{subject}: {'; '.join(refusal.reasons)}", refusal)
-        placements = tuple(self._placed[index] for index in range(len(self.containers)))
+        placements = tuple(self._placed.get(i) or _shared(c) for i, c in enumerate(self.containers))
+        self._flags += [wording.misaligned(p.name) for p in placements if not p.aligned]
         given = [f"{p.name} {p.reasons[-1]}" for p in placements if p.cpus or p.memory]
         shared = [reason for placement in placements for reason in placement.reasons]
         return self._decision(True, "; ".join(given or shared[:1]), placements)
@@ -83,12 +98,17 @@ class Attempt:
         )
         return self._decision(False, reason, placements)
 
+    def free_cpus_on(self, node: int) -> int:
+        return len(self._free.cpus.intersection(self.machine.node_cpus.get(node, ())))
+
     def cpu_counts_to_try(self, culprit: ContainerRequest) -> list[int]:
         """Smaller requests at which a refusal could turn into a fit, largest first."""
-        available = self._stock_for(self.containers.index(culprit)).cpus
-        by_node = self._chooser.cpu_amount(0, available).by_node.values()
         step = threads_per_core(self.machine) if self._full_cores else 1
-        limits = {*by_node, len(available), len(available) - step, culprit.cpus - 1}
+        limits = {culprit.cpus - 1}
+        free = self._free_for(self.containers.index(culprit))
+        for available in self._cpu_kinds(culprit, free.cpus):
+            by_node = self._chooser.cpu_amount(0, available).by_node.values()
+            limits |= {*by_node, len(available), len(available) - step}
         if self._whole_pod:
             others = sum(c.cpus for c in self.containers if c is not culprit and not c.init)
             whole = self._chooser.cpu_amount(0, self._free.cpus).by_node.values()
@@ -111,26 +131,43 @@ class Attempt:
     def _whole_pod(self) -> bool:
         return self.settings.topology_scope is Scope.POD and len(self.containers) > 1
 
-    def _stock_for(self, index: int, *, cut_cores: bool = False) -> Stock:
-        """Two containers run at the same time unless the earlier is an ordinary init container."""
+    @property
+    def _pod_cpus(self) -> frozenset[int]:
+        return frozenset[int]().union(*(placement.cpus for placement in self._placed.values()))
+
+    def _free_for(self, index: int) -> Capacity:
+        """What is free, less what the pod's containers hold that run at the same time as this one.
+
+        Two containers run at the same time unless the earlier is an ordinary init container.
+        """
         rivals = [p for i, p in self._placed.items() if not self.containers[min(i, index)].init]
-        stock = self._free
-        if rivals:
-            cpus = (cpu for rival in rivals for cpu in rival.cpus)
-            stock = stock.without(cpus, (share for rival in rivals for share in rival.memory))
-        if self._full_cores and not cut_cores:
-            stock = replace(stock, cpus=whole_cores(self.machine, stock.cpus))
-        return stock
+        if not rivals:
+            return self._free
+        cpus = (cpu for rival in rivals for cpu in rival.cpus)
+        return self._free.without(cpus, (share for rival in rivals for share in rival.memory))
+
+    def _flag_split_devices(self, container: ContainerRequest, index: int) -> None:
+        places = {device.numa_nodes for device in container.devices if device.numa_nodes}
+        if len(places) > 1 and index not in self._placed and not container.grants:
+            where = "; ".join(wording.devices(container.devices))
+            self._flags.append(
+                f"container {container.name} has devices on different nodes: {where}"
+            )
 
     def _keep(self, container: ContainerRequest, index: int) -> ContainerPlacement | None:
+        """The place where the container already runs, if that is free and of the right size."""
         cpus, nodes = container.current_cpus, container.current_memory_nodes & self._search.usable
         if not (cpus or nodes) or len(cpus) != container.cpus:
             return None
-        stock = self._stock_for(index, cut_cores=True)
-        amounts = memory_amounts(container.memory, stock)
-        if not cpus <= stock.cpus or any(
-            a.on(nodes or self._search.usable) < a.need for a in amounts
-        ):
+        free = self._free_for(index)
+        if not cpus <= free.cpus:
+            return None
+        if container.grants:
+            if any(grants.shortages(self.machine, container.grants, replace(free, cpus=cpus))):
+                return None
+            return self._granted(container, cpus, "keeps")
+        amounts = memory_amounts(container.memory, free)
+        if any(amount.on(nodes or self._search.usable) < amount.need for amount in amounts):
             return None
         memory_nodes, memory = self._take_memory(amounts, self._nodes_of(cpus), nodes)
         return _placement(
@@ -141,50 +178,67 @@ class Attempt:
             reasons=(f"keeps {wording.outcome(cpus, memory_nodes)}",),
         )
 
+    def _place_granted(self, container: ContainerRequest, index: int) -> ContainerPlacement:
+        machine, settings = self.machine, self.settings
+        free = self._free_for(index)
+        free = replace(free, cpus=free.cpus & grants.claimable_cpus(machine, settings))
+        if lacking := list(grants.shortages(machine, container.grants, free)):
+            raise _RefusedError(*lacking)
+        reusable = self._pod_cpus | container.current_cpus
+        cpus = grants.take_granted_cpus(machine, settings, container.grants, free.cpus, reusable)
+        self._check_shared_pool(cpus, free)
+        return self._granted(container, cpus, "has")
+
+    def _granted(
+        self, container: ContainerRequest, cpus: frozenset[int], verb: str
+    ) -> ContainerPlacement:
+        nodes = frozenset(grant.numa_node for grant in container.grants)
+        memory_nodes = () if why_no_memory(self.machine) else self._with_memory(nodes)
+        near = (nodes_near(self.machine, device, self._search) for device in container.devices)
+        return _placement(
+            container,
+            cpus=tuple(sorted(cpus)),
+            memory_nodes=memory_nodes,
+            memory=grants.memory_shares(container.grants),
+            hints=dict.fromkeys(container.hints, Hint(nodes, True)),
+            aligned=all(each & nodes for each in near if each),
+            reasons=(
+                f"its claim is on NUMA {wording.numbered('node', nodes)}",
+                *wording.devices(container.devices),
+                f"{verb} {wording.outcome(cpus, memory_nodes)}",
+            ),
+        )
+
     def _place(self, container: ContainerRequest, index: int) -> ContainerPlacement:
-        if len({device.numa_nodes for device in container.devices if device.numa_nodes}) > 1:
-            where = "; ".join(wording.devices(container.devices))
-            self._flags.append(
-                f"container {container.name} has devices on different nodes: {where}"
-            )
-        notes = [] if container.cpus else [wording.why_no_cpus(container)]
-        if not (container.cpus or container.memory or container.hints):
-            return _placement(container, reasons=(*notes, *wording.devices(container.devices)))
-        stock = self._stock_for(index)
-        pod_cpus = frozenset(cpu for placement in self._placed.values() for cpu in placement.cpus)
-        reusable = (pod_cpus | container.current_cpus) & stock.cpus
-        if self._full_cores:
-            reusable = whole_cores(self.machine, reusable)
+        """Choose NUMA nodes by the topology policy, then take CPUs and memory from them."""
+        free, pod_cpus = self._free_for(index), self._pod_cpus
+        reusable = pod_cpus | container.current_cpus
         if self._whole_pod:
             choice = self._pod_choice
-            self._check_totals(container, stock)
+            free = replace(free, cpus=free.cpus & choice.cpus)
+            self._check_totals(container, free)
         else:
             successors = self.containers[index + 1 :] if container.init else ()
             devices = tuple(device for later in successors for device in later.devices)
-            choice = self._choose(container, stock, reusable, devices)
+            choice = self._choose(container, free, reusable, devices)
+            free = replace(free, cpus=choice.cpus)
         alignment = choice.alignment
-        cpus = self._take_cpus(container.cpus, stock.cpus, reusable, alignment.nodes_of(CPU))
-        if cpus and not self.machine.cpu_ids - self.holdings.cpus - pod_cpus - cpus:
-            raise _RefusedError(
-                f"needs {wording.size_of(CPU, len(cpus))}; the machine has {len(stock.cpus)} free",
-                "at least one must stay in the shared pool",
-            )
+        cpus = self._take_cpus(container, choice, free.cpus, self._whole(reusable & free.cpus))
+        self._check_shared_pool(cpus, free)
         memory_nodes, memory = self._take_memory(
-            memory_amounts(container.memory, stock),
-            self._nodes_of(cpus),
-            alignment.nodes_of(MEMORY),
+            memory_amounts(container.memory, free), self._nodes_of(cpus), alignment.nodes_of(MEMORY)
         )
+        notes = [] if container.cpus else [wording.why_no_cpus(container)]
         if reused := cpus & pod_cpus:
             notes.append(f"reuses {wording.numbered('CPU', reused)} within the pod")
         if cpus or memory:
             notes.append(f"has {wording.outcome(cpus, memory_nodes)}")
-        if not alignment.perfect:
-            self._flags.append(f"container {container.name} is not aligned as well as it could be")
         return _placement(
             container,
             cpus=tuple(sorted(cpus)),
             memory_nodes=memory_nodes,
             memory=memory,
+            aligned=alignment.perfect,
             reasons=(*choice.reasons, *notes),
             hints={name: alignment.hints[name] for name in container.hints if alignment.hints},
             alternatives=choice.alternatives,
@@ -192,7 +246,8 @@ class Attempt:
 
     @cached_property
     def _pod_choice(self) -> Choice:
-        containers = self.containers
+        """Under pod scope: one choice for what the containers need at their peak."""
+        containers = [c for c in self.containers if not c.grants]
         hints = {name: hints for c in reversed(containers) for name, hints in c.hints.items()}
         # Where several containers have hints for one resource, all of them must be met.
         hints |= {
@@ -208,75 +263,123 @@ class Attempt:
             devices=tuple(device for c in containers for device in c.devices),
             hints=hints,
         )
-        stock = self._free
-        if self._full_cores:
-            stock = replace(stock, cpus=whole_cores(self.machine, stock.cpus))
         current = frozenset(cpu for c in containers for cpu in c.current_cpus)
-        return self._choose(pod, stock, current & stock.cpus, ())
+        return self._choose(pod, self._free, current, ())
+
+    def _cpu_kinds(
+        self,
+        request: ContainerRequest,
+        free: frozenset[int],
+        reusable: frozenset[int] = frozenset(),
+    ) -> list[frozenset[int]]:
+        """The free ordinary CPUs and the free isolated ones, in the order to try them.
+
+        The kind that the pod already holds comes first. Otherwise a single CPU is best isolated,
+        and several are best where the kernel balances threads between them.
+        """
+        kinds = [self._whole(free & self._ordinary)]
+        if request.cpus and (isolated := self._whole(free - self._ordinary)):
+            kinds.insert(0 if request.cpus == 1 else 1, isolated)
+        return sorted(kinds, key=reusable.isdisjoint)
 
     def _choose(
         self,
         request: ContainerRequest,
-        stock: Stock,
+        free: Capacity,
         reusable: frozenset[int],
         successors_devices: tuple[DeviceLocality, ...],
     ) -> Choice:
-        self._check_totals(request, stock)
-        held = Counter(self.machine.cpu_by_id[cpu].numa_node for cpu in reusable)
-        homes = sorted(self._nodes_of(reusable), key=lambda node: (-held[node], node))
+        kinds = self._cpu_kinds(request, free.cpus, reusable)
+        self._check_totals(request, replace(free, cpus=max(kinds, key=len)))
+        # The last ordinary CPUs cannot be taken if the shared pool has no other.
+        pool = self._ordinary - self.holdings.cpus - self._pod_cpus
+        kinds = [cpus for cpus in kinds if len(cpus) >= request.cpus]
+        kinds.sort(key=lambda cpus: len(cpus) == request.cpus and pool <= cpus)
         together = self.settings.topology_scope is Scope.POD
         siblings = self._settled & self._search.usable if together else frozenset()
-        choice = self._chooser.choose(request, stock, homes, successors_devices, siblings)
-        if not choice.alignment.admitted:
-            self.by_policy = True
-            raise _RefusedError(*choice.reasons, alternatives=choice.alternatives)
-        return choice
+        choices = []
+        for cpus in kinds:
+            held = Counter(
+                self.machine.cpu_by_id[c].numa_node for c in self._whole(reusable & cpus)
+            )
+            homes = sorted(self._search.usable & held.keys(), key=lambda node: (-held[node], node))
+            choice = self._chooser.choose(
+                request, replace(free, cpus=cpus), homes, successors_devices, siblings
+            )
+            if choice.alignment.perfect:
+                return choice
+            choices.append(choice)
+        if admitted := [each for each in choices if each.alignment.admitted]:
+            return admitted[0]
+        self.by_policy = True
+        closest = max(choices, key=lambda each: len(each.cpus))
+        reasons = *closest.reasons, *self._isolation_note(request, closest.cpus)
+        raise _RefusedError(*reasons, alternatives=closest.alternatives)
 
-    def _check_totals(self, request: ContainerRequest, stock: Stock) -> None:
+    def _isolation_note(self, request: ContainerRequest, counted: frozenset[int]) -> list[str]:
+        """For a refusal whose figures leave out free CPUs of the other kind."""
+        ordinary = counted <= self._ordinary
+        others = self._free.cpus - self._ordinary if ordinary else self._free.cpus & self._ordinary
+        if not (request.cpus and others):
+            return []
+        kind = "isolated" if ordinary else "ordinary"
+        return [f"{len(others)} more are {kind}, and no cpuset mixes isolated and ordinary CPUs"]
+
+    def _check_totals(self, request: ContainerRequest, free: Capacity) -> None:
         """Refuse what no policy could place."""
         needs = f"needs {wording.size_of(CPU, request.cpus)}"
         if self._full_cores and request.cpus % (threads := threads_per_core(self.machine)):
             raise _RefusedError(needs, f"{CpuOption.FULL_CORES} gives whole cores of {threads}")
-        if request.cpus > len(stock.cpus):
-            free = f"the machine has {len(stock.cpus)} free{' on whole cores' * self._full_cores}"
+        if request.cpus > len(free.cpus):
+            has = f"the machine has {len(free.cpus)} free{' on whole cores' * self._full_cores}"
             online = self.machine.cpu_ids
             held = len(self.holdings.cpus & self._chooser.empty.cpus)
             reserved = len(online - self._chooser.empty.cpus)
             figures = f"of {len(online)}, other pods hold {held} and it reserves {reserved}"
-            raise _RefusedError(needs, f"{free} ({figures})")
-        for amount in memory_amounts(request.memory, stock):
+            note = self._isolation_note(request, free.cpus)
+            raise _RefusedError(needs, f"{has} ({figures})", *note)
+        for amount in memory_amounts(request.memory, free):
             if amount.on(self._search.usable) < amount.need:
                 raise _RefusedError(*wording.shortage(amount, self._search))
 
+    def _check_shared_pool(self, cpus: frozenset[int], free: Capacity) -> None:
+        left = self._ordinary - self.holdings.cpus - self._pod_cpus - cpus
+        if cpus & self._ordinary and not left:
+            raise _RefusedError(
+                f"needs {wording.size_of(CPU, len(cpus))}; the machine has {len(free.cpus)} free",
+                "at least one must stay in the shared pool",
+            )
+
     def _take_cpus(
-        self, count: int, available: frozenset[int], reusable: frozenset[int], nodes: Nodes
+        self,
+        container: ContainerRequest,
+        choice: Choice,
+        available: frozenset[int],
+        reusable: frozenset[int],
     ) -> frozenset[int]:
         """From the chosen nodes first, then from the others, and last those that are in none."""
-        node_cpus = self.machine.node_cpus
-        near = frozenset[int]().union(*(node_cpus.get(node, ()) for node in nodes))
-        stray = node_cpus.get(None, frozenset())
+        count, options = container.cpus, self.settings.cpu_options
+        near = self._cpus_on(choice.alignment.nodes_of(CPU))
+        stray = self.machine.node_cpus.get(None, frozenset())
+        pools = [near, available - near - stray, stray]
+        # A container that is resized stays on its CPUs, and equal shares are the operator's choice.
+        most = near & self._cpus_on(
+            self._chooser.nodes_with_most(container.devices or choice.beside)
+        )
+        spread = CpuOption.ACROSS_NUMA in options and len(most & available) < count
+        if not (container.current_cpus or spread):
+            pools.insert(0, most)
         taken: frozenset[int] = frozenset()
-        for pool in (available & near, available - near - stray, available & stray):
+        for each in pools:
+            pool = each & available - taken
             if wanted := min(count - len(taken), len(pool)):
-                taken |= self._take_reusing(pool, wanted, reusable & pool)
-        if self._full_cores and whole_cores(self.machine, taken) != taken:
+                taken |= take_reusing(self.machine, pool, wanted, options, reusable & pool)
+        if self._whole(taken) != taken:
             raise _RefusedError(
                 f"needs {wording.size_of(CPU, count)}",
                 f"{CpuOption.FULL_CORES} gives whole cores, and no free ones add up to that",
             )
         return taken
-
-    def _take_reusing(
-        self, pool: frozenset[int], count: int, reusable: frozenset[int]
-    ) -> frozenset[int]:
-        """Kubelet's pick, unless it would leave CPUs that the pod already holds idle."""
-        options = self.settings.cpu_options
-        taken = take_cpus(self.machine, pool, count, options)
-        most = min(count, len(reusable))
-        if len(taken & reusable) == most:
-            return taken
-        reused = take_cpus(self.machine, reusable, most, options)
-        return reused | take_cpus(self.machine, pool - reused, count - most, options)
 
     def _take_memory(
         self, amounts: Sequence[Amount], cpu_nodes: Nodes, chosen: Nodes
@@ -298,11 +401,25 @@ class Attempt:
                 if size := min(left, amount.on([node])):
                     shares.append(MemoryShare(amount.name, node, size))
                     left -= size
-        with_memory = (node.id for node in self.machine.numa_nodes if node.memory_bytes)
-        return tuple(sorted(nodes.intersection(with_memory))), tuple(shares)
+        return self._with_memory(nodes), tuple(shares)
+
+    def _whole(self, cpus: frozenset[int]) -> frozenset[int]:
+        """Under full-pcpus-only, those of the CPUs that make whole cores; otherwise all of them."""
+        return whole_cores(self.machine, cpus) if self._full_cores else cpus
+
+    def _with_memory(self, nodes: Nodes) -> tuple[int, ...]:
+        return tuple(n.id for n in self.machine.numa_nodes if n.memory_bytes and n.id in nodes)
+
+    def _cpus_on(self, nodes: Nodes) -> frozenset[int]:
+        return frozenset[int]().union(*(self.machine.node_cpus.get(node, ()) for node in nodes))
 
     def _nodes_of(self, cpus: Iterable[int]) -> Nodes:
         return self._search.usable & {self.machine.cpu_by_id[cpu].numa_node for cpu in cpus}
+
+
+def _shared(request: ContainerRequest) -> ContainerPlacement:
+    reasons = wording.why_no_cpus(request), *wording.devices(request.devices)
+    return _placement(request, reasons=reasons)
 
 
 def _placement(request: ContainerRequest, **fields: Any) -> ContainerPlacement:

@@ -1,5 +1,6 @@
 """Chooses the NUMA nodes for a container or a whole pod, and says why."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,14 +12,15 @@ from bayplan.placement.alignment import (
     Alignment,
     align,
     device_hints,
+    nodes_near,
     sibling_hints,
 )
+from bayplan.placement.capacity import Capacity
 from bayplan.placement.decision import Alternative
 from bayplan.placement.merge import Listed
 from bayplan.placement.request import CPU, MEMORY, ContainerRequest, DeviceLocality, Nodes
 from bayplan.placement.search import Amount, Demand, Search
 from bayplan.placement.settings import Policy
-from bayplan.placement.stock import Stock
 
 MAX_HOMES_TRIED = 4
 _RULES = {
@@ -31,6 +33,10 @@ _RULES = {
 @dataclass(frozen=True, slots=True)
 class Choice:
     alignment: Alignment
+    cpus: frozenset[int]
+    """The free CPUs that were counted, on all nodes."""
+    beside: tuple[DeviceLocality, ...]
+    """The devices that it was aligned with."""
     reasons: tuple[str, ...]
     alternatives: tuple[Alternative, ...] = ()
 
@@ -39,27 +45,32 @@ class Choice:
 class Chooser:
     machine: Machine
     policy: Policy
-    empty: Stock
+    empty: Capacity
     search: Search
 
     def choose(
         self,
         request: ContainerRequest,
-        stock: Stock,
+        free: Capacity,
         homes: Sequence[int] = (),
         successors_devices: tuple[DeviceLocality, ...] = (),
         siblings: Nodes = frozenset(),
     ) -> Choice:
-        """`homes` are nodes with CPUs that the pod already holds, the most first. Those, and the
-        devices of the containers that will reuse its CPUs, count only if they cost no alignment."""
+        """Merges the request's hints under the policy, with two wishes that may be dropped.
+
+        One is to include `homes`, the nodes where the pod already holds CPUs, the most first. The
+        other is to be beside the devices of the containers that will reuse an init container's
+        CPUs. Neither is kept at the cost of alignment.
+        """
+        homes = () if self.search.exhausted else homes
         wishes = [(request.devices, include) for include in self._parts(homes, request.cpus)]
-        if successors_devices and not request.devices:
+        if successors_devices and not request.devices and not self.search.exhausted:
             wishes.insert(0, (successors_devices, frozenset(homes)))
         compromises = []
         for devices, include in dict.fromkeys(wishes):
             beside = device_hints(self.machine, devices, self.search)
             listed = {**request.hints, DEVICES: beside} if beside else request.hints
-            demands = list(self._demands(request, stock, include))
+            demands = list(self._demands(request, free, include))
             if siblings:
                 listed = {**listed, SIBLINGS: sibling_hints(siblings, demands)}
             alignment = align(self.policy, listed, demands, self.search)
@@ -77,7 +88,7 @@ class Chooser:
             reasons.append(wording.siblings(siblings))
         reasons += wording.plugins(listed)
         if self.policy is Policy.NONE:
-            return Choice(alignment, (*reasons, "policy none aligns nothing"))
+            return Choice(alignment, free.cpus, devices, (*reasons, "policy none aligns nothing"))
         if not alignment.admitted:
             reasons.append(f"policy {self.policy} needs {_RULES[self.policy]}")
         elif not alignment.perfect:
@@ -85,7 +96,15 @@ class Chooser:
         chosen = alignment.nodes_of(demands[0].resource if demands else next(iter(listed)))
         chosen = chosen if alignment.admitted else frozenset()
         losers = wording.alternatives(chosen, listed, demands, self.search)
-        return Choice(alignment, tuple(reasons), losers)
+        return Choice(alignment, free.cpus, devices, tuple(reasons), losers)
+
+    def nodes_with_most(self, devices: Sequence[DeviceLocality]) -> Nodes:
+        """The node or nodes that most of the devices are beside."""
+        counts: Counter[int] = Counter()
+        for device, number in Counter(devices).items():
+            counts.update(dict.fromkeys(nodes_near(self.machine, device, self.search), number))
+        most = max(counts.values(), default=0)
+        return frozenset(node for node, count in counts.items() if count == most)
 
     def cpu_amount(self, count: int, cpus: frozenset[int]) -> Amount:
         node_cpus = self.machine.node_cpus
@@ -94,7 +113,7 @@ class Chooser:
         )
 
     def _parts(self, homes: Sequence[int], cpus: int) -> Iterator[Nodes]:
-        """All of them, as many as the request prefers, one at a time, and none."""
+        """The parts of `homes` to try: all, as many as the request prefers, each alone, none."""
         if homes and cpus:
             yield frozenset(homes)
             yield frozenset(homes[: self._cpu_width(cpus)])
@@ -106,13 +125,15 @@ class Chooser:
         sizes = {node: len(self.machine.node_cpus[node]) for node in self.search.usable}
         return self.search.narrowest_width([Amount(CPU, count, sizes)])
 
-    def _demands(self, request: ContainerRequest, stock: Stock, include: Nodes) -> Iterator[Demand]:
+    def _demands(
+        self, request: ContainerRequest, free: Capacity, include: Nodes
+    ) -> Iterator[Demand]:
         if request.cpus:
             width = self._cpu_width(request.cpus)
-            yield Demand(CPU, (self.cpu_amount(request.cpus, stock.cpus),), width, include)
+            yield Demand(CPU, (self.cpu_amount(request.cpus, free.cpus),), width, include)
         if request.memory:
             width = self.search.narrowest_width(memory_amounts(request.memory, self.empty))
-            yield Demand(MEMORY, memory_amounts(request.memory, stock), width)
+            yield Demand(MEMORY, memory_amounts(request.memory, free), width)
 
     def _needs(self, demands: list[Demand], listed: Listed, alignment: Alignment) -> Iterator[str]:
         near = frozenset[int]().union(*(hint.nodes or () for hint in listed.get(DEVICES) or ()))
@@ -131,10 +152,10 @@ class Chooser:
 
 
 def _cost(alignment: Alignment, demands: Sequence[Demand]) -> tuple[list[bool], int]:
-    """Of an imperfect set: what it is short of, CPUs first, and then its width."""
+    """Ranks imperfect sets of nodes: by what they are short of, CPUs first, then by width."""
     nodes = alignment.nodes_of(next(iter(alignment.hints)))
     return [a.on(nodes) < a.need for demand in demands for a in demand.amounts], len(nodes)
 
 
-def memory_amounts(memory: Mapping[str, int], stock: Stock) -> tuple[Amount, ...]:
-    return tuple(Amount(type_, size, stock.memory.get(type_, {})) for type_, size in memory.items())
+def memory_amounts(memory: Mapping[str, int], free: Capacity) -> tuple[Amount, ...]:
+    return tuple(Amount(type_, size, free.memory.get(type_, {})) for type_, size in memory.items())

@@ -26,8 +26,24 @@ def take_cpus(
     return _take_packed(machine, available, count, options)
 
 
+def take_reusing(
+    machine: Machine,
+    available: frozenset[int],
+    count: int,
+    options: Collection[CpuOption],
+    reusable: frozenset[int],
+) -> frozenset[int]:
+    """As `take_cpus`, unless that would leave CPUs idle that the pod already holds."""
+    taken = take_cpus(machine, available, count, options)
+    most = min(count, len(reusable))
+    if len(taken & reusable) == most:
+        return taken
+    reused = take_cpus(machine, reusable, most, options)
+    return reused | take_cpus(machine, available - reused, count - most, options)
+
+
 def threads_per_core(machine: Machine) -> int:
-    """The fewest, where cores differ."""
+    """The threads of a core; of the smallest, where cores differ."""
     return min(map(len, machine.cores.values()))
 
 
@@ -141,7 +157,8 @@ class _Taker:
         groups, need, free = self._groups[level], self._need, self.free
         if not need:
             return
-        whole = {key for key, unit in groups.items() if unit <= free and len(unit) <= need}
+        touched = {getattr(self._machine.cpu_by_id[id_], level) for id_ in free}
+        whole = {key for key in touched if groups[key] <= free and len(groups[key]) <= need}
         keys = [key for key in self.in_order(level) if key in whole] if len(whole) > 1 else whole
         units = [groups[key] for key in keys]
         for unit in sorted(units, key=len, reverse=True) if largest_first else units:
@@ -149,10 +166,11 @@ class _Taker:
                 self._take(unit)
 
     def take_by_cache(self, only_whole_cores: bool) -> None:
+        """Whole L3 caches, then all the rest from one cache if any has room."""
         machine = self._machine
+        self.take_whole("l3")
         threads = max(map(len, machine.cores.values()))
         for cache in self.in_order("l3"):
-            self.take_whole("l3")
             here = machine.l3_caches[cache] & self.free
             cores = sorted({machine.cpu_by_id[id_].core for id_ in here})
             wanted = cores[: -(-self._need // threads)]
@@ -161,6 +179,12 @@ class _Taker:
                 cpus.pop()
             if len(cpus) == self._need:
                 self._take(cpus)
+                return
+        # Kubelet counts cores, so it misses a cache that has room only with its half-taken ones.
+        for cache in self.in_order("l3") if self._need else ():
+            if len(here := machine.l3_caches[cache] & self.free) >= self._need:
+                options = [CpuOption.FULL_CORES] * only_whole_cores
+                self._take(_take_packed(machine, here, self._need, options))
                 return
 
     def take_across_cores(self) -> None:

@@ -38,6 +38,8 @@ class ContainerPlacement:
     requests: dict[str, str] = field(default_factory=dict)
     reasons: tuple[str, ...] = ()
     alternatives: tuple[Alternative, ...] = ()
+    aligned: bool = True
+    """False if it was admitted away from its devices, or on more NUMA nodes than it needs."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

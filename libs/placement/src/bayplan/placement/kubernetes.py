@@ -1,4 +1,4 @@
-"""From a Pod to a request."""
+"""Turns a Pod into a request, by kubelet's rule for who gets exclusive CPUs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +11,7 @@ from bayplan.placement.request import (
     ContainerRequest,
     DeviceLocality,
     Hint,
+    NumaGrant,
     PodRequest,
     memory_type,
 )
@@ -25,9 +26,11 @@ def pod_request(
     mode: str = "all",
     devices: Mapping[str, Sequence[DeviceLocality]] | None = None,
     hints: Mapping[str, Mapping[str, Sequence[Hint] | None]] | None = None,
+    grants: Mapping[str, Sequence[NumaGrant]] | None = None,
 ) -> PodRequest:
-    """`mode` is observe, annotated or all. `devices` and `hints` are by container name.
+    """`mode` is observe, annotated, all or claims. The mappings are by container name.
 
+    Grants are honoured in every mode and QoS class, since the scheduler has already made them.
     Raises ValueError for a quantity that is not one.
     """
     obstacle = _obstacle(pod, mode)
@@ -45,6 +48,7 @@ def pod_request(
             init=init,
             cpus=0 if obstacle or fraction else cpus,
             memory={} if obstacle else memory,
+            grants=tuple((grants or {}).get(container.name, ())),
             devices=tuple((devices or {}).get(container.name, ())),
             hints=(hints or {}).get(container.name, {}),
             requests={name: str(quantity) for name, quantity in requested.items()},
@@ -64,6 +68,8 @@ def _obstacle(pod: Pod, mode: str) -> str:
     """Why none of the pod's containers gets CPUs or memory of its own; empty if they can."""
     if mode == "observe":
         return "this node only observes"
+    if mode == "claims":
+        return "on this node exclusive CPUs come from claims, and it has no claim for any"
     asks = pod.metadata.annotations.get(EXCLUSIVE_CPUS_ANNOTATION, "").strip().lower() == "true"
     if mode == "annotated" and not asks:
         return f'the pod does not have the annotation {EXCLUSIVE_CPUS_ANNOTATION}: "true"'

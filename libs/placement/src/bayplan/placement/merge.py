@@ -117,10 +117,13 @@ def _best_compromise(
 def _narrowings(
     overlaps: Sequence[Nodes], width: int, demands: Sequence[Demand], search: Search
 ) -> Iterator[Iterable[Nodes | None]]:
-    """Sets that hold everything; then the first resource; then its part of a wider hint."""
+    """Candidates of `width` nodes within the overlaps, in three classes, the best class first.
+
+    They hold everything; or the first resource; or what the nodes outside could not hold of it.
+    """
     first = demands[0]
-    yield (search.best_for(demands, width, overlap) for overlap in overlaps)
-    yield (search.best_for([first], width, overlap) for overlap in overlaps)
+    yield (search.best_for(demands, width, overlap) for overlap in search.affordable(overlaps))
+    yield (search.best_for([first], width, overlap) for overlap in search.affordable(overlaps))
     yield (
         search.best(
             [replace(a, need=a.need - a.on(search.usable - overlap)) for a in first.amounts],
@@ -128,7 +131,7 @@ def _narrowings(
             first.include & overlap,
             overlap,
         )
-        for overlap in overlaps
+        for overlap in search.affordable(overlaps)
     )
 
 

@@ -64,7 +64,7 @@ def _chains(lists: Mapping[str, Sequence[Hint]], search: Search) -> Iterator[dic
         for hint in lists[names[0]]:
             nodes = hint.nodes
             if nodes is None or all(nodes <= other or other <= nodes for other in earlier):
-                if steps_left == 0:
+                if steps_left == 0 or (search.exhausted and MAX_STEPS - steps_left > len(lists)):
                     search.bounded = True
                     return
                 steps_left -= 1

@@ -1,4 +1,4 @@
-"""What a pod asks for."""
+"""What a pod asks for, in the planner's terms."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -27,6 +27,18 @@ class DeviceLocality:
 
     resource: str
     numa_nodes: tuple[int, ...]
+    id: str = ""
+    """Only for naming the device in advice."""
+
+
+@dataclass(frozen=True, slots=True)
+class NumaGrant:
+    """Amounts of one NUMA node that the scheduler has allocated to a claim, or may allocate."""
+
+    numa_node: int
+    cpus: int = 0
+    memory: Mapping[str, int] = field(default_factory=dict)
+    """Bytes by type: "memory" or "hugepages-2Mi"."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +50,8 @@ class ContainerRequest:
     """Exclusive CPUs. With none, it runs in the shared pool."""
     memory: Mapping[str, int] = field(default_factory=dict)
     """Bytes to set aside on NUMA nodes, by type: "memory" or "hugepages-2Mi"."""
+    grants: tuple[NumaGrant, ...] = ()
+    """From its claims. They replace `cpus` and `memory`, and no topology policy applies."""
     devices: tuple[DeviceLocality, ...] = ()
     hints: Mapping[str, Sequence[Hint] | None] = field(default_factory=dict)
     """From external plugins, by resource: None for no preference, empty for "impossible".
@@ -48,10 +62,14 @@ class ContainerRequest:
     current_memory_nodes: frozenset[int] = frozenset()
     """Where it runs now, if it is planned again. It stays there if it can, or else near."""
     sibling_nodes: frozenset[int] = frozenset()
-    """Those of the pod's containers that are left out of the request. Pod scope keeps to them."""
+    """Where the pod's containers run that are left out of the request. Pod scope keeps to them."""
     requests: Mapping[str, str] = field(default_factory=dict)
     """The quantities as written, passed on to the decision."""
     why_shared: str = "it asks for no exclusive CPUs"
+
+    @property
+    def needs_a_place(self) -> bool:
+        return bool(self.cpus or self.memory or self.hints or self.grants)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,7 +92,7 @@ def peak(containers: Iterable[tuple[bool, Mapping[Key, int]]]) -> Counter[Key]:
 
 
 def memory_type(name: str) -> str:
-    """hugepages-2048Ki is hugepages-2Mi."""
+    """A memory resource's usual spelling: hugepages-2048Ki becomes hugepages-2Mi."""
     if name != MEMORY:
         with suppress(ValueError):
             return HUGE_PAGES + format_bytes(units(name.removeprefix(HUGE_PAGES)))

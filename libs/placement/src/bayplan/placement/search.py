@@ -4,6 +4,9 @@ Kubelet lists every set that could serve each resource. Here a resource is a few
 depth-first search builds only sets that can still reach them. For a single sum it never backtracks.
 Several sums together are a knapsack problem, so dead ends are limited, and reaching the limit is
 recorded. No machine of up to 8 nodes can reach it.
+
+All the searches for one pod also share a number of steps. Once those are spent, each takes the
+first set that it finds. Counting steps, not time, keeps the answer the same on every run.
 """
 
 from bisect import bisect_left, insort
@@ -17,6 +20,8 @@ from bayplan.placement.request import Nodes
 MAX_DEAD_ENDS = 256
 MAX_DEAD_ENDS_ONCE_BOUNDED = 4
 MAX_SETS_COMPARED = 256
+MAX_STEPS = 100_000
+"""A step looks at one node once."""
 _SCALE = 1 << 20
 _NO_NODES: Nodes = frozenset()
 
@@ -59,6 +64,25 @@ class Search:
         """Nodes without CPUs are slower or a device's own, so built-in resources avoid them."""
         self.bounded = False
         """Some answer may not have been the best."""
+        self._steps_left = MAX_STEPS
+        self._distances: dict[Nodes, int] = {}
+        self._rows: dict[int, dict[int, int]] = {}
+
+    @property
+    def exhausted(self) -> bool:
+        return self._steps_left < 0
+
+    def spend(self, steps: int) -> None:
+        self._steps_left -= steps
+        self.bounded |= self.exhausted
+
+    def affordable(self, sets: Iterable[Nodes]) -> Iterator[Nodes]:
+        """The first of the sets, and the others for as long as steps are left."""
+        for nodes in sets:
+            yield nodes
+            self.spend(len(nodes))
+            if self.exhausted:
+                return
 
     def rank(self, nodes: Nodes) -> tuple[int, int, list[int]]:
         """Lower is better: fewer nodes, closer together if asked for, then the lower bit mask."""
@@ -66,9 +90,17 @@ class Search:
         return len(nodes), closeness, sorted(nodes, reverse=True)
 
     def distance(self, nodes: Nodes) -> int:
-        return sum(self._nodes[one].distance_to(other) for one in nodes for other in nodes)
+        """The sum of the distances between every two of the nodes."""
+        if nodes not in self._distances:
+            for one in nodes - self._rows.keys():
+                self._rows[one] = {id_: self._nodes[one].distance_to(id_) for id_ in self._nodes}
+            self.spend(len(nodes) ** 2 // 16)  # Adding up is far cheaper than a step of a search.
+            rows = (map(self._rows[one].__getitem__, nodes) for one in nodes)
+            self._distances[nodes] = sum(map(sum, rows))
+        return self._distances[nodes]
 
     def narrowest_width(self, amounts: Sequence[Amount], include: Nodes = _NO_NODES) -> int | None:
+        """The fewest nodes, `include` among them, that have enough. None if no number has."""
         if not include and self._one_node_has(amounts):
             return 1
         others = sorted(self.usable - include)
@@ -82,6 +114,8 @@ class Search:
         for count in range(fewest, len(others) + 1):
             if len(amounts) == 1 or next(self._sets(amounts, count, include, others), None):
                 return len(include) + count
+            if self.exhausted:
+                return len(include) + _first_that_suffice(amounts, include, others)
         return None
 
     def best(
@@ -95,16 +129,22 @@ class Search:
             return within if all(a.on(within) >= a.need for a in amounts) else None
         count, others = width - len(include), sorted(within - include)
         sets = self._sets(amounts, count, include, others)
-        if not self._prefer_closest:
+        if not self._prefer_closest or self.exhausted:
             return next(sets, None)
-        found = set(islice(sets, MAX_SETS_COMPARED + 1))
+        found = {
+            nodes: self.rank(nodes)
+            for nodes in self.affordable(islice(sets, MAX_SETS_COMPARED + 1))
+        }
         if len(found) > MAX_SETS_COMPARED:
             self.bounded = True
             # Too many to compare. The tightest set around each node is seldom far from the best.
             for centre in include or others:
                 nearest_first = sorted(others, key=self._nodes[centre].distance_to)
-                found.update(islice(self._sets(amounts, count, include, nearest_first), 1))
-        return min(found, key=self.rank, default=None)
+                if self.exhausted:
+                    break
+                if nodes := next(self._sets(amounts, count, include, nearest_first), None):
+                    found[nodes] = self.rank(nodes)
+        return min(found, key=found.__getitem__, default=None)
 
     def best_for(
         self, demands: Sequence[Demand], width: int, within: Nodes, include: Nodes = _NO_NODES
@@ -129,6 +169,7 @@ class Search:
         rows, needs = _binding_rows(amounts, count, include, others)
         # reach[r][i][k] is the most that k of the first i nodes can add to row r.
         reach = [_best_sums(row, count - 1) for row in rows] if count else []
+        self.spend(len(others) * (1 + len(amounts) + len(reach)))
         dead_ends_left = MAX_DEAD_ENDS_ONCE_BOUNDED if self.bounded else MAX_DEAD_ENDS
 
         def choose(count: int, before: int, needs: list[int]) -> Iterator[tuple[int, ...]]:
@@ -138,6 +179,7 @@ class Search:
                     yield ()
                 return
             dead_end = True
+            self.spend(before - count + 4)
             for last in range(count - 1, before):
                 for row, sums, need in zip(rows, reach, needs, strict=True):
                     if row[last] + sums[last][count - 1] < need:
@@ -154,6 +196,17 @@ class Search:
                 dead_ends_left -= 1
 
         return (include.union(chosen) for chosen in choose(count, len(others), needs))
+
+
+def _first_that_suffice(amounts: Sequence[Amount], include: Nodes, others: Sequence[int]) -> int:
+    """How many of `others`, taken in order, have enough together with `include`."""
+    return max(
+        bisect_left(
+            list(accumulate((a.by_node.get(node, 0) for node in others), initial=a.on(include))),
+            a.need,
+        )
+        for a in amounts
+    )
 
 
 def _binding_rows(

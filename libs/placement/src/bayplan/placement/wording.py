@@ -1,4 +1,4 @@
-"""The sentences of a decision."""
+"""The sentences of a decision: its reasons, its flags, and why other NUMA nodes lost."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -57,6 +57,26 @@ def shortage(amount: Amount, search: Search) -> Iterator[str]:
     yield need(amount, None, search.usable)
     if elsewhere := amount.on(search.all_nodes - search.usable):
         yield f"the {format_bytes(elsewhere)} on nodes without CPUs is not given out"
+
+
+def claim_shortage(name: str, needed: int, node: int, free: int) -> str:
+    return (
+        f"its claim needs {size_of(name, needed)} on NUMA node {node}, "
+        f"which has {_figure(name, free)} free"
+    )
+
+
+def misaligned(container: str) -> str:
+    return f"container {container} is not aligned as well as it could be"
+
+
+def other_devices(swaps: Sequence[tuple[DeviceLocality, DeviceLocality]], node: int) -> str:
+    """example.com/vf 0000:88:10.0 on NUMA node 1, instead of the one on node 0."""
+    names = list(dict.fromkeys(f"{new.resource} {new.id}".strip() for _, new in swaps))
+    shown = " and ".join(names[:MAX_LISTED] + ["others"] * (len(names) > MAX_LISTED))
+    before = numbered("node", {each for old, _ in swaps for each in old.numa_nodes})
+    theirs = "the one" if len(swaps) == 1 else "those"
+    return f"{shown} on NUMA node {node}, instead of {theirs} on {before}"
 
 
 def why_no_cpus(request: ContainerRequest) -> str:
