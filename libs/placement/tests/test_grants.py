@@ -99,6 +99,14 @@ def test_the_offer_leaves_out_what_is_reserved():
     assert [g.cpus for g in claimable(isolating(TWO_NODES, 2, 3, 5, 6, 7), Settings())] == [2, 3]
 
 
+def test_the_offer_leaves_out_what_pods_hold_without_a_claim():
+    held = Holdings(frozenset({0, 5}), (MemoryShare("memory", 1, GI),))
+    assert claimable(TWO_NODES, Settings(reserved_cpus=frozenset()), held) == (
+        NumaGrant(0, 2, {"memory": 16 * GI}),
+        NumaGrant(1, 3, {"memory": 15 * GI}),
+    )
+
+
 def test_any_claims_within_the_offer_fit_under_churn():
     placed = 0
     for seed in range(60):

@@ -227,6 +227,7 @@ def test_reuse_never_causes_a_refusal():
 def test_a_pod_is_refused_whole():
     decision = plan(wants(1, name="small"), wants(7, name="large"))
     assert decision.reason.startswith("container large: needs 7 CPUs")
+    assert decision.reason.endswith("the pod's other containers take 1 CPU")
     assert [(c.name, c.cpus) for c in decision.containers] == [("small", ()), ("large", ())]
 
 

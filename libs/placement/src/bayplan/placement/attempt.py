@@ -82,7 +82,8 @@ class Attempt:
                 self.culprit = container
                 whole = self._whole_pod and not container.grants
                 subject = "the pod" if whole else f"container {container.name}"
-                return self.refuse(f"{subject}: {'; '.join(refusal.reasons)}", refusal)
+                reasons = *refusal.reasons, *([] if whole else self._siblings_note(index))
+                return self.refuse(f"{subject}: {'; '.join(reasons)}", refusal)
         placements = tuple(self._placed.get(i) or _shared(c) for i, c in enumerate(self.containers))
         self._flags += [wording.misaligned(p.name) for p in placements if not p.aligned]
         given = [f"{p.name} {p.reasons[-1]}" for p in placements if p.cpus or p.memory]
@@ -135,13 +136,22 @@ class Attempt:
     def _pod_cpus(self) -> frozenset[int]:
         return frozenset[int]().union(*(placement.cpus for placement in self._placed.values()))
 
-    def _free_for(self, index: int) -> Capacity:
-        """What is free, less what the pod's containers hold that run at the same time as this one.
+    def _rivals(self, index: int) -> list[ContainerPlacement]:
+        """The placed containers that run at the same time as this one.
 
-        Two containers run at the same time unless the earlier is an ordinary init container.
+        Two containers do unless the earlier is an ordinary init container.
         """
-        rivals = [p for i, p in self._placed.items() if not self.containers[min(i, index)].init]
-        if not rivals:
+        return [p for i, p in self._placed.items() if not self.containers[min(i, index)].init]
+
+    def _siblings_note(self, index: int) -> list[str]:
+        """For a refusal: the free CPUs that it names are what the rest of the pod has left."""
+        taken = len({cpu for rival in self._rivals(index) for cpu in rival.cpus})
+        if not (taken and self.containers[index].cpus):
+            return []
+        return [f"the pod's other containers take {wording.size_of(CPU, taken)}"]
+
+    def _free_for(self, index: int) -> Capacity:
+        if not (rivals := self._rivals(index)):
             return self._free
         cpus = (cpu for rival in rivals for cpu in rival.cpus)
         return self._free.without(cpus, (share for rival in rivals for share in rival.memory))

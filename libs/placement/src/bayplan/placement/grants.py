@@ -11,15 +11,40 @@ from bayplan.hardware.topology import Machine
 from bayplan.placement import wording
 from bayplan.placement.capacity import Capacity, ordinary_cpus, reserved_cpus, why_no_memory
 from bayplan.placement.cpus import take_reusing, whole_cores
-from bayplan.placement.decision import MemoryShare
+from bayplan.placement.decision import Holdings, MemoryShare
 from bayplan.placement.request import CPU, NumaGrant, memory_type
 from bayplan.placement.settings import CpuOption, Settings
 
+CLAIMS_DRIVER = "cpus.bayplan.dev"
+"""The DRA driver that offers each NUMA node as a device, and its DeviceClass."""
+NUMA_NODE_ATTRIBUTE = "resource.kubernetes.io/numaNode"
 
-def claimable(machine: Machine, settings: Settings) -> tuple[NumaGrant, ...]:
-    """What claims may take in all from each NUMA node that has CPUs."""
-    cpus, step = claimable_cpus(machine, settings), cpu_step(machine, settings)
-    memory = {} if why_no_memory(machine) else Capacity.of(machine, settings).memory
+
+def capacity_name(resource: str) -> str:
+    """A resource's name as a device's capacity, which allows no hyphen: hugepages_2Mi."""
+    return memory_type(resource).replace("-", "_") if resource != CPU else CPU
+
+
+def resource_name(capacity: str) -> str:
+    """The reverse of `capacity_name`. A capacity may have the driver's name before it."""
+    return capacity.removeprefix(f"{CLAIMS_DRIVER}/").replace("_", "-")
+
+
+def claimable(
+    machine: Machine, settings: Settings, unclaimed: Holdings | None = None
+) -> tuple[NumaGrant, ...]:
+    """What claims may take in all from each NUMA node that has CPUs.
+
+    `unclaimed` is what pods hold without a claim, as after a change of mode.
+    """
+    unclaimed = unclaimed or Holdings()
+    free = Capacity.of(machine, settings).without(unclaimed.cpus, unclaimed.memory)
+    cpus, step = claimable_cpus(machine, settings) & free.cpus, cpu_step(machine, settings)
+    if (pool := ordinary_cpus(machine) - unclaimed.cpus) and pool <= cpus:
+        cpus -= {min(pool)}
+    if CpuOption.FULL_CORES in settings.cpu_options:
+        cpus = whole_cores(machine, cpus)
+    memory = {} if why_no_memory(machine) else free.memory
     return tuple(
         NumaGrant(
             node.id,

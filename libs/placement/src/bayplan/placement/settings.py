@@ -1,10 +1,10 @@
-"""What the operator decides."""
+"""The operator's choices: the inventory's `placement` section, in the planner's terms."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.inventory.placement import PlacementConfig
+from bayplan.hardware.inventory.placement import CPU_OPTION_CONFLICTS, PlacementConfig
 from bayplan.placement.decision import MemoryShare
 from bayplan.placement.request import memory_type
 
@@ -29,14 +29,6 @@ class CpuOption(StrEnum):
     ALIGN_BY_L3 = "prefer-align-cpus-by-uncorecache"
 
 
-_CONFLICTS = (
-    (CpuOption.ACROSS_CORES, CpuOption.FULL_CORES),
-    (CpuOption.ACROSS_CORES, CpuOption.ACROSS_NUMA),
-    (CpuOption.ACROSS_CORES, CpuOption.ALIGN_BY_L3),
-    (CpuOption.ACROSS_NUMA, CpuOption.ALIGN_BY_L3),
-)
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     topology_policy: Policy = Policy.BEST_EFFORT
@@ -49,13 +41,13 @@ class Settings:
     reserved_memory: tuple[MemoryShare, ...] = ()
 
     def __post_init__(self) -> None:
-        for one, other in _CONFLICTS:
+        for one, other in CPU_OPTION_CONFLICTS:
             if one in self.cpu_options and other in self.cpu_options:
                 raise ConfigError(f"the CPU options {one} and {other} cannot be used together")
 
     @classmethod
     def from_config(cls, config: PlacementConfig) -> "Settings":
-        """Raises ConfigError. The mode is not part of it: that goes to `pod_request`."""
+        """Never fails for an inventory that has loaded. The mode goes to `pod_request` instead."""
         return cls(
             topology_policy=Policy(config.topology_policy),
             topology_scope=Scope(config.topology_scope),
