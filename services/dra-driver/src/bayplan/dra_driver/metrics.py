@@ -5,11 +5,9 @@ from prometheus_client import Counter, Gauge
 DEVICES = Gauge("bayplan_dra_devices", "Physical devices on offer.", ["resource", "healthy"])
 CLAIMS = Gauge("bayplan_dra_claims", "Claims that hold devices on this node.")
 PROBLEMS = Gauge("bayplan_dra_problems", "Problems in the report that an operator should see to.")
-FEATURES = Gauge("bayplan_dra_cluster_feature", "1 where the API server keeps it.", ["feature"])
 OPERATIONS = Counter(
     "bayplan_dra_claim_operations", "Claims prepared and unprepared.", ["operation", "outcome"]
 )
 REPAIRS = Counter(
     "bayplan_dra_repairs", "Specs rewritten, claims recovered or reclaimed.", ["kind"]
 )
-SLICE_WRITES = Counter("bayplan_dra_slice_writes", "Writes of ResourceSlices.", ["verb"])

@@ -12,7 +12,7 @@ from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Fields, KubeObject, Node
 from bayplan.common.kube.resources import NODES
-from bayplan.dra_driver import metrics
+from bayplan.dra import metrics
 from bayplan.dra_driver.offer import Offer
 from bayplan.dra_driver.problems import Problems
 from bayplan.dra_driver.resource_api import ResourceApi

@@ -1,0 +1,100 @@
+"""What a driver implements, and the values that it gives the kit."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from bayplan.common.aio.latest import Latest
+from bayplan.dra.claims import Ref, RefusedError
+
+Attribute = str | int | bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """What this cluster's API server keeps of a slice, and how its scheduler reads one."""
+
+    taints: bool = False
+    consumable_capacity: bool = False
+    shared_counters: bool = False
+    first_device_bug: bool = False
+    """Kubernetes 1.34 passes over a whole slice when its first shareable device is full."""
+
+
+class Capacity(NamedTuple):
+    """On a shareable device, a request takes `default` or what it names, rounded up to `step`."""
+
+    value: int
+    default: int = 0
+    minimum: int = 0
+    step: int = 0
+
+
+class Taint(NamedTuple):
+    key: str
+    """Without the driver's name, which the kit puts before it."""
+    effect: Literal["NoSchedule", "NoExecute"] = "NoSchedule"
+
+
+class CounterUse(NamedTuple):
+    """Devices that draw on one counter can be allocated only while their amounts fit its total."""
+
+    counter: str
+    total: int
+    amount: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SliceDevice:
+    """One entry of a slice. It is left out where the cluster lacks a feature that it uses."""
+
+    name: str
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    capacity: Mapping[str, Capacity] = field(default_factory=dict)
+    shareable: bool = False
+    """Several claims may have it at once, while its capacities last."""
+    taints: tuple[Taint, ...] = ()
+    consumes: CounterUse | None = None
+    group: str = ""
+    """Devices of different groups never share a slice."""
+
+
+class DeviceClass(NamedTuple):
+    name: str
+    selector: str
+    """A CEL expression."""
+    extended_resource: str = ""
+    """The name under which a pod may ask for its devices in `resources.limits`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedDevice:
+    request: str
+    pool: str
+    name: str
+    cdi_names: tuple[str, ...]
+    share_id: str = ""
+
+
+class Driver(Protocol):
+    @property
+    def changed(self) -> Latest[Any]:
+        """Changes whenever `devices` or `classes` would answer differently."""
+
+    @property
+    def health(self) -> Latest[Mapping[str, str]]:
+        """For kubelet, by device: why it is unhealthy, or an empty string."""
+
+    def devices(self, features: Features) -> Iterable[SliceDevice]:
+        """In the order in which the scheduler should try them."""
+
+    def classes(self) -> Sequence[DeviceClass]:
+        """A driver with none is idle: it is ready on any cluster, even one without DRA."""
+
+    async def prepare(
+        self, claims: Sequence[Ref]
+    ) -> Mapping[str, Sequence[PreparedDevice] | RefusedError]:
+        """An outcome for each claim, by UID. Kubelet repeats calls, so it must be idempotent."""
+
+    async def unprepare(self, claims: Sequence[Ref]) -> Mapping[str, RefusedError | None]:
+        """Likewise. The claim may be gone from the API server, and an unknown one succeeds."""

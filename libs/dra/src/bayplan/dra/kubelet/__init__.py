@@ -1,0 +1,1 @@
+"""The side that kubelet sees: two sockets, registration, and the gRPC protocols."""

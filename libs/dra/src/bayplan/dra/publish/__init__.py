@@ -1,0 +1,1 @@
+"""The side that the scheduler sees: ResourceSlices and DeviceClasses."""

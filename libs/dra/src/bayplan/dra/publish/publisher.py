@@ -1,0 +1,229 @@
+"""Keeps the node's ResourceSlices equal to the driver's devices."""
+
+import asyncio
+from dataclasses import replace
+
+import msgspec
+import structlog
+
+from bayplan.common.aio.latest import Latest, any_changed, versions_of
+from bayplan.common.aio.retry import retrying
+from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.list_watch import ListWatch
+from bayplan.common.kube.objects import Fields, KubeObject, Node
+from bayplan.common.kube.resources import NODES
+from bayplan.dra import metrics
+from bayplan.dra.api import ResourceApi, minor_version
+from bayplan.dra.driver import Capacity, CounterUse, Driver, Features, SliceDevice, Taint
+from bayplan.dra.problems import Problems
+from bayplan.dra.publish.slices import (
+    device_entry,
+    fields_of,
+    fingerprint,
+    keeping_taint_times,
+    names_in,
+    shrinks,
+    slice_contents,
+)
+
+log = structlog.get_logger()
+PAUSE_SECONDS = 0.05
+"""Between rounds: gathers a burst of changes, and bounds a quarrel with another writer."""
+RECHECK_FEATURES_SECONDS = 600.0
+
+
+class _Pool(Fields, frozen=True):
+    name: str
+    resource_slice_count: int
+    generation: int = 0
+
+
+class _Spec(Fields, frozen=True):
+    pool: _Pool
+    devices: msgspec.Raw = msgspec.Raw(b"[]")
+    shared_counters: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _Slice(KubeObject, frozen=True, kw_only=True):
+    spec: _Spec
+
+    @property
+    def content(self) -> Json:
+        parts = {"devices": self.spec.devices, "sharedCounters": self.spec.shared_counters}
+        return {name: part for name, raw in parts.items() if (part := msgspec.json.decode(raw))}
+
+
+class SlicePublisher:
+    """The watch only wakes it. It decides on a fresh list, so it never trips on its own writes."""
+
+    def __init__(
+        self, kube: KubeClient, api: ResourceApi, problems: Problems, *, name: str, pool: str
+    ) -> None:
+        self._kube = kube
+        self._api = api
+        self._problems = problems
+        self._driver = name
+        self._node_name = pool
+        self._selector = (
+            f"driverName={name},nodeName={pool}"
+            if api.kubelet_publishes
+            else f"spec.driver={name},spec.nodeName={pool}"
+        )
+        self._features: Features | None = None
+        self._generation = 0
+        # What the server made of content that it did not store as sent, both as fingerprints.
+        self._stored_as: dict[int, int] = {}
+
+    async def run(self, driver: Driver, features: Latest[Features | None]) -> None:
+        """`features` is set to what the cluster turns out to have."""
+        watch = ListWatch(self._kube, self._api.slices, KubeObject, fields=self._selector)
+        async with Supervisor() as tasks:
+            tasks.start("slice-watch", watch.run)
+            while True:
+                seen = versions_of(driver.changed, watch.objects)
+                await retrying("publish slices", when=lambda e: isinstance(e, ApiError))(
+                    self._try, driver, features
+                )
+                await asyncio.sleep(PAUSE_SECONDS)
+                if not await any_changed(seen, within=RECHECK_FEATURES_SECONDS):
+                    self._features = None
+
+    async def withdraw(self) -> int:
+        """Delete every slice, and say how many there were."""
+        listing = await self._kube.list_all(self._api.slices, KubeObject, fields=self._selector)
+        for each in listing.items:
+            await self._kube.delete(self._api.slices, each.metadata.name)
+        return len(listing.items)
+
+    async def _try(self, driver: Driver, features: Latest[Features | None]) -> None:
+        try:
+            if self._features is None and driver.classes():
+                self._features = await self._probe()
+                features.set(self._features)
+            await self._publish(driver, self._features or Features())
+        except ApiError as error:
+            if error.status != 409:
+                self._problems.set("slices", f"the ResourceSlices are out of date: {error}")
+            self._features = None
+            raise
+        self._problems.set("slices")
+
+    async def _publish(self, driver: Driver, features: Features) -> None:
+        wanted = slice_contents(
+            driver.devices(features),
+            driver=self._driver,
+            version=self._api.version,
+            features=features,
+        )
+        listing = await self._kube.list_all(self._api.slices, _Slice, fields=self._selector)
+        self._generation = max([self._generation, *(s.spec.pool.generation for s in listing.items)])
+        # The scheduler prefers slices in the order of their names, which begin with the index.
+        by_index = {s.metadata.name[:5]: s for s in listing.items}
+        kept = [by_index.get(f"{index:05x}") for index in range(len(wanted))]
+        kept = [s if s and s.spec.pool.name == self._node_name else None for s in kept]
+        obsolete = [s for s in listing.items if not any(s is each for each in kept)]
+        pool = _Pool(
+            name=self._node_name, generation=self._generation, resource_slice_count=len(wanted)
+        )
+        stale = [
+            index
+            for index, old in enumerate(kept)
+            if not (old and old.spec.pool == pool and self._holds(old, wanted[index]))
+        ]
+        for each in obsolete:
+            await self._delete(each)
+        if not stale:
+            return
+        # A new generation hides the pool until every slice has it. Changes to devices that stay
+        # in their slices need none.
+        in_place = all(
+            (old := kept[index])
+            and old.spec.pool == pool
+            and (len(stale) == 1 or names_in(old.content) == names_in(wanted[index]))
+            for index in stale
+        )
+        if not in_place:
+            self._generation += 1
+            pool = msgspec.structs.replace(pool, generation=self._generation)
+            stale = list(range(len(wanted)))
+        # Counters that shrink go first, so that no moment offers more than either end.
+        stale.sort(key=lambda i: not ((old := kept[i]) and shrinks(old.content, wanted[i])))
+        node = await self._kube.get(NODES, self._node_name, Node)
+        for index in stale:
+            await self._write(kept[index], index, wanted[index], pool, node)
+        log.info("published slices", slices=len(wanted), generation=self._generation)
+
+    def _holds(self, stored: _Slice, content: Json) -> bool:
+        wanted = fingerprint(content)
+        return fingerprint(stored.content) in (wanted, self._stored_as.get(wanted))
+
+    async def _delete(self, old: _Slice) -> None:
+        expected = {"uid": old.metadata.uid, "resourceVersion": old.metadata.resource_version}
+        await self._kube.delete(self._api.slices, old.metadata.name, preconditions=expected)
+        metrics.SLICE_WRITES.labels("delete").inc()
+
+    async def _write(
+        self, old: _Slice | None, index: int, content: Json, pool: _Pool, node: Node
+    ) -> None:
+        body = self._body(index, keeping_taint_times(content, old.content if old else {}), pool)
+        body["metadata"]["ownerReferences"] = [node.owner_reference]
+        if old:
+            body["metadata"] |= {
+                "name": old.metadata.name,
+                "resourceVersion": old.metadata.resource_version,
+                "labels": old.metadata.labels,
+                "annotations": old.metadata.annotations,
+            }
+        stored = await (self._kube.replace if old else self._kube.create)(self._api.slices, body)
+        metrics.SLICE_WRITES.labels("update" if old else "create").inc()
+        sent = fingerprint(content)
+        kept = fingerprint({name: stored["spec"][name] for name in content & stored["spec"].keys()})
+        if sent != kept:
+            log.warning("the API server changed a slice", slice=stored["metadata"]["name"])
+            if len(self._stored_as) > 4 * pool.resource_slice_count:
+                del self._stored_as[next(iter(self._stored_as))]
+            self._stored_as[sent] = kept
+            self._features = None
+
+    async def _probe(self) -> Features:
+        """A dry run shows which optional fields the server keeps; no API lists its gates."""
+        minor = await minor_version(self._kube)
+        shareable = SliceDevice(name="probe", capacity={"a": Capacity(2)}, shareable=True)
+        kept = await self._dry_run(replace(shareable, taints=(Taint("probe"),)))
+        features = Features(
+            taints="taints" in kept, consumable_capacity="allowMultipleAllocations" in kept
+        )
+        if features.consumable_capacity and minor == 34:
+            features = replace(features, first_device_bug=True)
+        elif features.consumable_capacity and minor >= 36:
+            # A default above the capacity keeps a device for the claims that name an amount.
+            counted = replace(
+                shareable, capacity={"a": Capacity(2, default=3)}, consumes=CounterUse("a", 2, 2)
+            )
+            try:
+                kept = await self._dry_run(counted)
+            except ApiError as error:
+                if error.status != 422:
+                    raise
+            features = replace(features, shared_counters="consumesCounters" in kept)
+        for name in ("taints", "consumable_capacity", "shared_counters"):
+            metrics.FEATURES.labels(name).set(getattr(features, name))
+        return features
+
+    async def _dry_run(self, device: SliceDevice) -> Json:
+        """The fields that the server would store."""
+        content = {"devices": [device_entry(device, self._driver, self._api.version)]}
+        body = self._body(0, content, _Pool(name=self._node_name, resource_slice_count=1))
+        query = {"dryRun": "All", "fieldValidation": "Ignore"}
+        reply = await self._kube.request("POST", self._api.slices.path(), query=query, body=body)
+        return fields_of(msgspec.json.decode(reply)["spec"]["devices"][0])
+
+    def _body(self, index: int, content: Json, pool: _Pool) -> Json:
+        prefix = f"{index:05x}-{self._driver}-{self._node_name}"[:200].rstrip(".-")
+        return {
+            "apiVersion": self._api.slices.api_version,
+            "kind": "ResourceSlice",
+            "metadata": {"generateName": f"{prefix}-"},
+            "spec": {"driver": self._driver, "nodeName": self._node_name, "pool": pool, **content},
+        }
