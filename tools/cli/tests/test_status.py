@@ -15,13 +15,13 @@ from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.devices_pb2 import Device, DevicesReport
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
 from bayplan.cli.access import Access, CommandError
-from bayplan.cli.informer_client import Informer
 from bayplan.cli.nodes.reading import from_informer, read_nodes, read_this_node
 from bayplan.cli.output import Format
 from bayplan.cli.screen import Screen
 from bayplan.cli.status.view import cluster_view, node_view, status_data
 from bayplan.common.reports.view import STALE
 from bayplan.common.version import VERSION
+from bayplan.informer.client import Informer
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import (
     bayplan_process,

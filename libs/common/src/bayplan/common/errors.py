@@ -5,6 +5,10 @@ class ConfigError(Exception):
     """Bad flags, input or stored state. Commands print the message and exit 2."""
 
 
+class CommandError(Exception):
+    """What was asked is right, and could not be carried out. Commands print it and exit 1."""
+
+
 def describe(error: BaseException) -> str:
     """One line for a log or a reply; many network errors have no text of their own."""
     details = getattr(error, "details", None)  # gRPC's str() runs to several lines.

@@ -26,11 +26,10 @@ from bayplan.common.errors import ConfigError
 from bayplan.common.flags import flag, parse_flags
 from bayplan.common.kube.client import ApiError, KubeClient, has_status, is_transient
 from bayplan.common.kube.credentials import load_credentials
-from bayplan.common.kube.resources import Resource
+from bayplan.common.kube.resources import CONFIG_MAPS, Resource
 from bayplan.common.logs import configure_logging
 
 SECRETS = Resource("", "v1", "secrets")
-CONFIG_MAPS = Resource("", "v1", "configmaps")
 VALID_FOR = timedelta(days=3650)
 CLOCK_SKEW = timedelta(days=1)
 

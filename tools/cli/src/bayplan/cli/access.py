@@ -1,11 +1,12 @@
 """How a command finds the cluster or the node: the options that kubectl has, and two more."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from bayplan.common.errors import CommandError as CommandError
 
 if TYPE_CHECKING:
     from bayplan.common.kube.credentials import Credentials
@@ -26,10 +27,6 @@ RunDirOption = Annotated[
 WatchOption = Annotated[bool, typer.Option("--watch", "-w", help="Print again at every change.")]
 
 
-class CommandError(Exception):
-    """The command was right, and could not be carried out. It exits 1."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Access:
     kubeconfig: Path | None = None
@@ -44,16 +41,16 @@ class Access:
 
     def credentials(self) -> "Credentials | None":
         """None with --local, and where no cluster is configured or asked for."""
-        from bayplan.common.kube.credentials import NoClusterError, load_credentials
+        from bayplan.common.kube.credentials import (
+            NoClusterError,
+            load_credentials,
+            users_kubeconfig,
+        )
 
         if self.local:
             return None
-        default = Path(os.path.expanduser("~/.kube/config"))
-        use_default = not os.environ.get("KUBECONFIG") and os.access(default, os.F_OK)
         try:
-            return load_credentials(
-                self.kubeconfig or (default if use_default else None), context=self.context
-            )
+            return load_credentials(self.kubeconfig or users_kubeconfig(), context=self.context)
         except NoClusterError:
             if self.names_a_cluster:
                 raise

@@ -41,6 +41,12 @@ class Credentials:
         return self.config.namespace
 
 
+def users_kubeconfig() -> Path | None:
+    """~/.kube/config, where kubectl would use it. A service never does."""
+    default = Path(os.path.expanduser("~/.kube/config"))
+    return default if not os.environ.get("KUBECONFIG") and os.access(default, os.F_OK) else None
+
+
 def load_credentials(kubeconfig: Path | None = None, *, context: str | None = None) -> Credentials:
     """From the given file, else from $KUBECONFIG, else from the pod's service account."""
     listed = [Path(path) for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]

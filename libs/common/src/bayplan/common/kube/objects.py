@@ -85,6 +85,10 @@ class AnyObject(KubeObject, frozen=True):
     status: dict[str, Any] = field(default_factory=dict)
 
 
+class ConfigMap(KubeObject, frozen=True):
+    data: dict[str, str] = field(default_factory=dict)
+
+
 class Condition(Fields, frozen=True):
     type: str = ""
     status: str = ""

@@ -23,6 +23,8 @@ class Resource:
         return f"/{'apis' if self.group else 'api'}/{self.api_version}/{escaped}"
 
 
+CONFIG_MAPS = Resource("", "v1", "configmaps")
 EVENTS = Resource("", "v1", "events")
 NODES = Resource("", "v1", "nodes")
 PODS = Resource("", "v1", "pods")
+SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")

@@ -10,13 +10,12 @@ from msgspec import field
 
 from bayplan.cli.access import SYSTEM_NAMESPACE
 from bayplan.cli.doctor.findings import Check, Finding
-from bayplan.cli.informer_client import CONFIG_MAPS, ConfigMap
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cache import connect_redis, is_cache_error
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import KubeClient
-from bayplan.common.kube.objects import Fields, KubeObject
-from bayplan.common.kube.resources import PODS, Resource
+from bayplan.common.kube.objects import ConfigMap, Fields, KubeObject
+from bayplan.common.kube.resources import CONFIG_MAPS, PODS, Resource
 from bayplan.common.reports.view import FRESH, NODE_SERVICES
 
 DEADLINE_SECONDS = 5.0

@@ -11,10 +11,9 @@ import yaml
 from bayplan.cli.access import SYSTEM_NAMESPACE
 from bayplan.cli.doctor.findings import Finding, fault_if
 from bayplan.cli.explain.lookup import DRA_GROUP
-from bayplan.cli.informer_client import SERVICE_ACCOUNTS
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import KubeObject
-from bayplan.common.kube.resources import Resource
+from bayplan.common.kube.resources import SERVICE_ACCOUNTS, Resource
 from bayplan.sandbox.cluster import manifests_dir
 from bayplan.sandbox.options import SERVICES
 

@@ -10,11 +10,11 @@ from typing import get_args
 from bayplan.cli.access import SYSTEM_NAMESPACE, Access, CommandError
 from bayplan.cli.doctor import backends, cluster, host, reports
 from bayplan.cli.doctor.findings import Check, Finding, collate
-from bayplan.cli.informer_client import NotDeployedError, connect_informer
 from bayplan.cli.nodes.reading import from_informer, has_sockets, read_this_node
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.reports.view import NODE_SERVICES
+from bayplan.informer.client import NotDeployedError, connect_informer
 
 _NEEDS: dict[Check, str] = {
     "kubelet-folders": "run this on a node, or deploy podresources",

@@ -4,40 +4,32 @@
 """
 
 import asyncio
-import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import httpx2 as httpx
 
-from bayplan.cli.access import SYSTEM_NAMESPACE, Access, CommandError
-from bayplan.cli.port_forward import port_forward
+from bayplan.cli.access import Access, CommandError
 from bayplan.common.errors import describe
 from bayplan.common.inspection.pages import node_audience
-from bayplan.common.kube.client import ApiError, KubeClient
-from bayplan.common.kube.objects import AnyObject, KubeObject
-from bayplan.common.kube.resources import PODS, Resource
+from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token
+from bayplan.common.kube.accounts import system_namespace as system_namespace
+from bayplan.common.kube.client import KubeClient
+from bayplan.common.kube.objects import AnyObject
+from bayplan.common.kube.port_forward import port_forward
+from bayplan.common.kube.resources import PODS
 from bayplan.common.reports.view import NODE_SERVICES
 
-ACCOUNT = "bayplan-cli"
 NAME_LABEL = "app.kubernetes.io/name"
 PORT_ANNOTATION = "bayplan.dev/metrics-port"
-SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts")
-CLUSTER_ROLE_BINDINGS = Resource("rbac.authorization.k8s.io", "v1", "clusterrolebindings")
 CONCURRENT_FORWARDS = 16
 DEADLINE_SECONDS = 20.0
-TOKEN_SECONDS = 600
 
 
 class NoAnswerError(CommandError):
     """One service on one node gave no page. The others still may."""
-
-
-class _Binding(KubeObject, frozen=True):
-    subjects: tuple[dict[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,21 +57,6 @@ class ServicePod:
             return ""
         reason = next((each.get("reason") for each in state.values()), None)
         return str(reason or self.pod.status.get("phase", "Pending"))
-
-
-async def system_namespace(kube: KubeClient) -> str:
-    """Where bayplan is installed.
-
-    A binding tells, and not a search for labelled pods: only an administrator can write one.
-    """
-    if given := os.environ.get("BAYPLAN_NAMESPACE"):
-        return given
-    with suppress(ApiError):
-        binding = await kube.get(CLUSTER_ROLE_BINDINGS, ACCOUNT, _Binding)
-        for subject in binding.subjects:
-            if subject.get("name") == ACCOUNT and subject.get("namespace"):
-                return str(subject["namespace"])
-    return SYSTEM_NAMESPACE
 
 
 class Installation:
@@ -132,14 +109,9 @@ class Installation:
         """Good for that node's services alone: the user's own credentials never reach them."""
         renew_at, token = self._tokens.get(node, (0.0, ""))
         if time.time() >= renew_at:
-            request = {
-                "metadata": {"namespace": self.namespace},
-                "spec": {"audiences": [node_audience(node)], "expirationSeconds": TOKEN_SECONDS},
-            }
-            reply = await self.kube.create(
-                SERVICE_ACCOUNTS, request, name=ACCOUNT, subresource="token"
+            token = await request_token(
+                self.kube, self.namespace, CLI_ACCOUNT, [node_audience(node)]
             )
-            token = reply["status"]["token"]
             self._tokens[node] = time.time() + TOKEN_SECONDS / 2, token
         return token
 

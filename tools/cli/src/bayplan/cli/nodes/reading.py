@@ -9,7 +9,6 @@ from pathlib import Path
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.cli.access import Access, CommandError
-from bayplan.cli.informer_client import UnreachableError, connect_informer
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import warn
 from bayplan.common.aio.latest import Latest
@@ -24,6 +23,7 @@ from bayplan.common.reports.view import (
     report_socket,
 )
 from bayplan.common.settings import NodeServiceSettings
+from bayplan.informer.client import UnreachableError, connect_informer
 
 
 async def read_nodes(
