@@ -29,7 +29,7 @@ class ApiServer(Cluster):
 
 
 @contextmanager
-def running_api_server(*, kubernetes=toolchain.KUBERNETES, feature_gates=None, arguments=()):
+def running_api_server(*, kubernetes=toolchain.NEWEST_KUBERNETES, feature_gates=None, arguments=()):
     options = Options(kubernetes=kubernetes, feature_gates=feature_gates or {})
     etcd, apiserver, kubectl = (
         toolchain.program(name, kubernetes=kubernetes)

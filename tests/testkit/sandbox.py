@@ -1,4 +1,4 @@
-"""A real node for end-to-end tests and benchmarks."""
+"""A real cluster for end-to-end tests and benchmarks."""
 
 import fcntl
 import json
@@ -11,9 +11,10 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from bayplan.sandbox import addons, boot, services, toolchain
+from bayplan.sandbox import addons, boot, nodes, services, toolchain
 from bayplan.sandbox.options import IMAGE, PATIENCE, SERVICES, Options
 from bayplan.sandbox.sandbox import Sandbox
+from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
 from testkit.processes import short_folder
 from testkit.waiting import wait_for
 
@@ -73,7 +74,10 @@ def pod(name, *, requests=None, limits=None, claims=(), annotations=None, comman
 
 
 class Node(Sandbox):
-    """A Sandbox with what tests keep asking for. `cluster.call` and `.read` skip kubectl."""
+    """A Sandbox with what tests keep asking for. `cluster.call` and `.read` skip kubectl.
+
+    It stands for the first node. `on("sandbox-2")` and `nodes` give the others, with these methods.
+    """
 
     inventory = None
 
@@ -138,9 +142,22 @@ class Node(Sandbox):
         return pid
 
     def metrics(self, service):
-        return self.fetch(services.http_port(self, service), "/metrics") or ""
+        return services.fetch_page(self, service, "/metrics") or ""
+
+    def reboot(self, *, wait=True):
+        nodes.reboot(self, wait=wait)
+
+    def kill(self):
+        nodes.kill(self)
+
+    def cut_off(self):
+        nodes.cut_off(self)
+
+    def let_back(self):
+        nodes.let_back(self)
 
     def import_image(self, archive):
+        """Onto every node."""
         boot.import_image(self, archive)
 
     @property
@@ -149,14 +166,18 @@ class Node(Sandbox):
 
 
 @contextmanager
-def running_sandbox(*, inventory=EMPTY_INVENTORY, services=SERVICES, **options):
+def running_sandbox(
+    *, inventory=EMPTY_INVENTORY, services=SERVICES, kubernetes=NEWEST_KUBERNETES, **options
+):
     """Takes the fields of `Options`. The logs are kept afterwards, in a folder that it names."""
     require_sandbox()
     node = Node(toolchain.cache_dir() / "test-sandbox")
     with short_folder() as folder:
         node.inventory = folder / "inventory.yaml"
         node.inventory.write_text(inventory)
-        options = Options(config=node.inventory, services=services, **options)
+        options = Options(
+            config=node.inventory, services=services, kubernetes=kubernetes, **options
+        )
         boot.fetch_programs(options, print)
         with one_at_a_time():
             node.down()  # A run that was killed leaves its sandbox behind.

@@ -4,10 +4,11 @@ import importlib.util
 import json
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from bayplan.sandbox.errors import run
-from bayplan.sandbox.options import JAEGER_UI_PORT, NODE_ADDRESS, NODE_NAME, OTLP_PORT, POD_NETWORK
+from bayplan.sandbox.options import JAEGER_UI_PORT, NODE_ADDRESS, OTLP_PORT, POD_NETWORK
 from bayplan.sandbox.sandbox import Sandbox
 
 NETWORK_PROGRAMS = ("kube-proxy", "nft", "dnsmasq")
@@ -16,10 +17,18 @@ JAEGER_STORAGE_PORT = 17271
 
 
 def start_cluster_network(sandbox: Sandbox) -> None:
+    for node in sandbox.nodes:
+        _start_kube_proxy(node)
+    _start_dns(sandbox)
+    for node in sandbox.nodes:
+        node.wait_until(partial(node.fetch, 10256, "/healthz"), of="kube-proxy")
+
+
+def _start_kube_proxy(sandbox: Sandbox) -> None:
     proxy = [
         "kube-proxy",
         f"--kubeconfig={sandbox.environment['KUBECONFIG']}",
-        f"--hostname-override={NODE_NAME}",
+        f"--hostname-override={sandbox.name}",
         f"--cluster-cidr={POD_NETWORK}",
         "--proxy-mode=nftables",
         # Replies from a pod on the same bridge would otherwise miss the reverse translation.
@@ -31,7 +40,10 @@ def start_cluster_network(sandbox: Sandbox) -> None:
         "--oom-score-adj=0",
     ]
     sandbox.spawn("kube-proxy", proxy)
-    sandbox.path("/run/hosts").mkdir()
+
+
+def _start_dns(sandbox: Sandbox) -> None:
+    sandbox.control_plane.path("/run/hosts").mkdir()
     sandbox.spawn("hosts", [sys.executable, "-m", "bayplan.sandbox.cluster_dns", "/run/hosts/all"])
     dns = [
         *("dnsmasq", "--keep-in-foreground", "--conf-file=/dev/null", "--log-facility=-"),
@@ -39,7 +51,6 @@ def start_cluster_network(sandbox: Sandbox) -> None:
         *("--bind-interfaces", f"--listen-address={NODE_ADDRESS}"),
     ]
     sandbox.spawn("dns", dns)
-    sandbox.wait_until(lambda: sandbox.fetch(10256, "/healthz"), of="kube-proxy")
 
 
 def start_jaeger(sandbox: Sandbox) -> None:
@@ -47,7 +58,7 @@ def start_jaeger(sandbox: Sandbox) -> None:
     storage = f"127.0.0.1:{JAEGER_STORAGE_PORT}"
     pipeline = {"receivers": ["otlp"], "exporters": ["jaeger_storage_exporter"]}
     config = {
-        "receivers": {"otlp": {"protocols": {"grpc": {"endpoint": f"127.0.0.1:{OTLP_PORT}"}}}},
+        "receivers": {"otlp": {"protocols": {"grpc": {"endpoint": f"0.0.0.0:{OTLP_PORT}"}}}},
         "exporters": {"jaeger_storage_exporter": {"trace_storage": "memory"}},
         "extensions": {
             "jaeger_storage": {"backends": {"memory": {"memory": {"max_traces": 20_000}}}},

@@ -14,8 +14,11 @@ from bayplan.sandbox.options import PATIENCE
 
 ROOT = Path("/sys/fs/cgroup")
 V2_CONTROLLERS = {"cpu", "cpuset", "memory", "pids"}
-V2_LEAF = "system"
-"""On v2 a cgroup with controllers for its children may hold no process, so daemons go here."""
+V2_LEAF = "init.scope"
+"""On v2 a cgroup with controllers for its children may hold no process, so daemons go here.
+
+The name is systemd's, which then takes the parent for the root of its tree.
+"""
 
 
 @dataclass(frozen=True)

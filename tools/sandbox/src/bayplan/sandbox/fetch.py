@@ -1,16 +1,20 @@
-"""Three ways to get a program into a folder. None of them installs anything on the host."""
+"""Ways to get a program into a folder. None of them installs anything on the host."""
 
 import asyncio
+import json
 import os
 import platform
 import re
 import shutil
+import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bayplan.sandbox.errors import SandboxError, run
 
 DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+PROGRESS_SECONDS = 30
 
 
 def from_conda(specs: list[str], into: Path, cache: Path) -> None:
@@ -93,6 +97,63 @@ def from_go(commands: list[str], version: str, into: Path, go: Path) -> None:
     ):
         run([go, *arguments], cwd=module, env=environment)
     shutil.rmtree(module)
+
+
+def kubernetes_from_go(
+    commands: Sequence[str], version: str, into: Path, go: Path, progress: Callable[[str], None]
+) -> None:
+    """Build commands of a Kubernetes release, such as 1.37.2, as the tools of an empty module.
+
+    Kubernetes' go.mod takes k8s.io/api and its kin from folders that the published module lacks.
+    Each is also published by itself, as v0.37.2.
+    """
+    module = into / "module"
+    module.mkdir()
+    environment = {**os.environ, "CGO_ENABLED": "0", "GOFLAGS": "-mod=mod"}
+
+    def call(*arguments: str) -> str:
+        return run([go, *arguments], cwd=module, env=environment)
+
+    major, minor, patch = version.split(".")
+    release = f"k8s.io/kubernetes@v{version}"
+    call("mod", "init", "tools")
+    go_mod = call("list", "-m", "-f={{.GoMod}}", release).strip()
+    theirs = json.loads(call("mod", "edit", "-json", go_mod))
+    staged = [r["Old"]["Path"] for r in theirs["Replace"] if r["New"]["Path"].startswith("./")]
+    call(
+        *("mod", "edit", f"-go={theirs['Go']}", f"-require={release}"),
+        *(f"-replace={path}={path}@v0.{minor}.{patch}" for path in staged),
+        *(f"-tool=k8s.io/kubernetes/cmd/{command}" for command in commands),
+    )
+    progress("Downloading Go modules")
+    packages = len(call("list", "-deps", "tool").split())
+    stamps = {"gitVersion": f"v{version}", "gitMajor": major, "gitMinor": minor}
+    stamping = " ".join(f"-X k8s.io/component-base/version.{k}={v}" for k, v in stamps.items())
+    build = [str(go), "build", "-v", "-gcflags=all=-dwarf=false", f"-ldflags=-s -w {stamping}"]
+    progress(f"Compiling {packages} packages, less those that Go has cached")
+    log = module / "build.log"  # With -v, Go names each package as it compiles it.
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            [*build, "-o", f"{into}/bin/", "tool"], cwd=module, env=environment, stderr=output
+        ) as building,
+    ):
+        try:
+            while _runs_after(building, PROGRESS_SECONDS):
+                progress(f"Compiled {len(log.read_text().splitlines())} of {packages} packages")
+        finally:
+            building.terminate()
+    if building.returncode:
+        raise SandboxError(f"go build exited {building.returncode}:\n{log.read_text()[-3000:]}")
+    shutil.rmtree(module)
+
+
+def _runs_after(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return True
+    return False
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""The sandbox's first process. It runs daemons on request; when it ends, everything inside does.
+"""The first process of the control plane or of a node. It runs daemons on request.
 
+On a systemd node it makes way for systemd, which starts it again as a unit.
 A request is one JSON object on the control socket, and so is its answer.
 """
 
@@ -10,12 +11,15 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from bayplan.sandbox.isolation import can_overlay, isolate
+from bayplan.common.files import write_atomically
+from bayplan.sandbox import systemd
+from bayplan.sandbox.isolation import Layout, can_overlay, isolate
 from bayplan.sandbox.relay import relay
 
 CONTROL_SOCKET = "control.sock"
@@ -35,9 +39,14 @@ class Daemon:
 class Daemons:
     """A daemon that ends unasked is started again, as systemd or kubelet would."""
 
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
-        self._daemons: dict[str, Daemon] = {}
+    def __init__(self, logs: Path, record: Path) -> None:
+        """`record` keeps the daemons across a reboot, after which `resume` starts them."""
+        self._logs, self._record = logs, record
+        earlier = json.loads(record.read_text()) if record.exists() else {}
+        self._daemons = {
+            name: Daemon(each["command"], each["environment"], each["wanted"])
+            for name, each in earlier.items()
+        }
         self._changed = threading.Condition()
 
     def define(self, name: str, command: list[str], environment: dict[str, str]) -> None:
@@ -50,12 +59,19 @@ class Daemons:
     def start(self, name: str) -> None:
         with self._changed:
             self._named(name).wanted = True
+            self._save()
+            self._launch(name)
+
+    def resume(self, names: list[str]) -> None:
+        """Start those of them that ran before the reboot."""
+        for name in names:
             self._launch(name)
 
     def stop(self, name: str, grace: float = 15) -> None:
         with self._changed:
             daemon = self._named(name)
             daemon.wanted = False
+            self._save()
             for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, None)):
                 if daemon.pid:
                     with suppress(ProcessLookupError):
@@ -65,7 +81,10 @@ class Daemons:
 
     def status(self) -> dict[str, dict[str, int]]:
         with self._changed:
-            return {n: {"pid": d.pid, "crashes": d.crashes} for n, d in self._daemons.items()}
+            return {
+                name: {"pid": daemon.pid, "crashes": daemon.crashes, "wanted": daemon.wanted}
+                for name, daemon in self._daemons.items()
+            }
 
     def reap_forever(self) -> None:
         while True:
@@ -81,6 +100,10 @@ class Daemons:
                         daemon.crashes += daemon.wanted
                         threading.Timer(RESTART_PAUSE, self._launch, [name]).start()
                 self._changed.notify_all()
+
+    def _save(self) -> None:
+        daemons = {name: asdict(daemon) for name, daemon in self._daemons.items()}
+        write_atomically(self._record, json.dumps(daemons).encode(), durable=False)
 
     def _named(self, name: str) -> Daemon:
         if name not in self._daemons:
@@ -101,7 +124,8 @@ class Daemons:
                     (os.POSIX_SPAWN_OPEN, 1, str(self._logs / f"{name}.log"), append, 0o600),
                     (os.POSIX_SPAWN_DUP2, 1, 2),
                 ],
-                setsid=True,
+                # Not setsid, which a Python that was built for an old libc, as conda's is, lacks.
+                setpgroup=0,
                 setsigdef=[signal.SIGPIPE, signal.SIGINT, signal.SIGQUIT],
             )
 
@@ -126,6 +150,8 @@ def _answer(connection: socket.socket, daemons: Daemons, facts: dict[str, bool])
                 }
         except (LookupError, OSError) as error:
             reply = {"error": str(error)}
+        except Exception:
+            reply = {"error": f"the sandbox's first process failed:\n{traceback.format_exc()}"}
         connection.sendall(json.dumps(reply).encode())
 
 
@@ -133,14 +159,12 @@ def _in_background(work: Any, *arguments: object) -> None:
     threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
-def main(home: Path, keep_visible: list[Path]) -> None:
-    if os.getpid() != 1:
-        sys.exit("this runs only as the first process of a new sandbox; use `bayplan sandbox up`")
-    isolate(home, keep_visible)
-    facts = {"overlay": can_overlay(Path("/var/lib/overlay-check"))}
-    daemons = Daemons(home / "logs")
-    os.chdir(home)  # A relative path fits a socket's length limit wherever home is.
+def serve(layout: Layout) -> None:
+    facts = {"overlay": can_overlay()}
+    daemons = Daemons(layout.logs, layout.folder / "daemons.json")
+    os.chdir(layout.folder)  # A relative path fits a socket's length limit wherever that is.
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
+        Path(CONTROL_SOCKET).unlink(missing_ok=True)
         control.bind(CONTROL_SOCKET)
         control.listen()
         _in_background(daemons.reap_forever)
@@ -148,5 +172,16 @@ def main(home: Path, keep_visible: list[Path]) -> None:
             _in_background(_answer, control.accept()[0], daemons, facts)
 
 
+def main(folder: Path, *, as_unit: bool) -> None:
+    layout = Layout.load(folder)
+    if not as_unit:
+        if os.getpid() != 1:
+            sys.exit("this runs only as the first process of a sandbox; use `bayplan sandbox up`")
+        isolate(layout)
+        if layout.systemd:
+            systemd.become(layout, [sys.executable, "-m", __spec__.name, str(folder), "--as-unit"])
+    serve(layout)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), [Path(path) for path in sys.argv[2:]])
+    main(Path(sys.argv[1]), as_unit="--as-unit" in sys.argv[2:])

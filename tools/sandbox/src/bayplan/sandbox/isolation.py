@@ -1,19 +1,21 @@
-"""Furnishes the sandbox's new namespaces, so that a node in them leaves the host alone."""
+"""Furnishes new namespaces, so that a node in them leaves the host alone."""
 
-import ctypes
+import json
 import os
 import socket
 import stat
 import sys
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
+from typing import Self
 
-from bayplan.sandbox import cgroups
-from bayplan.sandbox.errors import run
-from bayplan.sandbox.options import BRIDGE, NODE_ADDRESS, NODE_NAME, POD_NETWORK
+from bayplan.sandbox import cgroups, mounts
+from bayplan.sandbox.mounts import mount
 
-MS_BIND, MS_REC, MS_SHARED = 0x1000, 0x4000, 0x100000
 COVERED = (Path("/run"), Path("/var/lib"), Path("/var/log"))
 # Where pods' host paths also lie, such as /etc/cdi. The host's files show through these.
 LAYERED = (Path("/etc"), Path("/opt"))
@@ -31,69 +33,108 @@ KUBELET_SYSCTLS = {
 FIXED_DEVICES = {"kmsg": (1, 11), "fuse": (10, 229), "net/tun": (10, 200)}
 
 
-def isolate(home: Path, keep_visible: Iterable[Path]) -> None:
-    """`keep_visible` names what must stay reachable even if it lies in a folder that is covered."""
-    socket.sethostname(NODE_NAME)
-    _mount_kernel_views()
-    _copy_devices(home / "dev")
-    with _still_visible([home, Path(sys.prefix), Path(sys.base_prefix), *keep_visible]):
-        for folder in COVERED[1:]:
-            private = home / "-".join(folder.parts[1:])
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What the control plane or a node is made of. It is kept in `folder`, for reboots."""
+
+    name: str
+    folder: Path
+    logs: Path
+    visible: list[str]
+    """What must stay reachable even if it lies in a folder that is covered."""
+    systemd: bool = False
+
+    @property
+    def init_log(self) -> Path:
+        return self.logs / f"init-{self.name}.log"
+
+    @property
+    def machine(self) -> Path:
+        """If this folder exists, its sys/ and the files in its proc/ stand in for the real ones."""
+        return self.folder / "machine"
+
+    def save(self) -> None:
+        (self.folder / "layout.json").write_text(json.dumps(asdict(self), default=str))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        saved = json.loads((folder / "layout.json").read_text())
+        return cls(**saved | {"folder": folder, "logs": Path(saved["logs"])})
+
+
+def isolate(layout: Layout) -> None:
+    socket.sethostname(layout.name)
+    _mount_kernel_views(layout.machine)
+    _mount_devices(layout.folder / "dev")
+    with _still_visible(map(Path, [sys.prefix, sys.base_prefix, *layout.visible])):
+        privates = {folder: layout.folder / "-".join(folder.parts[1:]) for folder in COVERED[1:]}
+        # /var/lib last: the sandbox's own folder may lie in it.
+        for folder, private in reversed(privates.items()):
             private.mkdir(exist_ok=True)
-            _mount(private, folder, flags=MS_BIND)
-        _mount("tmpfs", Path("/run"), "tmpfs", options="mode=755")
+            mounts.bind(private, folder)
+        mount("tmpfs", Path("/run"), "tmpfs", options="mode=755")
+        # Changes outlive a reboot wherever the disk can hold an overlay's.
+        changes = Path("/var/lib/layers" if can_overlay() else "/run/layers")
         for folder in filter(Path.is_dir, LAYERED):
-            _layer(folder, Path("/run/layers", folder.name))
-    _shadow_sysctls(Path("/run/sysctls"))
-    _mount("none", Path("/"), flags=MS_REC | MS_SHARED)
-    _make_network(home / "bin/busybox")
+            _layer(folder, changes / folder.name)
+    for name, value in (KUBELET_SYSCTLS | {"kernel/random/boot_id": uuid.uuid4()}).items():
+        mounts.shadow(Path("/proc/sys", name), f"{value}\n")
+    mount("none", Path("/"), flags=mounts.RECURSIVE | mounts.SHARED)
 
 
-def can_overlay(scratch: Path) -> bool:
-    """Whether containerd's overlay snapshots will work on this folder's file system."""
+@cache
+def can_overlay() -> bool:
+    """Whether an overlay, such as a snapshot of containerd's, can keep its changes in /var/lib."""
+    scratch = Path("/var/lib/overlay-check")
     lower, upper, work, merged = (scratch / name for name in ("lower", "upper", "work", "merged"))
     for folder in (lower, upper, work, merged):
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
     try:
         options = f"lowerdir={lower},upperdir={upper},workdir={work}"
-        _mount("overlay", merged, "overlay", options=options)
+        mount("overlay", merged, "overlay", options=options)
     except OSError:
         return False
+    mounts.unmount(merged)
     return True
 
 
-def _mount(
-    source: str | Path, target: Path, kind: str = "", *, flags: int = 0, options: str = ""
-) -> None:
-    mount = ctypes.CDLL(None, use_errno=True).mount
-    words = [os.fsencode(word) for word in (source, target, kind)]
-    if mount(*words, ctypes.c_ulong(flags), os.fsencode(options)):
-        number = ctypes.get_errno()
-        raise OSError(number, f"mount {source} on {target}: {os.strerror(number)}")
-
-
-def _mount_kernel_views() -> None:
+def _mount_kernel_views(machine: Path) -> None:
     hierarchies = cgroups.hierarchies()
     aliases = {path: path.readlink() for path in cgroups.ROOT.iterdir() if path.is_symlink()}
-    _mount("proc", Path("/proc"), "proc")
-    _mount("sysfs", Path("/sys"), "sysfs")
+    mount("proc", Path("/proc"), "proc")
+    mount("sysfs", Path("/sys"), "sysfs")
+    if machine.exists():
+        mounts.bind(machine / "sys", Path("/sys"))
+        for file in (machine / "proc").iterdir():
+            mounts.bind(file, Path("/proc", file.name))
     if any(each.mount_point == cgroups.ROOT for each in hierarchies):
-        _mount("cgroup2", cgroups.ROOT, "cgroup2")
+        mount("cgroup2", cgroups.ROOT, "cgroup2")
         cgroups.delegate_inside()
         return
-    _mount("tmpfs", cgroups.ROOT, "tmpfs", options="mode=755")
+    mount("tmpfs", cgroups.ROOT, "tmpfs", options="mode=755")
     for each in hierarchies:
         each.mount_point.mkdir()
         options = f"none,{each.options}" if each.options.startswith("name=") else each.options
-        _mount(each.file_system, each.mount_point, each.file_system, options=options)
+        mount(each.file_system, each.mount_point, each.file_system, options=options)
     for alias, target in aliases.items():
         alias.symlink_to(target)
 
 
+def _mount_devices(private: Path) -> None:
+    """A /dev of its own, so that `mknod` inside is a hot-plug for no one else.
+
+    It is a folder on the disk, so what was plugged in is still there after a reboot.
+    """
+    if not private.exists():
+        _copy_devices(private)
+    mounts.bind(private, Path("/dev"))
+    mounts.set_flags(Path("/dev"), 0)  # The disk may be mounted nodev.
+    mount("devpts", Path("/dev/pts"), "devpts", options="newinstance,ptmxmode=0666")
+    mount("tmpfs", Path("/dev/shm"), "tmpfs")
+
+
 def _copy_devices(private: Path) -> None:
-    """A /dev of its own, so that a node made or removed inside is a hot-plug for no one else."""
     private.mkdir()
-    _mount("tmpfs", private, "tmpfs", options="mode=755")
     host = os.stat("/dev").st_dev
     for folder, folders, files in os.walk("/dev"):
         for name in [*folders, *files]:
@@ -115,18 +156,15 @@ def _copy_devices(private: Path) -> None:
             os.mknod(private / name, stat.S_IFCHR | 0o600, os.makedev(*numbers))
     for name in ("pts", "shm"):
         (private / name).mkdir(exist_ok=True)
-    _mount("devpts", private / "pts", "devpts", options="newinstance,ptmxmode=0666")
-    _mount("tmpfs", private / "shm", "tmpfs")
-    _mount(private, Path("/dev"), flags=MS_BIND | MS_REC)
 
 
 def _layer(folder: Path, changes: Path) -> None:
     """What is written in `folder` from now on goes to `changes`."""
     for name in ("upper", "work"):
-        (changes / name).mkdir(mode=0o755, parents=True)
+        (changes / name).mkdir(mode=0o755, parents=True, exist_ok=True)
     options = f"lowerdir={folder},upperdir={changes}/upper,workdir={changes}/work"
     try:
-        _mount("overlay", folder, "overlay", options=options)
+        mount("overlay", folder, "overlay", options=options)
     except OSError as error:
         print(f"{folder} stays the host's own: {error}", file=sys.stderr)
 
@@ -145,33 +183,9 @@ def _still_visible(paths: Iterable[Path]) -> Iterator[None]:
     for path, handle in zip(hidden, handles, strict=True):
         if not path.exists():
             path.mkdir(parents=True)
-        _mount(f"/proc/self/fd/{handle}", path, flags=MS_BIND | MS_REC)
+        mounts.bind(Path(f"/proc/self/fd/{handle}"), path)
         os.close(handle)
 
 
 def _below(path: Path, folders: Iterable[Path]) -> bool:
     return any(folder in path.parents for folder in folders)
-
-
-def _shadow_sysctls(folder: Path) -> None:
-    folder.mkdir()
-    for name, value in KUBELET_SYSCTLS.items():
-        real, shadow = Path("/proc/sys", name), folder / name.replace("/", ".")
-        shadow.write_text(f"{value}\n")
-        if real.exists():
-            _mount(shadow, real, flags=MS_BIND)
-
-
-def _make_network(busybox: Path) -> None:
-    """A bridge that leads nowhere. It has the default route only because kubelet wants one."""
-    prefix = POD_NETWORK.partition("/")[2]
-    for command in (
-        "link set lo up",
-        f"link add name {BRIDGE} type bridge",
-        # A bridge otherwise takes the lowest address of its ports, which changes as pods go.
-        f"link set {BRIDGE} address 02:00:00:00:00:01",
-        f"address add {NODE_ADDRESS}/{prefix} dev {BRIDGE}",
-        f"link set {BRIDGE} up",
-        f"route add default dev {BRIDGE}",
-    ):
-        run([busybox, "ip", *command.split()])

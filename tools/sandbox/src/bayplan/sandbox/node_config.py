@@ -3,17 +3,18 @@
 import json
 from pathlib import Path
 
+from bayplan.sandbox.network import Addresses
 from bayplan.sandbox.options import (
     BRIDGE,
     IMAGE,
     NODE_ADDRESS,
+    NODE_NAME,
     PATIENCE,
-    POD_NETWORK,
     Options,
 )
 
 
-def containerd_config(home: Path, snapshotter: str) -> str:
+def containerd_config(options: Options, home: Path, node_dir: Path, snapshotter: str) -> str:
     """Format 2, which containerd 2 converts as it starts."""
     return f"""\
 version = 2
@@ -29,9 +30,15 @@ disable_hugetlb_controller = true
 [plugins."io.containerd.grpc.v1.cri".containerd]
 snapshotter = "{snapshotter}"
 
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
+SystemdCgroup = {json.dumps(options.cgroup_driver == "systemd")}
+
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = {json.dumps(f"{home}/cni/bin")}
-conf_dir = {json.dumps(f"{home}/cni")}
+conf_dir = {json.dumps(f"{node_dir}/cni")}
 
 [plugins."io.containerd.nri.v1.nri"]
 disable = false
@@ -45,27 +52,34 @@ path = "/var/lib/containerd/opt"
 """
 
 
-def cni_config() -> dict[str, object]:
+def cni_config(node: str) -> dict[str, object]:
+    own = Addresses.of(node)
     addresses = {
         "type": "host-local",
-        "ranges": [[{"subnet": POD_NETWORK, "gateway": NODE_ADDRESS}]],
+        "ranges": [[{"subnet": own.pods, "gateway": own.pod_gateway}]],
         "routes": [{"dst": "0.0.0.0/0"}],
     }
     bridge = {"type": "bridge", "bridge": BRIDGE, "isGateway": True, "hairpinMode": True}
     return {"cniVersion": "0.4.0", "name": "sandbox", "plugins": [bridge | {"ipam": addresses}]}
 
 
-def kubelet_config(options: Options, pki: Path) -> dict[str, object]:
+def kubelet_identity(node: str) -> str:
+    """What its certificate, key and kubeconfig are called: kubelet, kubelet-2 and so on."""
+    return node.replace(NODE_NAME, "kubelet")
+
+
+def kubelet_config(options: Options, pki: Path, node: str) -> dict[str, object]:
     dns = {"clusterDNS": [NODE_ADDRESS], "clusterDomain": "cluster.local"}
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
         "authentication": {"x509": {"clientCAFile": f"{pki}/ca.crt"}},
-        "tlsCertFile": f"{pki}/kubelet.crt",
-        "tlsPrivateKeyFile": f"{pki}/kubelet.key",
+        "tlsCertFile": f"{pki}/{kubelet_identity(node)}.crt",
+        "tlsPrivateKeyFile": f"{pki}/{kubelet_identity(node)}.key",
         "featureGates": options.gates,
-        "cgroupDriver": "cgroupfs",
+        "cgroupDriver": options.cgroup_driver,
+        **({"failCgroupV1": False} if options.minor >= 35 else {}),
         "oomScoreAdj": 0,
         "failSwapOn": False,
         "makeIPTablesUtilChains": False,

@@ -7,18 +7,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bayplan.sandbox.errors import SandboxError
-from bayplan.sandbox.toolchain import CONTAINERD, KUBERNETES
+from bayplan.sandbox.toolchain import CONTAINERD, KUBERNETES, NEWEST_KUBERNETES
 
 NODE_NAME = "sandbox"
+"""The first node. The others are sandbox-2, sandbox-3 and so on."""
+MAX_NODES = 16
+CGROUP_DRIVERS = ("cgroupfs", "systemd")
 NAMESPACE = "bayplan-system"
+INVENTORY_CONFIG_MAP = "bayplan-inventory"
 IMAGE = "localhost/busybox:sandbox"
 SERVICES = ("device-plugin", "dra-driver", "orm", "podresources", "informer")
 DEMO = Path(__file__).with_name("demo")
 """The default inventory, and the pods that go with it."""
 
-# These addresses exist only in the sandbox's own network namespace.
+# These addresses exist only in the sandbox's own network namespaces.
 NODE_ADDRESS = "10.244.0.1"
-POD_NETWORK = "10.244.0.0/20"
+"""The first node's, which is also the control plane's."""
+POD_NETWORK = "10.244.0.0/16"
 SERVICE_NETWORK = "10.96.0.0/16"
 API_SERVICE_ADDRESS = "10.96.0.1"
 BRIDGE = "cni0"
@@ -48,19 +53,35 @@ class Options:
     jaeger: bool = False
     cluster_network: bool = False
     """Adds kube-proxy and DNS, so that Services work."""
+    nodes: int = 1
+    cgroup_driver: str = "cgroupfs"
+    """With "systemd", that is each node's first process."""
+    machine: Path | None = None
+    """A sysfs capture that every node pretends to be. Nothing is then pinned."""
 
     def __post_init__(self) -> None:
         if unknown := {*self.services, *self.service_arguments} - set(SERVICES):
             raise SandboxError(f"no service {min(unknown)!r}; there are {', '.join(SERVICES)}")
         if not re.fullmatch(r"1\.3[0-9]\.[0-9]+", self.kubernetes):
             raise SandboxError(
-                f"cannot run Kubernetes {self.kubernetes!r}; try 1.34.3, 1.32.3 or 1.30.3"
+                f"cannot run Kubernetes {self.kubernetes!r}; "
+                f"try {KUBERNETES} or {NEWEST_KUBERNETES}"
             )
         if self.containerd not in ("1.7", "2"):
             raise SandboxError(f"cannot run containerd {self.containerd!r}; try 1.7 or 2")
-        for path in filter(None, [self.config, *self.packages]):
+        if not 1 <= self.nodes <= MAX_NODES:
+            raise SandboxError(f"cannot run {self.nodes} nodes; try 1 to {MAX_NODES}")
+        if self.cgroup_driver not in CGROUP_DRIVERS:
+            raise SandboxError(
+                f"no cgroup driver {self.cgroup_driver!r}; try {' or '.join(CGROUP_DRIVERS)}"
+            )
+        for path in filter(None, [self.config, self.machine, *self.packages]):
             if not path.exists():
                 raise SandboxError(f"{path} does not exist")
+
+    @property
+    def node_names(self) -> list[str]:
+        return [NODE_NAME, *(f"{NODE_NAME}-{number}" for number in range(2, self.nodes + 1))]
 
     @property
     def minor(self) -> int:

@@ -17,10 +17,22 @@ from bayplan.sandbox import fetch
 from bayplan.sandbox.errors import SandboxError, run
 
 KUBERNETES = "1.34.3"
+"""The default: the newest release that conda-forge has, so that it needs no build."""
+NEWEST_KUBERNETES = "1.37.2"
+KUBERNETES_BUILD_TIME = "about 25 minutes of CPU time, shared among the cores"
 CONTAINERD = "1.7"
 CONTAINERD_2 = "v2.4.2"
 JAEGER = "v1.75.0"
-_PROGRAM_FOLDERS = ("bin", "sbin", "usr/bin", "usr/sbin", "usr/lib/cni")
+_PROGRAM_FOLDERS = (
+    "bin",
+    "sbin",
+    "usr/bin",
+    "usr/sbin",
+    "usr/lib/cni",
+    "lib/systemd",
+    "usr/lib/systemd",
+)
+_BESIDES_PATH = "/usr/lib/systemd:/lib/systemd"
 _FETCHED = ".fetched"
 
 
@@ -55,23 +67,37 @@ def _go(module: str, version: str, *commands: str) -> Callable[[Path], None]:
     return lambda into: fetch.from_go(paths, version, into, program("go"))
 
 
-def _bundles(kubernetes: str, containerd: str) -> list[_Bundle]:
+def _needs_build(kubernetes: str) -> bool:
+    return [*map(int, kubernetes.split("."))] > [*map(int, KUBERNETES.split("."))]
+
+
+def _kubernetes(version: str, progress: Callable[[str], None]) -> _Bundle:
+    programs = (
+        *("kube-apiserver", "kube-controller-manager", "kube-scheduler"),
+        *("kubelet", "kube-proxy", "kubectl"),
+    )
+
+    def build(into: Path) -> None:
+        progress(f"Building Kubernetes {version} with Go. It takes {KUBERNETES_BUILD_TIME}")
+        fetch.kubernetes_from_go(programs, version, into, program("go"), progress)
+
+    packaged = _conda(*(f"kubernetes-{part}={version}" for part in ("server", "node", "client")))
+    ways = (build,) if _needs_build(version) else (packaged, build)
+    return _Bundle(f"kubernetes-{version}", programs, ways, suitable=rf"v{re.escape(version)}\b")
+
+
+def must_build(kubernetes: str) -> bool:
+    """Whether using this release would begin with a long build."""
+    bundle = _kubernetes(kubernetes, print)
+    fetched = (cache_dir() / "tools" / bundle.name / _FETCHED).exists()
+    return _needs_build(kubernetes) and not fetched and not _from_path(bundle)
+
+
+def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) -> list[_Bundle]:
     runtime = ("containerd", "containerd-shim-runc-v2", "ctr")
     built_runtime = _go("github.com/containerd/containerd/v2", CONTAINERD_2, *runtime)
     return [
-        _Bundle(
-            f"kubernetes-{kubernetes}",
-            (
-                *("kube-apiserver", "kube-controller-manager", "kube-scheduler"),
-                *("kubelet", "kube-proxy", "kubectl"),
-            ),
-            (
-                _conda(
-                    *(f"kubernetes-{part}={kubernetes}" for part in ("server", "node", "client"))
-                ),
-            ),
-            suitable=rf"v{re.escape(kubernetes)}\b",
-        ),
+        _kubernetes(kubernetes, progress),
         _Bundle("containerd-2", runtime, (built_runtime,), suitable=r" v?2\.")
         if containerd == "2"
         # Kubelet's CDI needs 1.7.2. Debian 12 has 1.6, but Debian 13's build runs on it.
@@ -102,12 +128,19 @@ def _bundles(kubernetes: str, containerd: str) -> list[_Bundle]:
         ),
         _Bundle("nftables", ("nft",), (_apt("nftables"),), suitable=r"v1\."),
         _Bundle("dnsmasq", ("dnsmasq",), (_apt("dnsmasq-base"),), suitable="version 2"),
+        _Bundle(
+            "systemd",
+            ("systemd", "systemctl", "dbus-daemon"),
+            (_apt("systemd", "dbus-daemon"),),
+            suitable=r"^systemd \d",
+        ),
         _Bundle("jaeger", ("jaeger",), (_go("github.com/jaegertracing/jaeger", JAEGER, "jaeger"),)),
         _Bundle("jaeger-ui", ("jaeger-all-in-one",), (_conda("jaeger-all-in-one"),)),
         _Bundle("go", ("go",), (_conda("go-nocgo>=1.25"),), ("version",), r"go1\.(2[4-9]|[3-9]\d)"),
         _Bundle("kustomize", ("kustomize",), (_conda("kustomize>=5"),), ("version",), r"^v?5\."),
         _Bundle("buf", ("buf",), (_conda("buf"),), suitable=r"^1\.([3-9]\d|\d{3})"),
         _Bundle("grpcurl", ("grpcurl",), (_conda("grpcurl"),)),
+        _Bundle("python-3.14", ("python3.14",), (_conda("python=3.14", "pip"),)),
         _Bundle("python-3.9", ("python3.9",), (_conda("python=3.9", "pip"),)),
     ]
 
@@ -128,7 +161,8 @@ def program(
     containerd: str = CONTAINERD,
     progress: Callable[[str], None] = lambda message: print(message, file=sys.stderr),
 ) -> Path:
-    bundle = next((b for b in _bundles(kubernetes, containerd) if name in b.programs), None)
+    bundles = _bundles(kubernetes, containerd, progress)
+    bundle = next((each for each in bundles if name in each.programs), None)
     if not bundle:
         raise SandboxError(f"{name} is not a program that the sandbox knows")
     folder = cache_dir() / "tools" / bundle.name
@@ -145,7 +179,8 @@ def program(
 
 
 def _from_path(bundle: _Bundle) -> dict[str, Path] | None:
-    found = {name: Path(path) for name in bundle.programs if (path := shutil.which(name))}
+    folders = f"{os.environ.get('PATH', os.defpath)}:{_BESIDES_PATH}"
+    found = {name: Path(at) for name in bundle.programs if (at := shutil.which(name, path=folders))}
     complete = bundle.suitable and len(found) == len(bundle.programs)
     return found if complete and _is_suitable(bundle, found[bundle.programs[0]]) else None
 
@@ -184,6 +219,7 @@ def _wrap_for_libraries(folder: Path, programs: tuple[str, ...]) -> None:
     libraries = [*folder.glob("usr/lib/*-linux-gnu"), *folder.glob("lib/*-linux-gnu")]
     if not libraries or (folder / "conda-meta").exists():
         return
+    libraries += folder.glob("usr/lib/*-linux-gnu/systemd")
     for name in programs:
         wrapper = _find(folder, name)
         real = wrapper.rename(wrapper.with_name(f"{name}.real"))
@@ -194,8 +230,10 @@ def _wrap_for_libraries(folder: Path, programs: tuple[str, ...]) -> None:
 
 def _find(folder: Path, name: str) -> Path:
     for place in _PROGRAM_FOLDERS:
-        if (folder / place / name).exists():
-            return folder / place / name
+        path = folder / place / name
+        # A Debian package's absolute link leads to the host's program, or to none.
+        if path.is_file() and path.resolve().is_relative_to(folder.resolve()):
+            return path
     raise SandboxError(f"{folder} has no {name}; remove that folder to fetch it again")
 
 

@@ -1,8 +1,9 @@
-"""`bayplan sandbox`: a real, throwaway Kubernetes node."""
+"""`bayplan sandbox`: a real, throwaway Kubernetes cluster."""
 
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,15 +11,16 @@ import typer
 
 from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import IMAGE, NODE_NAME, SERVICES, Options
-from bayplan.sandbox.toolchain import CONTAINERD, KUBERNETES
+from bayplan.sandbox.toolchain import CONTAINERD, KUBERNETES, NEWEST_KUBERNETES
 
 if TYPE_CHECKING:
     from bayplan.sandbox.sandbox import Sandbox
 
-app = typer.Typer(help="A real, throwaway Kubernetes node. Needs root.", no_args_is_help=True)
+app = typer.Typer(help="A real, throwaway Kubernetes cluster. Needs root.", no_args_is_help=True)
 DaemonName = Annotated[
     str, typer.Argument(help="kubelet, containerd, apiserver, redis or a service.")
 ]
+NodeName = Annotated[str, typer.Option(help="sandbox, sandbox-2 and so on.")]
 
 
 @app.command()
@@ -27,7 +29,15 @@ def up(
         Path | None, typer.Option(help="An inventory. Edits to it take effect at once.")
     ] = None,
     services: Annotated[str, typer.Option(help="Which to run, or 'none'.")] = ",".join(SERVICES),
-    kubernetes: Annotated[str, typer.Option(help="Its version.")] = KUBERNETES,
+    nodes: Annotated[int, typer.Option(help="How many: sandbox, sandbox-2 and so on.")] = 1,
+    kubernetes: Annotated[
+        str, typer.Option(help=f"Its version. A newer one, such as {NEWEST_KUBERNETES}, is built.")
+    ] = KUBERNETES,
+    cgroup_driver: Annotated[str, typer.Option(help="cgroupfs or systemd.")] = "cgroupfs",
+    machine: Annotated[
+        Path | None,
+        typer.Option(help="A sysfs capture, or 'example', that every node pretends to be."),
+    ] = None,
     containerd: Annotated[str, typer.Option(help="1.7 or 2.")] = CONTAINERD,
     package: Annotated[
         list[Path] | None, typer.Option(help="A Python project or wheel with a device source.")
@@ -40,25 +50,31 @@ def up(
         bool, typer.Option("--cluster-network", help="Run kube-proxy and DNS.")
     ] = False,
 ) -> None:
-    """Start the node and the services."""
+    """Start the cluster and the services."""
+    from bayplan.cli.machine.example import EXAMPLE, opened
     from bayplan.cli.progress import Progress
     from bayplan.sandbox import addons, boot
 
     chosen = [name.strip() for name in services.split(",")]
-    options = Options(
-        config=config,
-        services=[name for name in dict.fromkeys(chosen) if name not in ("", "none")],
-        kubernetes=kubernetes.removeprefix("v"),
-        containerd=containerd,
-        packages=package or (),
-        feature_gates=dict(map(_parse_gate, feature_gate or ())),
-        jaeger=jaeger,
-        cluster_network=cluster_network,
-    )
-    sandbox, progress = _sandbox(), Progress()
-    _stop_like_ctrl_c()
-    boot.up(sandbox, options, progress)
-    progress(f"Node {NODE_NAME} is ready, with image {IMAGE}")
+    with opened(EXAMPLE) if machine == EXAMPLE else nullcontext(machine) as capture:
+        options = Options(
+            config=config,
+            services=[name for name in dict.fromkeys(chosen) if name not in ("", "none")],
+            nodes=nodes,
+            kubernetes=kubernetes.removeprefix("v"),
+            cgroup_driver=cgroup_driver,
+            machine=capture,
+            containerd=containerd,
+            packages=package or (),
+            feature_gates=dict(map(_parse_gate, feature_gate or ())),
+            jaeger=jaeger,
+            cluster_network=cluster_network,
+        )
+        sandbox, progress = _sandbox(), Progress()
+        _stop_like_ctrl_c()
+        boot.up(sandbox, options, progress)
+    ready = f"Node {NODE_NAME} is" if nodes == 1 else f"Nodes {', '.join(options.node_names)} are"
+    progress(f"{ready} ready, with image {IMAGE}")
     print("\n  bayplan sandbox exec -- kubectl get nodes")
     print("  bayplan sandbox down\n")
     print(f"Inventory:  {boot.inventory_path(sandbox, options)}")
@@ -69,28 +85,41 @@ def up(
 
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})
-def execute(command: Annotated[list[str], typer.Argument(help="Put -- before it.")]) -> None:
-    """Run a command inside, with kubectl and bayplan on PATH."""
-    entering = _sandbox().entering(command)
+def execute(
+    command: Annotated[list[str], typer.Argument(help="Put -- before it.")],
+    node: NodeName = NODE_NAME,
+) -> None:
+    """Run a command on a node, with kubectl and bayplan on PATH."""
+    entering = _sandbox().on(node).entering(command)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python's own setting would be inherited.
     os.execvp(entering[0], entering)
 
 
 @app.command()
-def restart(name: DaemonName) -> None:
+def restart(name: DaemonName, node: NodeName = NODE_NAME) -> None:
     """Restart one daemon, and wait until it answers again."""
     from bayplan.sandbox import boot
 
-    boot.restart(_sandbox(), name)
+    boot.restart(_sandbox().on(node), name)
     print(f"Restarted {name}")
 
 
 @app.command()
-def logs(name: DaemonName) -> None:
+def reboot(node: Annotated[str, typer.Argument(help="sandbox, sandbox-2 and so on.")]) -> None:
+    """End a node's containers, clear its /run, and wait until it is ready again."""
+    from bayplan.sandbox import nodes
+
+    nodes.reboot(_sandbox().on(node))
+    print(f"Rebooted {node}")
+
+
+@app.command()
+def logs(name: DaemonName, node: NodeName = NODE_NAME) -> None:
     """Print one daemon's log."""
-    sandbox = _sandbox()
-    if name not in (known := sandbox.ask("status")):
-        raise SandboxError(f"nothing is called {name!r}; there are {', '.join(known)}")
+    sandbox = _sandbox().on(node)
+    if not sandbox.log_path(name).exists():
+        known = ", ".join(sandbox.ask("status"))
+        raise SandboxError(f"nothing is called {name!r}; there are {known}")
     sys.stdout.write(sandbox.logs(name))
 
 

@@ -1,0 +1,96 @@
+"""A node's life: its files, its start, and what can happen to it."""
+
+import json
+
+from bayplan.sandbox import machine, network, node_config
+from bayplan.sandbox.isolation import Layout
+from bayplan.sandbox.options import NODE_NAME, Options
+from bayplan.sandbox.readiness import node_is_ready, wait_for_daemon
+from bayplan.sandbox.sandbox import Sandbox
+
+
+def lay_out(sandbox: Sandbox, name: str, options: Options, visible: list[str]) -> None:
+    folder = sandbox.node_folder(name)
+    logs = sandbox.home / "logs" / ("" if name == NODE_NAME else name)
+    for each in (logs, folder / "cni", folder / "var-lib/kubelet/static-pods"):
+        each.mkdir(parents=True, exist_ok=True)
+    systemd = options.cgroup_driver == "systemd"
+    layout = Layout(name=name, folder=folder, logs=logs, visible=visible, systemd=systemd)
+    layout.save()
+    if options.machine:
+        machine.lay_out(options.machine, layout.machine)
+    (folder / "cni/sandbox.conflist").write_text(json.dumps(node_config.cni_config(name)))
+    kubelet = node_config.kubelet_config(options, sandbox.pki, name)
+    (folder / "kubelet.json").write_text(json.dumps(kubelet, indent=2))
+
+
+def power_on(sandbox: Sandbox) -> None:
+    """Give the node its namespaces and its network. No daemon runs yet."""
+    if sandbox.name == NODE_NAME:
+        sandbox.node.launch(sandbox.environment, network_of=sandbox.control_plane.init_pid)
+    else:
+        sandbox.node.launch(sandbox.environment)
+        network.plug_in(sandbox.node, sandbox.control_plane, sandbox.home / "bin/busybox")
+
+
+def start_containerd(sandbox: Sandbox, options: Options) -> None:
+    snapshotter = "overlayfs" if sandbox.ask("facts")["overlay"] else "native"
+    folder = sandbox.node.folder
+    config = folder / "containerd.toml"
+    config.write_text(node_config.containerd_config(options, sandbox.home, folder, snapshotter))
+    sandbox.spawn("containerd", ["containerd", f"--config={config}"])
+
+
+def start_kubelet(sandbox: Sandbox) -> None:
+    layout = sandbox.node.layout
+    command = [
+        *(machine.for_kubelet(layout.machine) if layout.machine.exists() else ()),
+        "kubelet",
+        f"--config={layout.folder}/kubelet.json",
+        f"--kubeconfig={sandbox.pki}/{node_config.kubelet_identity(sandbox.name)}.kubeconfig",
+        f"--node-ip={network.Addresses.of(sandbox.name).node}",
+    ]
+    sandbox.spawn("kubelet", command)
+
+
+def kill(sandbox: Sandbox) -> None:
+    """A power cut: nothing on the node has time to react. `reboot` brings it back."""
+    sandbox.node.end()
+
+
+def reboot(sandbox: Sandbox, *, wait: bool = True) -> None:
+    """End the node's containers and clear its /run; its /var/lib and /dev are kept.
+
+    The daemons that were running start again, and kubelet before the services, which on a real
+    node are its pods. With `wait`, returns when the node is Ready and every service is too.
+    """
+    sandbox.control_plane.ask("status")  # No node is ended that could not be started again.
+    kill(sandbox)
+    power_on(sandbox)
+    first = ["containerd", "kubelet"]
+    for name in first:
+        _resume(sandbox, [name], wait=True)
+    _resume(sandbox, [name for name in sandbox.node.ask("status") if name not in first], wait=wait)
+    if wait and sandbox.node.ask("status")["kubelet"]["wanted"]:
+        sandbox.wait_until(lambda: node_is_ready(sandbox), of="kubelet")
+
+
+def _resume(sandbox: Sandbox, names: list[str], *, wait: bool) -> None:
+    sandbox.node.ask("resume", names=names)
+    for name, daemon in sandbox.node.ask("status").items():
+        if wait and name in names and daemon["wanted"]:
+            wait_for_daemon(sandbox, name)
+
+
+def cut_off(sandbox: Sandbox) -> None:
+    """From the control plane and the other nodes. The host can still run commands on it."""
+    _set_connected(sandbox, connected=False)
+
+
+def let_back(sandbox: Sandbox) -> None:
+    _set_connected(sandbox, connected=True)
+
+
+def _set_connected(sandbox: Sandbox, *, connected: bool) -> None:
+    busybox = sandbox.home / "bin/busybox"
+    network.set_connected(sandbox.name, sandbox.control_plane, busybox, connected=connected)
