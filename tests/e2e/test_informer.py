@@ -31,7 +31,7 @@ QUICK = [
     for name in ("kubelet-sync", "kubelet-stats", "node-topology-sync", "crd-poll")
 ]
 ONE_CPU = {"cpu": "1", "memory": "64Mi"}
-WITHOUT_KUBELET = json.dumps([{"op": "replace", "path": "/rules/1/resources", "value": ["none"]}])
+WITHOUT_KUBELET = json.dumps([{"op": "replace", "path": "/rules/0/resources", "value": ["none"]}])
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +177,7 @@ def test_a_node_metric_is_filled_from_kubelets_statistics(node):
 async def test_kubelet_is_read_with_the_narrow_rights_and_with_no_fewer(node, informer):
     def may(subresource):
         wanted = {"verb": "get", "resource": "nodes", "subresource": subresource}
-        spec = {"user": f"system:serviceaccount:{NAMESPACE}:bayplan-informer"}
+        spec = {"user": f"system:serviceaccount:{NAMESPACE}:bayplan-kubelet-reader"}
         path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
         review = node.cluster.call("POST", path, {"spec": spec | {"resourceAttributes": wanted}})
         return review.json()["status"]["allowed"]
@@ -186,7 +186,9 @@ async def test_kubelet_is_read_with_the_narrow_rights_and_with_no_fewer(node, in
     assert json.loads(state.kubelet_config_json)["maxPods"] == 77
     assert [may(each) for each in ("pods", "configz", "stats", "proxy")] == [True] * 3 + [False]
 
-    node.kubectl("patch", "clusterrole/bayplan-informer", "--type=json", f"-p={WITHOUT_KUBELET}")
+    node.kubectl(
+        "patch", "clusterrole/bayplan-kubelet-reader", "--type=json", f"-p={WITHOUT_KUBELET}"
+    )
     node.restart("kubelet")  # It remembers its decisions for five minutes.
     await informer.until(NODE_NAME, lambda state: " 403 " in state.kubelet_error, within=90)
     node.start_service("informer", *QUICK, "--kubelet-insecure-tls")

@@ -33,7 +33,7 @@ async def test_pods_are_served_at_once_and_their_folders_with_the_opt_in_right(n
             (COMPONENTS / "informer-nodes-proxy/kustomization.yaml").read_text()
         )
         patch = json.dumps(yaml.safe_load(component["patches"][0]["patch"]))
-        node.kubectl("patch", "clusterrole/bayplan-informer", "--type=json", f"-p={patch}")
+        node.kubectl("patch", "clusterrole/bayplan-kubelet-reader", "--type=json", f"-p={patch}")
         node.restart("kubelet")  # It remembers a refusal for half a minute.
         state = await informer.until(NODE_NAME, lambda s: s.pods[0].cgroup_dir, within=90)
     assert state.pods[0].cgroup_dir == f"kubepods/besteffort/pod{uid}"

@@ -219,6 +219,7 @@ class Informers:
         return [
             f"--kubeconfig={self.kubeconfig}",
             f"--namespace={NAMESPACE}",
+            f"--kubelet-service-account={NAMESPACE}/bayplan-kubelet-reader",
             f"--listen-address=127.0.0.1:{port}",
             f"--tls-cert-file={self.pki}/informer.crt",
             f"--tls-key-file={self.pki}/informer.key",

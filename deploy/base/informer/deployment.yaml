@@ -34,6 +34,7 @@ spec:
             - --tls-key-file=/etc/bayplan-tls/tls.key
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            - {name: BAYPLAN_KUBELET_SERVICE_ACCOUNT, value: bayplan-kubelet-reader}
           ports:
             - {name: grpc, containerPort: 7443}
             - {name: http, containerPort: 21705}

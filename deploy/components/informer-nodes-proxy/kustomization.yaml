@@ -3,7 +3,7 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - target: {kind: ClusterRole, name: bayplan-informer}
+  - target: {kind: ClusterRole, name: bayplan-kubelet-reader}
     patch: |-
       - op: add
         path: /rules/-

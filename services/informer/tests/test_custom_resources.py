@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.common.cache import connect_redis
-from bayplan.common.kube.client import Json
+from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.resources import NODES
 from bayplan.common.reports.mirror import store_report
 from bayplan.hardware.topology_report import machine_message
@@ -16,6 +16,7 @@ from bayplan.informer import Config, RegisterType, StatesInformer, open_cluster
 from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES
 from bayplan.informer.plugin import Tenure
 from bayplan.informer.store import history_key
+from bayplan.informer.topology.ownership import OVERWRITTEN_ANNOTATION, other_writers
 from bayplan.informer.usage.history import decode_history
 from testkit import redis_setups
 from testkit.informer import COMPONENTS, add_pod, install_crds, report
@@ -147,6 +148,7 @@ async def test_other_writers_keep_their_part_of_the_topology(library, kube, node
         assert "example.com/gpu" in str(edited["zones"])
         await store_report(redis, devices(node, 2))
         after = await written(kube, TOPOLOGIES, node, lambda t: "example.com/gpu" not in str(t))
+    assert other_writers(edited) == other_writers(after) == []
     _, zone, rack = after["zones"]
     assert (zone["resources"][0], zone["attributes"], rack["name"]) == (theirs, [note], "rack")
     assert (after["attributes"][-1], after["metadata"]["annotations"]["note"]) == (note, "theirs")
@@ -186,6 +188,55 @@ async def test_gpus_come_and_go_beside_other_writers_devices(library, kube, node
         await store_report(redis, devices(node, 2))
         after = await written(kube, DEVICES, node, lambda d: d["spec"]["devices"] == [rdma])
     assert after["metadata"]["labels"].keys() == {"note", "app.kubernetes.io/managed-by"}
+
+
+async def test_a_gpu_without_a_minor_is_never_listed(library, kube, node, redis_url, redis):
+    reported = devices(node, 1, 0, 1)
+    for device in reported.devices.devices[2:]:
+        del device.attributes["minor"]
+    earlier = {"type": "gpu", "id": "GPU-1", "health": True}
+    metadata = {"name": node, "annotations": {"bayplan.dev/written": "GPU-1"}}
+    head = {"apiVersion": DEVICES.api_version, "kind": "Device", "metadata": metadata}
+    await kube.create(DEVICES, head | {"spec": {"devices": [earlier]}})
+    await store_report(redis, reported)
+    async with library(node, redis_url=redis_url):
+        found = await written(kube, DEVICES, node, lambda d: "GPU-0" in str(d["spec"]))
+    assert [(each["id"], each["minor"]) for each in found["spec"]["devices"]] == [("GPU-0", 0)]
+
+
+async def test_a_gpu_that_koordlet_lists_stays_as_it_wrote_it(
+    library, kube, node, redis_url, redis
+):
+    model = {"node.koordinator.sh/gpu-model": "theirs"}
+    theirs = [
+        {"type": "gpu", "id": "GPU-0", "minor": 0, "health": False},
+        {"type": "gpu", "id": "other-name", "minor": 1, "health": True},
+    ]
+    await store_report(redis, devices(node, 1, 0, 1))
+    async with library(node, redis_url=redis_url):
+        await written(kube, DEVICES, node)
+        await kube.patch(
+            DEVICES, node, {"metadata": {"labels": model}, "spec": {"devices": theirs}}
+        )
+        await store_report(redis, devices(node, 2, 0, 1, 2))
+        found = await written(kube, DEVICES, node, lambda d: "GPU-2" in str(d["spec"]))
+    assert found["spec"]["devices"][1:] == theirs
+    assert model.items() <= found["metadata"]["labels"].items()
+
+
+async def test_a_second_writer_of_the_figures_is_remembered(library, kube, node, redis_url, redis):
+    await store_report(redis, placements(node))
+    async with (
+        library(node, redis_url=redis_url),
+        KubeClient(kube.credentials, field_manager="nfd-topology-updater") as nfd,
+    ):
+        assert other_writers(await written(kube, TOPOLOGIES, node)) == []
+        edit = {"op": "replace", "path": "/zones/0/resources/0/available", "value": "0"}
+        overwritten = await nfd.patch(TOPOLOGIES, node, [edit], kind="json")
+        mended = await written(kube, TOPOLOGIES, node, lambda t: available(t, "cpu") == ["3", "4"])
+    assert other_writers(overwritten) == other_writers(mended) == ["nfd-topology-updater"]
+    mended["metadata"]["annotations"][OVERWRITTEN_ANNOTATION] = "nfd 2020-01-01T00:00:00Z"
+    assert other_writers(mended) == []
 
 
 async def test_an_absent_crd_turns_its_plugin_off_until_it_is_installed(

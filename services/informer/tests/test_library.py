@@ -2,11 +2,13 @@ import asyncio
 import shutil
 from types import SimpleNamespace
 
+import httpx2 as httpx
 import pytest
 from prometheus_client import REGISTRY
 
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
+from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.mirror import report_channel, report_key, store_report
 from bayplan.common.reports.view import FRESH, STALE, ReportView
@@ -18,8 +20,9 @@ from bayplan.informer import (
     open_cluster,
     signals,
 )
+from bayplan.informer.signals import Signals
 from bayplan.sandbox.pki import Authority
-from testkit.informer import add_node, add_pod, report
+from testkit.informer import NAMESPACE, add_node, add_pod, report
 from testkit.kubelet_api import SimulatedKubelet, server_tls
 from testkit.waiting import eventually
 
@@ -168,6 +171,47 @@ async def test_a_certificate_without_an_address_is_checked_by_name_and_may_rotat
         await eventually(lambda: "CERTIFICATE" in informer.context.state.kubelet_error)
         (second.folder / "ca.crt").replace(ca_file)
         await eventually(lambda: informer.context.state.kubelet_config)
+
+
+async def test_kubelets_get_a_token_that_can_only_read_kubelets(informers, node, kubelet):
+    async with informers.in_process() as informer:
+        await informer.until(node, lambda state: state.kubelet_config_json)
+    credentials = load_credentials(informers.kubeconfig)
+    headers = {"Authorization": kubelet.authorization}
+    async with httpx.AsyncClient(verify=credentials.tls, headers=headers, trust_env=False) as http:
+
+        async def may(verb, group, resource, subresource=""):
+            wanted = {"verb": verb, "group": group, "resource": resource}
+            wanted |= {"subresource": subresource, "namespace": NAMESPACE * (resource == "leases")}
+            url = f"{credentials.server}/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+            review = await http.post(url, json={"spec": {"resourceAttributes": wanted}})
+            return review.json()["status"]["allowed"]
+
+        assert await may("get", "", "nodes", "pods")
+        assert not await may("update", "topology.node.k8s.io", "noderesourcetopologies")
+        assert not await may("delete", "coordination.k8s.io", "leases")
+        assert not await may("list", "", "pods")
+
+
+async def test_without_the_other_accounts_token_kubelet_is_sent_nothing(library, node, kubelet):
+    async with library(node, kubelet_service_account=f"{NAMESPACE}/absent") as informer:
+        error = await eventually(lambda: informer.context.state.kubelet_error)
+    assert "no token for --kubelet-service-account" in error
+    assert not kubelet.requests
+
+
+def test_a_broadcast_calls_each_listener_once_however_many_nodes_wait():
+    async def run():
+        signals, told = Signals(), []
+        signals.listen("topic", told.append)
+        waiters = [signals.changes(["topic"], f"node-{number}") for number in range(50)]
+        for waiter in waiters:
+            await anext(waiter)
+        signals.broadcast("topic")
+        await asyncio.wait_for(asyncio.gather(*map(anext, waiters)), 30)
+        return told
+
+    assert asyncio.run(run()) == [""]
 
 
 async def test_the_read_only_port_gets_no_credentials(library, node):

@@ -124,6 +124,28 @@ def test_cpus_and_memory_are_counted_once_whoever_reports_them():
     assert costs == [{"name": "node-0", "value": 21}, {"name": "node-1", "value": 10}]
 
 
+def test_claims_count_from_prepare_on_and_no_policy_of_the_orms_is_shown():
+    offers = [
+        {"numa_node": 0, "capacity": {"cpu": 3}, "claimed": {"cpu": 2}},
+        {"numa_node": 1, "capacity": {"cpu": 4, "memory": GI}, "claimed": {"cpu": 1, "memory": GI}},
+    ]
+    placements = orm(
+        holder("a", {"cpus": [1, 2]}),
+        mode="claims",
+        topology_policy="restricted",
+        numa_offers=offers,
+    )
+    pods = [pod("a", qos="Burstable"), pod("no-claim", "Pending")]
+    listed = holdings(holder("a"), holder("no-claim"))
+    topology = describe(placements=placements, pods=pods, holdings=listed)
+    assert figures(topology, "cpu") == {"node-0": (4, 3, 1), "node-1": (4, 4, 3)}
+    assert figures(topology, "memory")["node-1"][2] == 0
+    assert annotation(topology, koordinator.ALLOCATIONS)[0]["cpuset"] == "1-2"
+    assert topology["topologyPolicies"] == ["None"]
+    signature = topology["metadata"]["annotations"][FINGERPRINT_ANNOTATION]
+    assert signature == fingerprint([Key("default", "a")])
+
+
 def test_devices_are_available_when_healthy_and_free_behind_either_door():
     def device(resource, id_, healthy=True, numa_node=1, **fields):
         return Device(resource=resource, id=id_, healthy=healthy, numa_node=numa_node, **fields)

@@ -13,13 +13,14 @@ from bayplan.common.kube.client import KubeClient
 from bayplan.common.readiness import Readiness
 from bayplan.common.rpc.server import serve_tcp
 from bayplan.common.service import run_service
-from bayplan.informer.cluster import FIELD_MANAGER, open_cluster
+from bayplan.informer.cluster import open_cluster
 from bayplan.informer.server.access import Access
 from bayplan.informer.server.api import INFORMER_SERVICE, InformerApi
 from bayplan.informer.server.membership import Membership
 from bayplan.informer.server.settings import Settings
 from bayplan.informer.server.shard import Shard
 from bayplan.informer.server.tls import reloading_credentials
+from bayplan.informer.topology.ownership import FIELD_MANAGER
 
 PORT = 7443
 MAX_REQUEST_BYTES = 64 << 10
@@ -89,7 +90,9 @@ def _warn_of_risks(settings: Settings) -> None:
     if not settings.tls_cert_file:
         log.warning("no --tls-cert-file: callers' tokens travel in the clear")
     if settings.kubelet_skip_tls_verify:
-        log.warning("kubelets' certificates are not checked, yet they are sent this pod's token")
+        log.warning("kubelets' certificates are not checked, yet they are sent a token")
+    if not (settings.kubelet_service_account or settings.kubelet_insecure_tls):
+        log.warning("no --kubelet-service-account: every kubelet is sent this pod's own token")
     if settings.report_interval:
         log.warning("--report-interval is ignored; set reportIntervalSeconds in the NodeMetric")
     if not settings.redis_url:

@@ -19,11 +19,12 @@ from bayplan.common.kube.resources import Resource
 from bayplan.common.kubelet.stub import kubelet_tls
 from bayplan.informer.cache import Cache
 from bayplan.informer.config import Config
+from bayplan.informer.kubelet_token import KubeletToken
 from bayplan.informer.objects import VOLUME_CLAIMS, VolumeClaim
 from bayplan.informer.signals import Signals
+from bayplan.informer.topology.ownership import FIELD_MANAGER
 
 T = TypeVar("T", bound=KubeObject)
-FIELD_MANAGER = "bayplan-informer"
 log = structlog.get_logger()
 
 
@@ -40,6 +41,10 @@ class Cluster:
         self.cache: Cache | None = None
         self._tasks = tasks
         self._watches: dict[Resource, ListWatch[Any]] = {}
+        self.kubelet_auth = client.credentials.auth
+        if config.kubelet_service_account and not config.kubelet_insecure_tls:
+            token = self.kubelet_auth = KubeletToken(client, config.kubelet_service_account)
+            tasks.start("kubelet-token", token.run)
         self._ca_file = self._identify_ca_file()
         self._kubelet_tls = self._load_kubelet_tls()
 
@@ -104,7 +109,9 @@ class Cluster:
 
     def _load_kubelet_tls(self) -> ssl.SSLContext:
         ca_file, verify = self.config.kubelet_ca_file, not self.config.kubelet_skip_tls_verify
-        return kubelet_tls(self.client.credentials, ca_file=ca_file, verify=verify)
+        # Kubelet would take a client certificate of ours before the other account's token.
+        as_user = not self.config.kubelet_service_account
+        return kubelet_tls(self.client.credentials, ca_file=ca_file, verify=verify, as_user=as_user)
 
 
 @asynccontextmanager

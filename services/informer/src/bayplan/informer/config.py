@@ -1,5 +1,6 @@
 """What the plugins can be told. Each field is also a flag of the service."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -53,6 +54,9 @@ class Config:
         False, "Use plain HTTP on kubelet's read-only port, with no credentials."
     )
     kubelet_read_only_port: int = flag(10255, "The port for --kubelet-insecure-tls.")
+    kubelet_service_account: str = flag(
+        "", "Poll kubelets as this [NAMESPACE/]NAME, so that they never see the informer's token."
+    )
     kubelet_ca_file: Path | None = flag(None, "Signs kubelets' certificates, if not the cluster.")
     kubelet_server_name: str = flag(
         "", "The name to expect in kubelet's certificate; {node} stands for the node's name."
@@ -76,6 +80,8 @@ class Config:
     def __post_init__(self) -> None:
         if not 0 < self.kubelet_read_only_port < 65536:
             raise ConfigError("--kubelet-read-only-port must be from 1 to 65535")
+        if not re.fullmatch(r"(([a-z0-9-]+/)?[a-z0-9][a-z0-9.-]*)?", self.kubelet_service_account):
+            raise ConfigError("--kubelet-service-account must be NAME or NAMESPACE/NAME")
         checks = self.kubelet_ca_file or self.kubelet_server_name
         if checks and (self.kubelet_skip_tls_verify or self.kubelet_insecure_tls):
             raise ConfigError(

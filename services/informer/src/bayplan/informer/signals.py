@@ -21,9 +21,11 @@ class Signals:
             waiter.set()
 
     def broadcast(self, topic: str) -> None:
-        """Wakes every node's waiters. Listeners are given an empty name."""
-        for node in ("", *self._waiters[topic]):
-            self.send(topic, node)
+        """Wakes every node's waiters. Each listener is called once, with an empty name."""
+        self.send(topic, "")
+        for waiters in self._waiters[topic].values():
+            for waiter in waiters:
+                waiter.set()
 
     def listen(self, topic: str, listener: Callable[[str], None]) -> None:
         """Call `listener` with the node's name, for every node."""

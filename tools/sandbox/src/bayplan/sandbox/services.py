@@ -62,7 +62,10 @@ def start_service(
     }
     traced = "jaeger" in sandbox.ask("status")
     # No service may fall back on the administrator's kubeconfig.
-    sandbox.spawn(name, command, {"KUBECONFIG": "", **(tracing if traced else {})})
+    variables = {"KUBECONFIG": "", **(tracing if traced else {})}
+    if service == "informer":
+        variables["BAYPLAN_KUBELET_SERVICE_ACCOUNT"] = f"{NAMESPACE}/bayplan-kubelet-reader"
+    sandbox.spawn(name, command, variables)
 
 
 def _start_inventory_copy(sandbox: Sandbox, inventory: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Literal, Self, TypeVar
 import httpx2 as httpx
 import msgspec
 from lightkube.config import client_adapter
+from lightkube.config.models import User
 
 from bayplan.common.errors import ConfigError, describe
 from bayplan.common.kube.client import Json
@@ -27,6 +28,11 @@ _UNTRUSTED = (
 class KubeletError(Exception):
     """Kubelet could not be reached, refused, or answered with nonsense."""
 
+    def __init__(self, *arguments: object, status: int = 0) -> None:
+        super().__init__(*arguments)
+        self.status = status
+        """Of kubelet's refusal; 0 where there was none."""
+
 
 class _PodList(msgspec.Struct):
     items: list[Pod] | None = None
@@ -37,9 +43,16 @@ class _Configz(msgspec.Struct):
 
 
 def kubelet_tls(
-    credentials: Credentials, *, ca_file: Path | None = None, verify: bool = True
+    credentials: Credentials,
+    *,
+    ca_file: Path | None = None,
+    verify: bool = True,
+    as_user: bool = True,
 ) -> ssl.SSLContext:
-    """Trusts `ca_file`, else the cluster's CA. One context serves any number of kubelets."""
+    """Trusts `ca_file`, else the cluster's CA. One context serves any number of kubelets.
+
+    With `as_user`, it also presents the user's client certificate, if there is one.
+    """
     config = credentials.config
     cluster = msgspec.structs.replace(config.cluster, insecure=False)
     if ca_file:
@@ -47,7 +60,9 @@ def kubelet_tls(
     if config.user is None:
         raise ConfigError("the kubeconfig's context names no user")
     try:
-        context = client_adapter.verify_cluster(cluster, config.user, config.abs_file)
+        context = client_adapter.verify_cluster(
+            cluster, config.user if as_user else User(), config.abs_file
+        )
     except OSError as error:
         raise ConfigError(f"cannot read certificates from {ca_file}: {error}") from None
     if not verify:
@@ -112,7 +127,8 @@ class KubeletStub:
                 return msgspec.json.decode(await self._read(path), type=schema)
         except (httpx.HTTPError, OSError, msgspec.MsgspecError, KubeletError) as error:
             advice = f". {_UNTRUSTED}" if "CERTIFICATE_VERIFY_FAILED" in str(error) else ""
-            raise KubeletError(f"{place}: {describe(error)}{advice}") from error
+            status = error.status if isinstance(error, KubeletError) else 0
+            raise KubeletError(f"{place}: {describe(error)}{advice}", status=status) from error
 
     async def _read(self, path: str) -> bytearray:
         body = bytearray()
@@ -122,5 +138,6 @@ class KubeletStub:
                 if len(body) > MAX_REPLY_BYTES:
                     raise KubeletError(f"the answer is larger than {MAX_REPLY_BYTES >> 20} MiB")
         if reply.status_code != 200:
-            raise KubeletError(f"{reply.status_code} {body[:200].decode(errors='replace').strip()}")
+            text = body[:200].decode(errors="replace").strip()
+            raise KubeletError(f"{reply.status_code} {text}", status=reply.status_code)
         return body

@@ -88,7 +88,7 @@ async def _follow_kubelet(context: PluginContext) -> None:
                 scheme="https" if endpoint.tls else "http",
                 timeout=config.kubelet_sync_timeout,
                 tls=endpoint.tls,
-                auth=context.cluster.client.credentials.auth,
+                auth=context.cluster.kubelet_auth,
                 server_name=config.kubelet_server_name.replace("{node}", context.node_name),
             ) as kubelet:
                 context.state.kubelet = kubelet
@@ -140,7 +140,7 @@ async def _poll(context: PluginContext, kubelet: KubeletStub) -> None:
             context.synced()
         except KubeletError as error:
             POLLS.labels(path, "error").inc()
-            _fail(context, f"{error}{_NEEDS_RIGHTS if ': 403 ' in str(error) else ''}")
+            _fail(context, f"{error}{_NEEDS_RIGHTS if error.status == 403 else ''}")
             config_due = 0.0  # It may be restarting, with another configuration.
         await rest(interval if interval > 0 else RETRY_SECONDS)
 

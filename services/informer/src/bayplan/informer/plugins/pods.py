@@ -13,6 +13,7 @@ from bayplan.common.kube.resources import PODS
 from bayplan.common.kubelet.layout import pod_cgroup_dir
 from bayplan.informer.objects import PodMeta, SafePod, uid_on_node
 from bayplan.informer.plugin import POLLED, PluginContext
+from bayplan.node.pods import PodIndex
 
 _QOS_CLASSES = ("Guaranteed", "Burstable", "BestEffort")
 log = structlog.get_logger()
@@ -51,9 +52,11 @@ async def pods_informer(context: PluginContext) -> None:
 def _merge(from_api: Collection[Pod], static: Iterable[Pod]) -> list[Pod]:
     """A static pod counts once: as its mirror if it has one, since that has the status."""
     pods = {pod.key: pod for pod in static if _is_well_formed(pod)}
-    # Anyone can write the mirror annotation. Kubelet runs no such pod, and soon deletes it.
-    keys = {pod.metadata.uid: pod.key for pod in (*pods.values(), *from_api)}
-    pods |= {pod.key: pod for pod in from_api if keys.get(pod.node_uid, pod.key) == pod.key}
+    static_keys = {pod.metadata.uid: key for key, pod in pods.items()}
+    for pod in PodIndex(from_api):
+        # Kubelet's own list tells a static pod's real mirror from a forged one.
+        if static_keys.get(pod.node_uid, pod.key) == pod.key:
+            pods[pod.key] = pod
     return [pods[key] for key in sorted(pods)]
 
 

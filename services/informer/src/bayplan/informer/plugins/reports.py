@@ -21,6 +21,7 @@ from bayplan.common.reports.view import (
 from bayplan.common.tracing import pod_span, tracing_enabled
 from bayplan.informer.cache import RECONNECTED, REPORT_WRITTEN, CacheError
 from bayplan.informer.plugin import PluginContext
+from bayplan.node.holdings.counting import holds_something
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -117,10 +118,6 @@ def find_fault(report: Report) -> str:
     return ""
 
 
-def _holds_something(pod: PodHoldings) -> bool:
-    return any(each.cpus or each.memory_nodes or each.devices for each in pod.containers)
-
-
 async def _trace_holdings(context: PluginContext) -> None:
     """One span in a pod's trace each time that what it holds turns out to have changed."""
     told: dict[str, PodHoldings] = {}
@@ -133,7 +130,8 @@ async def _trace_holdings(context: PluginContext) -> None:
         now = {
             held.pod.uid: held
             for held in view.report.holdings.pods
-            if held.pod.uid in ours and (held.pod.uid in told or _holds_something(held))
+            if held.pod.uid in ours
+            and (held.pod.uid in told or any(map(holds_something, held.containers)))
         }
         for uid, held in now.items():
             if held != told.get(uid):

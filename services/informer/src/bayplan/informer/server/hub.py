@@ -26,7 +26,7 @@ BACKSTOP_SECONDS = 30.0
 SUBSCRIBERS = Gauge("bayplan_informer_subscribers", "Open watches.")
 
 
-class Entry(NamedTuple):
+class EncodedState(NamedTuple):
     uid: str
     revision: tuple[int, int]
     content: bytes
@@ -67,7 +67,7 @@ class Hub:
     def __init__(self, cluster: Cluster, replica_of: Callable[[str], str]) -> None:
         self._cache = cluster.cache
         self._replica_of = replica_of
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, EncodedState] = {}
         self._local: set[str] = set()
         self._to_fetch = _Pending()
         # By the node that they watch; those under "" watch all of them.
@@ -80,12 +80,12 @@ class Hub:
     def names(self) -> list[str]:
         return sorted(key.name for key in self.nodes.objects.value)
 
-    def publish(self, name: str, entry: Entry) -> None:
+    def publish(self, name: str, entry: EncodedState) -> None:
         """For a node that this replica keeps."""
         self._local.add(name)
         self._store(name, entry)
 
-    def published(self, name: str) -> Entry | None:
+    def published(self, name: str) -> EncodedState | None:
         return self._entries.get(name) if name in self._local else None
 
     def release(self, name: str) -> None:
@@ -168,9 +168,9 @@ class Hub:
             # Redis is written behind, and a failover can lose writes: never step back.
             if held is None or revision >= held.revision:
                 content = state.SerializeToString()
-                self._store(name, Entry(state.uid, revision, content, state.has_synced))
+                self._store(name, EncodedState(state.uid, revision, content, state.has_synced))
 
-    def _store(self, name: str, entry: Entry) -> None:
+    def _store(self, name: str, entry: EncodedState) -> None:
         held, self._entries[name] = self._entries.get(name), entry
         if held is None or (held.revision, held.has_synced) != (entry.revision, entry.has_synced):
             self._notify(name)
@@ -198,5 +198,5 @@ class Hub:
             self._to_fetch.add(name)
 
     def _want_all(self) -> None:
-        for name in self.names():
-            self._want(name)
+        for key in self.nodes.objects.value if self._subscribers else ():
+            self._want(key.name)

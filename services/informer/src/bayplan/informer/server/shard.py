@@ -18,7 +18,7 @@ from bayplan.common.kube.resources import NODES
 from bayplan.informer.cache import RECONNECTED, Cache, CacheError
 from bayplan.informer.cluster import Cluster
 from bayplan.informer.plugin import PluginContext, Tenure
-from bayplan.informer.server.hub import Entry, Hub
+from bayplan.informer.server.hub import EncodedState, Hub
 from bayplan.informer.server.membership import Membership, owner_of
 from bayplan.informer.server.messages import TOPICS, StateEncoder
 from bayplan.informer.states_informer import StatesInformer
@@ -151,7 +151,9 @@ class Shard:
             content += NodeState(
                 revision=Revision(epoch=epoch, counter=counter)
             ).SerializeToString()
-            self.hub.publish(context.node_name, Entry(node.metadata.uid, (epoch, counter), content))
+            self.hub.publish(
+                context.node_name, EncodedState(node.metadata.uid, (epoch, counter), content)
+            )
             self._cluster.signals.send(_PUBLISHED, context.node_name)
             UPDATES.inc()
 

@@ -8,8 +8,8 @@ from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Node
 from bayplan.common.reports.view import NOT_DEPLOYED, ReportView
 from bayplan.informer.objects import DEVICES
-from bayplan.informer.topology.ledger import report_of
-from bayplan.informer.topology.ownership import merge_metadata, noted, written_before
+from bayplan.informer.topology.ownership import is_as_written, merge_metadata, noted, written_before
+from bayplan.node.holdings.from_reports import report_of
 
 MODEL_LABEL = "node.koordinator.sh/gpu-model"
 DRIVER_LABEL = "node.koordinator.sh/gpu-driver-version"
@@ -18,7 +18,11 @@ _DOORS = ("device-plugin", "dra-driver")
 
 
 def describe_gpus(node: Node, reports: Mapping[str, ReportView]) -> Json | None:
-    """None while it is unknown which there are."""
+    """The Device object that the reports call for; None while it is unknown which GPUs there are.
+
+    Koordinator's scheduler files GPUs by their minor number, and crashes on an entry without one.
+    So a GPU whose minor is unknown, or is an earlier GPU's, is left out.
+    """
     views = [reports.get(door, ReportView()) for door in _DOORS]
     deployed = [view for view in views if view.freshness != NOT_DEPLOYED]
     if not deployed or not all(view.report for view in deployed):
@@ -26,38 +30,55 @@ def describe_gpus(node: Node, reports: Mapping[str, ReportView]) -> Json | None:
     plugin, dra = (report_of(reports, door) for door in _DOORS)
     replicas: dict[str, list[Device]] = {}
     for device in (*plugin.devices.devices, *dra.claims.devices):
-        if device.attributes.get("type") == "gpu":
+        has_minor = re.fullmatch("[0-9]{1,9}", device.attributes.get("minor", ""))
+        if device.attributes.get("type") == "gpu" and has_minor:
             name = device.attributes.get("uuid") or device.physical_id or device.id
             replicas.setdefault(re.sub(r"[^\w.:/=-]", "-", name[:253]), []).append(device)
-    gpus = sorted(replicas.items())[:MAX_GPUS]
+    by_minor = {
+        int(devices[0].attributes["minor"]): (name, devices)
+        for name, devices in sorted(replicas.items(), reverse=True)
+    }
+    gpus = [by_minor[minor] for minor in sorted(by_minor)[:MAX_GPUS]]
     model, driver = model_and_driver([devices[0] for _, devices in gpus])
-    entries = [_entry(name, devices) for name, devices in gpus]
     return {
         "apiVersion": DEVICES.api_version,
         "kind": "Device",
         "metadata": {
             "name": node.metadata.name,
             "labels": {k: v for k, v in ((MODEL_LABEL, model), (DRIVER_LABEL, driver)) if v},
-            "annotations": noted(name for name, _ in gpus),
             "ownerReferences": [node.owner_reference],
         },
-        "spec": {"devices": sorted(entries, key=lambda entry: entry.get("minor", -1))},
+        "spec": {"devices": [_entry(name, devices) for name, devices in gpus]},
     }
 
 
 def merge_gpus(current: Json | None, wanted: Json) -> Json | None:
-    """Other writers keep their labels and devices. A node that never had a GPU gets no object."""
-    ours = written_before(current or {}) | written_before(wanted)
-    if not ours:
+    """Our entries beside other writers'. A GPU that another writer lists is left to that writer.
+
+    A node that never had a GPU of ours gets no object.
+    """
+    found = current or {}
+    spec, noted_ids = found.get("spec", {}), written_before(found)
+    theirs = [
+        each
+        for each in spec.get("devices", ())
+        if not (each.get("id") in noted_ids and is_as_written(found, each))
+    ]
+    their_gpus = [each for each in theirs if each.get("type") == "gpu"]
+    taken = {each.get(key) for each in their_gpus for key in ("id", "minor")}
+    ours = [each for each in wanted["spec"]["devices"] if not {each["id"], each["minor"]} & taken]
+    if not (ours or noted_ids):
         return current
-    current = current or {}
-    spec = current.get("spec", {})
-    theirs = [each for each in spec.get("devices", ()) if each.get("id") not in ours]
+    # The labels describe the node's GPUs, so they are the other writer's too, if it lists any.
+    labels = {} if their_gpus else wanted["metadata"]["labels"]
+    annotations = noted((each["id"] for each in ours), ours)
+    metadata = wanted["metadata"] | {"labels": labels, "annotations": annotations}
+    owned = () if their_gpus else (MODEL_LABEL, DRIVER_LABEL)
     return {
-        **current,
+        **found,
         **wanted,
-        "metadata": merge_metadata(current, wanted, labels=(MODEL_LABEL, DRIVER_LABEL)),
-        "spec": spec | {"devices": wanted["spec"]["devices"] + theirs},
+        "metadata": merge_metadata(found, {"metadata": metadata}, labels=owned),
+        "spec": spec | {"devices": ours + theirs},
     }
 
 
@@ -81,8 +102,7 @@ def _entry(name: str, replicas: Sequence[Device]) -> Json:
         resources["koordinator.sh/gpu-memory"] = memory
     health = all(replica.healthy for replica in replicas)
     entry: Json = {"type": "gpu", "id": name, "health": health, "resources": resources}
-    if re.fullmatch("[0-9]{1,9}", minor := attributes.get("minor", "")):
-        entry["minor"] = int(minor)
+    entry["minor"] = int(attributes["minor"])
     if device.HasField("numa_node") or "pciBusID" in attributes:
         entry["topology"] = {
             "socketID": -1,

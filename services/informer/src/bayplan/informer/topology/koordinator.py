@@ -12,7 +12,7 @@ from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import KubeObject, Node
 from bayplan.common.quantity import parse_quantity
 from bayplan.informer.objects import QOS_LABEL, PodMeta
-from bayplan.informer.topology.ledger import Ledger
+from bayplan.informer.topology.node_resources import NodeResources
 
 TOPOLOGY = "node.koordinator.sh/cpu-topology"
 BASIC_INFO = "node.koordinator.sh/cpu-basic-info"
@@ -47,9 +47,9 @@ class _CpuManager(msgspec.Struct, rename="camel"):
 
 
 def annotations(
-    ledger: Ledger, node: Node, pods: Sequence[PodMeta], kubelet_config: Json | None
+    resources: NodeResources, node: Node, pods: Sequence[PodMeta], kubelet_config: Json | None
 ) -> dict[str, str]:
-    cpus = sorted(ledger.machine.cpus, key=lambda cpu: cpu.id)
+    cpus = sorted(resources.machine.cpus, key=lambda cpu: cpu.id)
     online = frozenset(cpu.id for cpu in cpus)
     reserved, _ = _read(node, RESERVATION, online)
     system, system_is_exclusive = _read(node, SYSTEM_QOS, online)
@@ -61,7 +61,7 @@ def annotations(
         if pinned and not pod.finished:
             shared -= pinned
             best_effort -= pinned if qos == "LSE" else set()
-        elif (held := ledger.exclusive_cpus.get(pod.key)) and qos not in ("LS", "BE"):
+        elif (held := resources.exclusive_cpus.get(pod.key)) and qos not in ("LS", "BE"):
             shared -= held
             best_effort -= held
             identity = {**pod.key._asdict(), "uid": pod.metadata.uid}
@@ -83,9 +83,9 @@ def annotations(
     values = {
         TOPOLOGY: {"detail": detail},
         BASIC_INFO: {
-            "cpuModel": ledger.machine.cpu_model[:256],
+            "cpuModel": resources.machine.cpu_model[:256],
             "hyperThreadEnabled": len({cpu.core for cpu in cpus}) < len(cpus),
-            "vendorID": ledger.machine.cpu_vendor[:256],
+            "vendorID": resources.machine.cpu_vendor[:256],
         },
         ALLOCATIONS: allocations or None,
         RESERVATION: {"reservedCPUs": format_cpulist(reserved)} if reserved else None,
@@ -94,7 +94,7 @@ def annotations(
         else None,
         SHARED_POOLS: pools(shared),
         BE_POOLS: pools(best_effort),
-        CPU_MANAGER: None if kubelet_config is None else _cpu_manager(ledger, kubelet_config),
+        CPU_MANAGER: None if kubelet_config is None else _cpu_manager(resources, kubelet_config),
     }
     return {k: msgspec.json.encode(v).decode() for k, v in values.items() if v is not None}
 
@@ -110,7 +110,7 @@ def _read(owner: KubeObject, name: str, online: frozenset[int]) -> tuple[frozens
     return frozenset(), True
 
 
-def _cpu_manager(ledger: Ledger, kubelet_config: Json) -> Json | None:
+def _cpu_manager(resources: NodeResources, kubelet_config: Json) -> Json | None:
     try:
         config = msgspec.convert(kubelet_config, _CpuManager)
         reserved = parse_cpulist(config.reserved)
@@ -122,6 +122,6 @@ def _cpu_manager(ledger: Ledger, kubelet_config: Json) -> Json | None:
     if config.cpu_manager_policy_options:
         described["options"] = config.cpu_manager_policy_options
     if config.cpu_manager_policy == "static":
-        by_core = sorted(ledger.machine.cpus, key=lambda cpu: (cpu.socket, cpu.core, cpu.id))
+        by_core = sorted(resources.machine.cpus, key=lambda cpu: (cpu.socket, cpu.core, cpu.id))
         described["reservedCPUs"] = format_cpulist(reserved or (c.id for c in by_core[:count]))
     return described

@@ -1,24 +1,78 @@
 """Shares an object with other writers.
 
-The lists in these objects are atomic to server-side apply, so an annotation records which entries
-are ours. That is how an entry that we no longer want is told from somebody else's.
+The lists in these objects are atomic to server-side apply, so annotations record the names of our
+entries and a digest of what we wrote. The names tell an entry that we no longer want from somebody
+else's. The digests tell when somebody else has written over one of ours.
 """
 
 from collections.abc import Collection, Iterable
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import xxhash
 
 from bayplan.common.kube.client import Json
 
+FIELD_MANAGER = "bayplan-informer"
 WRITTEN_ANNOTATION = "bayplan.dev/written"
+DIGESTS_ANNOTATION = "bayplan.dev/written-digests"
+OVERWRITTEN_ANNOTATION = "bayplan.dev/overwritten-by"
+"""The last other writer of a NodeResourceTopology's CPU figures, and when: "NAME TIME"."""
+RECENTLY = timedelta(minutes=10)
 MANAGED_BY = {"app.kubernetes.io/managed-by": "bayplan"}
 
 
-def noted(names: Iterable[str]) -> dict[str, str]:
-    return {WRITTEN_ANNOTATION: ",".join(sorted(set(names)))}
+def noted(names: Iterable[str], entries: Iterable[object]) -> dict[str, str]:
+    return {
+        WRITTEN_ANNOTATION: ",".join(sorted(set(names))),
+        DIGESTS_ANNOTATION: ",".join(sorted(map(_digest, entries))),
+    }
 
 
 def written_before(current: Json) -> set[str]:
-    text = current.get("metadata", {}).get("annotations", {}).get(WRITTEN_ANNOTATION, "")
-    return set(filter(None, text.split(",")))
+    return set(filter(None, _annotations(current).get(WRITTEN_ANNOTATION, "").split(",")))
+
+
+def is_as_written(current: Json, entry: object) -> bool:
+    """Whether we wrote exactly this. A release that kept no digests is taken at its word."""
+    annotations = _annotations(current)
+    if DIGESTS_ANNOTATION not in annotations:
+        return WRITTEN_ANNOTATION in annotations
+    return _digest(entry) in annotations[DIGESTS_ANNOTATION].split(",")
+
+
+def cpu_figures(zones: Iterable[Json]) -> list[Json]:
+    """What every writer of a whole NodeResourceTopology sets, and one that only adds does not."""
+    return [each for zone in zones for each in zone.get("resources", ()) if each["name"] == "cpu"]
+
+
+def overwrite_note(topology: Json) -> dict[str, str]:
+    """The annotation that remembers another writer, whose trace our next write would erase."""
+    figures = cpu_figures(topology.get("zones", ()))
+    if figures and not is_as_written(topology, figures):
+        for entry in topology["metadata"].get("managedFields", ()):
+            if entry.get("manager") != FIELD_MANAGER and "f:zones" in entry.get("fieldsV1", {}):
+                return {OVERWRITTEN_ANNOTATION: f"{entry.get('manager')} {entry.get('time')}"}
+    return {}
+
+
+def other_writers(topology: Json) -> list[str]:
+    """The field managers that have lately replaced the figures of a NodeResourceTopology."""
+    notes = [
+        each.get(OVERWRITTEN_ANNOTATION, "")
+        for each in (_annotations(topology), overwrite_note(topology))
+    ]
+    since = (datetime.now(UTC) - RECENTLY).strftime("%Y-%m-%dT%H:%M:%SZ")
+    writes = (note.rpartition(" ") for note in notes)
+    return sorted({manager for manager, _, time in writes if manager and time >= since})
+
+
+def _annotations(found: Json) -> dict[str, str]:
+    return found.get("metadata", {}).get("annotations") or {}
+
+
+def _digest(entry: object) -> str:
+    return xxhash.xxh32_hexdigest(msgspec.json.encode(entry, order="sorted"))
 
 
 def merge_metadata(

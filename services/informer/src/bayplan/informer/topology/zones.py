@@ -9,8 +9,14 @@ from bayplan.common.kube.objects import Key, Node
 from bayplan.common.reports.view import ReportView
 from bayplan.informer.objects import TOPOLOGIES, PodMeta
 from bayplan.informer.topology import koordinator
-from bayplan.informer.topology.ledger import Ledger, read_ledger
-from bayplan.informer.topology.ownership import merge_metadata, noted, written_before
+from bayplan.informer.topology.node_resources import NodeResources, read_node_resources
+from bayplan.informer.topology.ownership import (
+    cpu_figures,
+    merge_metadata,
+    noted,
+    overwrite_note,
+    written_before,
+)
 
 FINGERPRINT_ANNOTATION = "topology.node.k8s.io/fingerprint"
 MAX_RESOURCES = 64
@@ -45,11 +51,11 @@ def describe_topology(
     huge_pages: bool = True,
 ) -> Json | None:
     """None until some report describes the machine."""
-    if not (ledger := read_ledger(reports)):
+    if not (resources := read_node_resources(reports)):
         return None
-    policy, scope = _policy(ledger, kubelet_config or {})
-    signature = fingerprint(_counted_pods(ledger, pods))
-    zones = _zones(ledger, huge_pages=huge_pages)
+    policy, scope = _policy(resources, kubelet_config or {})
+    signature = fingerprint(_counted_pods(resources, pods))
+    zones = _zones(resources, huge_pages=huge_pages)
     attributes = {
         "topologyManagerPolicy": policy,
         "topologyManagerScope": scope,
@@ -58,9 +64,10 @@ def describe_topology(
     }
     if len(zones) > _SCHEDULER_DEFAULT_MAX_NODES:
         attributes[_MAX_NODES_ATTRIBUTE] = str(len(zones))
-    annotations = koordinator.annotations(ledger, node, pods, kubelet_config)
+    annotations = koordinator.annotations(resources, node, pods, kubelet_config)
     annotations[FINGERPRINT_ANNOTATION] = signature
-    annotations |= noted(each["name"] for zone in zones for each in zone["resources"])
+    names = (each["name"] for zone in zones for each in zone["resources"])
+    annotations |= noted(names, [cpu_figures(zones)])
     known = _POLICY_NAMES.get(policy)
     return {
         "apiVersion": TOPOLOGIES.api_version,
@@ -85,8 +92,8 @@ def merge_topology(current: Json | None, wanted: Json) -> Json:
     for zone in wanted["zones"]:
         before = existing.pop(zone["name"], {})
         theirs = [each for each in before.get("resources", ()) if each["name"] not in ours]
-        resources = sorted(zone["resources"] + theirs, key=lambda each: each["name"])
-        zones.append(before | zone | {"resources": resources})
+        merged = sorted(zone["resources"] + theirs, key=lambda each: each["name"])
+        zones.append(before | zone | {"resources": merged})
     for zone in existing.values():
         if zone["type"] != "Node":
             zones.append(zone)
@@ -94,27 +101,29 @@ def merge_topology(current: Json | None, wanted: Json) -> Json:
             zones.append(zone | {"resources": theirs})
     names = {_MAX_NODES_ATTRIBUTE, *(each["name"] for each in wanted["attributes"])}
     foreign = [each for each in current.get("attributes", ()) if each["name"] not in names]
+    metadata = merge_metadata(current, wanted, annotations=koordinator.NAMES)
+    metadata["annotations"] |= overwrite_note(current)
     return {
         **current,
         **wanted,
-        "metadata": merge_metadata(current, wanted, annotations=koordinator.NAMES),
+        "metadata": metadata,
         "attributes": wanted["attributes"] + foreign,
         "zones": zones,
     }
 
 
-def _policy(ledger: Ledger, kubelet_config: Json) -> tuple[str, str]:
+def _policy(resources: NodeResources, kubelet_config: Json) -> tuple[str, str]:
     """That of whoever can refuse a pod: the ORM if it has one in force, else kubelet."""
-    policy, scope = ledger.orm.topology_policy, ledger.orm.topology_scope
+    policy, scope = resources.orm.topology_policy, resources.orm.topology_scope
     if policy == "numeric":  # The scheduler knows only kubelet's policies.
         policy = "restricted"
-    if policy not in _POLICY_NAMES:
+    if policy not in _POLICY_NAMES or resources.orm.mode == "claims":
         policy = str(kubelet_config.get("topologyManagerPolicy"))
         scope = str(kubelet_config.get("topologyManagerScope"))
     return policy if policy in _POLICY_NAMES else "none", "pod" if scope == "pod" else "container"
 
 
-def _counted_pods(ledger: Ledger, pods: Sequence[PodMeta]) -> set[Key]:
+def _counted_pods(resources: NodeResources, pods: Sequence[PodMeta]) -> set[Key]:
     """The scheduler counts the running pods, and on a match drops its own reservations.
 
     So this must match only when the figures are complete, and a pod that never starts must not
@@ -122,24 +131,26 @@ def _counted_pods(ledger: Ledger, pods: Sequence[PodMeta]) -> set[Key]:
     """
     live = {meta.pod.key: meta.pod for meta in pods if not meta.pod.finished}
     counted = set(live)
-    if ledger.holdings:
-        counted = {Key(each.pod.namespace, each.pod.name) for each in ledger.holdings.pods}
-    decided = {Key(each.pod.namespace, each.pod.name) for each in ledger.orm.pods}
+    if resources.holdings:
+        counted = {Key(each.pod.namespace, each.pod.name) for each in resources.holdings.pods}
+    decided = {Key(each.pod.namespace, each.pod.name) for each in resources.orm.pods}
     for key, pod in live.items():
         if pod.status.phase == "Running":
             continue
-        awaits_orm = ledger.orm.mode and pod.qos_class == "Guaranteed" and key not in decided
+        by_claim = resources.orm.mode == "claims"
+        may_be_pinned = pod.spec.resource_claims if by_claim else pod.qos_class == "Guaranteed"
+        awaits_orm = resources.orm.mode and may_be_pinned and key not in decided
         if awaits_orm or key not in counted:
             counted.add(_INCOMPLETE)
         counted.discard(key)
     return counted
 
 
-def _zones(ledger: Ledger, *, huge_pages: bool) -> list[Json]:
-    others = {name for name, _ in ledger.capacity} - {"cpu", "memory"}
+def _zones(resources: NodeResources, *, huge_pages: bool) -> list[Json]:
+    others = {name for name, _ in resources.capacity} - {"cpu", "memory"}
     others = {name for name in others if huge_pages or "/" in name}
     names = sorted(["cpu", "memory", *sorted(others, key=lambda n: ("/" in n, n))[:MAX_RESOURCES]])
-    nodes = {node.id: node for node in ledger.machine.numa_nodes if node.id != _FATAL_ZONE}
+    nodes = {node.id: node for node in resources.machine.numa_nodes if node.id != _FATAL_ZONE}
     return [
         {
             "name": f"node-{id_}",
@@ -152,12 +163,12 @@ def _zones(ledger: Ledger, *, huge_pages: bool) -> list[Json]:
             "resources": [
                 {
                     "name": name,
-                    "capacity": str(ledger.capacity[name, id_]),
-                    "allocatable": str(ledger.allocatable[name, id_]),
-                    "available": str(ledger.available[name, id_]),
+                    "capacity": str(resources.capacity[name, id_]),
+                    "allocatable": str(resources.allocatable[name, id_]),
+                    "available": str(resources.available[name, id_]),
                 }
                 for name in names
-                if name in ("cpu", "memory") or ledger.capacity[name, id_]
+                if name in ("cpu", "memory") or resources.capacity[name, id_]
             ],
         }
         for id_ in sorted(nodes)

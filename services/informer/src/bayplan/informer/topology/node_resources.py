@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from bayplan.api.report.v1.devices_pb2 import Device
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
-from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import Machine, MemoryBlock
 from bayplan.common.kube.objects import Key
 from bayplan.common.reports.view import ReportView
+from bayplan.node.holdings.counting import device_key
+from bayplan.node.holdings.from_reports import report_of
+from bayplan.placement.request import peak
 
 Place = tuple[str, int]
 """A resource on a NUMA node."""
@@ -21,7 +23,9 @@ MAX_BYTES = (1 << 63) - 1
 
 
 @dataclass(frozen=True)
-class Ledger:
+class NodeResources:
+    """A node's amounts by NUMA node: all that there is, what pods may have, and what is free."""
+
     machine: Machine
     orm: PlacementsReport
     """Empty unless the ORM is placing pods."""
@@ -32,12 +36,7 @@ class Ledger:
     available: Counter[Place]
 
 
-def report_of(reports: Mapping[str, ReportView], service: str) -> Report:
-    """The last one seen, fresh or not; an empty one where there is none."""
-    return reports.get(service, ReportView()).report or Report()
-
-
-def read_ledger(reports: Mapping[str, ReportView]) -> Ledger | None:
+def read_node_resources(reports: Mapping[str, ReportView]) -> NodeResources | None:
     """None until some report describes the machine."""
     orm, merged = report_of(reports, "orm").placements, report_of(reports, "podresources")
     holdings, claims = merged.holdings, report_of(reports, "dra-driver").claims
@@ -64,9 +63,9 @@ def read_ledger(reports: Mapping[str, ReportView]) -> Ledger | None:
 
     # podresources knows of every vendor's devices, but a door's own report is the sooner.
     doors = (*report_of(reports, "device-plugin").devices.devices, *claims.devices)
-    devices = {(d.resource, d.pool, d.id): d for d in (*holdings.devices, *doors)}
+    devices = {device_key(d): d for d in (*holdings.devices, *doors)}
     held = {
-        (each.resource, each.pool, each.id)
+        device_key(each)
         for pod in holdings.pods
         for container in pod.containers
         for each in container.devices
@@ -78,16 +77,25 @@ def read_ledger(reports: Mapping[str, ReportView]) -> Ledger | None:
         if not each.admin_access
     }
     healthy = [key for key, device in devices.items() if device.healthy]
-    return Ledger(
+    allocatable = cpus(offered) + usable + _count(devices[key] for key in healthy)
+    available = (
+        cpus(offered.difference(*exclusive.values()))
+        + (usable - _held_memory(orm, holdings, usable))
+        + _count(devices[key] for key in healthy if key not in held)
+    )
+    # A claim holds its amounts from Prepare on, before its pod has a container to show for them.
+    for offer in orm.numa_offers:
+        for name, size in offer.capacity.items():
+            place, left = (name, offer.numa_node), size - offer.claimed.get(name, 0)
+            available[place] = max(min(available[place], left), 0)
+    return NodeResources(
         machine=machine,
         orm=orm,
         holdings=holdings if merged.HasField("holdings") else None,
         exclusive_cpus={pod: ids & node_of.keys() for pod, ids in exclusive.items() if ids},
         capacity=cpus(node_of) + memory + _count(devices.values()),
-        allocatable=cpus(offered) + usable + _count(devices[key] for key in healthy),
-        available=cpus(offered.difference(*exclusive.values()))
-        + (usable - _held_memory(orm, holdings, usable))
-        + _count(devices[key] for key in healthy if key not in held),
+        allocatable=allocatable,
+        available=available,
     )
 
 
@@ -137,14 +145,9 @@ def _held_memory(
     held: Counter[Place] = Counter()
     placed = set()
     for pod in orm.pods:
-        # An init container's memory is used again by those that start after it.
-        running, peak = Counter[Place](), Counter[Place]()
-        for container in pod.containers:
-            needed = running + _spread(container.memory, usable)
-            peak |= needed
-            running = running if container.init else needed
-        held.update(peak)
-        if peak:
+        most = peak((each.init, _spread(each.memory, usable)) for each in pod.containers)
+        held.update(most)
+        if most:
             placed.add((pod.pod.namespace, pod.pod.name))
     others = (pod for pod in holdings.pods if (pod.pod.namespace, pod.pod.name) not in placed)
     blocks = [block for pod in others for each in pod.containers for block in each.memory]
