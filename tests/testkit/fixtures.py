@@ -10,6 +10,11 @@ from testkit.processes import redis_server, short_folder
 __all__ = ["api_server", "kube", "redis_url", "shared_data", "short_tmp"]
 
 
+def skip_unless_in_ci(reason):
+    """In CI a skip would hide that nothing was checked."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 @pytest.fixture
 def short_tmp():
     with short_folder() as folder:
@@ -21,7 +26,7 @@ def shared_data():
     """Other people's CRDs, machine captures and case tables, which the project does not hold."""
     folder = Path(os.environ.get("BAYPLAN_TEST_DATA") or Path(__file__).parents[3] / "shared")
     if not folder.is_dir():
-        pytest.skip(f"no test data at {folder}; set BAYPLAN_TEST_DATA")
+        skip_unless_in_ci(f"no test data at {folder}; set BAYPLAN_TEST_DATA")
     return folder
 
 

@@ -1,6 +1,6 @@
 """Where the service commands start. `python -m bayplan.common.launch orm` is `bayplan-orm`.
 
-Libraries load parts that no service uses, which would cost each process 8 MiB. Only a process that
+Libraries load parts that no service uses, which would cost each process 5.5 MiB. Only a process that
 is ours may be spared them, so this cannot be done where a service is imported as a library.
 """
 
@@ -21,6 +21,7 @@ class _SparingFinder:
         self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
         library = sys.modules.get(_OPTIONAL_FOR.get(name, ""))
+        # importlib's private mark of an import in progress. test_launch.py fails if it goes.
         if library and getattr(library.__spec__, "_initializing", False):
             raise ModuleNotFoundError(name=name)
         spec = PathFinder.find_spec(name, path) if name.startswith(_LOADED_ON_USE) else None
