@@ -1,7 +1,7 @@
 """Where the service commands start. `python -m bayplan.common.launch orm` is `bayplan-orm`.
 
-Libraries load parts that no service uses, which would cost each process 5.5 MiB. Only a process that
-is ours may be spared them, so this cannot be done where a service is imported as a library.
+Libraries load parts that no service uses, which would cost each process 5.5 MiB. Only a process
+that is ours may be spared them, so this cannot be done where a service is imported as a library.
 """
 
 import sys

@@ -16,6 +16,7 @@ from bayplan.orm.decide.live_config import LiveConfig
 from bayplan.orm.decide.locality import Locator
 from bayplan.orm.enforce.cgroups import CgroupTree
 from bayplan.orm.enforce.enforcer import Enforcer
+from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.plugins.registry import PluginRegistry
 from bayplan.orm.plugins.sync import PluginSyncs
@@ -50,7 +51,7 @@ class Engine:
         self.store = Store(settings.state_dir, settings.run_dir)
         self.broker = Broker(PluginRegistry(), state, dict(settings.resource_name_map))
         self.syncs = PluginSyncs(self.broker, state, workloads, settings.reconcile_period)
-        self.enforcer = Enforcer(tree, state, workloads)
+        self.enforcer = Enforcer(tree, DropIns(settings.transient_units), state, workloads)
         self.config = LiveConfig(settings, inventory, state, workloads, tree, announcer)
         self._admission = Admission(state, workloads, self.broker, locator, announcer)
         self.reconciler = Reconciler(

@@ -14,6 +14,7 @@ NRI_CONNECTED = Gauge("bayplan_orm_nri_connected", "1 while synchronised with th
 DECISIONS = Counter("bayplan_orm_decisions", "Pods planned.", ["outcome"])
 CPUS = Gauge("bayplan_orm_cpus", "CPUs by use.", ["use"])
 CGROUP_WRITES = Counter("bayplan_orm_cgroup_writes", "Containers whose cpuset was changed.")
+CGROUP_DRIFT = Counter("bayplan_orm_cgroup_drift", "Cpusets put right after others changed them.")
 CGROUP_ERRORS = Counter("bayplan_orm_cgroup_errors", "Cgroups that could not be changed.")
 CHECKPOINT_ERRORS = Counter("bayplan_orm_checkpoint_errors", "Failures to load or save state.")
 PLUGIN_ERRORS = Counter(

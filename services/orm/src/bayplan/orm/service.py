@@ -117,6 +117,7 @@ async def _lead(
         tasks.start("checkpoint", partial(engine.store.run, state))
         tasks.start("nri", nri.run)
         tasks.start("reconcile", partial(reconciler.run, settings.reconcile_period))
+        tasks.start("reloads", lambda: engine.enforcer.follow_reloads(lambda: reconciler.enforcing))
         tasks.start("plugin-keepers", engine.syncs.run)
         tasks.start(
             "register", partial(serve_register, registry, settings.registration_socket, sysroot)

@@ -66,6 +66,10 @@ class Settings(NodeServiceSettings):
         return self.cgroup_root or self.sysroot / "sys/fs/cgroup"
 
     @property
+    def transient_units(self) -> Path:
+        return self.sysroot / "run/systemd/transient"
+
+    @property
     def registration_socket(self) -> Path:
         return self.resource_plugin_socket or self.run_dir / "resource-plugins/kubelet.sock"
 

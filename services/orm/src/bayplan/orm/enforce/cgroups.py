@@ -4,6 +4,7 @@ Cpusets are written here and never through the runtime, whose updates also rewri
 rules and so take away devices that a hook added.
 """
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -24,6 +25,10 @@ _POD = re.compile(rf"(?:^|-)pod({_UID})(?:\.slice|$)")
 _CONTAINER = re.compile(r"(?:^|[-:])([0-9a-f]{64})(?:\.scope)?$")
 _parse = lru_cache(maxsize=256)(parse_cpulist)
 _format = lru_cache(maxsize=16)(format_cpulist)
+
+
+class OwnCgroupError(OSError):
+    """Where cgroup2 is mounted with nsdelegate, a container cannot write its own cgroup."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +80,11 @@ class CgroupTree:
                 return _parse(_read(f"{self._cpuset}/{top}/{name}")) or None
         return None
 
+    @property
+    def top_slice_weight(self) -> Path:
+        """It exists only under the systemd cgroup driver."""
+        return Path(self._cpu, "kubepods.slice", "cpu.weight" if self._unified else "cpu.shares")
+
     def exists(self, cgroup: ContainerCgroup) -> bool:
         return os.path.isdir(self._cpuset + cgroup.path)
 
@@ -95,9 +105,19 @@ class CgroupTree:
                 _move(folder, "cpus", cpus, cgroup.cpus, MAX_DEPTH)
             raise
 
+    def confine_pod(self, pod: PodCgroup, cpus: frozenset[int]) -> None:
+        """On v2, a container runs on those of its CPUs that its pod has, or else on the pod's."""
+        file = f"{self._cpuset}{pod.path}/cpuset.cpus"
+        if _parse(_read(file)) != cpus:
+            _write(file, _format(cpus))
+
     def limit(self, path: str, millis: int | None) -> None:
         """Set the CFS quota; None lifts it. Nothing happens where the kernel has no quotas."""
-        folder = self._cpu + path
+        # crun keeps a container's processes, and its limits, in a child of the scope.
+        for folder in (self._cpu + path, f"{self._cpu}{path}/container"):
+            self._set_quota(folder, millis)
+
+    def _set_quota(self, folder: str, millis: int | None) -> None:
         with suppress(FileNotFoundError):
             if self._unified:
                 file, unlimited = f"{folder}/cpu.max", "max"
@@ -178,5 +198,10 @@ def _write(file: str, text: str) -> None:
     descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC)
     try:
         os.write(descriptor, f"{text}\n".encode())
+    except OSError as error:
+        # File modes refuse at the open, and a read-only mount has another code.
+        if error.errno == errno.EPERM:
+            raise OwnCgroupError(error.errno, error.strerror) from None
+        raise
     finally:
         os.close(descriptor)

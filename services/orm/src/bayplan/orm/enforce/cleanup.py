@@ -9,11 +9,12 @@ import structlog
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import file_lock
 from bayplan.common.reports.view import report_socket
-from bayplan.orm.enforce.cgroups import CgroupTree
+from bayplan.orm.enforce.cgroups import CgroupTree, OwnCgroupError
 from bayplan.orm.enforce.kubelet_managers import static_kubelet_manager
+from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.plugins.registration import remove_sockets
 from bayplan.orm.settings import Settings
-from bayplan.orm.state.records import StoredState
+from bayplan.orm.state.records import Confinement, StoredState
 from bayplan.orm.state.store import Store
 
 STOP_SECONDS = 30.0
@@ -37,7 +38,8 @@ def _undo(settings: Settings) -> None:
     store = Store(settings.state_dir, settings.run_dir)
     state = store.load()
     if (state is None or state.narrowed) and not static_kubelet_manager(settings):
-        count = _give_back(CgroupTree(settings.cgroups), state or StoredState())
+        drop_ins = DropIns(settings.transient_units)
+        count = _give_back(CgroupTree(settings.cgroups), drop_ins, state or StoredState())
         log.info("containers have every CPU again", changed=count)
     try:
         store.remove()
@@ -49,7 +51,7 @@ def _undo(settings: Settings) -> None:
             folder.rmdir()
 
 
-def _give_back(tree: CgroupTree, state: StoredState) -> int:
+def _give_back(tree: CgroupTree, drop_ins: DropIns, state: StoredState) -> int:
     cpus, mems = tree.allowed("cpus"), tree.allowed("mems")
     if not cpus or not mems:
         if state.narrowed:
@@ -60,14 +62,19 @@ def _give_back(tree: CgroupTree, state: StoredState) -> int:
     for cgroup in (each for pod in tree.scan().values() for each in pod.containers):
         try:
             # The pod's quota stays lifted: each of its containers has one of its own.
-            if cgroup.cpus in exclusive:
-                tree.limit(cgroup.path, 1000 * len(cgroup.cpus))
+            if quota := 1000 * len(cgroup.cpus) if cgroup.cpus in exclusive else 0:
+                tree.limit(cgroup.path, quota)
+            # It outlasts the ORM: systemd would otherwise pin the container as it was created.
+            drop_ins.record(cgroup.path, Confinement(cpus, mems, quota_millis=quota))
             if (cgroup.cpus or cpus, cgroup.mems or mems) != (cpus, mems):
                 tree.confine(cgroup, cpus, mems)
                 changed += 1
+        except OwnCgroupError:
+            continue  # This container, which ends with the uninstall.
         except OSError as error:
             if tree.exists(cgroup):
                 failures.append(f"{cgroup.path}: {error.strerror}")
+    drop_ins.remove_ended()
     if failures:
         raise ConfigError(
             f"{len(failures)} cgroups could not be changed; the first is {failures[0]}"
