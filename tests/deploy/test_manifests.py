@@ -13,7 +13,7 @@ from bayplan.common.version import VERSION
 from bayplan.hardware.inventory import load_inventory
 from bayplan.sandbox.isolation import COVERED, LAYERED
 from bayplan.sandbox.options import NAMESPACE, SERVICES
-from testkit.manifests import DEPLOY, copy_of_deploy, pod_specs, render, write_overlay
+from testkit.manifests import DEPLOY, copy_of_deploy, images_of, pod_specs, render, write_overlay
 
 NODE_SERVICES = [name for name in SERVICES if name != "informer"]
 BASES = ["base/common", *(f"base/{name}" for name in SERVICES)]
@@ -34,8 +34,13 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
     deploy = copy_of_deploy(tmp_path_factory.mktemp("everything"))
-    components = sorted(COMPONENTS - {"k0s", "microk8s", "open-devices"})
+    components = sorted(COMPONENTS - {"k0s", "microk8s", "open-devices", "openshift", "talos"})
     return render(write_overlay(deploy, "everything", resources=BASES, components=components))
+
+
+@pytest.fixture(autouse=True)
+def _in_a_pod(monkeypatch):
+    monkeypatch.setenv("POD_NAMESPACE", NAMESPACE)
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +108,8 @@ def on_the_host(spec, path):
         return None
     mount = max(mounts, key=lambda each: len(each["mountPath"]))
     volume = next(each for each in spec["volumes"] if each["name"] == mount["name"])
+    if "hostPath" not in volume:
+        return None
     return str(PurePosixPath(volume["hostPath"]["path"]) / path.relative_to(mount["mountPath"]))
 
 
@@ -140,7 +147,7 @@ def test_redis_and_jaeger_wire_up_whichever_service_is_present(service, deploy):
     assert_complete(objects)
     settings, spec = settings_of(objects, service), pod_specs(objects)[f"bayplan-{service}"]
     user = "informer" if service == "informer" else "node"
-    assert settings.redis_url == f"redis://{user}@bayplan-redis.bayplan-system.svc"
+    assert settings.redis_url == f"redis://{user}@bayplan-redis"
     secrets = {name for kind, name in references(spec) if kind == "Secret" and "redis" in name}
     assert secrets == {f"bayplan-redis-{user}"}
     assert "bayplan-jaeger" in variables(objects, spec)["OTEL_EXPORTER_OTLP_ENDPOINT"]
@@ -174,7 +181,10 @@ def test_another_kubelet_folder_moves_all_but_the_device_plugins(component, root
             *("device-plugins", "pod-resources"),
             *("plugins_registry", "plugins/devices.bayplan.dev"),
         ],
-        "orm": ["device-plugins", "pod-resources", "cpu_manager_state"],
+        "orm": [
+            *("device-plugins", "pod-resources", "cpu_manager_state"),
+            *("plugins_registry", "plugins/cpus.bayplan.dev"),
+        ],
         "podresources": ["device-plugins", "pod-resources", "pods"],
     }
     for service, names in uses.items():
@@ -182,7 +192,28 @@ def test_another_kubelet_folder_moves_all_but_the_device_plugins(component, root
         for name in names:
             parent = "/var/lib/kubelet" if name == "device-plugins" else root
             assert on_the_host(spec, inside.kubelet_dir / name) == f"{parent}/{name}"
-    assert str(settings_of(objects, "dra-driver").kubelet_dir) == root
+    for driver in ("dra-driver", "orm"):
+        assert str(settings_of(objects, driver).kubelet_dir) == root
+    assert on_the_host(pod_specs(objects)["bayplan-orm"], Path(root, "pods")) is None
+
+
+def test_on_talos_nothing_is_made_in_etc(deploy, validate):
+    objects = render(write_overlay(deploy, "x", resources=BASES, components=["talos"]))
+    validate(objects)
+    volumes = [each for spec in pod_specs(objects).values() for each in spec.get("volumes", [])]
+    paths = [each["hostPath"]["path"] for each in volumes if "hostPath" in each]
+    assert "/var/run/cdi" in paths
+    assert [path for path in paths if path.startswith("/etc")] == []
+
+
+def test_on_openshift_a_pod_either_has_an_scc_or_leaves_its_user_open(deploy, validate):
+    components = ["redis", "jaeger", "openshift"]
+    objects = render(write_overlay(deploy, "x", resources=BASES, components=components))
+    validate(objects)
+    granted = {s["name"] for s in objects["RoleBinding", "bayplan-node-services-scc"]["subjects"]}
+    for name, spec in pod_specs(objects).items():
+        fixed = spec["securityContext"].keys() & {"runAsUser", "runAsGroup", "fsGroup"}
+        assert bool(fixed) == (spec.get("serviceAccountName") in granted), name
 
 
 def test_editing_the_inventory_changes_nothing_else(deploy):
@@ -275,11 +306,12 @@ def test_no_credential_is_shipped(everything):
     assert not any(each.keys() & {"data", "stringData"} for each in secrets)
 
 
-def test_the_manifests_name_the_images_that_make_builds():
-    images = {
-        s["containers"][0]["image"] for s in pod_specs(render(DEPLOY / "overlays/full")).values()
+def test_the_manifests_name_the_images_that_make_builds_and_every_registry(everything):
+    assert set(images_of(everything).values()) == {
+        "docker.io/library/redis:7.2",
+        "docker.io/jaegertracing/jaeger:2.12.0",
+        *(f"localhost/bayplan-{name}:{VERSION}" for name in SERVICES),
     }
-    assert images == {"redis:7.2", *(f"localhost/bayplan-{name}:{VERSION}" for name in SERVICES)}
 
 
 def test_the_stand_in_crds_match_upstream(everything, shared_data):

@@ -29,11 +29,24 @@ def write_overlay(deploy, name, *, resources, components=(), **fields):
     return folder
 
 
+def by_kind_and_name(text):
+    """A Job is under its name without the hash."""
+    found = {}
+    for each in filter(None, yaml.load_all(text, yaml.CSafeLoader)):
+        kind, metadata = each["kind"], each["metadata"]
+        name = metadata["labels"]["app.kubernetes.io/name"] if kind == "Job" else metadata["name"]
+        assert (kind, name) not in found
+        found[kind, name] = each
+    return found
+
+
 def render(folder):
-    """By kind and name."""
-    text = run([toolchain.program("kustomize"), "build", folder])
-    objects = yaml.load_all(text, yaml.CSafeLoader)
-    return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+    return by_kind_and_name(run([toolchain.program("kustomize"), "build", folder]))
+
+
+def images_of(objects):
+    """By the name of the workload."""
+    return {name: spec["containers"][0]["image"] for name, spec in pod_specs(objects).items()}
 
 
 def pod_specs(objects):

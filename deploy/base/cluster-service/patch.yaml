@@ -7,6 +7,8 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/part-of: bayplan}
+      # For a runtime that is set to start no other container while the ORM is away.
+      annotations: {bayplan.dev/starts-without-orm: "true"}
     spec:
       priorityClassName: bayplan-cluster-service
       nodeSelector: {kubernetes.io/os: linux}

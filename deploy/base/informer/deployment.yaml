@@ -33,6 +33,7 @@ spec:
             - --tls-cert-file=/etc/bayplan-tls/tls.crt
             - --tls-key-file=/etc/bayplan-tls/tls.key
           env:
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: BAYPLAN_KUBELET_SERVICE_ACCOUNT, value: bayplan-kubelet-reader}
           ports:

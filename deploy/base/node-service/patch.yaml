@@ -11,6 +11,8 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/part-of: bayplan}
+      # For a runtime that is set to start no other container while the ORM is away.
+      annotations: {bayplan.dev/starts-without-orm: "true"}
     spec:
       priorityClassName: system-node-critical
       nodeSelector: {kubernetes.io/os: linux}
@@ -32,6 +34,7 @@ spec:
         - name: main
           env:
             - {name: BAYPLAN_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: BAYPLAN_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: BAYPLAN_READY_FILE, value: /tmp/ready}
             - {name: HTTP_HOST, value: 127.0.0.1}

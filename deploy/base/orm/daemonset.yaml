@@ -31,6 +31,8 @@ spec:
             - {name: nri, mountPath: /host/run/nri, readOnly: true}
             # To resize the shared pool, and to repair cpusets.
             - {name: cgroups, mountPath: /host/sys/fs/cgroup}
+            # For drop-ins that keep `systemctl daemon-reload` from putting old cpusets back.
+            - {name: systemd-units, mountPath: /host/run/systemd/transient}
             # The machine's topology.
             - {name: sys, mountPath: /host/sys, readOnly: true, recursiveReadOnly: IfPossible}
             - {name: cpuinfo, mountPath: /host/proc/cpuinfo, readOnly: true}
@@ -42,7 +44,11 @@ spec:
               readOnly: true
               mountPropagation: HostToContainer
             # Hides other pods' volumes, which hold their secrets.
-            - {name: tmp, mountPath: /var/lib/kubelet/pods, readOnly: true}
+            - {name: nothing, mountPath: /var/lib/kubelet/pods, readOnly: true}
+            # For claims on CPUs: to register with kubelet, its own socket, and its CDI specs.
+            - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: endpoint, mountPath: /var/lib/kubelet/plugins/cpus.bayplan.dev}
+            - {name: cdi, mountPath: /host/var/run/cdi}
             # Its checkpoint.
             - {name: state, mountPath: /var/lib/bayplan}
             # Its report's socket, and those of resource plugins.
@@ -51,9 +57,16 @@ spec:
         - {name: inventory, configMap: {name: bayplan-inventory}}
         - {name: nri, hostPath: {path: /run/nri, type: DirectoryOrCreate}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: systemd-units, hostPath: {path: /run/systemd/transient, type: DirectoryOrCreate}}
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: cpuinfo, hostPath: {path: /proc/cpuinfo, type: File}}
         - {name: meminfo, hostPath: {path: /proc/meminfo, type: File}}
         - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
+        - {name: nothing, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+        - name: registry
+          hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}
+        - name: endpoint
+          hostPath: {path: /var/lib/kubelet/plugins/cpus.bayplan.dev, type: DirectoryOrCreate}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/lib/bayplan, type: DirectoryOrCreate}}
         - {name: run, hostPath: {path: /run/bayplan, type: DirectoryOrCreate}}

@@ -16,4 +16,4 @@ patches:
               - name: main
                 env:
                   - name: OTEL_EXPORTER_OTLP_ENDPOINT
-                    value: http://bayplan-jaeger.bayplan-system.svc:4317
+                    value: http://bayplan-jaeger:4317

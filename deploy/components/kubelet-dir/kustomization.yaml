@@ -8,14 +8,14 @@ patches:
 replacements:
   - source: {kind: ConfigMap, name: bayplan-kubelet-dir, fieldPath: data.path}
     targets:
-      - select: {kind: DaemonSet, name: bayplan-orm}
-        fieldPaths: ["spec.template.spec.volumes.[name=kubelet].hostPath.path"]
       - select: {kind: DaemonSet, name: bayplan-podresources}
-        fieldPaths: ["spec.template.spec.volumes.[name=kubelet].hostPath.path"]
+        fieldPaths:
+          - spec.template.spec.volumes.[name=kubelet].hostPath.path
+          - spec.template.spec.volumes.[name=mount-point].hostPath.path
       - select: {kind: DaemonSet, name: bayplan-device-plugin}
         fieldPaths: ["spec.template.spec.volumes.[name=pod-resources].hostPath.path"]
         options: {delimiter: /pod-resources}
-      # The driver tells kubelet where its socket is, so it must see the host's own paths.
+      # A DRA driver tells kubelet where its socket is, so it must see the host's own paths.
       - select: {kind: DaemonSet, name: bayplan-dra-driver}
         fieldPaths: ["spec.template.spec.containers.0.env.[name=BAYPLAN_KUBELET_DIR].value"]
       - select: {kind: DaemonSet, name: bayplan-dra-driver}
@@ -31,5 +31,25 @@ replacements:
           - spec.template.spec.containers.0.volumeMounts.[name=pod-resources].mountPath
         options: {delimiter: /pod-resources}
       - select: {kind: DaemonSet, name: bayplan-dra-driver}
+        fieldPaths: ["spec.template.spec.containers.0.volumeMounts.[name=device-plugins].mountPath"]
+        options: {delimiter: /device-plugins}
+      # The ORM is a DRA driver too, for claims on CPUs.
+      - select: {kind: DaemonSet, name: bayplan-orm}
+        fieldPaths:
+          - spec.template.spec.containers.0.env.[name=BAYPLAN_KUBELET_DIR].value
+          - spec.template.spec.containers.0.volumeMounts.[name=kubelet].mountPath
+          - spec.template.spec.volumes.[name=kubelet].hostPath.path
+          - spec.template.spec.volumes.[name=mount-point].hostPath.path
+      - select: {kind: DaemonSet, name: bayplan-orm}
+        fieldPaths:
+          - spec.template.spec.volumes.[name=endpoint].hostPath.path
+          - spec.template.spec.volumes.[name=registry].hostPath.path
+          - spec.template.spec.containers.0.volumeMounts.[name=endpoint].mountPath
+          - spec.template.spec.containers.0.volumeMounts.[name=registry].mountPath
+        options: {delimiter: /plugins}
+      - select: {kind: DaemonSet, name: bayplan-orm}
+        fieldPaths: ["spec.template.spec.containers.0.volumeMounts.[name=nothing].mountPath"]
+        options: {delimiter: /pods}
+      - select: {kind: DaemonSet, name: bayplan-orm}
         fieldPaths: ["spec.template.spec.containers.0.volumeMounts.[name=device-plugins].mountPath"]
         options: {delimiter: /device-plugins}

@@ -17,12 +17,32 @@ groups:
             {{ $labels.job }} on {{ $labels.node }} refused the inventory and keeps the last good
             one. Its log has the reason.
       - alert: BayplanDeviceUnhealthy
-        expr: bayplan_resource_unhealthy > 0
+        # The first metric names the resource, but only podresources has it.
+        expr: >-
+          bayplan_resource_unhealthy > 0
+          or on (node) sum by (node) (bayplan_attention{kind=~"device-lost|device-unhealthy"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $value }} of {{ $labels.resource }} on {{ $labels.node }} are unhealthy.
+            {{ $value }} of {{ or $labels.resource "the devices" }} on {{ $labels.node }} are
+            unhealthy.
+      - alert: BayplanPodRefused
+        expr: bayplan_attention{kind="pod-refused"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value }} pods on {{ $labels.node }} are refused their CPUs or memory; run bayplan status.
+      - alert: BayplanNeedsAttention
+        # Every kind that has no alert of its own. A cordon is an operator's own doing.
+        expr: >-
+          bayplan_attention{kind!~"pod-refused|device-(lost|unhealthy|cordoned)|inventory-refused"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.job }} on {{ $labels.node }} reports {{ $labels.kind }}; run bayplan status.
       - alert: BayplanClaimsNeedAttention
         expr: bayplan_dra_problems > 0
         for: 10m

@@ -6,9 +6,10 @@ resources: [network-policy.yaml]
 configMapGenerator:
   - name: bayplan-redis
     namespace: bayplan-system
+    # The short name finds Redis in whichever namespace the pods are in.
     literals:
-      - node-url=redis://node@bayplan-redis.bayplan-system.svc
-      - informer-url=redis://informer@bayplan-redis.bayplan-system.svc
+      - node-url=redis://node@bayplan-redis
+      - informer-url=redis://informer@bayplan-redis
 patches:
   - path: node-services.yaml
     target: {kind: DaemonSet, name: bayplan-.*}

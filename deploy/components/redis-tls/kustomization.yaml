@@ -5,9 +5,10 @@ configMapGenerator:
   - name: bayplan-redis
     namespace: bayplan-system
     behavior: merge
+    # The certificate has the long name. The services fill in the variable.
     literals:
-      - node-url=rediss://node@bayplan-redis.bayplan-system.svc?ssl_ca_certs=/etc/bayplan-redis/ca.crt
-      - informer-url=rediss://informer@bayplan-redis.bayplan-system.svc?ssl_ca_certs=/etc/bayplan-redis/ca.crt
+      - node-url=rediss://node@bayplan-redis.$(POD_NAMESPACE).svc?ssl_ca_certs=/etc/bayplan-redis/ca.crt
+      - informer-url=rediss://informer@bayplan-redis.$(POD_NAMESPACE).svc?ssl_ca_certs=/etc/bayplan-redis/ca.crt
   - name: bayplan-redis-server
     namespace: bayplan-system
     behavior: merge

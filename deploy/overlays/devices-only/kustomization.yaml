@@ -9,3 +9,5 @@ components:
   # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s
+  # - ../../components/talos
+  # - ../../components/openshift

@@ -18,3 +18,5 @@ components:
   # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s
+  # - ../../components/talos
+  # - ../../components/openshift

@@ -14,14 +14,20 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: main
-          image: jaegertracing/all-in-one:1.62.0
-          args: [--memory.max-traces=20000, "--collector.otlp.grpc.host-port=:4317"]
+          image: docker.io/jaegertracing/jaeger:2.12.0
+          args: [--config=/etc/jaeger/config.yaml]
+          env:
+            # Jaeger would otherwise fill its store with traces of its own queries.
+            - {name: OTEL_TRACES_SAMPLER, value: always_off}
           ports:
             - {name: otlp, containerPort: 4317}
-            - {name: admin, containerPort: 14269}
             - {name: ui, containerPort: 16686}
-          readinessProbe: {httpGet: {port: admin}, periodSeconds: 3}
-          livenessProbe: {httpGet: {port: admin}, failureThreshold: 6}
+          readinessProbe: {tcpSocket: {port: otlp}, periodSeconds: 3}
+          livenessProbe: {httpGet: {port: ui}, timeoutSeconds: 5, failureThreshold: 6}
           resources:
             requests: {cpu: 20m, memory: 64Mi}
             limits: {memory: 512Mi}
+          volumeMounts:
+            - {name: config, mountPath: /etc/jaeger, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: bayplan-jaeger}}

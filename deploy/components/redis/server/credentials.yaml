@@ -21,9 +21,10 @@ kind: Job
 metadata:
   name: bayplan-redis-credentials
   namespace: bayplan-system
+  labels: {app.kubernetes.io/name: bayplan-redis-credentials}
+  # base/credentials explains these.
+  annotations: {internal.config.kubernetes.io/needsHashSuffix: enabled, bayplan.dev/default-image: ""}
 spec:
-  # A Job cannot be changed, so it must be gone by the next apply. Running again changes nothing.
-  ttlSecondsAfterFinished: 0
   template:
     metadata:
       labels: {app.kubernetes.io/name: bayplan-redis-credentials}

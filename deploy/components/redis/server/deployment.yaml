@@ -23,6 +23,8 @@ spec:
             --user, node, "on", "#$(NODE_SHA256)", "~bayplan:v1:report:*", "&bayplan:v1:report:*",
             +hello, +ping, +multi, +exec,
             +hget, +hset, +del, +pttl, +expire, +publish,
+            # For a Redis of your own that has these rights: another database, or Cluster.
+            +select, +cluster|slots, +command, +asking,
             --user, informer, "on", "#$(INFORMER_SHA256)", "~bayplan:*", "&bayplan:*",
             +@all, -@dangerous, -@admin,
           ]

@@ -5,11 +5,14 @@
     redis+cluster://user@a:6379,b:6379
     unix:///path/to/socket
 
+`$(POD_NAMESPACE)` in a URL stands for that variable, as kubelet expands nothing in a ConfigMap.
+
 The `redis` package costs a node service several MiB, so it is imported only where it is used.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -22,6 +25,7 @@ DEADLINE_SECONDS = 2.0
 _SCHEMES = ["unix"] + [
     f"redis{s}{kind}" for kind in ("", "+sentinel", "+cluster") for s in ("", "s")
 ]
+_NAMESPACE = "$(POD_NAMESPACE)"
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
@@ -44,7 +48,10 @@ def check_redis_url(url: str) -> str:
 
 
 def _parse(url: str) -> _Target:
-    parts = urlsplit(url)
+    namespace = os.environ.get("POD_NAMESPACE", "")
+    if _NAMESPACE in url and not namespace:
+        raise ValueError(f"it has {_NAMESPACE}, but that variable is not set")
+    parts = urlsplit(url.replace(_NAMESPACE, namespace))
     if parts.scheme not in _SCHEMES:
         raise ValueError(f"it must start with one of {', '.join(f'{s}://' for s in _SCHEMES)}")
     scheme, _, kind = parts.scheme.partition("+")
@@ -85,6 +92,7 @@ async def connect_redis(url: str, *, password_file: Path | None = None) -> Async
     from redis.asyncio.cluster import ClusterNode, RedisCluster
     from redis.asyncio.retry import Retry
     from redis.backoff import NoBackoff
+    from redis.exceptions import NoPermissionError, RedisClusterException
 
     kind, hosts, master, options = _parse(url)
     if password_file:
@@ -111,7 +119,20 @@ async def connect_redis(url: str, *, password_file: Path | None = None) -> Async
         else:
             client = Redis(host=hosts[0][0], port=hosts[0][1], **options)
         stack.push_async_callback(client.aclose)
-        yield client
+        try:
+            yield client
+        except RedisClusterException as error:
+            # The client words a refused CLUSTER SLOTS as "Cluster mode is not enabled".
+            for cause in _causes(error):
+                if isinstance(cause, NoPermissionError):
+                    raise NoPermissionError(str(cause)) from None
+            raise
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    while cause := error.__cause__ or error.__context__:
+        yield cause
+        error = cause
 
 
 def heed_cancellation() -> None:

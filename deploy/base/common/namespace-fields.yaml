@@ -1,0 +1,3 @@
+# Where else an overlay's `namespace` belongs.
+namespace:
+  - {kind: ValidatingAdmissionPolicyBinding, path: spec/paramRef/namespace}

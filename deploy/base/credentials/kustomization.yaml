@@ -1,0 +1,17 @@
+# What the Jobs that make credentials share, and the objects that they fill.
+#
+# A finished Job stays, so applying again changes nothing. A Job cannot be changed, so its name ends
+# in a hash of its content: an upgrade makes a new Job, which finds nothing left to do.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - path: filled.yaml
+    target: {kind: Secret}
+  - path: filled.yaml
+    target: {kind: ConfigMap, name: bayplan-ca|bayplan-redis-ca}
+replacements:
+  # The container gets its image's full name after the hash is taken, so the hash needs this copy.
+  - source: {kind: APIService, name: bayplan-informer, fieldPath: metadata.name}
+    targets:
+      - select: {kind: Job}
+        fieldPaths: ["metadata.annotations.[bayplan.dev/default-image]"]

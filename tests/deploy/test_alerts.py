@@ -1,0 +1,45 @@
+"""The alert rules, evaluated by Prometheus's own promtool."""
+
+import json
+from typing import get_args
+
+from bayplan.common.reports.attention import Kind
+from bayplan.sandbox import toolchain
+from bayplan.sandbox.errors import run
+from testkit.manifests import DEPLOY
+
+OWN_ALERTS = {
+    "pod-refused": "BayplanPodRefused",
+    "device-lost": "BayplanDeviceUnhealthy",
+    "device-unhealthy": "BayplanDeviceUnhealthy",
+    "device-cordoned": None,
+    # BayplanInventoryRefused has a metric of its own.
+    "inventory-refused": None,
+}
+
+
+def case(series, alert):
+    """After 11 minutes of these series, only that alert fires, and once."""
+    firing = [{"labels": f'{{alertname="{alert}", node="a"}}', "value": 1}] if alert else []
+    query = 'count by (alertname, node) (ALERTS{alertstate="firing"})'
+    return {
+        "name": " ".join(series),
+        "interval": "1m",
+        "input_series": [{"series": name, "values": f"{n}x12"} for name, n in series.items()],
+        "promql_expr_test": [{"expr": query, "eval_time": "11m", "exp_samples": firing}],
+    }
+
+
+def test_each_kind_of_trouble_fires_one_alert_without_podresources(tmp_path):
+    gauges = {kind: f'bayplan_attention{{kind="{kind}", node="a"}}' for kind in get_args(Kind)}
+    quiet = dict.fromkeys(gauges.values(), 0)
+    cases = [case(quiet, None)]
+    for kind, gauge in gauges.items():
+        cases.append(case(quiet | {gauge: 2}, OWN_ALERTS.get(kind, "BayplanNeedsAttention")))
+    both = {gauges["device-lost"]: 1, 'bayplan_resource_unhealthy{node="a", resource="r"}': 1}
+    cases.append(case(both, "BayplanDeviceUnhealthy"))
+    rules = str(DEPLOY / "components/monitoring/alerts.yaml")
+    (tmp_path / "cases.yaml").write_text(json.dumps({"rule_files": [rules], "tests": cases}))
+    assert "SUCCESS" in run(
+        [toolchain.program("promtool"), "test", "rules", tmp_path / "cases.yaml"]
+    )
