@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from bayplan.orm.enforce.cleanup import clean_up
-from testkit.orm_node import EVERY, container
+from testkit.orm_node import EVERY
 from testkit.waiting import eventually
 
 
@@ -34,7 +34,7 @@ class Units:
 async def two_pods(lone_node):
     units = Units(lone_node)
     await lone_node.start()
-    shared, pinned = (await lone_node.run(container()))["main"], (await lone_node.run(2))["main"]
+    shared, pinned = (await lone_node.run(None))["main"], (await lone_node.run(2))["main"]
     units.load(shared.path, pinned.path, os.path.dirname(pinned.path))
     await lone_node.manager.update_allocated_resources()
     assert pinned.cpus == {1, 2}
@@ -78,7 +78,7 @@ async def test_a_reload_that_brings_old_values_is_mended_without_a_poll(lone_nod
     weight = lone_node.cgroups.folder("cpu", "kubepods.slice") / "cpu.weight"
     weight.write_text("100")
     await lone_node.start()
-    shared = (await lone_node.run(container()))["main"]
+    shared = (await lone_node.run(None))["main"]
     await lone_node.run(2)
     await lone_node.manager.update_allocated_resources()
     before = drift()
@@ -97,7 +97,7 @@ async def test_under_crun_the_quota_below_the_scope_is_lifted(lone_node):
 
 async def test_the_orms_own_pod_is_confined_where_its_container_cannot_be(lone_node, monkeypatch):
     await lone_node.start()
-    own, write = (await lone_node.run(container()))["main"], os.write
+    own, write = (await lone_node.run(None))["main"], os.write
 
     def with_nsdelegate(descriptor, data):
         if f"{own.path}/" in os.readlink(f"/proc/self/fd/{descriptor}"):
