@@ -4,7 +4,7 @@ READY := .venv/.ready
 # uv trusts the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test test-slow test-numa unit lint format protos pins bench chaos images push
+.PHONY: demo test test-slow test-numa unit lint format protos chart pins bench chaos images push
 
 ## A real node, the five services and three pods. Without root, the parts that need none.
 demo: $(READY)
@@ -41,6 +41,10 @@ format: $(READY)
 
 protos: $(READY)
 	$(BIN)/python protos/generate.py
+
+## Write deploy/chart/generated, after a change to a base or a component.
+chart: $(READY)
+	$(BIN)/python build-support/chart.py
 
 ## Pin pyproject.toml's dependencies in requirements.txt.
 pins: $(READY)

@@ -1,6 +1,7 @@
 """deploy/, rendered by the real kustomize, and edited as an operator would edit it."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -56,3 +57,7 @@ def pod_specs(objects):
         for (kind, name), each in objects.items()
         if kind in ("DaemonSet", "Deployment", "Job")
     }
+
+
+def helm(*arguments, kubeconfig=os.devnull):
+    return run([toolchain.program("helm"), f"--kubeconfig={kubeconfig}", *arguments])

@@ -1,0 +1,221 @@
+# Written by `make chart` from deploy/base/dra-driver. Edit that, not this.
+objects:
+  ServiceAccount/bayplan-dra-driver:
+    apiVersion: v1
+    kind: ServiceAccount
+    metadata: {name: bayplan-dra-driver, namespace: bayplan-system}
+  ClusterRole/bayplan-dra-driver:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: ClusterRole
+    metadata: {name: bayplan-dra-driver}
+    rules:
+    - apiGroups: [resource.k8s.io]
+      resources: [resourceclaims]
+      verbs: [get, list]
+    - apiGroups: [resource.k8s.io]
+      resources: [resourceslices]
+      verbs: [list, watch, create, update, delete]
+    - apiGroups: [resource.k8s.io]
+      resources: [deviceclasses]
+      verbs: [get, create]
+    - apiGroups: ['']
+      resources: [nodes]
+      verbs: [get, list, watch]
+    - apiGroups: ['']
+      resources: [pods]
+      verbs: [list, watch]
+    - apiGroups: ['']
+      resources: [events]
+      verbs: [create]
+    - apiGroups: [multitenancy.acn.azure.com]
+      resources: [nodeinfo]
+      verbs: [list, watch]
+    - apiGroups: [authentication.k8s.io]
+      resources: [tokenreviews]
+      verbs: [create]
+    - apiGroups: [authorization.k8s.io]
+      resources: [subjectaccessreviews]
+      verbs: [create]
+  ClusterRoleBinding/bayplan-dra-driver:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: ClusterRoleBinding
+    metadata: {name: bayplan-dra-driver}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-dra-driver}
+    subjects:
+    - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}
+  ValidatingAdmissionPolicy/bayplan-dra-driver-canonical-classes:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: bayplan-dra-driver-canonical-classes}
+    spec:
+      failurePolicy: Fail
+      matchConditions:
+      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-dra-driver$'')',
+        name: is-the-driver}
+      matchConstraints:
+        resourceRules:
+        - apiGroups: [resource.k8s.io]
+          apiVersions: ['*']
+          operations: [CREATE]
+          resources: [deviceclasses]
+      validations:
+      - {expression: 'variables.spec.all(field, field == ''selectors'')', message: the driver's DeviceClasses
+          may hold nothing but the canonical selector}
+      - {expression: 'variables.selector.matches(r''^device\.driver == "[a-z0-9.-]+" && device\.attributes\["[a-z0-9.-]+"\]\.resource
+          == "[A-Za-z0-9./_-]+"$'') && variables.selector.split(''"'')[1] == variables.selector.split(''"'')[3]',
+        message: 'the driver''s DeviceClasses must have the canonical selector alone: device.driver ==
+          "DRIVER" && device.attributes["DRIVER"].resource == "RESOURCE"'}
+      variables:
+      - {expression: dyn(object).spec, name: spec}
+      - {expression: 'has(variables.spec.selectors) && size(variables.spec.selectors) == 1 ? variables.spec.selectors[0].cel.expression
+          : ''''', name: selector}
+  ValidatingAdmissionPolicy/bayplan-dra-driver-own-slices:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: bayplan-dra-driver-own-slices}
+    spec:
+      failurePolicy: Fail
+      matchConditions:
+      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-dra-driver$'')',
+        name: is-the-driver}
+      matchConstraints:
+        resourceRules:
+        - apiGroups: [resource.k8s.io]
+          apiVersions: ['*']
+          operations: [CREATE, UPDATE, DELETE]
+          resources: [resourceslices]
+      validations:
+      - {expression: variables.node != '', message: 'the token is not bound to a node, so it may not change
+          ResourceSlices'}
+      - {expression: 'variables.slices.all(s, has(s.nodeName) && s.nodeName == variables.node)', messageExpression: '''the
+          driver on '' + variables.node + '' may only change the ResourceSlices of that node'''}
+      - {expression: 'request.operation == ''DELETE'' || variables.slices.all(s, has(s.pool) && s.pool.name
+          == variables.node)', messageExpression: '''the driver on '' + variables.node + '' may only publish
+          the pool of that name'''}
+      variables:
+      - {expression: 'request.userInfo.?extra[?''authentication.kubernetes.io/node-name''][?0].orValue('''')',
+        name: node}
+      - {expression: '[dyn(object), dyn(oldObject)].filter(s, s != null).map(s, has(s.spec) ? s.spec :
+          s)', name: slices}
+  ValidatingAdmissionPolicyBinding/bayplan-dra-driver-canonical-classes:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: bayplan-dra-driver-canonical-classes}
+    spec:
+      policyName: bayplan-dra-driver-canonical-classes
+      validationActions: [Deny]
+  ValidatingAdmissionPolicyBinding/bayplan-dra-driver-own-slices:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: bayplan-dra-driver-own-slices}
+    spec:
+      policyName: bayplan-dra-driver-own-slices
+      validationActions: [Deny]
+  DaemonSet/bayplan-dra-driver:
+    apiVersion: apps/v1
+    kind: DaemonSet
+    metadata:
+      labels: {app.kubernetes.io/name: bayplan-dra-driver, app.kubernetes.io/part-of: bayplan}
+      name: bayplan-dra-driver
+      namespace: bayplan-system
+    spec:
+      selector:
+        matchLabels: {app.kubernetes.io/name: bayplan-dra-driver}
+      template:
+        metadata:
+          annotations: {bayplan.dev/metrics-port: '21702', bayplan.dev/starts-without-orm: 'true'}
+          labels: {app.kubernetes.io/name: bayplan-dra-driver, app.kubernetes.io/part-of: bayplan}
+        spec:
+          containers:
+          - args: ['--http-address=[$(HTTP_HOST)]:21702', --sysroot=/host, --config=/etc/bayplan/inventory.yaml,
+              --cdi-root=/host/var/run/cdi, --instance-id=$(POD_UID)]
+            env:
+            - name: BAYPLAN_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - {name: BAYPLAN_KUBELET_DIR, value: /var/lib/kubelet}
+            - {name: BAYPLAN_READY_FILE, value: /tmp/ready}
+            - {name: HTTP_HOST, value: 127.0.0.1}
+            - name: POD_UID
+              valueFrom:
+                fieldRef: {fieldPath: metadata.uid}
+            image: bayplan-dra-driver
+            livenessProbe:
+              failureThreshold: 6
+              httpGet: {host: 127.0.0.1, path: /healthz, port: 21702}
+              timeoutSeconds: 5
+            name: main
+            readinessProbe:
+              httpGet: {host: 127.0.0.1, path: /readyz, port: 21702}
+              timeoutSeconds: 5
+            resources:
+              limits: {memory: 256Mi}
+              requests: {cpu: 10m, memory: 80Mi}
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop: [ALL]
+              readOnlyRootFilesystem: true
+            startupProbe:
+              exec:
+                command: [/bin/sh, -c, test -e /tmp/ready]
+              failureThreshold: 150
+              periodSeconds: 2
+              timeoutSeconds: 5
+            terminationMessagePolicy: FallbackToLogsOnError
+            volumeMounts:
+            - {mountPath: /etc/bayplan, name: inventory, readOnly: true}
+            - {mountPath: /host/dev, name: dev, readOnly: true, recursiveReadOnly: IfPossible}
+            - {mountPath: /host/sys, name: sys, readOnly: true, recursiveReadOnly: IfPossible}
+            - {mountPath: /host/etc/cdi, name: static-cdi, readOnly: true}
+            - {mountPath: /host/var/run/cdi, name: cdi}
+            - {mountPath: /var/lib/bayplan, name: state}
+            - {mountPath: /tmp, name: tmp}
+            - {mountPath: /var/lib/kubelet/plugins_registry, name: registry}
+            - {mountPath: /var/lib/kubelet/plugins/devices.bayplan.dev, name: endpoint}
+            - {mountPath: /var/lib/kubelet/device-plugins, name: device-plugins, readOnly: true}
+            - {mountPath: /var/lib/kubelet/pod-resources, name: pod-resources, readOnly: true}
+            - {mountPath: /run/bayplan/dra-driver, name: run}
+          dnsPolicy: ClusterFirstWithHostNet
+          enableServiceLinks: false
+          hostNetwork: true
+          nodeSelector: {kubernetes.io/os: linux}
+          priorityClassName: system-node-critical
+          securityContext:
+            runAsUser: 0
+            seLinuxOptions: {type: spc_t}
+            seccompProfile: {type: RuntimeDefault}
+          serviceAccountName: bayplan-dra-driver
+          tolerations:
+          - {operator: Exists}
+          volumes:
+          - configMap: {name: bayplan-inventory}
+            name: inventory
+          - hostPath: {path: /dev, type: Directory}
+            name: dev
+          - hostPath: {path: /sys, type: Directory}
+            name: sys
+          - hostPath: {path: /etc/cdi, type: DirectoryOrCreate}
+            name: static-cdi
+          - hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
+            name: cdi
+          - hostPath: {path: /var/lib/bayplan, type: DirectoryOrCreate}
+            name: state
+          - emptyDir: {medium: Memory, sizeLimit: 1Mi}
+            name: tmp
+          - hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}
+            name: registry
+          - hostPath: {path: /var/lib/kubelet/plugins/devices.bayplan.dev, type: DirectoryOrCreate}
+            name: endpoint
+          - hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+            name: device-plugins
+          - hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+            name: pod-resources
+          - hostPath: {path: /run/bayplan/dra-driver, type: DirectoryOrCreate}
+            name: run
+      updateStrategy:
+        rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+edits: {}

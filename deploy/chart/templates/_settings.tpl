@@ -1,0 +1,68 @@
+{{/* Refuses values that contradict each other. The schema checks each value alone. */}}
+{{- define "bayplan.checkValues" }}
+  {{- $own := .redis.external }}
+  {{- if and .redis.enabled (or $own.nodeUrl $own.informerUrl) }}
+    {{- fail "set redis.enabled or redis.external, not both" }}
+  {{- else if and $own.informerUrl (not $own.nodeUrl) }}
+    {{- fail "redis.external needs nodeUrl too" }}
+  {{- else if and $own.nodeUrl .informer.enabled (not $own.informerUrl) }}
+    {{- fail "redis.external needs informerUrl too" }}
+  {{- else if and .redis.tls (not .redis.enabled) }}
+    {{- fail "redis.tls needs redis.enabled; for a Redis of your own, use rediss:// URLs" }}
+  {{- else if and .jaeger.enabled .tracing.endpoint }}
+    {{- fail "set jaeger.enabled or tracing.endpoint, not both" }}
+  {{- else if and .informer.autoscaling (not .informer.enabled) }}
+    {{- fail "informer.autoscaling needs informer.enabled" }}
+  {{- else if and .informer.autoscaling .informer.replicas }}
+    {{- fail "set informer.autoscaling or informer.replicas, not both" }}
+  {{- else if and (or .informer.autoscaling (gt (int .informer.replicas) 1)) (not (or .redis.enabled $own.nodeUrl)) }}
+    {{- fail "more than one informer replica needs redis.enabled or redis.external" }}
+  {{- end }}
+{{- end }}
+
+{{- define "bayplan.setInventory" }}
+  {{- with $inventory := .values.inventory }}
+    {{- if kindIs "map" . }}
+      {{- include "bayplan.checkIds" (dict "value" . "path" "inventory") }}
+      {{- $header := dict "apiVersion" "bayplan.dev/v1alpha1" "kind" "Inventory" }}
+      {{- $inventory = mergeOverwrite $header . | toYaml }}
+    {{- end }}
+    {{- $_ := set (get $.objects "ConfigMap/bayplan-inventory").data "inventory.yaml" $inventory }}
+  {{- end }}
+{{- end }}
+
+{{/* Helm has turned an unquoted 0403 into 259 by now, and that would select the wrong device. */}}
+{{- define "bayplan.checkIds" }}
+  {{- if or (kindIs "map" .value) (kindIs "slice" .value) }}
+    {{- range $key, $inner := .value }}
+      {{- if ne (toString $key) "attributes" }}
+        {{- include "bayplan.checkIds" (dict "value" $inner "path" (printf "%s.%v" $.path $key)) }}
+      {{- end }}
+    {{- end }}
+  {{- else if not (kindIs "string" .value) }}
+    {{- if regexMatch `\.(vendor|product|device|class|serial|port|fileMode)(\.[0-9]+)?$` .path }}
+      {{- fail (printf "%s must be quoted: Helm read it as the number %v" .path .value) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{/* Points the services at a Redis of the user's own, and lets the informer reach what was named. */}}
+{{- define "bayplan.setBackends" }}
+  {{- $values := .root.Values }}
+  {{- $own := $values.redis.external }}
+  {{- if $own.nodeUrl }}
+    {{- $urls := dict "node-url" $own.nodeUrl "informer-url" $own.informerUrl }}
+    {{- $_ := set (get .objects "ConfigMap/bayplan-redis") "data" $urls }}
+  {{- end }}
+  {{- $ports := list }}
+  {{- range list $own.informerUrl $values.tracing.endpoint }}
+    {{- range regexFindAll `:[0-9]+([,/?]|$)` . -1 }}
+      {{- $ports = append $ports (dict "port" (regexFind "[0-9]+" . | atoi)) }}
+    {{- end }}
+  {{- end }}
+  {{- with get .objects "NetworkPolicy/bayplan-informer" }}
+    {{- if $ports }}
+      {{- $_ := set .spec "egress" (append .spec.egress (dict "ports" (uniq $ports))) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
