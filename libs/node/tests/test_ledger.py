@@ -11,7 +11,8 @@ from bayplan.common.errors import ConfigError
 from bayplan.common.settings import ServiceSettings
 from bayplan.node.kubelet_checkpoint import read_allocations
 from bayplan.node.ledger.ledger import DoorClosedError, Use, door_ledger
-from bayplan.node.ledger.rules import Book, Stance, settle
+from bayplan.node.ledger.records import Records
+from bayplan.node.ledger.rules import DoorView, settle
 from testkit.device_manager import device_manager
 from testkit.devices import mutated
 from testkit.waiting import eventually
@@ -118,7 +119,7 @@ async def test_a_newer_ledger_is_refused_untouched(door, book):
 
 
 def test_no_order_of_events_opens_hardware_through_both_doors():
-    chance, book, opened = random.Random(3), Book(), 0
+    chance, book, opened = random.Random(3), Records(), 0
     uses = {"device-plugin": [OLD, FREE], "dra": [NEW, FREE]}
     usable, held = ({door: {} for door in uses} for _ in range(2))
     for _ in range(5000):
@@ -126,7 +127,7 @@ def test_no_order_of_events_opens_hardware_through_both_doors():
         held[door] = {k: u for k, u in (held[door] | usable[door]).items() if chance.random() < 0.5}
         offered = {use.key: use for use in uses[door] if chance.random() < 0.5}
         said = held[door] if chance.random() < 0.8 else None
-        stance = Stance(door=door, offered=offered, held=said, alone=chance.random() < 0.8)
+        stance = DoorView(door=door, offered=offered, held=said, alone=chance.random() < 0.8)
         book, refused = settle(book, stance)
         usable[door] = {key: use for key, use in offered.items() if key not in refused}
         one, other = (
@@ -191,7 +192,7 @@ async def test_devices_that_swap_nodes_across_the_doors_both_open(door, holding)
     ids=["an edit", "a replug without CDI"],
 )
 def test_what_a_held_device_loses_stays_with_its_holder_of_the_time(before, after, second_door):
-    wanted, book = stick("b", "/dev/1"), Book({"device-plugin": (before,)})
+    wanted, book = stick("b", "/dev/1"), Records({"device-plugin": (before,)})
     for uids, closed in [
         (None, True),
         ([""], True),
@@ -202,9 +203,11 @@ def test_what_a_held_device_loses_stays_with_its_holder_of_the_time(before, afte
     ]:
         held = uids and {after.key: held_by(after, *uids)}
         offered = {after.key: after} | ({} if second_door == "dra" else {wanted.key: wanted})
-        book, refused = settle(book, Stance(door="device-plugin", offered=offered, held=held))
+        book, refused = settle(book, DoorView(door="device-plugin", offered=offered, held=held))
         if second_door == "dra":
-            book, refused = settle(book, Stance(door="dra", offered={wanted.key: wanted}, held={}))
+            book, refused = settle(
+                book, DoorView(door="dra", offered={wanted.key: wanted}, held={})
+            )
         assert refused.keys() == ({wanted.key} if closed else set()), uids
 
 

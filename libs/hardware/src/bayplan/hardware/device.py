@@ -58,6 +58,8 @@ class Device:
     hardware: frozenset[str] = frozenset()
     """Names of what this device alone holds, whichever resource or source found it: the real paths
     of its nodes, pci:ADDRESS, usb:PORT. Left empty, it becomes the real paths of all its nodes."""
+    numbers: frozenset[str] = frozenset()
+    """Filled in by the scan: `Host.numbers` of the nodes in `hardware` that a container gets."""
 
     @property
     def healthy(self) -> bool:

@@ -4,7 +4,8 @@ import fnmatch
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,6 +70,16 @@ class Host:
             return os.stat(self._root + real)
         except OSError:
             return None
+
+    def numbers(self, paths: Iterable[str]) -> frozenset[str]:
+        """Such as c188:0, for each path that exists. Any other kind of file goes by its path."""
+        found = set()
+        for path in paths:
+            if path.startswith("/") and (status := self.stat(path)):
+                kind = {stat.S_IFCHR: "c", stat.S_IFBLK: "b"}.get(stat.S_IFMT(status.st_mode))
+                major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
+                found.add(f"{kind}{major}:{minor}" if kind else path)
+        return frozenset(found)
 
     def read(self, path: str) -> str:
         """A small file's text, stripped; empty if it cannot be read, as is common in sysfs."""

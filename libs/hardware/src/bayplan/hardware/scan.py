@@ -120,12 +120,14 @@ def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
 
 
 def completed(device: Device, resource: Resource, host: Host) -> Device:
-    hardware = device.hardware or frozenset(host.resolve(node.host_path) for node in device.nodes)
+    nodes = frozenset(host.resolve(node.host_path) for node in device.nodes)
+    hardware = device.hardware or nodes
     device = replace(
         device,
         id=short_id(device.id),
         attributes={**device.attributes, **resource.own_attributes},
         hardware=hardware or frozenset([f"{resource.name}={device.id}"]),
+        numbers=host.numbers(hardware if device.cdi_names else hardware & nodes),
     )
     if not resource.env:
         return device

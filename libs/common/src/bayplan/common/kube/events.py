@@ -45,10 +45,20 @@ class EventRecorder:
         self._queue: asyncio.Queue[_Event] = asyncio.Queue(QUEUE_LENGTH)
         self._recent: dict[_Event, float] = {}
 
-    def record(self, subject: Subject, reason: str, message: str, *, warning: bool = True) -> None:
+    def record(
+        self,
+        subject: Subject,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = True,
+        new: bool = False,
+    ) -> None:
+        """The same event is dropped for five minutes, unless the caller knows that it is `new`."""
         event = _Event(subject, reason, message, "Warning" if warning else "Normal")
         now = time.monotonic()
-        if not self._client or self._queue.full() or now < self._recent.get(event, now):
+        is_repeat = not new and now < self._recent.get(event, now)
+        if not self._client or self._queue.full() or is_repeat:
             return
         self._recent.pop(event, None)
         self._recent[event] = now + REPEAT_AFTER_SECONDS

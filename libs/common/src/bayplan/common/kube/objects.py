@@ -55,6 +55,7 @@ class OwnerReference(Fields, frozen=True):
     name: str = ""
     uid: str = ""
     controller: bool = False
+    api_version: str = ""
 
 
 class Metadata(Fields, frozen=True):
@@ -152,10 +153,16 @@ class PodSpec(Fields, frozen=True):
     overhead: dict[str, Quantity] = field(default_factory=dict)
 
 
+class ContainerState(Fields, frozen=True):
+    reason: str = ""
+    message: str = ""
+    started_at: str | None = None
+
+
 class ContainerStatus(Fields, frozen=True):
     name: str
     container_id: str = field(default="", name="containerID")
-    state: dict[str, Condition] = field(default_factory=dict)
+    state: dict[str, ContainerState] = field(default_factory=dict)
     """One key: "waiting", "running" or "terminated"."""
     restart_count: int = 0
 

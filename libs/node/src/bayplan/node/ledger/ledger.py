@@ -1,14 +1,10 @@
-"""The door ledger: which resource, behind which door, has each physical device.
+"""The ledger as a service uses it: say what is offered and held, and learn what is withheld.
 
-A door says what it offers and what pods hold through it. Hardware is recorded for an offer only
-while no other record has it, and a record goes only when it is neither offered nor held. So a
-device that moves to the other door, or to another name, opens there once its old holder has gone.
-
-    async with door_ledger(settings, "dra") as ledger:
-        ledger.hold(uses)                  # whenever the holders change; until then, all is held
-        await ledger.offer(uses)           # whenever the catalog changes
-        ledger.withheld.value              # what must not be advertised as usable, and why
-        async with ledger.admitting(keys): # around Allocate or Prepare; call `hold` inside
+async with door_ledger(settings, "dra") as ledger:
+    ledger.hold(uses)                  # whenever the holders change; until then, all is held
+    await ledger.offer(uses)           # whenever the catalog changes
+    ledger.withheld.value              # what must not be advertised as usable, and why
+    async with ledger.admitting(keys): # around Allocate or Prepare; call `hold` inside
 """
 
 import asyncio
@@ -20,6 +16,7 @@ from pathlib import Path
 
 import grpc
 import structlog
+from msgspec.structs import replace
 
 from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.aio.latest import Latest
@@ -29,11 +26,16 @@ from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.device import Door, device_id_of
+from bayplan.hardware.host import Host
 from bayplan.node.kubelet_checkpoint import read_allocations
-from bayplan.node.ledger.rules import DeviceKey, Stance, Use, settle
+from bayplan.node.ledger.records import DeviceKey, OldNodes, Use
+from bayplan.node.ledger.rules import DoorView, Running, settle
 from bayplan.node.ledger.store import Store
 
+__all__ = ["DeviceKey", "DoorClosedError", "Ledger", "Use", "door_ledger"]
+
 log = structlog.get_logger()
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 POLL_SECONDS = 1.0
 BACKSTOP_SECONDS = 60.0
 GONE_SECONDS = 3.0
@@ -52,9 +54,8 @@ async def door_ledger(
     settings: ServiceSettings, door: Door, *, live_pods: LivePods = frozenset
 ) -> AsyncIterator["Ledger"]:
     """Stop serving before leaving the block: leaving gives up whatever nobody holds."""
-    ledger = Ledger(
-        settings.state_dir / "doors", door, KubeletLayout(settings.kubelet_dir), live_pods
-    )
+    kubelet = KubeletLayout(settings.kubelet_dir)
+    ledger = Ledger(settings.state_dir / "doors", door, kubelet, live_pods, settings.sysroot)
     try:
         await ledger.reconcile()
         async with Supervisor() as tasks:
@@ -66,11 +67,23 @@ async def door_ledger(
 
 class Ledger:
     def __init__(
-        self, folder: Path, door: Door, kubelet: KubeletLayout, live_pods: LivePods
+        self,
+        folder: Path,
+        door: Door,
+        kubelet: KubeletLayout,
+        live_pods: LivePods,
+        sysroot: Path = Path("/"),
     ) -> None:
         self.withheld: Latest[Mapping[DeviceKey, str]] = Latest({})
         """The offered devices that are not open, each with the reason."""
+        self.old_nodes: Latest[Mapping[DeviceKey, tuple[OldNodes, ...]]] = Latest({})
+        """For each held device that has moved: the numbers that its containers may still have."""
+        self.running: Callable[[DeviceKey], Running] = lambda key: Running()
+        """Set it to free old nodes when their containers end, and not only when their pods do."""
         self._door = door
+        self._sysroot = sysroot
+        self._boot = BOOT_ID.read_text().strip()
+        self._stopping = False
         self._kubelet = kubelet
         self._live_pods = live_pods
         self._missing_since: dict[str, float] = {}
@@ -95,7 +108,7 @@ class Ledger:
 
     async def offer(self, uses: Iterable[Use]) -> None:
         """All that this door would hand out. `withheld` is up to date when this returns."""
-        offered = {use.key: use for use in uses}
+        offered = {use.key: replace(use, boot=self._boot) if use.numbers else use for use in uses}
         if offered != self._offered:
             self._offered = offered
             self._open &= offered.keys()
@@ -155,11 +168,15 @@ class Ledger:
                 trouble = f"the ledger in {self._store.folder} cannot be updated: {describe(error)}"
                 reasons = {}
             offered = self._offered or {}
-            recorded = {use.key: use for use in self._store.book.uses.get(self._door, ())}
+            recorded = {use.key: use for use in self._store.records.uses.get(self._door, ())}
             self._open = {
                 key
                 for key, use in offered.items()
-                if key in recorded and key not in reasons and use.hardware <= recorded[key].hardware
+                if key not in reasons
+                and (record := recorded.get(key))
+                and use.hardware <= record.hardware
+                # On a disk that is read-only since the boot, the numbers are those of another boot.
+                and (use.numbers <= record.numbers or use.boot != record.boot)
             }
             withheld = {
                 key: reasons.get(key) or trouble or "it is not recorded yet"
@@ -168,18 +185,21 @@ class Ledger:
             for reason in set(withheld.values()) - set(self.withheld.value.values()):
                 log.warning("a device is withheld", reason=reason)
             self.withheld.set(withheld)
+            self.old_nodes.set({k: r.old_nodes for k, r in recorded.items() if r.old_nodes})
             self.is_waiting = bool(
                 trouble
                 or withheld
+                or self.old_nodes.value
                 or any(
                     not (use := offered.get(key))
                     or (use.hardware, use.origin) != (record.hardware, record.origin)
                     for key, record in recorded.items()
                 )
-                or self._door in self._store.book.awaiting
+                or self._door in self._store.records.awaiting
             )
 
     async def close(self) -> None:
+        self._stopping = True
         try:
             if self._offered is not None:
                 await self.offer(())
@@ -189,23 +209,28 @@ class Ledger:
     async def _settle(self, in_kubelet: set[DeviceKey] | None) -> dict[DeviceKey, str]:
         store = self._store
         # Kubelet's answer is void if the device plugin has been back since it was given.
-        remembered, undisturbed = store.book.uses.get(self._door, ()), store.is_current()
-        book = await store.read()
-        if self._door in book.awaiting:
+        remembered, undisturbed = store.records.uses.get(self._door, ()), store.is_current()
+        records = await store.read()
+        if self._door in records.awaiting:
             remembered = remembered or await store.read_copy()
         plugin_absent = self._door == "dra" and not store.is_running("device-plugin")
         held = self._held
         if held is not None:
             held = {key: Use(*key) for key in self._admitting} | held
-        stance = Stance(
+        view = DoorView(
             door=self._door,
             offered=self._offered,
             held=held,
             remembered=remembered,
             alone=store.is_alone(),
             other_held=in_kubelet if plugin_absent and undisturbed else None,
+            stopping=self._stopping,
+            now=time.time(),
+            boot=self._boot,
+            running=self.running,
+            numbers_at=Host(self._sysroot).numbers,
         )
-        settled, reasons = settle(book, stance)
+        settled, reasons = settle(records, view)
         await store.write(settled)
         self._awaits_absent_plugin = plugin_absent and bool(reasons)
         return reasons

@@ -1,51 +1,62 @@
-"""The ledger's content, and the one pure function that changes it."""
+"""The one function that changes the ledger. No I/O.
 
-from collections.abc import Collection, Iterable, Mapping
+The invariant: **hardware that is open, or that a holder can still reach, is open under no other
+resource or door.** A holder can reach
+
+1. the hardware of its device, for as long as it holds the device;
+2. hardware that an edit took from its device, and paths that kubelet gives it again at each
+   restart (`Use.pinned`), until the holder has gone;
+3. the numbers that a container of its was started with, until that container has gone.
+
+What is not known counts as held. `may_overlap` waives 1 and 2 among one door's resources.
+
+Worked cases:
+
+- *A resource moves to DRA.* The device plugin stops offering the stick, but a pod holds it, so the
+  record stays and DRA's offer is withheld. The pod ends, the record is dropped, and DRA opens.
+- *A replug.* A pod holds stick A, at ttyUSB0. A is unplugged, B becomes ttyUSB0, and A comes back
+  as ttyUSB1. A's record now has ttyUSB1, with ttyUSB0's numbers as old nodes, so B is withheld.
+  The container restarts and gets ttyUSB1. No container has the old nodes now, and B opens.
+- *Two sticks swap names in a reboot.* No container outlives a reboot, so each record gives up the
+  name that its stick has left, and both open.
+- *A group is split.* A pod holds card0 with render0, and an edit makes render0 a resource of its
+  own. It stays in card0's record until that pod has gone, whoever gets card0 meanwhile.
+
+tests/test_ledger_model.py checks the invariant over seeded histories.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from bayplan.hardware.device import Door
+from bayplan.node.ledger.records import (
+    START_SECONDS,
+    DeviceKey,
+    OldNodes,
+    Records,
+    Use,
+    nodes_given,
+)
+
+MAX_OLD_NODES = 16
+"""For one device. Only one that keeps moving while its containers are unknown comes near it."""
+
+_ByKey = dict[DeviceKey, Use]
 
 
-class DeviceKey(NamedTuple):
-    resource: str
-    id: str
-    """`Device.id`, without a replica's number."""
+class Running(NamedTuple):
+    """The running containers that hold one device. The default says that nothing is known."""
 
-
-class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """A resource's use of a device. For a held one, `hardware` only rebuilds a lost ledger."""
-
-    resource: str
-    id: str
-    hardware: frozenset[str] = frozenset()
-    may_overlap: bool = False
-    """It does not wait for holders behind its own door."""
-    origin: str = ""
-    """`Resource.source_digest`. While it stays, a change of hardware is a replug, not an edit."""
-    pinned: frozenset[str] = frozenset()
-    """The hardware that a holder keeps wherever the device goes."""
-    left: frozenset[str] = frozenset()
-    """In a record: the hardware that the device no longer has, but `holders` may."""
-    holders: frozenset[str] = frozenset()
-    """UIDs of pods or claims. Empty, or with an empty one, they are not all known."""
-
-    @property
-    def key(self) -> DeviceKey:
-        return DeviceKey(self.resource, self.id)
-
-
-class Book(msgspec.Struct, frozen=True):
-    uses: dict[Door, tuple[Use, ...]] = msgspec.field(default_factory=dict)
-    awaiting: tuple[Door, ...] = ()
-    """After the file was lost: the doors that have not yet entered their uses again."""
+    starts: Collection[float] = ()
+    complete_until: float = 0.0
+    """Every running container that started before this time is in `starts`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stance:
+class DoorView:
     """What one process knows. None always means that it does not know."""
 
     door: Door
@@ -55,82 +66,209 @@ class Stance:
     """Its door's records when it last looked."""
     alone: bool = True
     """No second instance of its door runs, whose offers and holders it cannot see."""
+    stopping: bool = False
+    """It offers nothing because it is stopping, not because devices were unplugged."""
     other_held: Collection[DeviceKey] | None = None
     """What pods hold through the other door, if that door is not running."""
+    now: float = 0.0
+    boot: str = ""
+    running: Callable[[DeviceKey], Running] = lambda key: Running()
+    numbers_at: Callable[[Iterable[str]], frozenset[str]] = lambda hardware: frozenset()
+    """The numbers that the device nodes among these names have at this moment."""
 
 
-def settle(book: Book, stance: Stance) -> tuple[Book, dict[DeviceKey, str]]:
-    """The new book, and why each offer that is not in it was refused."""
-    door, offered, held = stance.door, stance.offered or {}, stance.held
+def settle(records: Records, view: DoorView) -> tuple[Records, dict[DeviceKey, str]]:
+    """The ledger's new content, and the reason for each offer that is withheld."""
+    door = view.door
     other: Door = "dra" if door == "device-plugin" else "device-plugin"
-    ours = {use.key: use for use in book.uses.get(door, ())}
-    theirs = book.uses.get(other, ())
-    awaiting = set(book.awaiting)
+    ours = {use.key: use for use in records.uses.get(door, ())}
+    theirs = records.uses.get(other, ())
+    awaiting = set(records.awaiting)
 
     if door in awaiting:
-        in_use = [use for use in (held or {}).values() if use.hardware]
-        ours = {use.key: use for use in (*in_use, *stance.remembered)} | ours
-        if held is not None or stance.remembered:
+        ours = _rebuilt(view) | ours
+        if view.held is not None or view.remembered:
             awaiting.remove(door)
-    if stance.alone and stance.offered is not None and held is not None:
-        ours = {key: use for key, use in ours.items() if key in offered or key in held}
-    if stance.alone:
-        for key in ours.keys() & offered.keys():
-            ours[key] = _still_needed(ours[key], offered[key], held)
-    if stance.other_held is not None:
-        theirs = tuple(use for use in theirs if use.key in stance.other_held)
+    ours = {key: _since_boot(record, view.boot) for key, record in ours.items()}
+    if view.alone and view.offered is not None:
+        ours = {
+            key: _shrunk(record, view.offered.get(key), view)
+            for key, record in ours.items()
+            if key in view.offered or view.held is None or key in view.held
+        }
+    if view.other_held is not None:
+        theirs = tuple(record for record in theirs if record.key in view.other_held)
 
-    elsewhere = _claims(theirs, other)
-    surplus = (
-        Use(*key, use.hardware - offered[key].hardware) if key in offered else use
-        for key, use in ours.items()
-    )
-    anywhere = _claims(surplus, door) | elsewhere
-    reasons = {}
-    for key, use in offered.items():
-        old = ours.get(key) or Use(*key)
-        taken = elsewhere if use.may_overlap else anywhere
-        if clashes := [name for name in use.hardware if name in taken]:
-            reasons[key] = taken[min(clashes)]
-        elif other in awaiting and not use.hardware <= old.hardware:
-            reasons[key] = f"the ledger was lost, and {other} has not yet said what it holds"
-        elif key not in ours or (stance.alone and not old.left and old.pinned <= use.pinned):
-            ours[key] = use
+    withheld = _numbers_taken(ours, theirs, view) | _hardware_taken(ours, theirs, other, view)
+    for key, offer in (view.offered or {}).items():
+        record = ours.get(key)
+        if key in withheld:
+            continue
+        if other in awaiting and not offer.hardware <= (record or Use(*key)).hardware:
+            withheld[key] = f"the ledger was lost, and {other} has not yet said what it holds"
         else:
-            hardware, pinned = use.hardware | old.hardware, use.pinned | old.pinned
-            ours[key] = replace(old, hardware=hardware, pinned=pinned, may_overlap=use.may_overlap)
+            ours[key] = _grown(record, offer, alone=view.alone)
+
     uses = {door: tuple(ours.values()), other: theirs}
-    return Book({k: v for k, v in uses.items() if v}, tuple(sorted(awaiting))), reasons
+    return Records({k: v for k, v in uses.items() if v}, tuple(sorted(awaiting))), withheld
 
 
-def _still_needed(record: Use, offer: Use, held: Mapping[DeviceKey, Use] | None) -> Use:
-    """Gives up what the device has left, so that two that swap names do not wait for each other.
+def _rebuilt(view: DoorView) -> _ByKey:
+    """After the file was lost: the door's own copy of its records, and what its holders have."""
+    held = [use for use in (view.held or {}).values() if use.hardware]
+    return {use.key: use for use in (*held, *view.remembered)}
 
-    What a holder may still have stays until those who held the device at the time have gone.
+
+def _since_boot(record: Use, boot: str) -> Use:
+    if record.boot in ("", boot):
+        return record
+    return replace(record, numbers=frozenset(), old_nodes=(), boot="")
+
+
+def _shrunk(record: Use, offer: Use | None, view: DoorView) -> Use:
+    """The record without what the device has left and no holder can reach.
+
+    This comes before any offer is judged, so two devices that swap names do not wait for ever.
     """
     if record == offer:
         return offer
-    common = replace(
+    holders = _holders(record.key, view.held)
+    numbers, old_nodes = _numbers_kept(record, offer, holders, view)
+    kept = _hardware_kept(record, offer, holders) if offer else record
+    return replace(kept, numbers=numbers, old_nodes=old_nodes, boot=record.boot)
+
+
+def _holders(key: DeviceKey, held: Mapping[DeviceKey, Use] | None) -> frozenset[str] | None:
+    """None if nobody holds the device. Empty if somebody may, and not all of them are known."""
+    if held is None:
+        return frozenset()
+    if key not in held:
+        return None
+    return frozenset() if "" in held[key].holders else held[key].holders
+
+
+def _have_gone(then: frozenset[str], now: frozenset[str]) -> bool:
+    return bool(then and now and then.isdisjoint(now))
+
+
+def _hardware_kept(record: Use, offer: Use, holders: frozenset[str] | None) -> Use:
+    """Parts 1 and 2 of the invariant."""
+    unchanged = replace(
         offer, hardware=record.hardware & offer.hardware, pinned=record.pinned & offer.hardware
     )
-    if held is not None and offer.key not in held:
-        return common
-    holders = held[offer.key].holders if held else frozenset[str]()
-    if "" in holders:
-        holders = frozenset()
+    if holders is None:
+        return unchanged
     is_replug = offer.origin and offer.origin == record.origin
-    left = (record.pinned if is_replug else record.hardware) - record.left - offer.hardware
-    keepers = holders if left else record.holders or holders
-    if not (holders and record.holders and holders.isdisjoint(record.holders)):
+    just_left = (record.pinned if is_replug else record.hardware) - record.left - offer.hardware
+    left = just_left
+    if not _have_gone(record.holders, holders):
         left |= record.left - offer.hardware
     if not left:
-        return common
-    return replace(common, hardware=common.hardware | left, left=left, holders=keepers)
+        return unchanged
+    keepers = holders if just_left else record.holders or holders
+    return replace(unchanged, hardware=unchanged.hardware | left, left=left, holders=keepers)
 
 
-def _claims(uses: Iterable[Use], door: Door) -> dict[str, str]:
-    return {
-        name: f"{name} is still offered or held as {use.resource}, through {door}"
-        for use in uses
-        for name in use.hardware
+def _numbers_kept(
+    record: Use, offer: Use | None, holders: frozenset[str] | None, view: DoorView
+) -> tuple[frozenset[str], tuple[OldNodes, ...]]:
+    """Part 3 of the invariant: the numbers that the device still has, and its old nodes."""
+    if view.stopping:
+        return record.numbers, record.old_nodes
+    numbers = record.numbers & offer.numbers if offer else frozenset[str]()
+    if holders is None:
+        return numbers, ()
+    history = list(record.old_nodes)
+    if numbers != record.numbers:
+        is_edit = offer and offer.origin != record.origin
+        edited = record.numbers - numbers if is_edit else frozenset()
+        history.append(OldNodes(record.numbers, view.now, holders, edited))
+    if len(history) > MAX_OLD_NODES:
+        last = history.pop()
+        history[-1] = replace(last, numbers=history[-1].numbers | last.numbers)
+    running = view.running(record.key) if history else Running()
+    in_use = {old for start in running.starts for old in nodes_given(history, start)}
+    return numbers, tuple(
+        replace(old, holders=old.holders or holders)
+        for old in history
+        if not _have_gone(old.holders, holders)
+        and (old in in_use or running.complete_until <= old.until + START_SECONDS)
+    )
+
+
+def _hardware_taken(
+    ours: _ByKey, theirs: Iterable[Use], other: Door, view: DoorView
+) -> dict[DeviceKey, str]:
+    """The offers whose hardware is in a record of the other door, or is kept for a holder here."""
+    offered = view.offered or {}
+
+    def reasons(record: Use, names: Iterable[str], door: Door) -> Iterable[tuple[str, str]]:
+        for name in names:
+            yield name, f"{name} is still offered or held as {record.resource}, through {door}"
+
+    elsewhere = {k: v for record in theirs for k, v in reasons(record, record.hardware, other)}
+    anywhere: dict[str, str] = {}
+    for key, record in ours.items():
+        kept = record.hardware - offered[key].hardware if key in offered else record.hardware
+        anywhere.update(reasons(record, kept, view.door))
+    anywhere |= elsewhere
+    withheld = {}
+    for key, offer in offered.items():
+        taken = elsewhere if offer.may_overlap else anywhere
+        if clashes := [name for name in offer.hardware if name in taken]:
+            withheld[key] = taken[min(clashes)]
+    return withheld
+
+
+def _numbers_taken(ours: _ByKey, theirs: Iterable[Use], view: DoorView) -> dict[DeviceKey, str]:
+    """The offers that have come upon numbers which another device's containers may still have."""
+    offered = view.offered or {}
+    gained = {
+        key: new
+        for key, offer in offered.items()
+        if (new := offer.numbers - _reachable(ours.get(key)))
     }
+    if not (wanted := frozenset[str]().union(*gained.values())):
+        return {}
+    origins = {offer.origin for offer in offered.values()}
+    unplugged = {key for key, r in ours.items() if key not in offered and r.origin in origins}
+    taken: dict[str, str] = {}
+    for record in (*ours.values(), *(_since_boot(each, view.boot) for each in theirs)):
+        contested = _reachable(record) & wanted
+        if contested and record.key not in unplugged:
+            # Numbers that are still at the record's paths were not taken over; `hardware` decides.
+            contested -= view.numbers_at(record.hardware)
+        for number in contested:
+            taken[number] = (
+                f"a container that holds {record.id} of {record.resource} may still have "
+                f"{number}, which is now this device's; it opens when that container has ended"
+            )
+    return {
+        key: taken[min(clashes)] for key, new in gained.items() if (clashes := new & taken.keys())
+    }
+
+
+def _reachable(record: Use | None) -> frozenset[str]:
+    if not record:
+        return frozenset()
+    return record.numbers.union(*(old.numbers for old in record.old_nodes))
+
+
+def _grown(record: Use | None, offer: Use, *, alone: bool) -> Use:
+    """The record of an offer that is open: the offer, and whatever is still kept for holders."""
+    if record is None or record is offer:
+        return offer
+    grown = offer
+    if not alone or record.left or not record.pinned <= offer.pinned:
+        grown = replace(
+            record,
+            hardware=offer.hardware | record.hardware,
+            pinned=offer.pinned | record.pinned,
+            may_overlap=offer.may_overlap,
+        )
+    old_nodes = record.old_nodes
+    if old_nodes and old_nodes[-1].numbers == offer.numbers:
+        old_nodes = old_nodes[:-1]  # It is back under the same numbers, so those nodes work again.
+    numbers = offer.numbers if alone else offer.numbers | record.numbers
+    boot = offer.boot or (record.boot if numbers or old_nodes else "")
+    return replace(grown, numbers=numbers, old_nodes=old_nodes, boot=boot)

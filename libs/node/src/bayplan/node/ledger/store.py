@@ -1,7 +1,7 @@
-"""The ledger's files: the book, its lock, and for each door a marker and a copy of its records.
+"""The ledger's files: the records, their lock, and for each door a marker and a copy of its own.
 
 A door's marker exists from its first start until it stops with nothing recorded, and each running
-instance holds a shared lock on it. Markers are only tested under the book's lock.
+instance holds a shared lock on it. Markers are only tested under the ledger's lock.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify
 from bayplan.hardware.device import Door
-from bayplan.node.ledger.rules import Book, Use
+from bayplan.node.ledger.records import Records, Use
 
 log = structlog.get_logger()
 LOCK_SECONDS = 5.0
@@ -27,10 +27,10 @@ LOCK_SECONDS = 5.0
 class Store:
     def __init__(self, folder: Path, door: Door) -> None:
         self.folder = folder
-        self.book = Book()
+        self.records = Records()
         """As this process last read or wrote it."""
         self._door = door
-        self._file = Checkpoint(folder / "ledger.json", Book, kind="door-ledger")
+        self._file = Checkpoint(folder / "ledger.json", Records, kind="door-ledger")
         self._copy = Checkpoint(folder / f"{door}.json", tuple[Use, ...], kind="door-records")
         self._is_copied = False
         self._seen: FileIdentity | None = None
@@ -47,32 +47,34 @@ class Store:
             patience.reschedule(None)
             yield
 
-    async def read(self) -> Book:
+    async def read(self) -> Records:
         """Also marks this door as running."""
-        book = self.book if self._seen and self.is_current() else await self._load()
+        records = self.records if self._seen and self.is_current() else await self._load()
         if self._marker is not None and not os.fstat(self._marker).st_nlink:
             self._drop_marker()
         if self._marker is None:
             self._marker = os.open(self._path(self._door), os.O_RDONLY | os.O_CREAT, 0o600)
             fcntl.flock(self._marker, fcntl.LOCK_SH)
-        return Book(book.uses, tuple(door for door in book.awaiting if self._path(door).exists()))
+        return Records(
+            records.uses, tuple(door for door in records.awaiting if self._path(door).exists())
+        )
 
     async def read_copy(self) -> tuple[Use, ...]:
-        """After the book is lost, only this tells the hardware of what is held but not offered."""
+        """After the ledger is lost, only this tells the hardware of what is held but not offered."""
         try:
             return await asyncio.to_thread(self._copy.load) or ()
         except DamagedCheckpointError as error:
             log.error("the copy of a door's records is damaged", error=str(error))
             return ()
 
-    async def write(self, book: Book) -> None:
-        ours = book.uses.get(self._door, ())
-        if ours != self.book.uses.get(self._door, ()) or (ours and not self._is_copied):
+    async def write(self, records: Records) -> None:
+        ours = records.uses.get(self._door, ())
+        if ours != self.records.uses.get(self._door, ()) or (ours and not self._is_copied):
             await to_thread_whole(lambda: self._copy.save(ours))
             self._is_copied = True
-        if book != self.book or not self._seen:
-            await to_thread_whole(lambda: self._file.save(book))
-            self.book, self._seen = book, identify(self._file.path)
+        if records != self.records or not self._seen:
+            await to_thread_whole(lambda: self._file.save(records))
+            self.records, self._seen = records, identify(self._file.path)
 
     def is_running(self, door: Door) -> bool:
         try:
@@ -97,25 +99,27 @@ class Store:
         try:
             with suppress(OSError):
                 async with self.locked():
-                    recorded = self._door in self.book.uses or self._door in self.book.awaiting
+                    recorded = (
+                        self._door in self.records.uses or self._door in self.records.awaiting
+                    )
                     if self.is_current() and not recorded and self.is_alone():
                         self._path(self._door).unlink()
         finally:
             self._drop_marker()
 
-    async def _load(self) -> Book:
+    async def _load(self) -> Records:
         try:
-            book = await asyncio.to_thread(self._file.load)
+            records = await asyncio.to_thread(self._file.load)
         except DamagedCheckpointError as error:
             log.error("the door ledger is being rebuilt", error=str(error))
-            book = None
-        if book is not None:
-            self.book, self._seen = book, identify(self._file.path)
-            return book
-        # `self.book` stays: it is what this door remembers.
+            records = None
+        if records is not None:
+            self.records, self._seen = records, identify(self._file.path)
+            return records
+        # `self.records` stays: it is what this door remembers.
         self._seen = None
         known = [door for door in get_args(Door) if self._path(door).exists()]
-        return Book(awaiting=tuple({*known, self._door} if self.book.uses else known))
+        return Records(awaiting=tuple({*known, self._door} if self.records.uses else known))
 
     def _path(self, door: Door) -> Path:
         return self.folder / f"{door}.running"

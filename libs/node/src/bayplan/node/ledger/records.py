@@ -1,0 +1,92 @@
+"""What the ledger's file holds. Structs are stored as arrays, so new fields go at the end."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from bayplan.hardware.device import Device, Door
+from bayplan.hardware.inventory.resource import Resource
+
+START_SECONDS = 1.0
+"""A container gets its device nodes up to this long before the time at which it has started."""
+
+
+class DeviceKey(NamedTuple):
+    resource: str
+    id: str
+    """`Device.id`, without a replica's number."""
+
+
+class OldNodes(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """The numbers that a held device had before it was unplugged, moved or edited."""
+
+    numbers: frozenset[str]
+    until: float
+    """The Unix time at which the door stopped giving them to containers."""
+    holders: frozenset[str] = frozenset()
+    """The device's holders at that time. Empty if they were not all known."""
+    edited: frozenset[str] = frozenset()
+    """Those that an edit of the inventory took from the device, and that therefore still work."""
+
+
+class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A resource's use of a device: an offer, a record, or a door's word that the device is held.
+
+    For a held one only `holders` counts, and `hardware` if a lost ledger must be rebuilt.
+    """
+
+    resource: str
+    id: str
+    hardware: frozenset[str] = frozenset()
+    may_overlap: bool = False
+    """It may share hardware with other resources of its own door."""
+    origin: str = ""
+    """`Resource.source_digest`. While it stays, a change of hardware is a replug, not an edit."""
+    pinned: frozenset[str] = frozenset()
+    """The paths that a holder's containers are given at every restart, wherever the device goes."""
+    left: frozenset[str] = frozenset()
+    """In a record: hardware that the device no longer has, and that is kept for `holders`."""
+    holders: frozenset[str] = frozenset()
+    """UIDs of pods or claims. Empty, or with an empty one, they are not all known."""
+    numbers: frozenset[str] = frozenset()
+    """`Device.numbers`: what a container that starts now is given."""
+    boot: str = ""
+    """The kernel's boot id. `numbers` and `old_nodes` mean nothing after a reboot."""
+    old_nodes: tuple[OldNodes, ...] = ()
+    """In a record: what containers that are still running may have been given. Oldest first."""
+
+    @property
+    def key(self) -> DeviceKey:
+        return DeviceKey(self.resource, self.id)
+
+
+class Records(msgspec.Struct, frozen=True):
+    uses: dict[Door, tuple[Use, ...]] = msgspec.field(default_factory=dict)
+    awaiting: tuple[Door, ...] = ()
+    """After the file was lost: the doors that have not yet entered their records again."""
+
+
+def offer_of(resource: Resource, device: Device, *, pinned: frozenset[str] = frozenset()) -> Use:
+    """What a door passes to `Ledger.offer` for one device of its catalog."""
+    return Use(
+        resource.name,
+        device.id,
+        device.hardware,
+        may_overlap=resource.may_overlap,
+        origin=resource.source_digest,
+        pinned=pinned,
+        numbers=device.numbers,
+    )
+
+
+def nodes_given(history: Sequence[OldNodes], started: float) -> Iterator[OldNodes]:
+    """The old nodes that a container may have, by its start time, the likeliest first.
+
+    The API rounds a start time down to the second, so near a change there can be several.
+    """
+    for old in history:
+        if started <= old.until + START_SECONDS:
+            yield old
+            if started + 1 <= old.until:
+                return
