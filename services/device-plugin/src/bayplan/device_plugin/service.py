@@ -33,7 +33,7 @@ from bayplan.hardware.device import Device, device_id_of, kept_apart
 from bayplan.hardware.inventory.live import live_inventory
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.node.ledger.ledger import DoorClosedError, Ledger, door_ledger
-from bayplan.node.ledger.rules import DeviceKey, Use
+from bayplan.node.ledger.records import DeviceKey, Use
 
 log = structlog.get_logger()
 NAME = "device-plugin"

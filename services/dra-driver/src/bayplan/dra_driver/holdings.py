@@ -18,7 +18,7 @@ from bayplan.dra_driver.store import ClaimStore, Record
 from bayplan.dra_driver.waking import changes_of
 from bayplan.hardware.catalog import Catalog
 from bayplan.node.ledger.ledger import Ledger
-from bayplan.node.ledger.rules import DeviceKey, Use
+from bayplan.node.ledger.records import DeviceKey, Use
 
 log = structlog.get_logger()
 

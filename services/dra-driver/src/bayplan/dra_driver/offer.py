@@ -10,7 +10,7 @@ import xxhash
 from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.inventory.resource import Resource
-from bayplan.node.ledger.rules import DeviceKey
+from bayplan.node.ledger.records import DeviceKey
 
 RESOURCE_ATTRIBUTE = "resource"
 STANDARD_DOMAIN = "resource.kubernetes.io"

@@ -4,11 +4,13 @@ import asyncio
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Self
 
 import structlog
 
 from bayplan.common.aio.retry import retrying
 from bayplan.common.kube.client import ApiError, KubeClient, is_transient
+from bayplan.common.kube.objects import PodObject
 from bayplan.common.kube.resources import EVENTS
 
 log = structlog.get_logger()
@@ -26,6 +28,10 @@ class Subject:
     uid: str = ""
     kind: str = "Pod"
     api_version: str = "v1"
+
+    @classmethod
+    def of(cls, pod: PodObject) -> Self:
+        return cls(name=pod.metadata.name, namespace=pod.metadata.namespace, uid=pod.metadata.uid)
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,6 @@ from bayplan.node.ledger.records import DeviceKey, OldNodes, Use
 from bayplan.node.ledger.rules import DoorView, Running, settle
 from bayplan.node.ledger.store import Store
 
-__all__ = ["DeviceKey", "DoorClosedError", "Ledger", "Use", "door_ledger"]
-
 log = structlog.get_logger()
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 POLL_SECONDS = 1.0

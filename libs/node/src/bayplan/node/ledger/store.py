@@ -60,7 +60,7 @@ class Store:
         )
 
     async def read_copy(self) -> tuple[Use, ...]:
-        """After the ledger is lost, only this tells the hardware of what is held but not offered."""
+        """If the ledger is lost, only this tells the hardware of what is held but not offered."""
         try:
             return await asyncio.to_thread(self._copy.load) or ()
         except DamagedCheckpointError as error:

@@ -1,0 +1,173 @@
+"""Takes each pod that a service wants replaced through the limits, and says what became of it."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+from prometheus_client import Counter
+
+from bayplan.api.report.v1.types_pb2 import PodRef
+from bayplan.common.aio.latest import Latest
+from bayplan.common.errors import describe
+from bayplan.common.kube.client import ApiError, KubeClient, has_status
+from bayplan.common.kube.events import EventRecorder, Subject
+from bayplan.common.kube.objects import Pod
+from bayplan.common.reports.attention import attention
+from bayplan.common.reports.writer import Reporter
+from bayplan.node.eviction.backoff import Backoff
+from bayplan.node.eviction.cluster_limit import ClusterLimit
+from bayplan.node.eviction.removal import BlockedError, PodDeleter, Remover, controller_of
+from bayplan.node.pods import NodePods
+
+log = structlog.get_logger()
+EVICTIONS = Counter("bayplan_evictions", "Pods that were evicted.", ["cause"])
+POLL_SECONDS = 1.0
+RETRY_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """A service's wish that a pod be replaced."""
+
+    pod_uid: str
+    reason: str
+    """For the Event: what is wrong with the pod."""
+    after: float
+    """Seconds for which the pod must have been wished away, without a break."""
+    cause: str = "pod-refused"
+    """The metric's label: the kind of attention that the trouble has."""
+    resource: str = ""
+    """Puts it under the cluster's limit. Leave it out if the pod surely does not work now."""
+    objection: str = ""
+    """The service's own reason not to evict after all. It is reported like any other."""
+
+
+@dataclass
+class _Case:
+    eviction: Eviction
+    since: float
+    retry_at: float = 0.0
+    blocked: str = ""
+    removed: bool = False
+
+
+class Evictor:
+    """Evicts while `run` runs, and only in the instance that is `reporter.leading`."""
+
+    def __init__(
+        self,
+        client: KubeClient,
+        pods: NodePods,
+        events: EventRecorder,
+        reporter: Reporter,
+        *,
+        service: str,
+        state_dir: Path,
+        remover: Remover | None = None,
+    ) -> None:
+        self._pods = pods
+        self._events = events
+        self._reporter = reporter
+        self._remover = remover or PodDeleter(client)
+        self._backoff = Backoff(state_dir / "evictions" / f"{service}.json")
+        self._limit = ClusterLimit(client, service)
+        self._cases: Latest[dict[str, _Case]] = Latest({})
+
+    def want(self, evictions: Iterable[Eviction]) -> None:
+        """Every pod that should be replaced. One that is left out is spared, and its time reset."""
+        before, cases = self._cases.value, dict[str, _Case]()
+        for each in sorted(evictions, key=lambda each: (bool(each.objection), each.after)):
+            if each.pod_uid not in cases:
+                old = before.get(each.pod_uid)
+                if old and old.eviction == each:
+                    cases[each.pod_uid] = old
+                else:
+                    since = old.since if old else time.monotonic()
+                    cases[each.pod_uid] = _Case(each, since, removed=bool(old and old.removed))
+        self._cases.set(cases)
+
+    async def run(self) -> None:
+        await self._reporter.leading.until(bool)
+        await self._backoff.load()
+        while True:
+            seen = self._cases.version
+            for uid in list(self._cases.value):
+                if case := self._cases.value.get(uid):
+                    await self._attend(case)
+            self._report()
+            await self._cases.changed(seen, within=POLL_SECONDS if self._cases.value else None)
+
+    async def _attend(self, case: _Case) -> None:
+        now, pod = time.monotonic(), self._pods.get(case.eviction.pod_uid)
+        if not pod or pod.finished or pod.metadata.deletion_timestamp:
+            case.blocked = ""
+            return
+        if now < max(case.since + case.eviction.after, case.retry_at):
+            return
+        case.retry_at = now + RETRY_SECONDS
+        try:
+            await self._evict(pod, case)
+            case.blocked = ""
+        except (BlockedError, ApiError, OSError) as error:
+            if has_status(error, 404, 409):  # The pod has gone, or another node was quicker.
+                case.retry_at = now
+            elif (why := describe(error)) != case.blocked:
+                case.blocked = why
+                log.warning("a pod is not evicted", **_log_keys(pod), reason=why)
+                self._events.record(Subject.of(pod), "EvictionBlocked", f"Not evicted: {why}")
+
+    async def _evict(self, pod: Pod, case: _Case) -> None:
+        """Raises BlockedError, ApiError or OSError if the pod stays."""
+        eviction, uid = case.eviction, pod.metadata.uid
+        controller = controller_of(pod)
+        if eviction.objection:
+            raise BlockedError(eviction.objection)
+        pause, left = self._backoff.pause(controller.uid, uid)
+        if left:
+            case.retry_at = time.monotonic() + left
+            raise BlockedError(f"the pod before it was evicted too, so it waits {pause:g} s")
+        await self._remover.check(pod)
+        if eviction.resource:
+            await self._limit.enter(eviction.resource, pod)
+        siblings = [p.metadata.uid for p in self._pods if controller in p.metadata.owner_references]
+        await self._backoff.record(controller.uid, uid, siblings)
+        if eviction.pod_uid not in self._cases.value:
+            return  # It has recovered during these calls.
+        await self._remover.remove(pod)
+        if case.removed:
+            return  # A taint takes a while to work, and has been set again.
+        case.removed = True
+        EVICTIONS.labels(eviction.cause).inc()
+        log.warning("evicted a pod", **_log_keys(pod), reason=eviction.reason)
+        # Also on the controller, where it can still be seen when the pod has gone.
+        owner = Subject(
+            name=controller.name,
+            namespace=pod.metadata.namespace,
+            uid=controller.uid,
+            kind=controller.kind,
+            api_version=controller.api_version,
+        )
+        for subject in (Subject.of(pod), owner):
+            message = f"Evicted pod {pod.metadata.name}: {eviction.reason}"
+            self._events.record(subject, "Evicted", message, new=True)
+
+    def _report(self) -> None:
+        self._reporter.set_attention(
+            "eviction",
+            (
+                attention(
+                    "eviction-blocked",
+                    f"the pod should be replaced, and is not: {case.blocked}",
+                    pod=PodRef(namespace=pod.key.namespace, name=pod.key.name, uid=uid),
+                    resource=case.eviction.resource,
+                )
+                for uid, case in self._cases.value.items()
+                if case.blocked and (pod := self._pods.get(uid))
+            ),
+        )
+
+
+def _log_keys(pod: Pod) -> dict[str, str]:
+    return {"pod": "/".join(pod.key), "pod_uid": pod.node_uid}
