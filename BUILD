@@ -1,6 +1,7 @@
 python_requirements(
     name="pins",
     module_mapping={
+        "common-expression-language": ["cel"],
         "grpcio-health-checking": ["grpc_health"],
         "grpcio-reflection": ["grpc_reflection"],
         "grpcio-tools": ["grpc_tools"],

@@ -86,7 +86,7 @@ def test_status_and_explain_tell_what_the_container_really_has(node, place):
     picture = place(node, "status", "sandbox").stdout
     assert "reports: fresh" in picture
     assert "default/holder" in picture
-    assert all(device["id"] in picture for device in held["devices"])
+    assert all(f"{device['physical_id']}:" in picture for device in held["devices"])
 
     story = place(node, "explain", "holder").stdout
     for expected in ("cpu 1", f"exclusive CPU {EXCLUSIVE_CPU}", "through claim full", "Because"):

@@ -116,7 +116,9 @@ async def wire_node(short_tmp, monkeypatch):
 @asynccontextmanager
 async def bayplan_process(*arguments, home, **variables):
     """The real command, with no cluster unless `variables` or `arguments` name one."""
-    environment = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8", **variables}
+    environment = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
+    environment |= {"BAYPLAN_RUN_DIR": f"{home}/run", "BAYPLAN_KUBELET_DIR": f"{home}/kubelet"}
+    environment |= variables
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "bayplan.cli", *map(str, arguments)),
         env=environment,

@@ -1,26 +1,43 @@
 """The checks that need no node. The sandbox's tests break a real one."""
 
+import asyncio
 import json
 
+import msgspec
 import pytest
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
-from bayplan.cli.doctor import backends, cluster, host, reports
+from bayplan.api.report.v1.placements_pb2 import PodPlacement
+from bayplan.cli.doctor import backends, cluster, host, reports, visit
 from bayplan.cli.doctor.findings import Finding, collate
+from bayplan.cli.nodes.installation import ServicePod
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.common.errors import CommandError
+from bayplan.common.inspection.host import Host, examine_host
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.credentials import load_credentials
+from bayplan.common.kube.objects import AnyObject
+from bayplan.common.kube.resources import PODS
+from bayplan.common.reports.view import NODE_SERVICES, STALE, ReportView
 from bayplan.common.rpc.server import serve_tcp, serve_unix
 from bayplan.wire import cri_v1_pb2 as cri
 from testkit.api_server import running_api_server
 from testkit.holdings import node_reports, placements, run_bayplan
+from testkit.informer import install_crds
 from testkit.processes import redis_server
+from testkit.sandbox import pod
+from testkit.waiting import eventually
 
 
 def verdicts(findings):
     return [(finding.level, finding.message) for finding in findings]
+
+
+def troubles(node):
+    return verdicts(f for f in reports.check_attention(node, "bayplan-system") if f.level != "ok")
 
 
 async def test_a_bare_machine_gets_a_fix_for_each_fault_and_exit_1(short_tmp):
@@ -51,9 +68,97 @@ async def test_cdi_is_judged_by_what_the_runtime_says(short_tmp, config, level):
             )
 
     socket = short_tmp / "runtime.sock"
-    machine = host.Host(kubelet_dir=short_tmp, sysroot=short_tmp, runtime_socket=socket)
+    machine = Host(kubelet_dir=short_tmp, sysroot=short_tmp, runtime_socket=socket)
     async with serve_unix(socket, {cri.DESCRIPTOR.services_by_name["RuntimeService"]: Runtime()}):
-        assert (await host.check_cdi(machine, needed=True)).level == level
+        facts = await examine_host(machine)
+    assert host.check_cdi(facts.runtime, node_reports(claims=ClaimsReport())).level == level
+
+
+async def test_nri_may_be_off_where_no_orm_runs(short_tmp):
+    facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
+    assert host.check_nri_socket(facts, node_reports(devices=DevicesReport())).level == "skipped"
+    assert host.check_nri_socket(facts, node_reports(placements=placements())).level == "fault"
+
+
+def test_nris_settings_are_not_blamed_when_its_socket_answers():
+    node = node_reports(placements=placements(enforcement="cgroups"))
+    off, on = (next(reports.check_enforcement(node, nri_listens=each)) for each in (False, True))
+    assert (off.level, on.level) == ("fault", "fault")
+    assert ("disable = false" in off.fix, "disable = false" in on.fix) == (True, False)
+
+
+REQUIRED = 'enable = true\nrequired_plugins = ["bayplan-orm"]\n'
+TOLERATED = f'{REQUIRED}tolerate_missing_plugins_annotation = "{host.TOLERATION}"\n'
+
+
+@pytest.mark.parametrize(
+    ("table", "version", "orm_pod", "level", "words"),
+    [
+        (TOLERATED, "2.2.0", {host.TOLERATION: "true"}, "ok", "starts no container"),
+        (TOLERATED, "2.2.0", {}, "fault", "the ORM's own pod"),
+        (REQUIRED, "2.2.0", None, "fault", "the ORM's own pod"),
+        (TOLERATED, "1.7.24", None, "warning", "ignores required_plugins"),
+        (TOLERATED.replace("true", "false"), "2.2.0", None, "warning", "the validator is off"),
+        ("", "2.2.0", None, "skipped", "optional"),
+        ("not toml", "2.2.0", None, "skipped", "was not read"),
+    ],
+)
+async def test_required_plugins_are_read_from_containerds_imports(
+    short_tmp, table, version, orm_pod, level, words
+):
+    for path, text in {
+        "run/containerd/containerd.sock": "",
+        "etc/containerd/config.toml": 'version = 3\nimports = ["/etc/containerd/conf.d/*.toml"]',
+        "etc/containerd/conf.d/orm.toml": (
+            f'[plugins."io.containerd.nri.v1.nri".default_validator]\n{table}'
+        ),
+    }.items():
+        (short_tmp / path).parent.mkdir(parents=True, exist_ok=True)
+        (short_tmp / path).write_text(text)
+    facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
+    arguments = f"containerd://{version}", orm_pod
+    found = host.check_required_plugins(facts, node_reports(placements=placements()), *arguments)
+    assert (found.level, words in found.message) == (level, True)
+    if level == "ok":
+        without = host.check_required_plugins(facts, node_reports(), *arguments)
+        assert (without.level, "cannot start" in without.message) == ("fault", True)
+
+
+@pytest.mark.parametrize("succeeds", [True, False])
+async def test_a_visit_runs_the_installed_image_once_and_leaves_no_pod(
+    api_server, kube, short_tmp, succeeds
+):
+    """The test stands in for kubelet."""
+    api_server.grant_rights([])
+    manifest = pod(f"visited-{succeeds}".lower(), nodeName=f"visited-{succeeds}".lower())
+    manifest["metadata"]["namespace"] = "bayplan-system"
+    kubelet_dir = {"name": "BAYPLAN_KUBELET_DIR", "value": "/var/lib/k0s/kubelet"}
+    manifest["spec"]["containers"][0] |= {"image": "example.com/installed", "env": [kubelet_dir]}
+    beside = ServicePod(msgspec.convert(await kube.create(PODS, manifest), AnyObject))
+    facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
+
+    async def visitors():
+        fields, labels = f"spec.nodeName={beside.node}", "app.kubernetes.io/name=bayplan-doctor"
+        listed = await kube.list_all(PODS, AnyObject, fields=fields, labels=labels)
+        return [each for each in listed.items if not each.metadata.deletion_timestamp]
+
+    visiting = asyncio.create_task(visit.visit(kube, beside, Host()))
+    (visitor,) = await eventually(visitors)
+    (container,) = visitor.spec["containers"]
+    assert container["image"] == "example.com/installed"
+    assert "--kubelet-dir=/bayplan-host/var/lib/k0s/kubelet" in container["args"]
+    message = msgspec.json.encode(facts).decode() if succeeds else "unrecognized arguments"
+    ended = {"terminated": {"exitCode": 2 * (not succeeds), "message": message}}
+    status = {"name": "main", "state": ended, "image": "", "imageID": "", "ready": False}
+    change = {"status": {"containerStatuses": [status | {"restartCount": 0}]}}
+    where = {"namespace": "bayplan-system", "subresource": "status"}
+    await kube.patch(PODS, visitor.metadata.name, change, **where)
+    if succeeds:
+        assert await visiting == facts
+    else:
+        with pytest.raises(CommandError, match="exited 2: unrecognized arguments"):
+            await visiting
+    assert await visitors() == []
 
 
 @pytest.mark.parametrize(
@@ -87,16 +192,26 @@ def test_devices_on_two_numa_nodes_want_kubelets_topology_manager():
 
 def test_a_refused_inventory_is_a_fault():
     node = node_reports(devices=DevicesReport(inventory_error="line 3: unknown key"))
-    assert verdicts(reports.check_services(node)) == [
-        ("fault", "the inventory was refused: line 3: unknown key")
-    ]
+    assert troubles(node) == [("fault", "the inventory was refused: line 3: unknown key")]
 
 
 def test_the_dra_drivers_own_problems_are_faults():
     node = node_reports(claims=ClaimsReport(problems=["the ResourceSlices are out of date"]))
-    assert verdicts(reports.check_services(node)) == [
-        ("fault", "the DRA driver: the ResourceSlices are out of date")
-    ]
+    assert troubles(node) == [("fault", "the DRA driver: the ResourceSlices are out of date")]
+
+
+def test_a_node_that_is_not_ready_is_blamed_and_neither_its_services_nor_redis():
+    views = dict.fromkeys(NODE_SERVICES, ReportView(STALE))
+    node = NodeReports("n", views, NodeState(name="n", ready=False))
+    assert troubles(node) == [("fault", "the node is NotReady: it is down or cut off")]
+    assert list(backends.check_reports_arrive([node], None)) == []
+
+
+def test_a_refused_pod_is_a_warning_that_leads_to_explain():
+    refusal = PodPlacement(pod={"namespace": "ml", "name": "big"}, reason="no room")
+    found = next(reports.check_attention(node_reports(placements=placements(refusal)), "ns"))
+    assert (found.check, found.level, found.message) == ("pods", "warning", "ml/big: no room")
+    assert found.fix.endswith("bayplan explain big -n ml")
 
 
 def test_what_many_nodes_share_is_said_once():
@@ -161,17 +276,48 @@ async def test_a_service_that_pods_name_must_have_a_ready_pod(api_server, kube):
             ),
         ]
     )
-    assert verdicts([each async for each in backends.check_configured_services(kube)]) == [
+    found = backends.check_configured_services(kube, "bayplan-system")
+    assert verdicts([each async for each in found]) == [
         ("ok", "Service bayplan-system/doctored has a ready pod"),
         ("fault", "Service tracing/spans has no ready pod"),
     ]
 
 
+async def test_another_writer_of_a_topology_is_a_warning(api_server, kube):
+    install_crds(api_server)
+
+    async def write(manager, free):
+        resources = [{"name": "cpu", "capacity": "8", "allocatable": "8", "available": free}]
+        zones = [{"name": "node-0", "type": "Node", "resources": resources}]
+        async with KubeClient(kube.credentials, field_manager=manager) as client:
+            await client.patch(cluster.TOPOLOGIES, "two-writers", {"zones": zones})
+        findings = cluster.check_topology_writers(kube, "kube-public")
+        return [each.message async for each in findings if each.nodes == ("two-writers",)]
+
+    metadata = {"name": "two-writers"}
+    empty = {"apiVersion": cluster.TOPOLOGIES.api_version, "kind": "NodeResourceTopology"}
+    await kube.create(cluster.TOPOLOGIES, empty | {"metadata": metadata, "zones": []})
+    assert await write("bayplan-informer", "6") == []
+    assert await write("nfd-topology-updater", "8") == [
+        "nfd-topology-updater and the informer overwrite each other's NodeResourceTopology"
+    ]
+
+    informer = pod("yielding")
+    labels = {"app.kubernetes.io/name": "bayplan-informer"}
+    informer["metadata"] |= {"namespace": "kube-public", "labels": labels}
+    informer["spec"]["containers"][0]["args"] = ["--feature-gates=NodeTopologyReport=false"]
+    await kube.create(PODS, informer)
+    assert await write("nfd-topology-updater", "7") == []
+
+
 async def test_a_cluster_without_the_dra_api():
     with running_api_server(
+        kubernetes="1.34.3",  # Later ones cannot turn it off.
         feature_gates={"DynamicResourceAllocation": False},
         arguments=["--runtime-config=resource.k8s.io/v1=false"],
     ) as server:
         async with KubeClient(load_credentials(server.kubeconfig)) as kube:
             found = [each async for each in cluster.check_dra_api(kube, needed=True)]
+            unneeded = await anext(cluster.check_dra_api(kube, needed=False))
+    assert unneeded.level == "skipped"
     assert verdicts(found) == [("fault", "resource.k8s.io is not served")]

@@ -5,16 +5,21 @@ import re
 
 import msgspec
 import pytest
+import yaml
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
+from bayplan.api.report.v1.claims_pb2 import ClaimsReport
+from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
-from bayplan.cli.access import CommandError
-from bayplan.cli.explain.lookup import Claim, DeviceRequest, PodFacts, look_up_pod
+from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA
+from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects, PublishedDevice
+from bayplan.cli.explain.lookup import Claim, PodFacts, find_pod
 from bayplan.cli.explain.story import explain_pod
 from bayplan.cli.explain.view import explanation_view
 from bayplan.cli.output import Format
 from bayplan.cli.screen import Screen
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.objects import Pod
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import (
@@ -111,7 +116,7 @@ def test_a_refusal_is_told_once_with_what_would_fit():
         (
             {"vendor.com/gpus": 1},
             [f"it needs 1 of vendor.com/gpus, which no node has; the nodes have {GPU}"],
-            [],
+            [f"the name {GPU}"],
         ),
         (
             {"cpu": 3, "memory": "1Gi"},
@@ -142,12 +147,241 @@ def test_a_running_pods_init_containers_count_as_for_the_scheduler(sidecar, free
     assert explain_pod(PodFacts(api_pod({"cpu": 3})), [node]).would_fit == [f"{free} of cpu, on n1"]
 
 
+@pytest.mark.parametrize(
+    "spec", [{"overhead": {"cpu": "2"}}, {"resources": {"requests": {"cpu": "3"}}}]
+)
+def test_overhead_and_pod_level_requests_count_for_the_pod(spec):
+    story = explain_pod(PodFacts(api_pod({"cpu": 1}, **spec)), [FULL])
+    assert story.obstacles[0].startswith("it needs 3 of cpu;")
+
+
+@pytest.mark.parametrize("extra", [{"overhead": {"cpu": "2"}}, {"requests": {"cpu": "3"}}])
+def test_overhead_and_pod_level_requests_count_for_its_neighbours(extra):
+    running = {"containers": [{"requests": {"cpu": "1"}}], **extra}
+    node = node_reports(state=NodeState(allocatable={"cpu": "4"}, pods=[running]))
+    assert explain_pod(PodFacts(api_pod({"cpu": 2})), [node]).would_fit == ["1 of cpu, on n1"]
+
+
+def test_a_node_that_is_not_ready_has_nothing_free():
+    state = NodeState(name="n1", has_synced=True, ready=False)
+    down = node_reports(holdings=FULL.holdings, state=state)
+    (cause,) = explain_pod(PodFacts(api_pod({GPU: 1})), [down]).obstacles
+    assert "(NotReady, and so left out: n1), which no other node has" in cause
+
+
+@pytest.mark.parametrize(
+    ("in_kernel", "words"), [(0, "the nodes have hugepages-2Mi"), (1 << 30, "not counted")]
+)
+def test_missing_huge_pages(in_kernel, words):
+    machine = {"numa_nodes": [{"memory_capacity": {"hugepages-1Gi": in_kernel}}]}
+    state = NodeState(allocatable={"hugepages-1Gi": "0", "hugepages-2Mi": "1Gi"})
+    node = node_reports(holdings=HoldingsReport(machine=machine), state=state)
+    story = explain_pod(PodFacts(api_pod({"hugepages-1Gi": "2Gi"})), [node])
+    assert story.obstacles[0].startswith("it needs 2Gi of hugepages-1Gi, which no node has")
+    assert words in story.obstacles[0]
+    assert ("restart of kubelet" if in_kernel else "hugepagesz=1G ") in story.would_fit[0]
+
+
+DRIVER, ACC = "devices.bayplan.dev", "example.com/acc"
+
+
+def our_class(resource, extended_resource=""):
+    domain, _, name = resource.partition("/")
+    selector = (
+        f'device.driver == "{DRIVER}" && device.attributes["{DRIVER}"].resource == "{resource}"'
+    )
+    return DeviceClass(
+        name=f"{name}.{domain}", selectors=[selector], extended_resource=extended_resource
+    )
+
+
+def dra_objects(*classes, minor=37):
+    published = [
+        PublishedDevice(
+            driver=DRIVER,
+            pool="n1",
+            name=f"acc{n}-hash",
+            node="n1",
+            attributes={DRIVER: {"resource": ACC, "model": model, "cores": 4}},
+            capacity={DRIVER: {"memory": float(8 << 30)}},
+        )
+        for n, model in enumerate(["big", "small"])
+    ]
+    return DraObjects(classes={c.name: c for c in classes}, devices=published, minor=minor)
+
+
+def dra_node(name="n1", *, held=(), allocatable=None, **bodies):
+    """Two devices behind DRA's door, one on each NUMA node."""
+    common = {"resource": ACC, "door": DOOR_DRA, "driver": DRIVER, "pool": name}
+    accs = [
+        common | {"id": f"acc{n}-hash", "physical_id": f"acc{n}", "healthy": True, "numa_node": n}
+        for n in range(2)
+    ]
+    hog = {
+        "pod": {"namespace": "ml", "name": "hog"},
+        "containers": [{"devices": [common | {"id": f"acc{n}-hash"} for n in held]}],
+    }
+    return node_reports(
+        name,
+        claims=ClaimsReport(driver=DRIVER, devices=accs),
+        holdings=HoldingsReport(devices=accs, pods=[hog]),
+        state=NodeState(allocatable=allocatable or {"cpu": "8"}),
+        **bodies,
+    )
+
+
+def request(device_class="acc.example.com", *selectors, name="r", **exactly):
+    cel = [
+        {"cel": {"expression": each.replace("$", f'device.attributes["{DRIVER}"]')}}
+        for each in selectors
+    ]
+    return {"name": name, "exactly": {"deviceClassName": device_class, "selectors": cel, **exactly}}
+
+
+def claiming(*requests, dra=None, **devices):
+    claim = Claim(name="c", spec={"devices": {"requests": requests, **devices}})
+    return PodFacts(api_pod(), {"c": claim}, dra=dra or dra_objects(our_class(ACC)))
+
+
 def test_claims_count_as_requests():
-    two = DeviceRequest(device_class="gpu.vendor.com", count=2, resource=GPU)
-    claims = [Claim(entry="g", name="g", requests=[two]), Claim(entry="x", name="x", exists=False)]
-    story = explain_pod(PodFacts(api_pod(), claims), [FULL])
+    facts = claiming(request("gpu.vendor.com", count=2), dra=dra_objects(our_class(GPU)))
+    facts.claims["x"] = Claim(name="x", exists=False)
+    story = explain_pod(facts, [FULL])
     assert story.obstacles[0] == "ResourceClaim x does not exist"
     assert story.would_fit == [f"1 of {GPU}, on n1"]
+
+
+def test_two_requests_for_one_resource_add_up():
+    facts = claiming(request(name="a"), request(name="b"))
+    assert explain_pod(facts, [dra_node()]).obstacles == []
+    assert f"it needs 2 of {ACC}" in explain_pod(facts, [dra_node(held=[0])]).obstacles[0]
+
+
+def test_a_fallback_that_can_be_met_is_enough():
+    def choices(*names):
+        fallbacks = [{"name": f"c{i}", "deviceClassName": name} for i, name in enumerate(names)]
+        return claiming({"name": "r", "firstAvailable": fallbacks})
+
+    assert explain_pod(choices("acc.example.com", "absent"), [dra_node()]).obstacles == []
+    assert len(explain_pod(choices("gone", "absent"), [dra_node()]).obstacles) == 2
+
+
+@pytest.mark.parametrize("typed", ["ac.example.com", "acc.exmaple.com", "example.com.acc.x"])
+def test_a_mistyped_class_is_told_the_right_one(typed):
+    story = explain_pod(claiming(request(typed)), [dra_node()])
+    assert story.obstacles == [f"DeviceClass {typed} does not exist"]
+    assert story.would_fit[0].endswith(" acc.example.com")
+
+
+@pytest.mark.parametrize(
+    ("selector", "ending"),
+    [
+        ('$.model == "huge"', '2 devices of class acc.example.com; model is "big", "small"'),
+        ('$.modle == "big"', "none has the attribute modle, only cores, model, resource"),
+        ('$.cores == "4"', "cores is 4"),
+        ('has(device.attributes["x.io"].a)', f"under x.io, only under {DRIVER}"),
+        (f'device.capacity["{DRIVER}"].memory.compareTo(quantity("9Gi")) >= 0', "acc.example.com"),
+        ('$.model == "big"', "the most that is free is 0 of 1, on n1; held by ml/hog (1)"),
+    ],
+)
+def test_a_selector_that_leaves_nothing_free(selector, ending):
+    facts = claiming(request("acc.example.com", selector))
+    (cause,) = explain_pod(facts, [dra_node(held=[0])]).obstacles
+    assert cause.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("selector", "judged"), [('$.model == "small"', True), ("cel.bind(a, $, a.cores > 9)", False)]
+)
+def test_a_selector_that_matches_or_cannot_be_judged_is_not_blamed(selector, judged):
+    story = explain_pod(claiming(request("acc.example.com", selector)), [dra_node(held=[0])])
+    assert story.obstacles == []
+    assert bool(story.caveats) != judged
+
+
+@pytest.mark.parametrize("resource", [ACC, "deviceclass.resource.kubernetes.io/acc.example.com"])
+def test_an_extended_resource_that_dra_serves_is_counted_there(resource):
+    facts = PodFacts(api_pod({resource: 2}), dra=dra_objects(our_class(ACC, ACC)))
+    assert explain_pod(facts, [dra_node()]).obstacles == []
+    assert explain_pod(facts, [dra_node(held=[1])]).obstacles == [
+        f"it needs 2 of {ACC}; the most that is free is 1 of 2, on n1; held by ml/hog (1)"
+    ]
+
+
+def test_the_claim_that_the_scheduler_made_is_shown():
+    mapping = {"containerName": "main", "resourceName": ACC, "requestName": "r"}
+    made = {"resourceClaimName": "c", "requestMappings": [mapping]}
+    status = {"phase": "Running", "extendedResourceClaimStatus": made}
+    facts = PodFacts(api_pod({ACC: 2}, node="n1", status=status), claiming(request(count=2)).claims)
+    assert explain_pod(facts, []).containers[0].claims == ["c (2 of class acc.example.com)"]
+
+
+@pytest.mark.parametrize(
+    ("minor", "why"), [(35, "before Kubernetes 1.36"), (37, "has no extended")]
+)
+def test_a_limit_at_the_wrong_door_gets_the_claim_to_use(minor, why):
+    facts = PodFacts(api_pod({ACC: 2}), dra=dra_objects(our_class(ACC), minor=minor))
+    story = explain_pod(facts, [dra_node()])
+    (cause,) = story.obstacles
+    assert "at the wrong door" in cause
+    assert why in cause
+    (asked,) = yaml.safe_load(story.manifests[0])["spec"]["spec"]["devices"]["requests"]
+    assert asked["exactly"] == {"deviceClassName": "acc.example.com", "count": 2}
+
+
+@pytest.mark.parametrize(("minor", "obstacles"), [(34, 1), (37, 0)])
+def test_a_device_plugins_leftover_zero_matters_only_on_1_34(minor, obstacles):
+    facts = PodFacts(api_pod({ACC: 1}), dra=dra_objects(our_class(ACC, ACC), minor=minor))
+    story = explain_pod(facts, [dra_node(allocatable={ACC: "0"})])
+    assert len(story.obstacles) == obstacles
+    assert all("/status/allocatable/example.com~1acc" in each for each in story.would_fit)
+
+
+def test_a_claim_at_the_wrong_door_gets_the_limit_to_use():
+    offered = DevicesReport(devices=[{"resource": ACC, "id": "a", "door": DOOR_DEVICE_PLUGIN}])
+    story = explain_pod(claiming(request(), dra=dra_objects()), [node_reports(devices=offered)])
+    assert "at the wrong door" in story.obstacles[0]
+    assert f"limits: {{{ACC}: 1}}" in story.would_fit[0]
+
+
+def aligned(cpus):
+    asked = {"requests": {"cpu": str(cpus), "memory": "1Gi"}}
+    return claiming(
+        request("cpus.bayplan.dev", name="cpus", capacity=asked),
+        request(name="acc"),
+        constraints=[{"matchAttribute": "resource.kubernetes.io/numaNode"}],
+        dra=dra_objects(our_class(ACC), DeviceClass(name="cpus.bayplan.dev")),
+    )
+
+
+def test_a_claim_for_one_numa_node_gets_each_ones_figures(capsys):
+    offers = [
+        {"numa_node": n, "capacity": {"cpu": 6, "memory": 4 << 30}, "claimed": {"cpu": claimed}}
+        for n, claimed in enumerate([0, 4])
+    ]
+    nodes = [dra_node(held=[0], placements=placements(mode="claims", numa_offers=offers))]
+    assert explain_pod(aligned(2), nodes).obstacles == []
+    story = explain_pod(aligned(4), nodes)
+    assert story.obstacles == [
+        f"it needs 4 of cpu, 1Gi of memory, 1 of {ACC} on one NUMA node, "
+        "and none has that much free"
+    ]
+    Screen(Format.TABLE, watch=False).show(None, explanation_view(story))
+    text = re.sub(" +", " ", capsys.readouterr().out)
+    assert " n1 0 6 of 6 free 4Gi of 4Gi free 0 of 1 free\n" in text
+    assert " n1 1 2 of 6 free 4Gi of 4Gi free 1 of 1 free\n" in text
+
+
+@pytest.mark.parametrize(
+    ("orm", "words"),
+    [
+        (placements(mode="all"), "no ORM offers any: its mode is all"),
+        (placements(mode="claims", claims_obstacle="no consumable capacity"), "no consumable"),
+    ],
+)
+def test_a_claim_for_cpus_that_nobody_offers(orm, words):
+    (cause,) = explain_pod(aligned(2), [dra_node(placements=orm)]).obstacles
+    assert words in cause
 
 
 @pytest.mark.parametrize(
@@ -157,6 +391,8 @@ def test_claims_count_as_requests():
         ("observe", {}, "only observes"),
         ("all", {"cpu": 1}, "it is Burstable"),
         ("annotated", {"cpu": 1, "memory": "1Gi"}, "lacks the annotation"),
+        ("annotated", {"cpu": 1}, '"true", and exclusive ones are for Guaranteed pods'),
+        ("claims", {"cpu": 1, "memory": "1Gi"}, "`bayplan align`"),
         ("all", {"cpu": "500m", "memory": "1Gi"}, "no whole CPU"),
     ],
 )
@@ -164,6 +400,13 @@ def test_a_pod_that_shares_cpus_is_told_why(mode, limits, decision):
     pod = api_pod(limits, node="n1", status={"phase": "Running"})
     story = explain_pod(PodFacts(pod), [node_reports(placements=placements(mode=mode))])
     assert decision in story.decision
+
+
+def test_an_annotation_with_the_wrong_value_is_pointed_out():
+    wish = {"bayplan.dev/exclusive-cpus": "True"}
+    pod = api_pod({"cpu": 1, "memory": "1Gi"}, node="n1", annotations=wish)
+    story = explain_pod(PodFacts(pod), [node_reports(placements=placements(mode="annotated"))])
+    assert story.decision.endswith('(it has the value "True")')
 
 
 def test_kubelets_refusal_is_shown_without_its_escapes(capsys):
@@ -200,8 +443,8 @@ async def test_with_only_an_api_server_it_tells_what_that_knows(api_server, kube
     story = json.loads((await run_bayplan("explain", "explained", *flags, home=short_tmp)).stdout)
     assert story["containers"][0]["claims"] == ["explained (1 of class nic.typo)"]
     assert story["obstacles"] == ["DeviceClass nic.typo does not exist"]
-    assert "the informer is not deployed" in story["caveats"][0]
+    assert "has no pod of bayplan" in story["caveats"][0]
     with pytest.raises(CommandError, match="each of kube-node-lease, kube-public; choose with -n"):
-        await look_up_pod(kube, None, "explained")
+        await find_pod(kube, None, "explained")
     with pytest.raises(CommandError, match="no pod explained in namespace default"):
-        await look_up_pod(kube, "default", "explained")
+        await find_pod(kube, "default", "explained")

@@ -12,14 +12,23 @@ import yaml
 from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.informer.v1 import informer_pb2_grpc
 from bayplan.api.informer.v1.informer_pb2 import NodeState
+from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import Device, DevicesReport
-from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
-from bayplan.cli.access import Access, CommandError
-from bayplan.cli.nodes.reading import from_informer, read_nodes, read_this_node
+from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
+from bayplan.api.report.v1.placements_pb2 import PodPlacement
+from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, PodRef
+from bayplan.cli.access import Access
+from bayplan.cli.nodes.reading import from_informer, read_nodes
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.nodes.sockets import read_this_node
 from bayplan.cli.output import Format
 from bayplan.cli.screen import Screen
-from bayplan.cli.status.view import cluster_view, node_view, status_data
-from bayplan.common.reports.view import STALE
+from bayplan.cli.status.data import status_data
+from bayplan.cli.status.view import cluster_view, node_view
+from bayplan.common.errors import CommandError
+from bayplan.common.reports.attention import attention
+from bayplan.common.reports.view import FRESH, NODE_SERVICES, STALE, ReportView
 from bayplan.common.version import VERSION
 from bayplan.informer.client import Informer
 from testkit.fake_pod_resources import devices, listed_pod
@@ -34,6 +43,29 @@ from testkit.holdings import (
 from testkit.waiting import eventually
 
 ESCAPES = "\x1b]0;owned\x07\x9b2J[red]\u202e"
+
+
+def access_to(node):
+    return Access(local=True, run_dir=node.run_dir, kubelet_dir=node.kubelet.layout.root)
+
+
+def read(node):
+    return read_this_node(access_to(node))
+
+
+def holder(name, *held, namespace="default", **container):
+    containers = [{"name": "main", "devices": held, **container}]
+    return {"pod": {"namespace": namespace, "name": name, "uid": "uid"}, "containers": containers}
+
+
+def reporting(name="n1", state=None, **reports):
+    """A node whose services, named with _ for -, give these whole reports."""
+    views = {service.replace("_", "-"): ReportView(FRESH, r) for service, r in reports.items()}
+    return NodeReports(name, views, state or NodeState())
+
+
+def kinds(*nodes, namespace=None):
+    return [item["kind"] for item in status_data(nodes, namespace)["attention"]]
 
 
 @pytest.fixture
@@ -64,22 +96,156 @@ def shown(capsys):
 async def test_json_has_the_documented_shape(busy):
     done = await run_bayplan("status", "-o", "json", f"--run-dir={busy.run_dir}", home=busy.folder)
     idle = {"name": "main", "cpus": [], "memory_nodes": [], "devices": []}
-    gpu = {"resource": "vendor.com/gpu", "id": "gpu1"}
+    gpu = {"resource": "vendor.com/gpu", "id": "gpu1", "physical_id": "gpu1"}
     trainer = {"name": "main", "cpus": [4, 5], "memory_nodes": [1], "devices": [gpu]}
     pods = [
         {"namespace": "default", "name": "idle", "containers": [idle]},
         {"namespace": "ml", "name": "trainer", "containers": [trainer]},
     ]
     assert (done.returncode, done.stderr) == (0, "")
-    assert json.loads(done.stdout) == {"nodes": [{"name": busy.name, "pods": pods}]}
+    answer = json.loads(done.stdout)
+    (shown,) = answer["nodes"]
+    assert (shown["name"], shown["pods"], shown["ready"]) == (busy.name, pods, None)
+    assert shown["reports"] == dict.fromkeys(NODE_SERVICES, "fresh") | {
+        "dra-driver": "not-deployed"
+    }
+    figures = [(r["name"], r["total"], r["held"], r["unhealthy"]) for r in shown["resources"]]
+    assert figures == [("cpu", 6, 2, 0), ("example.com/tty", 1, 0, 1), ("vendor.com/gpu", 2, 1, 0)]
+    broken = {"kind": "device-unhealthy", "resource": "example.com/tty", "id": "tty0"}
+    assert answer["attention"] == [broken | {"node": busy.name, "message": "unplugged"}]
+
+
+async def test_without_podresources_kubelet_says_who_holds_a_device(node):
+    stick = {"resource": "example.com/tty", "id": "tty0", "door": DOOR_DEVICE_PLUGIN}
+    await node.publish("device-plugin", DevicesReport(devices=[stick | {"healthy": True}]))
+    node.kubelet.totals.devices.append(devices("example.com/tty", "tty0"))
+    node.kubelet.allocate(listed_pod("zigbee", devices("example.com/tty", "tty0")))
+    done = await run_bayplan("status", home=node.folder)
+    assert re.sub(" +", " ", done.stdout).splitlines() == [
+        "Nothing needs attention.",
+        "",
+        "NODE EXCLUSIVE CPUS DEVICES REPORTS",
+        f"{node.name} - example.com/tty 1/1 held fresh",
+        "Not deployed: dra-driver, orm, podresources",
+        "",
+        "NAMESPACE POD CONTAINER NODE CPUS MEMORY NODES DEVICES",
+        f"default zigbee main {node.name} shared any example.com/tty: tty0",
+    ]
+
+    await node.stop("kubelet")
+    answer = status_data([await read(node)], None)
+    assert answer["nodes"][0]["resources"][0]["held"] is None
+    assert "kubelet cannot be asked who holds devices" in answer["attention"][0]["message"]
+
+
+def test_an_older_releases_reports_still_give_attention_items():
+    refusal = PodPlacement(pod={"namespace": "ml", "name": "big"}, reason="needs 9 CPUs")
+    node = node_reports(
+        placements=placements(refusal, warnings=["only observing"]),
+        devices=DevicesReport(inventory_error="line 3"),
+        claims=ClaimsReport(inventory_error="line 3"),
+    )
+    assert kinds(node) == ["inventory-refused", "pod-refused", "service-degraded"]
+    assert kinds(node, namespace="default") == ["inventory-refused", "service-degraded"]
+
+
+def test_what_a_service_says_is_not_derived_a_second_time():
+    pod = PodRef(namespace="default", name="zigbee")
+    lost = attention("device-lost", "it was unplugged", pod=pod, resource="a.com/x", id="x0")
+    cordon = attention("device-cordoned", "noisy", resource="a.com/x", id="x1")
+    sick = [{"resource": "a.com/x", "id": f"x{n}", "physical_id": f"x{n}"} for n in range(3)]
+    node = reporting(
+        device_plugin=Report(devices={"devices": sick}, attention=[lost, cordon]),
+        podresources=Report(holdings={"devices": sick}),
+    )
+    answer = status_data([node], None)
+    assert [(item["kind"], item["id"]) for item in answer["attention"]] == [
+        ("device-lost", "x0"),
+        ("device-unhealthy", "x2"),
+        ("device-cordoned", "x1"),
+    ]
+    assert answer["attention"][0]["pod"] == "default/zigbee"
+    (figures,) = answer["nodes"][0]["resources"]
+    assert (figures["unhealthy"], figures["cordoned"], figures["free"]) == (2, 1, 0)
+
+
+def test_a_node_that_is_not_ready_is_one_item_and_not_four(shown):
+    views = dict.fromkeys(NODE_SERVICES, ReportView(STALE))
+    down, up = (NodeReports("n", views, NodeState(name="n", ready=r)) for r in (False, True))
+    assert (kinds(down), kinds(up)) == (["node-not-ready"], ["report-stale"] * 4)
+    assert "n - - NotReady" in shown(cluster_view([down], None, wide=False))
+
+
+def test_refused_claimed_and_foreign_cpus_are_not_shown_as_shared(shown):
+    claimed = placement("aligned", [4, 5], claims=[{"claim": "four", "cpus": [4, 5]}])
+    refusal = PodPlacement(pod={"namespace": "default", "name": "big", "uid": "uid"}, reason="no")
+    nic = {"resource": "dra.net", "id": "eth1", "door": DOOR_DRA, "container_unknown": True}
+    holdings = HoldingsReport(
+        pods=[
+            holder("aligned", cpus=[4, 5]),
+            holder("big"),
+            holder("foreign", nic, cpu_driver="dra.cpu"),
+        ],
+        devices=[{"resource": "dra.net", "id": "eth1", "door": DOOR_DRA, "healthy": True}],
+        partly_known_resources=["dra.net"],
+    )
+    node = node_reports(placements=placements(claimed, refusal), holdings=holdings)
+    text = shown(cluster_view([node], None, wide=True))
+    assert "aligned main n1 4-5 (claim four)" in text
+    assert "big main n1 refused -" in text
+    assert "foreign main n1 set by dra.cpu any dra.net: eth1 (perhaps another container's)" in text
+    assert "dra.net 1 held, of an unknown total" in text
+    assert status_data([node], None)["nodes"][0]["resources"][1]["total"] is None
+
+
+def test_a_hundred_replicas_take_one_line_under_the_id_that_events_use(shown):
+    names = ["fuse-a0560e55", *(f"fuse-a0560e55-r{n}" for n in range(1, 100))]
+    common = {"resource": "a.com/fuse", "door": DOOR_DRA}
+    holdings = HoldingsReport(
+        devices=[common | {"id": name, "physical_id": "fuse0", "healthy": True} for name in names],
+        pods=[
+            holder("many", *(common | {"id": name} for name in names[:30])),
+            *(holder(f"one-{n}", common | {"id": names[30 + n]}) for n in range(5)),
+        ],
+    )
+    text = shown(node_view(node_reports(holdings=holdings), None, wide=False))
+    assert "a.com/fuse fuse0(35/100 held) " in text
+    assert "many main n1 shared any a.com/fuse: fuse0 x30\n" in text
+    assert "a0560e55" not in text
+
+
+def test_forty_troubled_nodes_fit_on_two_screens(shown):
+    def node(number):
+        gpus = [{"resource": "a.com/gpu", "id": f"gpu{n}", "healthy": True} for n in range(8)]
+        pods = [
+            holder(f"p{number}-{n}", {"resource": "a.com/gpu", "id": f"gpu{n}"}) for n in range(6)
+        ]
+        refusal = PodPlacement(pod={"namespace": "ml", "name": f"big-{number}"}, reason="no room")
+        return node_reports(
+            f"n{number:02}",
+            holdings=HoldingsReport(devices=gpus, pods=pods),
+            placements=placements(refusal),
+            devices=DevicesReport(inventory_error="line 3"),
+        )
+
+    nodes = [node(number) for number in range(40)]
+    text = shown(cluster_view(nodes, None, wide=False))
+    assert "inventory-refused n00, n01 and 38 more the inventory was refused: line 3" in text
+    assert "pod-refused and 35 more, which -o wide lists" in text
+    assert "a.com/gpu 320 240 80 0 0" in text
+    assert "240 containers hold" in text
+    assert len(text.splitlines()) < 60
+    wide = shown(cluster_view(nodes, None, wide=True))
+    assert "ml/big-39" in wide
+    assert "p39-5" in wide
 
 
 async def test_the_cluster_at_a_glance(busy, shown):
-    nodes = [await read_this_node(busy.run_dir)]
+    nodes = [await read(busy)]
     text = shown(cluster_view(nodes, None, wide=False))
-    assert (
-        "2/6 example.com/tty 0/1 (1 unhealthy), vendor.com/gpu 1/2 not deployed: dra-driver" in text
-    )
+    assert text.startswith("NEEDS ATTENTION")
+    assert "2/6 held example.com/tty 0/1 held (1 unhealthy), vendor.com/gpu 1/2 held fresh" in text
+    assert "Not deployed: dra-driver" in text
     assert f"ml trainer main {busy.name} 4-5 1 vendor.com/gpu: gpu1\n" in text
     assert "idle" not in text
     wide = shown(cluster_view(nodes, None, wide=True))
@@ -90,19 +256,20 @@ async def test_the_cluster_at_a_glance(busy, shown):
 
 
 async def test_the_picture_marks_each_cpu_and_device_with_its_holder(busy, shown):
-    text = shown(node_view(await read_this_node(busy.run_dir), None, wide=False))
+    text = shown(node_view(await read(busy), None, wide=False))
     first, second = text.split("NUMA node 1")
     assert "[0r,1r] [2,3]" in first
     assert "vendor.com/gpu gpu0 " in first
-    for part in ("[4A,5A] [6,7]", "gpu1:A", "A ml/trainer", "tty0(unhealthy)", "tty0 unplugged"):
+    for part in ("[4A,5A] [6,7]", "gpu1:A", "A ml/trainer", "tty0(unhealthy)"):
         assert part in second
+    assert "example.com/tty tty0: unplugged" in first
 
 
 async def test_stale_and_missing_reports_are_marked(busy, shown):
     await busy.stop("orm")
 
     async def marked():
-        node = await read_this_node(busy.run_dir)
+        node = await read(busy)
         return node.holdings.sources["orm"] == STALE and node
 
     text = shown(node_view(await eventually(marked), None, wide=False))
@@ -111,10 +278,10 @@ async def test_stale_and_missing_reports_are_marked(busy, shown):
 
     alone = node_reports(placements=placements(placement("trainer", [4])))
     text = shown(node_view(alone, None, wide=False))
-    assert "podresources has no report" in text
+    assert "some devices' holders are unknown" in text
     assert "[4A,5]" in text
 
-    blind = from_informer([NodeState(name="n", reports=[{"service": "orm"}])])
+    blind = from_informer([NodeState(name="n", ready=True, reports=[{"service": "orm"}])])
     assert "UNKNOWN: orm" in shown(cluster_view(blind, None, wide=False))
 
 
@@ -147,8 +314,10 @@ async def test_watch_prints_again_at_a_change(busy):
 
 
 async def test_another_nodes_name_is_refused_on_a_node(busy):
-    with pytest.raises(CommandError, match=f"this is node {busy.name}; only the informer knows x"):
-        await anext(read_nodes(Access(local=True, run_dir=busy.run_dir), "x"))
+    with pytest.raises(
+        CommandError, match=f"this is node {busy.name}; it takes a cluster to see x"
+    ):
+        await anext(read_nodes(access_to(busy), "x"))
 
 
 async def test_without_an_informer_a_node_shows_itself_unless_a_cluster_is_named(busy, api_server):
@@ -160,7 +329,7 @@ async def test_without_an_informer_a_node_shows_itself_unless_a_cluster_is_named
     assert json.loads(found.stdout)["nodes"][0]["name"] == busy.name
     assert "showing this node alone" in found.stderr
     assert (named.returncode, named.stdout) == (1, "")
-    assert named.stderr == "bayplan: the informer is not deployed in namespace bayplan-system\n"
+    assert named.stderr.startswith("bayplan: namespace bayplan-system has no pod of bayplan;")
 
 
 async def test_with_neither_a_cluster_nor_sockets_it_says_what_to_do(short_tmp):

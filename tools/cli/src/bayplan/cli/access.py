@@ -1,4 +1,4 @@
-"""How a command finds the cluster or the node: the options that kubectl has, and two more."""
+"""How a command finds the cluster or the node: the options that kubectl has, and a few more."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from bayplan.common.kube.credentials import Credentials
 
 RUN_DIR = Path("/run/bayplan")
-SYSTEM_NAMESPACE = "bayplan-system"
+KUBELET_DIR = Path("/var/lib/kubelet")
 
 KubeconfigOption = Annotated[
     Path | None, typer.Option(help="Without it: $KUBECONFIG, else ~/.kube/config.")
@@ -24,6 +24,9 @@ LocalOption = Annotated[
 RunDirOption = Annotated[
     Path, typer.Option(envvar="BAYPLAN_RUN_DIR", help="Where this node's sockets are.")
 ]
+KubeletDirOption = Annotated[
+    Path, typer.Option(envvar="BAYPLAN_KUBELET_DIR", help="Kubelet's root folder on this node.")
+]
 WatchOption = Annotated[bool, typer.Option("--watch", "-w", help="Print again at every change.")]
 
 
@@ -33,6 +36,7 @@ class Access:
     context: str | None = None
     local: bool = False
     run_dir: Path = RUN_DIR
+    kubelet_dir: Path = KUBELET_DIR
 
     @property
     def names_a_cluster(self) -> bool:

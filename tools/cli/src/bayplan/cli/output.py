@@ -38,6 +38,17 @@ def warn(message: str) -> None:
     print(f"bayplan: {printable(message)}", file=sys.stderr, flush=True)
 
 
+def some(names: Iterable[str], most: int | None = 5) -> str:
+    """The first few names and how many more there are; all of them if `most` is None."""
+    listed = list(names)
+    shown = listed[:most]
+    return ", ".join(shown) + f" and {len(listed) - len(shown)} more" * (shown != listed)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Columns as kubectl prints them. A cell is made printable, unless it is already a `Text`."""
     grid = Table(box=None, pad_edge=False, padding=(0, 3, 0, 0), show_header=any(headings))

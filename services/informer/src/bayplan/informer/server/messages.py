@@ -80,6 +80,8 @@ def _encode_pod(meta: PodMeta) -> bytes:
         annotations=within_budget(metadata.annotations),
         terminating=metadata.deletion_timestamp is not None,
         priority=spec.priority,
+        overhead=_quantities(spec.overhead),
+        requests=_quantities(spec.resources.requests if spec.resources else {}),
         containers=[
             api.Container(
                 name=container.name,

@@ -7,13 +7,16 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import (
+    KUBELET_DIR,
     RUN_DIR,
     Access,
     ContextOption,
     KubeconfigOption,
+    KubeletDirOption,
     LocalOption,
     RunDirOption,
 )
+from bayplan.cli.completion import node_names
 from bayplan.cli.output import Format, OutputOption
 from bayplan.common.errors import ConfigError
 
@@ -21,18 +24,27 @@ from bayplan.common.errors import ConfigError
 def doctor(
     output: OutputOption = Format.TABLE,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 for warnings too.")] = False,
+    node: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Also check this node's own files and sockets, by a short-lived pod. Repeatable.",
+            autocompletion=node_names,
+        ),
+    ] = None,
+    all_nodes: Annotated[bool, typer.Option("--all-nodes", help="As --node, for each.")] = False,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
     local: LocalOption = False,
     run_dir: RunDirOption = RUN_DIR,
-    kubelet_dir: Annotated[
-        Path, typer.Option(envvar="BAYPLAN_KUBELET_DIR", help="Kubelet's root folder.")
-    ] = Path("/var/lib/kubelet"),
+    kubelet_dir: KubeletDirOption = KUBELET_DIR,
     sysroot: Annotated[
         Path, typer.Option(envvar="BAYPLAN_SYSROOT", help="The runtime's sockets are under this.")
     ] = Path("/"),
     runtime_socket: Annotated[
         Path | None, typer.Option(help="Without it, the usual places are tried.")
+    ] = None,
+    runtime_config: Annotated[
+        Path | None, typer.Option(help="containerd's config file, if not in a usual place.")
     ] = None,
     nri_socket: Annotated[
         Path | None, typer.Option(envvar="BAYPLAN_NRI_SOCKET", help="Default: run/nri/nri.sock.")
@@ -50,22 +62,33 @@ def doctor(
     """Check what bayplan depends on, and give a fix for each fault. Exits 1 if there is one."""
     from bayplan.cli.doctor.examination import Patient, examine
     from bayplan.cli.doctor.findings import findings_view
-    from bayplan.cli.doctor.host import Host
     from bayplan.cli.screen import Screen, run
     from bayplan.common.cache import check_redis_url
+    from bayplan.common.inspection.host import Host
 
+    if local and (node or all_nodes):
+        raise ConfigError("--node and --all-nodes need the cluster, which --local leaves alone")
     try:
         redis_url = redis_url and check_redis_url(redis_url)
     except ValueError as error:
         raise ConfigError(f"--redis-url: {error}") from None
     patient = Patient(
-        access=Access(kubeconfig=kubeconfig, context=context, local=local, run_dir=run_dir),
+        access=Access(
+            kubeconfig=kubeconfig,
+            context=context,
+            local=local,
+            run_dir=run_dir,
+            kubelet_dir=kubelet_dir,
+        ),
         host=Host(
             kubelet_dir=kubelet_dir,
             sysroot=sysroot,
             runtime_socket=runtime_socket,
+            runtime_config=runtime_config,
             nri_socket=nri_socket,
         ),
+        visits=frozenset(node or ()),
+        visits_all=all_nodes,
         redis_url=redis_url,
         redis_password_file=redis_password_file,
         otlp_endpoint=otlp_endpoint,

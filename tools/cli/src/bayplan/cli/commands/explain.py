@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import (
+    KUBELET_DIR,
     RUN_DIR,
     Access,
     ContextOption,
     KubeconfigOption,
+    KubeletDirOption,
     LocalOption,
     RunDirOption,
     WatchOption,
@@ -24,7 +26,9 @@ def explain(
     pod: Annotated[
         str,
         typer.Argument(
-            help="Its name, with or without pod/.", show_default=False, autocompletion=pod_names
+            help="A pod, or its owner, such as deploy/NAME.",
+            show_default=False,
+            autocompletion=pod_names,
         ),
     ],
     namespace: Annotated[
@@ -42,23 +46,31 @@ def explain(
     context: ContextOption = None,
     local: LocalOption = False,
     run_dir: RunDirOption = RUN_DIR,
+    kubelet_dir: KubeletDirOption = KUBELET_DIR,
 ) -> None:
     """Say what a pod asked for, what it got and why, or what stands in its way."""
     from bayplan.cli.explain.gathering import explanations
+    from bayplan.cli.explain.owners import Target
     from bayplan.cli.explain.view import explanation_view
     from bayplan.cli.screen import Screen, run
 
-    name = re.sub("^(pods?|po)/", "", pod)
-    for given in (name, namespace or "default"):
+    target = Target.parse(pod)
+    for given in (target.kind, target.name, namespace or "default"):
         if not re.fullmatch("[a-z0-9][-.a-z0-9]*", given):
-            raise ConfigError(f"{given!r} is not a name; write POD, or POD -n NAMESPACE")
-    access = Access(kubeconfig=kubeconfig, context=context, local=local, run_dir=run_dir)
+            raise ConfigError(f"{given!r} is not a name; write POD or KIND/NAME, and -n NAMESPACE")
+    access = Access(
+        kubeconfig=kubeconfig,
+        context=context,
+        local=local,
+        run_dir=run_dir,
+        kubelet_dir=kubelet_dir,
+    )
 
     async def show() -> None:
         screen = Screen(output, watch=watch)
         async for story in explanations(
-            access, name, namespace=namespace, everywhere=all_namespaces, watch=watch
+            access, target, namespace=namespace, everywhere=all_namespaces, watch=watch
         ):
-            screen.show(asdict(story), explanation_view(story))
+            screen.show(asdict(story), explanation_view(story, output is Format.WIDE))
 
     run(show())

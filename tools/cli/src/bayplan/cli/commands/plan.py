@@ -42,8 +42,9 @@ def plan(
 ) -> None:
     """Show where pods would go on this machine, if it were empty, and why. Changes nothing."""
     from bayplan.cli.dry_run import dry_run
-    from bayplan.cli.machine.survey import survey, warn
+    from bayplan.cli.machine.survey import survey
     from bayplan.cli.manifests import read_manifests
+    from bayplan.cli.output import warn
     from bayplan.cli.plan_view import plan_data, plan_view
 
     manifests = read_manifests(filename, warn)

@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import (
+    KUBELET_DIR,
     RUN_DIR,
     Access,
     ContextOption,
     KubeconfigOption,
+    KubeletDirOption,
     LocalOption,
     RunDirOption,
     WatchOption,
@@ -39,13 +41,21 @@ def status(
     context: ContextOption = None,
     local: LocalOption = False,
     run_dir: RunDirOption = RUN_DIR,
+    kubelet_dir: KubeletDirOption = KUBELET_DIR,
 ) -> None:
-    """Show who holds which devices and CPUs: the cluster at a glance, or one node as a picture."""
+    """Show what needs attention and who holds what: in the cluster, or on one node as a picture."""
     from bayplan.cli.nodes.reading import read_nodes
     from bayplan.cli.screen import Screen, run
-    from bayplan.cli.status.view import cluster_view, node_view, status_data
+    from bayplan.cli.status.data import status_data
+    from bayplan.cli.status.view import cluster_view, node_view
 
-    access = Access(kubeconfig=kubeconfig, context=context, local=local, run_dir=run_dir)
+    access = Access(
+        kubeconfig=kubeconfig,
+        context=context,
+        local=local,
+        run_dir=run_dir,
+        kubelet_dir=kubelet_dir,
+    )
     only, wide = None if all_namespaces else namespace, output is Format.WIDE
 
     async def show() -> None:

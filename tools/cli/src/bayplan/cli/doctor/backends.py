@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 import grpc
 from msgspec import field
 
-from bayplan.cli.access import SYSTEM_NAMESPACE
 from bayplan.cli.doctor.findings import Check, Finding
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cache import connect_redis, is_cache_error
@@ -46,9 +45,11 @@ def check_reports_arrive(
     informed: Sequence[NodeReports], here: NodeReports | None
 ) -> Iterator[Finding]:
     """Reports reach the informer through Redis alone, so a fresh one proves the whole way."""
+    informed = [node for node in informed if node.ready is not False]
     if any(node.unknown for node in informed):
         problem = "the informer has no Redis, so it cannot read the nodes' reports"
-        yield Finding("redis", "warning", problem, "add deploy/components/redis to your overlay")
+        fix = "add the component redis to your overlay, or set redis.enabled in the chart"
+        yield Finding("redis", "warning", problem, fix)
         return
     mirrored = next((node for node in informed if here and node.name == here.name), None)
     if here and mirrored:
@@ -126,10 +127,10 @@ class _EndpointSlice(KubeObject, frozen=True):
     endpoints: tuple[_Endpoint, ...] | None = None
 
 
-async def check_configured_services(kube: KubeClient) -> AsyncIterator[Finding]:
-    """Where bayplan's pods name a Service as their Redis or collector, it must have a ready pod."""
+async def check_configured_services(kube: KubeClient, own: str) -> AsyncIterator[Finding]:
+    """A Service that the pods in namespace `own` name as Redis or collector needs a ready pod."""
     pods = await kube.list_all(
-        PODS, _Pod, namespace=SYSTEM_NAMESPACE, labels="app.kubernetes.io/part-of=bayplan"
+        PODS, _Pod, namespace=own, labels="app.kubernetes.io/part-of=bayplan"
     )
     variables = {
         repr(variable): variable
@@ -140,13 +141,13 @@ async def check_configured_services(kube: KubeClient) -> AsyncIterator[Finding]:
     }
     for variable in variables.values():
         check, fix = _VARIABLES[variable.name]
-        address = await _value(kube, variable)
+        address = await _value(kube, own, variable)
         host = address.rpartition("://")[2].rpartition("@")[2].split("/")[0].split(":")[0]
         match host.split("."):
             case [name, namespace, "svc", *_]:
                 pass
             case [name] if name not in ("", "localhost") and name[0].isalpha():
-                namespace = SYSTEM_NAMESPACE
+                namespace = own
             case _:
                 continue
         slices = await kube.list_all(
@@ -162,9 +163,9 @@ async def check_configured_services(kube: KubeClient) -> AsyncIterator[Finding]:
             yield Finding(check, "fault", f"Service {namespace}/{name} has no ready pod", fix)
 
 
-async def _value(kube: KubeClient, variable: _Variable) -> str:
+async def _value(kube: KubeClient, own: str, variable: _Variable) -> str:
     """A value that is kept in a Secret is left there."""
     if not (source := variable.value_from.get("configMapKeyRef")):
         return variable.value
-    found = await kube.find(CONFIG_MAPS, str(source["name"]), ConfigMap, namespace=SYSTEM_NAMESPACE)
+    found = await kube.find(CONFIG_MAPS, str(source["name"]), ConfigMap, namespace=own)
     return found.data.get(str(source["key"]), "") if found else ""

@@ -1,57 +1,75 @@
-"""Checks of the API server: the APIs that bayplan uses, and its accounts' rights."""
+"""Checks of the API server: the APIs that bayplan uses, and who else writes to them."""
 
-import asyncio
-from collections.abc import AsyncIterator, Collection, Iterator
-from itertools import product
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Sequence
 
 import msgspec
-import yaml
 
-from bayplan.cli.access import SYSTEM_NAMESPACE
-from bayplan.cli.doctor.findings import Finding, fault_if
-from bayplan.cli.explain.lookup import DRA_GROUP
-from bayplan.common.kube.client import ApiError, KubeClient
-from bayplan.common.kube.objects import KubeObject
-from bayplan.common.kube.resources import SERVICE_ACCOUNTS, Resource
-from bayplan.sandbox.cluster import manifests_dir
-from bayplan.sandbox.options import SERVICES
+from bayplan.cli.doctor.findings import Finding
+from bayplan.cli.explain.doors import limit_at_the_wrong_door
+from bayplan.cli.explain.dra_objects import read_dra_objects
+from bayplan.cli.nodes.direct import pod_message
+from bayplan.cli.nodes.installation import NAME_LABEL
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.nodes.requests import effective_requests
+from bayplan.cli.output import some
+from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.objects import AnyObject, Pod
+from bayplan.common.kube.resources import PODS, Resource
+from bayplan.dra.api import GROUP, best_of, discover
+from bayplan.informer.topology.ownership import other_writers
 
-ACCESS_REVIEWS = Resource("authorization.k8s.io", "v1", "subjectaccessreviews")
-DRA_VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha2")
+TOPOLOGIES = Resource("topology.node.k8s.io", "v1alpha2", "noderesourcetopologies")
 CUSTOM_RESOURCES = (
-    Resource("topology.node.k8s.io", "v1alpha2", "noderesourcetopologies"),
+    TOPOLOGIES,
     Resource("scheduling.koordinator.sh", "v1alpha1", "devices"),
     Resource("slo.koordinator.sh", "v1alpha1", "nodemetrics"),
     Resource("slo.koordinator.sh", "v1alpha1", "nodeslos"),
 )
 
 
-class _Right(NamedTuple):
-    account: str
-    verb: str
-    group: str
-    resource: str
-    namespace: str
-    name: str
-
-
 async def check_dra_api(kube: KubeClient, *, needed: bool) -> AsyncIterator[Finding]:
-    served = await kube.served_versions(DRA_GROUP)
-    if usable := [version for version in DRA_VERSIONS if version in served]:
-        yield Finding("dra-api", "ok", f"{DRA_GROUP}/{usable[0]} is served")
+    served = await kube.served_versions(GROUP)
+    if (api := best_of(served)) and api.has_drivers:
+        yield Finding("dra-api", "ok", f"{GROUP}/{api.version} is served")
         return
-    problem = f"{DRA_GROUP} is " + (
-        f"served only as {', '.join(served)}" if served else "not served"
-    )
+    problem = f"{GROUP} is " + (f"served only as {', '.join(served)}" if served else "not served")
     fix = (
         "use Kubernetes 1.34 or later; on 1.32 and 1.33, turn on the DynamicResourceAllocation "
-        f"gate everywhere and give the API server --runtime-config={DRA_GROUP}/v1beta1=true"
+        f"gate everywhere and give the API server --runtime-config={GROUP}/v1beta1=true"
     )
-    yield Finding("dra-api", fault_if(needed), problem, fix)
+    if needed:
+        yield Finding("dra-api", "fault", problem, fix)
+    else:
+        yield Finding("dra-api", "skipped", f"{problem}, and nothing that is deployed needs it")
+
+
+async def check_doors(kube: KubeClient, nodes: Sequence[NodeReports]) -> AsyncIterator[Finding]:
+    """Pods that wait for an extended resource which only a claim can reach."""
+    waiting = await kube.list_all(PODS, Pod, fields="spec.nodeName=,status.phase=Pending")
+    dra = await read_dra_objects(kube, await discover(kube), slices=False)
+    if dra.classes is None:
+        yield Finding("doors", "skipped", "you may not list DeviceClasses")
+        return
+    askers: dict[tuple[str, int], list[str]] = {}
+    for pod in waiting.items:
+        for resource, amount in effective_requests(pod_message(pod)).items():
+            askers.setdefault((resource, int(amount)), []).append("/".join(pod.key))
+    wrong = [
+        Finding(
+            "doors",
+            "warning",
+            f"{some(pods)}: {obstacle.cause}",
+            f"use {obstacle.would_fit}\n{obstacle.manifest}".strip(),
+        )
+        for (resource, count), pods in askers.items()
+        if (obstacle := limit_at_the_wrong_door(resource, count, dra, nodes))
+    ]
+    for finding in wrong or [Finding("doors", "ok", "no waiting pod asks at the wrong door")]:
+        yield finding
 
 
 async def check_crds(kube: KubeClient) -> AsyncIterator[Finding]:
+    """They are optional, but one that is installed must have the informer's version."""
     absent, usable = [], 0
     for resource in CUSTOM_RESOURCES:
         name = f"{resource.plural}.{resource.group}"
@@ -68,77 +86,15 @@ async def check_crds(kube: KubeClient) -> AsyncIterator[Finding]:
         else:
             absent.append(name)
     if absent:
-        problem = f"the informer does without what is not installed: {', '.join(absent)}"
-        fix = "install their projects' CRDs, or add deploy/components/crds to your overlay"
-        yield Finding("crds", "warning", problem, fix)
-    if usable == len(CUSTOM_RESOURCES):
+        note = f"the informer does without what is not installed: {', '.join(absent)}"
+        yield Finding("crds", "ok" if usable else "skipped", note)
+    elif usable == len(CUSTOM_RESOURCES):
         yield Finding("crds", "ok", "every kind that the informer uses is served")
 
 
 async def _plurals(kube: KubeClient, api_version: str) -> set[str]:
     listing = msgspec.json.decode(await kube.request("GET", f"/apis/{api_version}"))
     return {each["name"] for each in listing["resources"]}
-
-
-async def check_rbac(kube: KubeClient, deployed: Collection[str]) -> AsyncIterator[Finding]:
-    """Each account against the rights that this release's manifests give it."""
-    listing = await kube.list_all(SERVICE_ACCOUNTS, KubeObject, namespace=SYSTEM_NAMESPACE)
-    accounts = {account.metadata.name for account in listing.items}
-    sound = []
-    for service in SERVICES:
-        fix = f"kubectl apply -f deploy/base/{service}/rbac.yaml"
-        if f"bayplan-{service}" not in accounts:
-            if service in deployed:
-                yield Finding("rbac", "fault", f"there is no account bayplan-{service}", fix)
-            continue
-        rights = list(dict.fromkeys(_shipped_rights(service)))
-        allowed = await asyncio.gather(*(_is_allowed(kube, right) for right in rights))
-        lacking = [right for right, ok in zip(rights, allowed, strict=True) if not ok]
-        for account in dict.fromkeys(right.account for right in lacking):
-            what = ", ".join(f"{r.verb} {r.resource}" for r in lacking if r.account == account)
-            yield Finding("rbac", "fault", f"{account} may not {what}", fix)
-        if not lacking:
-            sound.append(service)
-    if sound:
-        yield Finding("rbac", "ok", f"these have the rights that they need: {', '.join(sound)}")
-    else:
-        yield Finding("rbac", "skipped", f"no service has an account in {SYSTEM_NAMESPACE}")
-
-
-def _shipped_rights(service: str) -> Iterator[_Right]:
-    text = (manifests_dir() / service / "rbac.yaml").read_text()
-    objects: list[dict[str, Any]] = list(filter(None, yaml.safe_load_all(text)))
-    rules = {(each["kind"], each["metadata"]["name"]): each.get("rules", ()) for each in objects}
-    for binding in (each for each in objects if "roleRef" in each):
-        namespace = binding["metadata"].get("namespace", "")
-        for subject, rule in product(
-            binding["subjects"], rules[binding["roleRef"]["kind"], binding["roleRef"]["name"]]
-        ):
-            for verb, group, resource, name in product(
-                rule["verbs"], rule["apiGroups"], rule["resources"], rule.get("resourceNames", [""])
-            ):
-                yield _Right(subject["name"], verb, group, resource, namespace, name)
-
-
-async def _is_allowed(kube: KubeClient, right: _Right) -> bool:
-    resource, _, subresource = right.resource.partition("/")
-    review = {
-        "apiVersion": ACCESS_REVIEWS.api_version,
-        "kind": "SubjectAccessReview",
-        "spec": {
-            "user": f"system:serviceaccount:{SYSTEM_NAMESPACE}:{right.account}",
-            "groups": ["system:serviceaccounts", f"system:serviceaccounts:{SYSTEM_NAMESPACE}"],
-            "resourceAttributes": {
-                "verb": right.verb,
-                "group": right.group,
-                "resource": resource,
-                "subresource": subresource,
-                "namespace": right.namespace,
-                "name": right.name,
-            },
-        },
-    }
-    return bool((await kube.create(ACCESS_REVIEWS, review))["status"]["allowed"])
 
 
 async def check_api_server(kube: KubeClient) -> Finding:
@@ -148,3 +104,39 @@ async def check_api_server(kube: KubeClient) -> Finding:
         fix = "check the kubeconfig and --context; on a node, --local does without the cluster"
         return Finding("api-server", "fault", f"{kube.credentials.server}: {error}", fix)
     return Finding("api-server", "ok", f"Kubernetes {version} at {kube.credentials.server}")
+
+
+async def check_topology_writers(kube: KubeClient, namespace: str) -> AsyncIterator[Finding]:
+    """NFD's topology updater and the informer each replace the zones that the other wrote."""
+    if TOPOLOGIES.version not in await kube.served_versions(TOPOLOGIES.group):
+        yield Finding("topology-writers", "skipped", "NodeResourceTopology is not installed")
+        return
+    replicas = await kube.list_all(
+        PODS, AnyObject, namespace=namespace, labels=f"{NAME_LABEL}=bayplan-informer"
+    )
+    if replicas.items and all(map(_leaves_topology_alone, replicas.items)):
+        yield Finding("topology-writers", "ok", "the informer writes no NodeResourceTopology")
+        return
+    fix = (
+        "keep one: turn NFD's off with topologyUpdater.enable=false, or give the informer "
+        "--feature-gates=NodeTopologyReport=false"
+    )
+    found = [
+        Finding(
+            "topology-writers",
+            "warning",
+            f"{writer} and the informer overwrite each other's NodeResourceTopology",
+            fix,
+            nodes=(topology["metadata"]["name"],),
+        )
+        for topology in (await kube.list_all(TOPOLOGIES, Json)).items
+        for writer in other_writers(topology)
+    ]
+    for finding in found or [Finding("topology-writers", "ok", "no other writer has been seen")]:
+        yield finding
+
+
+def _leaves_topology_alone(informer: AnyObject) -> bool:
+    container = informer.spec["containers"][0]
+    variables = (each.get("value", "") for each in container.get("env", ()))
+    return any("NodeTopologyReport=false" in s for s in (*container.get("args", ()), *variables))

@@ -2,34 +2,49 @@
 
 import json
 import os
-from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
-from bayplan.cli.access import SYSTEM_NAMESPACE, Access, CommandError
-from bayplan.cli.doctor import backends, cluster, host, reports
+from bayplan.cli.access import Access
+from bayplan.cli.doctor import backends, cluster, host, reports, rights
 from bayplan.cli.doctor.findings import Check, Finding, collate
-from bayplan.cli.nodes.reading import from_informer, has_sockets, read_this_node
+from bayplan.cli.doctor.visit import visit
+from bayplan.cli.nodes.direct import all_of
+from bayplan.cli.nodes.installation import Installation, ServicePod
+from bayplan.cli.nodes.reading import Look, look_at_cluster
 from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.nodes.sockets import has_sockets, read_this_node
+from bayplan.cli.output import counted
+from bayplan.common.errors import CommandError
+from bayplan.common.inspection.host import Host, HostFacts, examine_host
+from bayplan.common.kube.accounts import DEFAULT_NAMESPACE, system_namespace
 from bayplan.common.kube.client import ApiError, KubeClient
-from bayplan.common.reports.view import NODE_SERVICES
-from bayplan.informer.client import NotDeployedError, connect_informer
+from bayplan.common.kube.objects import Node
+from bayplan.common.kube.resources import NODES
+from bayplan.informer.client import NotDeployedError
 
-_NEEDS: dict[Check, str] = {
-    "kubelet-folders": "run this on a node, or deploy podresources",
-    "nri": "run this on a node, or deploy the ORM",
-    "cdi": "run this on a node",
+_ON_THE_NODE = "it needs the node itself: pass --node NAME or --all-nodes"
+_WHY_SKIPPED: dict[Check, str] = {
+    **dict.fromkeys(("kubelet-folders", "nri", "required-plugins", "cdi"), _ON_THE_NODE),
+    **dict.fromkeys(
+        ("kubelet-policies", "reserved-cpus", "services", "pods"), "no node's report is known"
+    ),
+    "nodes": "the Nodes were not read",
     "redis": "none is known; --redis-url names one",
     "collector": "none is known; --otlp-endpoint names one",
-    **dict.fromkeys(("kubelet-policies", "reserved-cpus", "services"), "no node's report is known"),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Patient:
     access: Access
-    host: host.Host
+    host: Host
+    visits: frozenset[str] = frozenset()
+    """The nodes to run a pod on."""
+    visits_all: bool = False
     redis_url: str | None = None
     redis_password_file: Path | None = None
     otlp_endpoint: str | None = None
@@ -38,70 +53,149 @@ class Patient:
     def on_a_node(self) -> bool:
         """And with the rights to look at it."""
         access = self.access
-        signs = has_sockets(access.run_dir) or os.access(self.host.kubelet_dir, os.W_OK)
+        signs = has_sockets(access) or os.access(self.host.kubelet_dir, os.W_OK)
         return access.local or (signs and not access.names_a_cluster)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _NodeFacts:
+    reports: NodeReports
+    namespace: str = DEFAULT_NAMESPACE
+    host: HostFacts | None = None
+    kubelet_config: dict[str, Any] = field(default_factory=dict)
+    runtime_version: str = ""
+    orm_pod: ServicePod | None = None
+    findings: Sequence[Finding] = ()
+    """What went wrong in gathering these."""
+
+
 async def examine(patient: Patient) -> list[Finding]:
-    here = await read_this_node(patient.access.run_dir) if patient.on_a_node else None
-    credentials = patient.access.credentials()
-    if not (here or credentials):
-        raise CommandError("this is no node, and no cluster is configured; pass --kubeconfig")
+    here = None
+    if patient.on_a_node:
+        here = _NodeFacts(
+            reports=await read_this_node(patient.access), host=await examine_host(patient.host)
+        )
     findings: list[Finding] = []
-    informed: list[NodeReports] = []
-    if credentials:
+    nodes = [here] if here else []
+    if credentials := patient.access.credentials():
         async with KubeClient(credentials) as kube:
             findings.append(reachable := await cluster.check_api_server(kube))
             if reachable.level == "ok":
-                informed, finding = await _ask_informer(kube, patient.access)
-                findings += [finding, *backends.check_reports_arrive(informed, here)]
-                deployed = _deployed([*informed, *filter(None, [here])])
-                deployed |= {"informer"} if finding.level == "ok" else set()
-                findings += [each async for each in _examine_cluster(kube, deployed)]
-
-    nodes = {node.name: node for node in informed}
-    if here:
-        # A node's sockets know better than the informer, which knows more.
-        nodes[here.name] = replace(here, state=nodes.get(here.name, here).state)
-    for node in nodes.values():
-        own = patient.host if here and node.name == here.name else None
-        findings += [replace(each, nodes=(node.name,)) async for each in _examine_node(node, own)]
+                installation = Installation(kube, await system_namespace(kube))
+                look = await look_at_cluster(installation, patient.access)
+                nodes = await _gather(installation, look, patient, here)
+                findings += _check_reading(look, installation.namespace, here)
+                findings += [each async for each in _examine_cluster(installation, look, nodes)]
+    elif not here or patient.visits or patient.visits_all:
+        advice = "no cluster is configured; pass --kubeconfig"
+        raise CommandError(advice if here else f"this is no node, and {advice}")
+    for node in nodes:
+        findings += [replace(each, nodes=(node.reports.name,)) for each in _examine_node(node)]
     if patient.redis_url:
         findings.append(await backends.check_redis(patient.redis_url, patient.redis_password_file))
     if patient.otlp_endpoint:
         findings.append(await backends.check_collector(patient.otlp_endpoint))
-
     unmade = set(get_args(Check)) - {finding.check for finding in findings}
-    findings += [Finding(c, "skipped", _NEEDS.get(c, "it needs the cluster")) for c in unmade]
+    findings += [Finding(c, "skipped", _WHY_SKIPPED.get(c, "it needs the cluster")) for c in unmade]
     return collate(findings)
 
 
-def _deployed(nodes: Iterable[NodeReports]) -> set[str]:
-    return {
-        name for node in nodes for name in NODE_SERVICES if name not in node.missing + node.unknown
-    }
+async def _gather(
+    installation: Installation, look: Look, patient: Patient, here: _NodeFacts | None
+) -> list[_NodeFacts]:
+    kube = installation.kube
+    nodes = {node.name: node for node in look.nodes}
+    if here:  # A node's sockets know better than the informer, which knows more.
+        known = nodes.get(here.reports.name, here.reports)
+        nodes[known.name] = replace(here.reports, state=known.state, pods=known.pods)
+    if unknown := patient.visits - nodes.keys():
+        raise CommandError(f"--node: no node named {min(unknown)} is known")
+    service_pods = look.service_pods
+    if not service_pods and (here or patient.visits or patient.visits_all):
+        with suppress(ApiError):
+            service_pods = await installation.service_pods()
+
+    async def facts_of(node: NodeReports) -> _NodeFacts:
+        pods = service_pods.get(node.name, {})
+        facts = _NodeFacts(reports=node, namespace=installation.namespace, orm_pod=pods.get("orm"))
+        if node.ready is False and not (here and node.name == here.reports.name):
+            return facts
+        facts = replace(facts, kubelet_config=await _kubelet_config(kube, node))
+        if here and node.name == here.reports.name:
+            facts = replace(facts, host=here.host)
+        elif node.name in patient.visits or (patient.visits_all and pods):
+            facts = await _visited(kube, facts, list(pods.values()), patient.host)
+        if facts.host:
+            with suppress(ApiError):
+                info = (await kube.get(NODES, node.name, Node)).status.node_info
+                facts = replace(facts, runtime_version=info.get("containerRuntimeVersion", ""))
+        return facts
+
+    return await all_of(map(facts_of, nodes.values()))
 
 
-async def _ask_informer(kube: KubeClient, access: Access) -> tuple[list[NodeReports], Finding]:
+async def _kubelet_config(kube: KubeClient, node: NodeReports) -> dict[str, Any]:
+    """The informer's copy; else kubelet's own, for a user who may use nodes/proxy."""
+    if node.state.kubelet_config_json:
+        return dict(json.loads(node.state.kubelet_config_json))
+    if node.deployed and node.ready:
+        with suppress(ApiError, ValueError, LookupError):
+            path = f"{NODES.path(node.name, subresource='proxy')}/configz"
+            return dict(json.loads(await kube.request("GET", path))["kubeletconfig"])
+    return {}
+
+
+async def _visited(
+    kube: KubeClient, facts: _NodeFacts, pods: Sequence[ServicePod], paths: Host
+) -> _NodeFacts:
     try:
-        async with connect_informer(kube, direct=not access.context) as informer:
-            nodes = from_informer(await informer.nodes())
-    except NotDeployedError as error:
-        fix = "deploy it to see the whole cluster: kubectl apply -k deploy/services/informer"
-        return [], Finding("informer", "warning", str(error), fix)
-    except CommandError as error:
-        fix = f"see why: kubectl -n {SYSTEM_NAMESPACE} logs deployment/bayplan-informer"
-        return [], Finding("informer", "fault", str(error), fix)
-    return nodes, Finding("informer", "ok", f"it knows {len(nodes)} node{'s' * (len(nodes) != 1)}")
+        if not pods:
+            raise CommandError("no service of bayplan has a pod there, whose image could be run")
+        beside = min(pods, key=lambda pod: bool(pod.trouble))
+        return replace(facts, host=await visit(kube, beside, paths))
+    except (ApiError, CommandError) as error:
+        fix = f"you need create, get and delete on pods in {facts.namespace}; or run doctor there"
+        return replace(facts, findings=[Finding("nodes", "fault", f"not examined: {error}", fix)])
 
 
-async def _examine_cluster(kube: KubeClient, deployed: set[str]) -> AsyncIterator[Finding]:
+def _check_reading(look: Look, namespace: str, here: _NodeFacts | None) -> Iterator[Finding]:
+    if look.informer_error is None:
+        yield Finding("informer", "ok", f"it knows {counted(len(look.informed), 'node')}")
+        yield from backends.check_reports_arrive(look.informed, here.reports if here else None)
+    elif isinstance(look.informer_error, NotDeployedError):
+        yield Finding("informer", "skipped", "it is not deployed, so each node is asked directly")
+    else:
+        fix = f"see why: kubectl -n {namespace} logs deployment/bayplan-informer"
+        yield Finding("informer", "fault", str(look.informer_error), fix)
+    if look.error:
+        fix = "get the rights that the manual's page on the command lists"
+        yield Finding("services", "fault", f"the nodes cannot be asked: {look.error}", fix)
+    elif not (here or look.nodes) and isinstance(look.informer_error, NotDeployedError):
+        fix = "install bayplan; if it is in another namespace, set BAYPLAN_NAMESPACE"
+        yield Finding("services", "warning", f"namespace {namespace} has no pod of bayplan", fix)
+
+
+async def _examine_cluster(
+    installation: Installation, look: Look, nodes: Sequence[_NodeFacts]
+) -> AsyncIterator[Finding]:
+    kube, namespace = installation.kube, installation.namespace
+    known = [node.reports for node in nodes]
+    deployed = {service for node in known for service in node.deployed}
+    needs_dra = "dra-driver" in deployed or any(node.orm.mode == "claims" for node in known)
+    has_informer = not isinstance(look.informer_error, NotDeployedError)
+    deployed |= {"informer"} if look.informer_error is None else set()
     groups: list[tuple[Sequence[Check], AsyncIterator[Finding]]] = [
-        (["dra-api"], cluster.check_dra_api(kube, needed="dra-driver" in deployed)),
-        (["crds"], cluster.check_crds(kube)),
-        (["rbac"], cluster.check_rbac(kube, deployed)),
-        (["redis", "collector"], backends.check_configured_services(kube)),
+        (["dra-api"], cluster.check_dra_api(kube, needed=needs_dra)),
+        (["doors"], cluster.check_doors(kube, known)),
+        (["rbac"], rights.check_rbac(kube, namespace, deployed)),
+        (["redis", "collector"], backends.check_configured_services(kube, namespace)),
     ]
+    if has_informer:
+        groups += [(["crds"], cluster.check_crds(kube))]
+        groups += [(["topology-writers"], cluster.check_topology_writers(kube, namespace))]
+    else:
+        yield Finding("crds", "skipped", "only the informer uses any")
+        yield Finding("topology-writers", "skipped", "only the informer writes topologies")
     for checks, findings in groups:
         try:
             async for finding in findings:
@@ -114,26 +208,24 @@ async def _examine_cluster(kube: KubeClient, deployed: set[str]) -> AsyncIterato
                     yield Finding(check, "fault", str(error), "check the API server, and try again")
 
 
-async def _examine_node(node: NodeReports, own: host.Host | None) -> AsyncIterator[Finding]:
-    """`own` is given for the node that this runs on."""
-    kubelet = json.loads(node.state.kubelet_config_json or "{}")
-    direct: list[Finding] = []
+def _examine_node(facts: _NodeFacts) -> Iterator[Finding]:
+    node, own, kubelet = facts.reports, facts.host, facts.kubelet_config
+    found = [*facts.findings, *reports.check_attention(node, facts.namespace)]
     if own:
-        kubelet |= host.policies_on_disk(own)
-        deployed = _deployed([node])
-        direct = [
-            *host.check_kubelet_folders(own),
-            host.check_nri_socket(own, needed="orm" in deployed),
-            await host.check_cdi(own, needed="dra-driver" in deployed),
+        kubelet = kubelet | own.kubelet.policies
+        annotations = facts.orm_pod.pod.metadata.annotations if facts.orm_pod else None
+        found += [
+            *host.check_kubelet_folders(own.kubelet),
+            host.check_nri_socket(own, node),
+            host.check_required_plugins(own, node, facts.runtime_version, annotations),
+            host.check_cdi(own.runtime, node),
         ]
-    reported = [
-        *reports.check_kubelet_contact(node),
-        *reports.check_policies(node, kubelet),
-        reports.check_reserved_cpus(node, kubelet),
-        *reports.check_enforcement(node),
-        *reports.check_services(node),
-    ]
-    troubled = {each.check for each in (*direct, *reported) if each.level in ("warning", "fault")}
-    for finding in (*direct, *reported):
-        if finding.level != "ok" or finding.check not in troubled:
-            yield finding
+    if own or node.ready is not False:  # Of a node that is down, the last reports prove nothing.
+        found += [
+            *reports.check_kubelet_contact(node),
+            *reports.check_policies(node, kubelet),
+            reports.check_reserved_cpus(node, kubelet),
+            *reports.check_enforcement(node, nri_listens=bool(own and not own.nri_error)),
+        ]
+    troubled = {each.check for each in found if each.level in ("warning", "fault")}
+    yield from (each for each in found if each.level != "ok" or each.check not in troubled)

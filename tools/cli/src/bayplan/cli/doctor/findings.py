@@ -8,27 +8,33 @@ from typing import Literal, get_args
 from rich.console import RenderableType
 from rich.text import Text
 
-from bayplan.cli.output import printable, table
+from bayplan.cli.output import counted, printable, some, table
 
 Check = Literal[
+    "nodes",
     "kubelet-folders",
     "kubelet-policies",
     "reserved-cpus",
     "nri",
+    "required-plugins",
     "cdi",
     "api-server",
     "dra-api",
     "crds",
+    "topology-writers",
     "rbac",
     "informer",
     "services",
+    "pods",
+    "doors",
     "redis",
     "collector",
 ]
 Level = Literal["ok", "skipped", "warning", "fault"]
-"""A fault breaks something that is deployed. A warning is a feature that is off, or a risk."""
+"""A fault breaks what is deployed. A warning is a risk, or a pod's or device's trouble."""
 
 NODES_SHOWN = 3
+FINDINGS_OF_A_KIND = 5
 _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "fault": "bold red"}
 
 
@@ -39,10 +45,8 @@ class Finding:
     message: str
     fix: str = ""
     nodes: tuple[str, ...] = ()
-
-
-def fault_if(needed: bool) -> Level:
-    return "fault" if needed else "warning"
+    kind: str = ""
+    """For an item of the attention list."""
 
 
 def collate(findings: Iterable[Finding]) -> list[Finding]:
@@ -58,14 +62,21 @@ def collate(findings: Iterable[Finding]) -> list[Finding]:
 
 def findings_view(findings: Sequence[Finding], wide: bool) -> Iterator[RenderableType]:
     def detail(finding: Finding) -> Text:
-        shown = finding.nodes if wide else finding.nodes[:NODES_SHOWN]
-        hidden = len(finding.nodes) - len(shown)
-        where = ", ".join(shown) + f" and {hidden} more" * bool(hidden)
+        where = some(finding.nodes, None if wide else NODES_SHOWN)
         text = Text(printable(f"{where}: {finding.message}" if where else finding.message))
-        return text + Text(f"\nFix: {printable(finding.fix)}", "cyan") if finding.fix else text
+        fix = "\n".join(map(printable, finding.fix.splitlines()))
+        return text + Text(f"\nFix: {fix}", "cyan") if fix else text
 
-    rows = [(each.check, Text(each.level, _STYLES[each.level]), detail(each)) for each in findings]
+    rows, seen, totals = [], Counter[str](), Counter(each.kind for each in findings)
+    for each in findings:
+        seen[each.kind] += 1
+        result = Text(each.level, _STYLES[each.level])
+        if wide or not each.kind or seen[each.kind] <= FINDINGS_OF_A_KIND:
+            rows.append((each.check, result, detail(each)))
+        elif seen[each.kind] == FINDINGS_OF_A_KIND + 1:
+            more = f"and {totals[each.kind] - FINDINGS_OF_A_KIND} more {printable(each.kind)}"
+            rows.append((each.check, result, Text(f"{more}, which -o wide lists")))
     yield table(["CHECK", "RESULT", "DETAIL"], rows)
     counts = Counter(finding.level for finding in findings)
-    levels: tuple[Level, ...] = ("fault", "warning")
-    yield Text("\n" + ", ".join(f"{counts[n]} {n}{'s' * (counts[n] != 1)}" for n in levels), "bold")
+    summary = f"{counted(counts['fault'], 'fault')}, {counted(counts['warning'], 'warning')}"
+    yield Text(f"\n{summary}", "bold")

@@ -4,58 +4,74 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from bayplan.cli.access import SYSTEM_NAMESPACE
-from bayplan.cli.doctor.findings import Finding
+from bayplan.cli.doctor.findings import Check, Finding, Level
 from bayplan.cli.doctor.host import NRI_FIX
+from bayplan.cli.nodes.attention import Item, needing_attention
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
 from bayplan.common.quantity import parse_quantity
-from bayplan.common.reports.view import FRESH, NODE_SERVICES, STALE
+from bayplan.common.reports.view import FRESH, NODE_SERVICES
 
 KubeletConfig = Mapping[str, Any]
+_FAULTS = ("node-not-ready", "report-stale", "inventory-refused", "pod-not-enforced")
+_FIXES = {
+    "node-not-ready": "bring the node back, or delete it; `kubectl describe node` says more",
+    "inventory-refused": "correct the file; the last good inventory stays in force until then",
+    "device-lost": "plug it in again, or delete the pod so that it gets another",
+    "device-unhealthy": "mend or replace it; `bayplan cordon` keeps new pods off it meanwhile",
+    "device-cordoned": "when it is mended: bayplan uncordon NODE RESOURCE ID",
+    "devices-missing": "check the hardware, or lower `expect`; `bayplan discover --node` lists it",
+    "dead-device-node": "delete the pod, or let `onLoss: {action: evict}` do that",
+}
+_SOURCES: dict[str, tuple[Check, str]] = {
+    "kubelet": (
+        "kubelet-folders",
+        "start kubelet, or give the services its --root-dir as --kubelet-dir",
+    ),
+    "informer": ("redis", "add Redis to your install, or get the right to port-forward"),
+}
 
 
-def check_services(node: NodeReports) -> Iterator[Finding]:
-    found = list(_service_troubles(node))
-    running = [name for name in NODE_SERVICES if node.view(name).freshness == FRESH]
-    if running and not found:
-        found.append(Finding("services", "ok", f"reports are fresh: {', '.join(running)}"))
+def check_attention(node: NodeReports, namespace: str) -> Iterator[Finding]:
+    """The list that `status` begins with, each item with its fix."""
+    found = [_finding(item, namespace) for item in needing_attention([node])]
     yield from found
+    troubled = {finding.check for finding in found}
+    if node.ready:
+        yield Finding("nodes", "ok", "Ready")
+    running = [name for name in NODE_SERVICES if node.view(name).freshness == FRESH]
+    if running and not troubled & {"nodes", "services"}:
+        yield Finding("services", "ok", f"reports are fresh: {', '.join(running)}")
+    if running and not troubled & {"nodes", "pods"}:
+        yield Finding("pods", "ok", "no pod needs attention")
 
 
-def _service_troubles(node: NodeReports) -> Iterator[Finding]:
-    for name in NODE_SERVICES:
-        if node.view(name).freshness == STALE:
-            fix = f"see why: kubectl -n {SYSTEM_NAMESPACE} logs daemonset/bayplan-{name}"
-            yield Finding("services", "fault", f"{name} has stopped reporting", fix)
-    inventory_errors = {
-        node.report("device-plugin").devices.inventory_error,
-        node.report("dra-driver").claims.inventory_error,
-    }
-    for error in sorted(inventory_errors - {""}):
-        fix = "correct the file; the last good inventory stays in force until then"
-        yield Finding("services", "fault", f"the inventory was refused: {error}", fix)
-    for problem in node.report("dra-driver").claims.problems:
-        fix = "see the DRA driver's log and manual"
-        yield Finding("services", "fault", f"the DRA driver: {problem}", fix)
-    for warning in node.report("orm").placements.warnings:
-        yield Finding("services", "warning", f"the ORM: {warning}", "see the ORM's log and manual")
-    if sick := sorted({device.resource for device in node.holdings.devices if not device.healthy}):
-        problem = f"some devices are unhealthy: {', '.join(sick)}"
-        yield Finding("services", "warning", problem, "`bayplan status NODE` gives each reason")
+def _finding(item: Item, namespace: str) -> Finding:
+    check: Check = "pods" if item.pod else "nodes" if item.kind == "node-not-ready" else "services"
+    logs = f"see why: kubectl -n {namespace} logs daemonset/bayplan-{item.service}"
+    pod_namespace, _, pod = item.pod.partition("/")
+    fix = _FIXES.get(item.kind) or (
+        f"see why: bayplan explain {pod} -n {pod_namespace}" if pod else logs
+    )
+    if item.kind == "report-stale" and item.service not in NODE_SERVICES:
+        check, fix = _SOURCES.get(item.service, (check, "check the node's way to the API server"))
+    # The ORM also warns of settings, with which pods still start.
+    degraded = item.kind == "service-degraded" and item.service != "orm"
+    level: Level = "fault" if degraded or item.kind in _FAULTS else "warning"
+    message = f"{item.subject}: {item.message}" if item.subject else item.message
+    return Finding(check, level, message, fix, kind=item.kind)
+
+
+def check_kubelet_contact(node: NodeReports) -> Iterator[Finding]:
+    """A lack of contact is on the attention list."""
+    if node.holdings.sources.get("kubelet") == FRESH:
+        yield Finding("kubelet-folders", "ok", "podresources reaches kubelet")
+    elif node.kubelet:
+        yield Finding("kubelet-folders", "ok", "kubelet says who holds devices")
     if node.state.kubelet_error:
         problem = f"it cannot poll kubelet: {node.state.kubelet_error}"
         fix = "check its --kubelet-* flags; before Kubernetes 1.33 it also needs nodes/proxy"
         yield Finding("informer", "warning", problem, fix)
-
-
-def check_kubelet_contact(node: NodeReports) -> Iterator[Finding]:
-    contact = node.holdings.sources.get("kubelet")
-    if contact == STALE:
-        fix = "start kubelet, or give the services its --root-dir as --kubelet-dir"
-        yield Finding("kubelet-folders", "fault", "podresources cannot reach kubelet", fix)
-    elif contact == FRESH:
-        yield Finding("kubelet-folders", "ok", "podresources reaches kubelet")
 
 
 def check_policies(node: NodeReports, kubelet: KubeletConfig) -> Iterator[Finding]:
@@ -84,11 +100,11 @@ def check_policies(node: NodeReports, kubelet: KubeletConfig) -> Iterator[Findin
 
 
 def check_reserved_cpus(node: NodeReports, kubelet: KubeletConfig) -> Finding:
-    orm = node.report("orm").placements
+    orm = node.orm
     if orm.mode in ("", "observe"):
         return Finding("reserved-cpus", "skipped", "no ORM gives out CPUs")
     if "reservedSystemCPUs" not in kubelet and not node.state.allocatable:
-        return Finding("reserved-cpus", "skipped", "only the informer knows what kubelet reserves")
+        return Finding("reserved-cpus", "skipped", "what kubelet reserves cannot be read")
     kubelets = parse_cpulist(kubelet.get("reservedSystemCPUs", ""))
     if exposed := kubelets & set(orm.allocatable_cpus):
         problem = f"the ORM may give out CPUs {format_cpulist(exposed)}, which kubelet reserves"
@@ -107,10 +123,15 @@ def check_reserved_cpus(node: NodeReports, kubelet: KubeletConfig) -> Finding:
     return Finding("reserved-cpus", "ok", "kubelet and the ORM agree")
 
 
-def check_enforcement(node: NodeReports) -> Iterator[Finding]:
-    orm = node.report("orm").placements
+def check_enforcement(node: NodeReports, *, nri_listens: bool) -> Iterator[Finding]:
+    """`nri_listens` says that the runtime's socket was seen to accept a connection."""
+    orm = node.orm
     if orm.enforcement == "nri":
         yield Finding("nri", "ok", "the ORM is connected to the runtime")
-    elif orm.mode not in ("", "observe"):
+    elif orm.mode not in ("", "observe") and node.view("orm").freshness == FRESH:
         problem = "the ORM has no NRI connection: containers start unpinned, and none is refused"
-        yield Finding("nri", "fault", problem, NRI_FIX)
+        if nri_listens:
+            fix = "NRI is on, so its settings are not the cause; read the ORM's log"
+            yield Finding("nri", "fault", problem, fix)
+        else:
+            yield Finding("nri", "fault", problem, NRI_FIX)

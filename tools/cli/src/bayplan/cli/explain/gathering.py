@@ -1,14 +1,19 @@
 """Gathers what an explanation needs, from whatever can be reached."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 
-from bayplan.cli.access import Access, CommandError
-from bayplan.cli.explain.lookup import PodFacts, look_up_pod, pod_in_reports
-from bayplan.cli.explain.story import Explanation, explain_pod
-from bayplan.cli.nodes.reading import has_sockets, read_nodes
+from bayplan.cli.access import Access
+from bayplan.cli.explain.lookup import PodFacts, facts_about, find_pod, pod_in_reports
+from bayplan.cli.explain.owners import Target, find_workload
+from bayplan.cli.explain.story import Explanation, explain_pod, is_refused
+from bayplan.cli.nodes.reading import read_nodes
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.nodes.sockets import has_sockets
 from bayplan.cli.output import warn
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 
 WATCH_PAUSE_SECONDS = 0.5
@@ -16,40 +21,59 @@ WATCH_PAUSE_SECONDS = 0.5
 
 
 async def explanations(
-    access: Access, name: str, *, namespace: str | None, everywhere: bool, watch: bool
+    access: Access, target: Target, *, namespace: str | None, everywhere: bool, watch: bool
 ) -> AsyncIterator[Explanation]:
     """With neither `namespace` nor `everywhere`: the context's namespace, or on a node, any."""
-    wanted = None if everywhere else namespace
     if credentials := access.credentials():
         scope = None if everywhere else namespace or credentials.namespace or "default"
         async with KubeClient(credentials) as kube:
             try:
-                facts = await look_up_pod(kube, scope, name)
+                facts = await look_up(kube, scope, target)
             except ApiError as error:
-                if error.status or access.names_a_cluster or not has_sockets(access.run_dir):
+                if error.status or access.names_a_cluster or not has_sockets(access):
                     raise
                 warn(f"{error}; showing what this node knows")
             else:
-                async for explanation in _with_cluster(access, kube, facts, watch):
+                async for explanation in _with_cluster(access, kube, target, facts, watch):
                     yield explanation
                 return
+    if not target.is_a("Pod"):
+        raise CommandError(f"it takes a cluster to find a {target.kind}'s pods; name the pod")
+    wanted = None if everywhere else namespace
     async for nodes in read_nodes(replace(access, local=True), watch=watch):
-        yield explain_pod(pod_in_reports(nodes, wanted, name), nodes)
+        yield explain_pod(pod_in_reports(nodes, wanted, target.name), nodes)
+
+
+async def look_up(kube: KubeClient, namespace: str | None, target: Target) -> PodFacts:
+    if target.is_a("Pod"):
+        return await facts_about(kube, await find_pod(kube, namespace, target.name))
+    workload = await find_workload(kube, namespace, target)
+    return replace(await facts_about(kube, workload.pods[0]), workload=workload)
 
 
 async def _with_cluster(
-    access: Access, kube: KubeClient, facts: PodFacts, watch: bool
+    access: Access, kube: KubeClient, target: Target, facts: PodFacts, watch: bool
 ) -> AsyncIterator[Explanation]:
-    begun = False
-    try:
-        # A pod with no node yet is compared with all of them.
-        async for nodes in read_nodes(access, facts.pod.spec.node_name, watch=watch):
-            if begun:
-                await asyncio.sleep(WATCH_PAUSE_SECONDS)
-                facts = await look_up_pod(kube, *facts.pod.key)
-            begun = True
-            yield explain_pod(facts, nodes)
-    except CommandError as error:
-        if watch:
-            raise
-        yield replace(explain_pod(facts, []), caveats=[f"what it holds is unknown: {error}"])
+    if not watch:
+        try:
+            yield explain_pod(facts, await _nodes_that_matter(access, facts))
+        except CommandError as error:
+            story = explain_pod(facts, [])
+            yield replace(story, caveats=[f"what it holds is unknown: {error}", *story.caveats])
+        return
+    # A workload's next pod may land anywhere.
+    only = "" if facts.workload or facts.pod.status.phase == "Pending" else facts.pod.spec.node_name
+    async for nodes in read_nodes(access, only, watch=True):
+        yield explain_pod(await look_up(kube, facts.pod.metadata.namespace, target), nodes)
+        await asyncio.sleep(WATCH_PAUSE_SECONDS)
+
+
+async def _nodes_that_matter(access: Access, facts: PodFacts) -> Sequence[NodeReports]:
+    """Its own node; all of them for a pod that has none, or that its own has refused."""
+
+    async def read(name: str) -> list[NodeReports]:
+        async with aclosing(read_nodes(access, name)) as looks:
+            return await anext(looks)
+
+    nodes = await read(own := facts.pod.spec.node_name)
+    return await read("") if own and nodes and is_refused(facts.pod, nodes[0]) else nodes

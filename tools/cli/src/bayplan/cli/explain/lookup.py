@@ -1,18 +1,19 @@
 """Finds a pod, and what the API server knows about its troubles."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 from bayplan.cli.access import CommandError
+from bayplan.cli.explain.dra_objects import DraObjects, expressions, read_dra_objects
+from bayplan.cli.explain.owners import Rollout, Workload, find_rollout
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.common.kube.client import ApiError, KubeClient
-from bayplan.common.kube.objects import AnyObject, KubeObject, Metadata, Pod, PodSpec
+from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.objects import AnyObject, KubeObject, Metadata, Pod, PodSpec, Quantity
 from bayplan.common.kube.resources import EVENTS, PODS, Resource
+from bayplan.dra.api import ResourceApi, discover
+from bayplan.node.claims import claim_names, claims_by_entry
 
-DRA_GROUP = "resource.k8s.io"
 # Warnings that never keep a pod from starting.
 _ADVISORY = (
     "MissingClusterDNS",
@@ -20,36 +21,61 @@ _ADVISORY = (
     "CheckLimitsForResolvConf",
     "PlacementLimited",
 )
-_SELECTED_RESOURCE = re.compile(r'\.resource == "([^"]+)"')
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeviceRequest:
-    """One request of a ResourceClaim."""
+class DeviceChoice:
+    """What a request asks for, or one entry of its `firstAvailable`."""
 
     device_class: str
-    count: int
-    class_exists: bool = True
-    resource: str = ""
-    """Where the class is one of bayplan's."""
+    count: int = 1
+    selectors: Sequence[str] = ()
+    capacity: Mapping[str, Quantity] = field(default_factory=dict)
+    admin: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
-    entry: str
-    """Its name within the pod."""
     name: str
+    """Empty while it has not been made from its template."""
     exists: bool = True
     allocated: bool = False
-    requests: Sequence[DeviceRequest] = ()
+    missing_template: str = ""
+    spec: Json = field(default_factory=dict)
+
+    @property
+    def requests(self) -> dict[str, list[DeviceChoice]]:
+        """By name. Any one choice would satisfy the request."""
+        return {
+            request["name"]: [
+                DeviceChoice(
+                    device_class=choice["deviceClassName"],
+                    count=choice.get("count") or 1,
+                    selectors=expressions(choice),
+                    capacity=choice.get("capacity", {}).get("requests", {}),
+                    admin=bool(choice.get("adminAccess")),
+                )
+                # Before v1beta2 a request holds its one choice's fields itself.
+                for choice in request.get("firstAvailable") or [request.get("exactly", request)]
+            ]
+            for request in self.spec.get("devices", {}).get("requests", ())
+        }
 
 
 @dataclass(frozen=True)
 class PodFacts:
     pod: Pod
-    claims: Sequence[Claim] = ()
+    claims: Mapping[str, Claim] = field(default_factory=dict)
+    """By their entries in the pod's spec; the claim for its extended resources by its name."""
     warnings: Sequence[str] = ()
     """The newest warning event of each kind."""
+    dra: DraObjects = field(default_factory=DraObjects)
+    """Read only for a pod that waits."""
+    rollout: Rollout | None = None
+    workload: Workload | None = None
+    """What the user named, if not the pod itself."""
+    unreadable: Sequence[str] = ()
+    """The kinds that would have told more, and that could not be read."""
 
 
 class _Event(KubeObject, frozen=True):
@@ -58,21 +84,36 @@ class _Event(KubeObject, frozen=True):
     last_timestamp: str | None = None
 
 
-async def look_up_pod(kube: KubeClient, namespace: str | None, name: str) -> PodFacts:
-    """None for `namespace` searches them all. Claims and events need rights of their own."""
+async def find_pod(kube: KubeClient, namespace: str | None, name: str) -> Pod:
+    """None for `namespace` searches them all."""
     if namespace is None:
         found = (await kube.list_all(PODS, Pod, fields=f"metadata.name={name}")).items
     else:
         found = list(filter(None, [await kube.find(PODS, name, Pod, namespace=namespace)]))
-    pod = _only(found, namespace, name)
-    claims: list[Claim] = []
-    warnings: list[str] = []
+    return _only(found, namespace, name)
+
+
+async def facts_about(kube: KubeClient, pod: Pod) -> PodFacts:
+    """Each kind needs a right of its own, and is done without if that is lacking."""
+    facts, api = PodFacts(pod), None
+    try:
+        api = await discover(kube)
+        facts = replace(facts, claims=await _claims(kube, api, pod) if api else {})
+    except ApiError:
+        facts = replace(facts, unreadable=["ResourceClaims"] * bool(pod.spec.resource_claims))
+    if pod.status.phase != "Pending":
+        return facts
     with suppress(ApiError):
-        claims = await _claims(kube, pod)
-    if pod.status.phase == "Pending":
-        with suppress(ApiError):
-            warnings = await _warnings(kube, pod)
-    return PodFacts(pod, claims, warnings)
+        facts = replace(facts, warnings=await _warnings(kube, pod))
+    with suppress(ApiError):
+        facts = replace(facts, rollout=await find_rollout(kube, pod))
+    asked = (name for each in pod.all_containers for name in each.resources.requested)
+    if facts.claims or any("/" in name for name in asked):
+        dra = await read_dra_objects(kube, api)
+        kinds = (("DeviceClasses", dra.classes), ("ResourceSlices", dra.devices))
+        unreadable = [kind for kind, found in kinds if found is None]
+        facts = replace(facts, dra=dra, unreadable=[*facts.unreadable, *unreadable])
+    return facts
 
 
 def pod_in_reports(nodes: Sequence[NodeReports], namespace: str | None, name: str) -> PodFacts:
@@ -83,10 +124,7 @@ def pod_in_reports(nodes: Sequence[NodeReports], namespace: str | None, name: st
             spec=PodSpec(node_name=node.name),
         )
         for node in nodes
-        for ref in (
-            *(each.pod for each in node.report("orm").placements.pods),
-            *(each.pod for each in node.holdings.pods),
-        )
+        for ref in (*(each.pod for each in node.orm.pods), *(p.pod for p in node.holdings.pods))
         if ref.name == name and namespace in (None, ref.namespace)
     }
     return PodFacts(_only(list(found.values()), namespace, name))
@@ -111,37 +149,22 @@ async def _warnings(kube: KubeClient, pod: Pod) -> list[str]:
     return [f"{reason}: {text}" for reason, text in newest.items() if reason not in _ADVISORY]
 
 
-async def _claims(kube: KubeClient, pod: Pod) -> list[Claim]:
-    if not pod.spec.resource_claims or not (versions := await kube.served_versions(DRA_GROUP)):
-        return []
-    generated = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
-    kind = Resource(DRA_GROUP, versions[0], "resourceclaims")
-    claims = []
-    for entry in pod.spec.resource_claims:
-        name = entry.resource_claim_name or generated.get(entry.name, "")
-        found = (
-            await kube.find(kind, name, AnyObject, namespace=pod.key.namespace) if name else None
+async def _claims(kube: KubeClient, api: ResourceApi, pod: Pod) -> dict[str, Claim]:
+    namespace, names = pod.metadata.namespace, claims_by_entry(pod)
+    names |= {name: name for name in claim_names(pod) if name not in names.values()}
+    claims = {}
+    for entry, name in names.items():
+        found = await kube.find(api.claims, name, AnyObject, namespace=namespace)
+        claims[entry] = (
+            Claim(name=name, allocated="allocation" in found.status, spec=found.spec)
+            if found
+            else Claim(name=name, exists=False)
         )
-        if not found:
-            claims.append(Claim(entry=entry.name, name=name, exists=False))
-            continue
-        asked = found.spec.get("devices", {}).get("requests", ())
-        requests = [await _request(kube, versions[0], each) for each in asked]
-        allocated = "allocation" in found.status
-        claims.append(Claim(entry=entry.name, name=name, allocated=allocated, requests=requests))
+    templates = Resource(api.claims.group, api.version, "resourceclaimtemplates")
+    for each in pod.spec.resource_claims:
+        if each.name not in claims:
+            template, missing = each.resource_claim_template_name, False
+            with suppress(ApiError):
+                missing = not await kube.find(templates, template, KubeObject, namespace=namespace)
+            claims[each.name] = Claim(name="", exists=False, missing_template=template * missing)
     return claims
-
-
-async def _request(kube: KubeClient, version: str, asked: dict[str, Any]) -> DeviceRequest:
-    # Of a list of fallbacks, the last is the least that would do.
-    exact = asked.get("exactly") or (asked.get("firstAvailable") or [asked])[-1]
-    name, count = exact["deviceClassName"], exact.get("count") or 1
-    try:
-        found = await kube.find(Resource(DRA_GROUP, version, "deviceclasses"), name, AnyObject)
-    except ApiError:
-        return DeviceRequest(device_class=name, count=count)
-    selectors = found.spec.get("selectors", ()) if found else ()
-    ours = _SELECTED_RESOURCE.search(" ".join(each["cel"]["expression"] for each in selectors))
-    return DeviceRequest(
-        device_class=name, count=count, class_exists=bool(found), resource=ours[1] if ours else ""
-    )

@@ -1,135 +1,160 @@
 """What keeps a pod from being scheduled or placed, in figures, and what would fit. No I/O."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 
-from bayplan.cli.explain.lookup import PodFacts
+from bayplan.cli.explain import alignment, doors
+from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects
+from bayplan.cli.explain.lookup import Claim, DeviceChoice, PodFacts
+from bayplan.cli.explain.owners import Rollout
+from bayplan.cli.explain.selectors import UnsupportedSelectorError, selected, what_they_have
+from bayplan.cli.explain.stock import Obstacle, did_you_mean, published_stock, shortage, stock_of
+from bayplan.cli.nodes.attention import pod_name
+from bayplan.cli.nodes.direct import pod_message
 from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.nodes.requests import effective_requests
+from bayplan.cli.output import counted, some
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.kube.objects import Pod, Quantity
-from bayplan.common.quantity import format_bytes, parse_quantity
-from bayplan.node.holdings.counting import units
-
-NAMES_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    cause: str
-    would_fit: str = ""
-
-
-@dataclass(frozen=True)
-class _Stock:
-    node: NodeReports
-    total: Fraction
-    free: Fraction
-    unhealthy: int = 0
+from bayplan.placement.grants import CLAIMS_DRIVER
 
 
 def scheduling_obstacles(facts: PodFacts, nodes: Sequence[NodeReports]) -> Iterator[Obstacle]:
-    wanted = _effective_requests(facts.pod)
-    for claim in facts.claims:
-        if not claim.name:
-            yield Obstacle(f"claim {claim.entry} has not been made from its template")
-        elif not claim.exists:
-            yield Obstacle(f"ResourceClaim {claim.name} does not exist")
-        for request in () if claim.allocated else claim.requests:
-            if not request.class_exists:
-                yield Obstacle(f"DeviceClass {request.device_class} does not exist")
-            elif request.resource:
-                wanted[request.resource] = wanted.get(request.resource, 0) + Fraction(request.count)
+    """For a pod with no node: each request by itself, then all requests for a resource together."""
+    dra = facts.dra
+    wanted: dict[str, Fraction] = {}
+    requests = [
+        choices
+        for claim in facts.claims.values()
+        for choices in claim.requests.values()
+        if not claim.allocated
+    ]
+    yield from (_absent(entry, claim) for entry, claim in facts.claims.items() if not claim.exists)
+    for resource, amount in effective_requests(pod_message(facts.pod)).items():
+        named = doors.class_for(resource, dra)
+        if wrong_door := doors.limit_at_the_wrong_door(resource, int(amount), dra, nodes):
+            yield wrong_door
+        elif resource.startswith(doors.IMPLICIT_PREFIX):
+            name = resource.removeprefix(doors.IMPLICIT_PREFIX)
+            requests.append([DeviceChoice(device_class=name, count=int(amount))])
+        elif named and named.resource != resource and not _is_allocatable(resource, nodes):
+            requests.append([DeviceChoice(device_class=named.name, count=int(amount))])
+        else:
+            wanted[resource] = amount
+    for choices in requests:
+        blocked = [_blocked(choice, dra, nodes) for choice in choices]
+        if all(blocked):
+            yield from filter(None, blocked)
+        elif len(choices) == 1 and (resource := _resource_of(choices[0], dra)):
+            wanted[resource] = wanted.get(resource, 0) + Fraction(choices[0].count)
     for resource, amount in wanted.items():
-        stocks = [stock for node in nodes if (stock := _stock(node, resource))]
-        if amount and stocks and all(stock.free < amount for stock in stocks):
-            yield _shortage(resource, amount, stocks)
+        if lack := shortage(resource, amount, [stock_of(node, resource) for node in nodes]):
+            yield lack
+    for need in needs_on_one_numa_node(facts):
+        on_offer = "cpu" not in need or not alignment.no_cpus_on_offer(nodes)
+        if on_offer and (lack := alignment.no_room(need, nodes)):
+            yield lack
+
+
+def needs_on_one_numa_node(facts: PodFacts) -> list[alignment.Need]:
+    waiting = (claim for claim in facts.claims.values() if not claim.allocated)
+    return [need for claim in waiting for need in alignment.needs_of(claim, facts.dra)]
 
 
 def cpus_in_the_way(node: NodeReports) -> Iterator[Obstacle]:
-    held = [
-        f"{pod.pod.namespace}/{pod.pod.name} ({format_cpulist(cpus)})"
+    held = {
+        pod_name(pod.pod): format_cpulist(cpus)
         for pod in node.holdings.pods
         if (cpus := [cpu for container in pod.containers for cpu in container.cpus])
-    ]
+    }
     if held:
-        yield Obstacle(f"exclusive CPUs are held by {_some(held)}")
+        holders = some(f"{name} ({cpus})" for name, cpus in held.items())
+        yield Obstacle(f"exclusive CPUs are held by {holders}", holders=frozenset(held))
 
 
-def _effective_requests(pod: Pod) -> dict[str, Fraction]:
-    first = [
-        (c.resources.requested, c.restart_policy != "Always") for c in pod.spec.init_containers
-    ]
-    return _peak([*first, *((c.resources.requested, False) for c in pod.spec.containers)])
-
-
-def _peak(containers: Iterable[tuple[Mapping[str, Quantity], bool]]) -> dict[str, Fraction]:
-    """As the scheduler counts: the most in use at once, from each one's requests and if it ends."""
-    peak: dict[str, Fraction] = {}
-    lasting: dict[str, Fraction] = {}
-    for requests, ends in containers:
-        for resource, quantity in requests.items():
-            now = lasting.get(resource, 0) + parse_quantity(quantity)
-            peak[resource] = max(peak.get(resource, now), now)
-            if not ends:
-                lasting[resource] = now
-    return peak
-
-
-def _stock(node: NodeReports, resource: str) -> _Stock | None:
-    """None where the node's state doesn't tell."""
-    if "/" in resource and node.knows_holders:
-        ids = [unit for unit in units(node.holdings) if unit.resource == resource]
-        if ids or resource not in node.state.allocatable:
-            free, unhealthy = sum(u.free for u in ids), sum(not u.healthy for u in ids)
-            return _Stock(node, Fraction(len(ids)), Fraction(free), unhealthy)
-    if resource not in node.state.allocatable:
+def deadlock(rollout: Rollout | None, obstacles: Iterable[Obstacle]) -> Obstacle | None:
+    """The new pod waits for what an old one holds, and the old one stops only after it starts."""
+    holders = {holder for obstacle in obstacles for holder in obstacle.holders}
+    if not rollout or not (old := sorted(holders & rollout.old_pods)):
         return None
-    total = parse_quantity(node.state.allocatable[resource])
-    used = sum(
-        _peak((c.requests, c.init and not c.sidecar) for c in pod.containers).get(resource, 0)
-        for pod in node.state.pods
-        if pod.phase not in ("Succeeded", "Failed")
-    )
-    return _Stock(node, total, max(total - used, Fraction(0)))
-
-
-def _shortage(resource: str, amount: Fraction, stocks: Sequence[_Stock]) -> Obstacle:
-    def figure(value: Fraction) -> str:
-        in_bytes = "/" not in resource and resource != "cpu"
-        return format_bytes(int(value)) if in_bytes else f"{float(value):g}"
-
-    need = f"it needs {figure(amount)} of {resource}"
-    best = max(stocks, key=lambda stock: (stock.free, stock.total))
-    if not best.total:
-        offered = {device.resource for stock in stocks for device in stock.node.holdings.devices}
-        others = f"; the nodes have {_some(sorted(offered))}" if offered else ""
-        return Obstacle(f"{need}, which no node has{others}")
-    cause = f"{need}; the most that is free is {figure(best.free)} of {figure(best.total)}"
-    cause += f", on {best.node.name}"
-    if best.unhealthy:
-        cause += f"; {best.unhealthy} unhealthy"
-    if holders := _holders(best.node, resource):
-        cause += f"; held by {_some(f'{name} ({count})' for name, count in holders.most_common())}"
-    if best.free:
-        return Obstacle(cause, f"{figure(best.free)} of {resource}, on {best.node.name}")
-    if amount <= best.total - best.unhealthy:
-        return Obstacle(cause, f"the same request, once {best.node.name} has {figure(amount)} free")
-    return Obstacle(cause)
-
-
-def _holders(node: NodeReports, resource: str) -> Counter[str]:
-    return Counter(
-        f"{pod.pod.namespace}/{pod.pod.name}"
-        for pod in node.holdings.pods
-        for container in pod.containers
-        for device in container.devices
-        if device.resource == resource
+    return Obstacle(
+        f"the rollout of {rollout.owner} is deadlocked: {some(old)} keeps what this pod needs, "
+        "and is stopped only once this pod is ready",
+        f"`{rollout.remedy}` in {rollout.owner}, so that the old pod stops first",
     )
 
 
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - NAMES_SHOWN} more" * (len(listed) > NAMES_SHOWN)
-    return ", ".join(listed[:NAMES_SHOWN]) + more
+def _absent(entry: str, claim: Claim) -> Obstacle:
+    if claim.missing_template:
+        return Obstacle(f"ResourceClaimTemplate {claim.missing_template} does not exist")
+    if not claim.name:
+        return Obstacle(f"claim {entry} has not been made from its template")
+    return Obstacle(f"ResourceClaim {claim.name} does not exist")
+
+
+def _is_allocatable(resource: str, nodes: Sequence[NodeReports]) -> bool:
+    return any(node.state.allocatable.get(resource, "0") != "0" for node in nodes)
+
+
+def _resource_of(choice: DeviceChoice, dra: DraObjects) -> str:
+    """The inventory's resource that it takes from; admin access takes nothing."""
+    found = (dra.classes or {}).get(choice.device_class)
+    return found.resource if found and not choice.admin else ""
+
+
+def _blocked(
+    choice: DeviceChoice, dra: DraObjects, nodes: Sequence[NodeReports]
+) -> Obstacle | None:
+    name = choice.device_class
+    if name == CLAIMS_DRIVER and (obstacle := alignment.no_cpus_on_offer(nodes)):
+        return obstacle
+    if wrong_door := doors.claim_at_the_wrong_door(name, choice.count, dra, nodes):
+        return wrong_door
+    if dra.classes is None:
+        return None
+    if not (found := dra.classes.get(name)):
+        # People also write the resource's name, example.com/gpu, for the class gpu.example.com.
+        meant = did_you_mean(doors.default_class_name(name).strip("."), dra.classes)
+        advice = f"the class {meant}" if meant else some(sorted(dra.classes))
+        advice = advice if meant or not advice else f"one of the classes {advice}"
+        return Obstacle(f"DeviceClass {name} does not exist", advice)
+    if found.resource and len(found.selectors) == 1 and not choice.selectors:
+        # The reports know more than the slices, which may leave an unhealthy device out.
+        stocks = [stock_of(node, found.resource) for node in nodes]
+        return None if choice.admin else shortage(found.resource, Fraction(choice.count), stocks)
+    with suppress(UnsupportedSelectorError):
+        return _nothing_selected(choice, found, dra, nodes)
+    return None
+
+
+def _nothing_selected(
+    choice: DeviceChoice, device_class: DeviceClass, dra: DraObjects, nodes: Sequence[NodeReports]
+) -> Obstacle | None:
+    if dra.devices is None:
+        return None
+    if not (devices := selected(device_class.selectors, dra.devices)):
+        drivers = some(sorted({device.driver for device in dra.devices})) or "none"
+        cause = f"DeviceClass {device_class.name} selects no published device"
+        return Obstacle(f"{cause}; the drivers that publish any are: {drivers}")
+    for selector in choice.selectors:
+        if not (kept := selected([selector], devices)):
+            candidates = f"{counted(len(devices), 'device')} of class {device_class.name}"
+            cause = f"the selector `{' '.join(selector.split())}` matches none of the {candidates}"
+            return Obstacle("; ".join([cause, *what_they_have(selector, devices)]))
+        devices = kept
+    if choice.admin or not all(device.node for device in devices):
+        return None  # A device on the network belongs to no node's figures.
+    what = f"the {'selected ' * bool(choice.selectors)}devices of class {device_class.name}"
+    return shortage(what, Fraction(choice.count), [published_stock(n, devices) for n in nodes])
+
+
+def unjudged_selectors(facts: PodFacts) -> Iterator[str]:
+    """Caveats: the request's selectors that cannot be tried here."""
+    for claim in facts.claims.values():
+        for choice in (choice for choices in claim.requests.values() for choice in choices):
+            found = (facts.dra.classes or {}).get(choice.device_class)
+            if found and choice.selectors and not claim.allocated:
+                try:
+                    selected([*found.selectors, *choice.selectors], facts.dra.devices or ())
+                except UnsupportedSelectorError as error:
+                    yield f"only the scheduler can evaluate the selector `{error}`"

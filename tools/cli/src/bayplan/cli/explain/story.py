@@ -1,17 +1,28 @@
 """One pod's story, as `bayplan explain -o json` gives it. No I/O."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PodPlacement
 from bayplan.api.report.v1.types_pb2 import PodRef
+from bayplan.cli.explain.alignment import NumaFigures, numa_figures
 from bayplan.cli.explain.lookup import Claim, PodFacts
-from bayplan.cli.explain.obstacles import Obstacle, cpus_in_the_way, scheduling_obstacles
+from bayplan.cli.explain.obstacles import (
+    cpus_in_the_way,
+    deadlock,
+    needs_on_one_numa_node,
+    scheduling_obstacles,
+    unjudged_selectors,
+)
+from bayplan.cli.explain.sharing import why_not_placed
+from bayplan.cli.explain.stock import Obstacle
+from bayplan.cli.nodes.attention import needing_attention
+from bayplan.cli.nodes.figures import ReadableIds, physical_devices
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
-from bayplan.node.holdings.counting import device_key
+from bayplan.node.claims import requests_used
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 
@@ -20,10 +31,13 @@ _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
 class ExplainedDevice:
     resource: str
     id: str
+    physical_id: str
+    """The id that `bayplan devices` prints."""
     numa_nodes: list[int]
     claim: str
     problem: str
     """Why it is unhealthy."""
+    container_unknown: bool
 
 
 @dataclass(frozen=True)
@@ -39,10 +53,21 @@ class ExplainedContainer:
     requests: dict[str, str]
     claims: list[str]
     cpus: list[int]
+    cpu_claims: list[str]
+    """The claims that its exclusive CPUs come from."""
+    cpu_driver: str
+    """Another DRA driver that chooses its CPUs."""
     memory_nodes: list[int]
     devices: list[ExplainedDevice]
     reasons: list[str]
     alternatives: list[Alternative]
+
+
+@dataclass(frozen=True)
+class Sibling:
+    name: str
+    node: str
+    state: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,45 +78,68 @@ class Explanation:
     node: str
     state: str
     """The pod's phase, or Refused. Without a cluster: Admitted or Refused."""
+    owner: str
+    """The workload that was named, as Kind/name."""
+    siblings: list[Sibling]
+    """That workload's other pods."""
     topology_policy: str
     decision: str
     containers: list[ExplainedContainer]
+    attention: list[str]
     obstacles: list[str]
     would_fit: list[str]
+    manifests: list[str]
+    """YAML to use in place of what the pod has."""
+    numa_figures: list[NumaFigures]
     caveats: list[str]
     trace_id: str
 
 
 def explain_pod(facts: PodFacts, nodes: Sequence[NodeReports]) -> Explanation:
-    pod = facts.pod
+    pod, workload = facts.pod, facts.workload
     node = next((each for each in nodes if each.name == pod.spec.node_name), None)
-    placement = _placement(pod, node)
-    refused = placement.HasField("pod") and not placement.admitted and not pod.finished
-    obstacles = [Obstacle(placement.reason)] if refused else []
-    if refused and node:
-        obstacles += cpus_in_the_way(node)
+    placement, refused = _placement(pod, node), is_refused(pod, node)
+    unscheduled = not pod.spec.node_name and not pod.finished
+    obstacles = [Obstacle(placement.reason), *cpus_in_the_way(node)] if refused and node else []
     # The runtime and the events repeat the ORM's refusal.
-    obstacles += (
-        Obstacle(cause)
-        for cause in _complaints(facts)
-        if not (refused and placement.reason[:60] in cause)
-    )
-    if not pod.spec.node_name:
+    repeated = placement.reason[:60] if refused else None
+    obstacles += (Obstacle(c) for c in _complaints(facts) if not (repeated and repeated in c))
+    if unscheduled:
         obstacles += scheduling_obstacles(facts, nodes)
+    if stuck := deadlock(facts.rollout, obstacles):
+        obstacles.insert(0, stuck)
+    caveats = [*placement.flags, *(node.caveats if node else ())]
+    caveats += [f"you may not read {kind}, which would tell more" for kind in facts.unreadable]
+    if unscheduled:
+        caveats += [*unjudged_selectors(facts), *_blind_spots(nodes)]
     return Explanation(
         namespace=pod.metadata.namespace,
         name=pod.metadata.name,
         uid=pod.metadata.uid,
         node=pod.spec.node_name,
         state="Refused" if refused else pod.status.phase or "Admitted",
+        owner=f"{workload.kind}/{workload.name}" if workload else "",
+        siblings=[_sibling(each) for each in workload.pods[1:]] if workload else [],
         topology_policy=placement.topology_policy,
-        decision="" if refused else placement.reason or _why_not_placed(pod, node),
+        decision="" if refused else placement.reason or why_not_placed(facts, node),
         containers=list(_containers(facts, placement, node or NodeReports("", {}))),
-        obstacles=list(dict.fromkeys(obstacle.cause for obstacle in obstacles)),
-        would_fit=[*placement.would_fit, *(o.would_fit for o in obstacles if o.would_fit)],
-        caveats=[*placement.flags, *(node.caveats if node else ())],
+        attention=_once(_attention(pod, node)),
+        obstacles=_once(obstacle.cause for obstacle in obstacles),
+        would_fit=_once([*(o.would_fit for o in obstacles), *placement.would_fit]),
+        manifests=_once(obstacle.manifest for obstacle in obstacles),
+        numa_figures=numa_figures(needs_on_one_numa_node(facts), nodes) if unscheduled else [],
+        caveats=_once(caveats),
         trace_id=pod_trace_id(pod.node_uid) if pod.node_uid else "",
     )
+
+
+def is_refused(pod: Pod, node: NodeReports | None) -> bool:
+    placement = _placement(pod, node)
+    return placement.HasField("pod") and not placement.admitted and not pod.finished
+
+
+def _once(sentences: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, sentences)))
 
 
 def _is(pod: Pod, ref: PodRef) -> bool:
@@ -102,29 +150,27 @@ def _is(pod: Pod, ref: PodRef) -> bool:
 
 
 def _placement(pod: Pod, node: NodeReports | None) -> PodPlacement:
-    placed = node.report("orm").placements.pods if node else ()
+    placed = node.orm.pods if node else ()
     return next((each for each in placed if _is(pod, each.pod)), PodPlacement())
 
 
-def _why_not_placed(pod: Pod, node: NodeReports | None) -> str:
-    if pod.finished:
-        return "it has finished, and holds nothing any more"
-    if node is None or node.unknown:
-        return ""
-    mode = node.report("orm").placements.mode
-    if not mode:
-        return "the ORM does not run on its node"
-    if mode == "observe":
-        return "the ORM only observes on its node"
-    if not pod.spec.containers:
-        return ""
-    if pod.qos_class != "Guaranteed":
-        return f"it shares CPUs: exclusive ones are for Guaranteed pods, and it is {pod.qos_class}"
-    if mode == "annotated" and pod.metadata.annotations.get("bayplan.dev/exclusive-cpus") != "true":
-        return 'it shares CPUs: it lacks the annotation bayplan.dev/exclusive-cpus: "true"'
-    if pod.status.phase == "Pending":
-        return "the ORM has not placed it yet"
-    return "it shares CPUs: it asks for no whole CPU, or it started before the ORM placed such pods"
+def _sibling(pod: Pod) -> Sibling:
+    state = "Terminating" if pod.metadata.deletion_timestamp else pod.status.phase
+    return Sibling(pod.metadata.name, pod.spec.node_name, state)
+
+
+def _attention(pod: Pod, node: NodeReports | None) -> Iterator[str]:
+    """What `status` lists of the pod. A refusal is among the obstacles."""
+    for item in needing_attention([node] if node else []):
+        if item.pod == "/".join(pod.key) and item.kind != "pod-refused":
+            device = f"{item.resource} {item.id}: " * bool(item.id)
+            yield f"{item.kind}: {device}{item.message}"
+
+
+def _blind_spots(nodes: Sequence[NodeReports]) -> Iterator[str]:
+    if unsure := [node.name for node in nodes if node.ready is not False and node.caveats]:
+        names = ", ".join(unsure[:3]) + " and others" * (len(unsure) > 3)
+        yield f"the figures of {names} may be wrong; `bayplan status` says why"
 
 
 def _complaints(facts: PodFacts) -> Iterator[str]:
@@ -143,43 +189,57 @@ def _complaints(facts: PodFacts) -> Iterator[str]:
 def _containers(
     facts: PodFacts, placement: PodPlacement, node: NodeReports
 ) -> Iterator[ExplainedContainer]:
-    spec = facts.pod.spec
-    holdings = next((p for p in node.holdings.pods if _is(facts.pod, p.pod)), PodHoldings())
-    specs = {each.name: each for each in (*spec.init_containers, *spec.containers)}
+    pod = facts.pod
+    holdings = next((p for p in node.holdings.pods if _is(pod, p.pod)), PodHoldings())
+    specs = {each.name: each for each in (*pod.spec.init_containers, *pod.spec.containers)}
     plans = {each.name: each for each in placement.containers}
     held = {each.name: each for each in holdings.containers}
-    claims = {claim.entry: _describe_claim(claim) for claim in facts.claims}
-    problems = {device_key(d): d.health_reason for d in node.holdings.devices if not d.healthy}
+    faults = {(device.resource, device.id): device.fault for device in physical_devices(node)}
+    readable_id = ReadableIds(node)
 
     def device(each: HeldDevice) -> ExplainedDevice:
-        key = device_key(each)
         return ExplainedDevice(
             resource=each.resource,
             id=each.id,
+            physical_id=readable_id(each),
             numa_nodes=list(each.numa_nodes),
             claim=each.claim,
-            problem=(problems[key] or "unhealthy") if key in problems else "",
+            problem=faults.get((each.resource, readable_id(each)), ""),
+            container_unknown=each.container_unknown,
         )
 
     for name in {**specs, **plans, **held}:
         asked = specs.get(name, Container(name=name))
         plan, has = plans.get(name, ContainerPlacement()), held.get(name, ContainerHoldings())
+        given = plan if placement.admitted else ContainerPlacement()
         requests = asked.resources.requested or dict(plan.requests)
+        entries = [use.name for use in asked.resources.claims]
+        named = {facts.claims[entry].name for entry in entries if entry in facts.claims}
+        entries += [claim for claim in requests_used(pod, name) if claim not in named]
         yield ExplainedContainer(
             name=name,
-            init=plan.init or (asked in spec.init_containers and not asked.restart_policy),
+            init=plan.init or (asked in pod.spec.init_containers and not asked.restart_policy),
             requests={resource: str(amount) for resource, amount in sorted(requests.items())},
-            claims=[claims.get(use.name, use.name) for use in asked.resources.claims],
-            cpus=list(has.cpus or (plan.cpus if placement.admitted else ())),
-            memory_nodes=list(
-                has.memory_nodes or (plan.memory_nodes if placement.admitted else ())
-            ),
+            claims=_once(_describe_claim(entry, facts.claims.get(entry)) for entry in entries),
+            cpus=list(has.cpus or given.cpus),
+            cpu_claims=_once(each.claim for each in given.claims),
+            cpu_driver=has.cpu_driver,
+            memory_nodes=list(has.memory_nodes or given.memory_nodes),
             devices=[device(each) for each in has.devices],
             reasons=list(plan.reasons),
             alternatives=[Alternative(list(a.numa_nodes), a.reason) for a in plan.alternatives],
         )
 
 
-def _describe_claim(claim: Claim) -> str:
-    wanted = ", ".join(f"{each.count} of class {each.device_class}" for each in claim.requests)
-    return (claim.name or claim.entry) + f" ({wanted})" * bool(wanted)
+def _describe_claim(entry: str, claim: Claim | None) -> str:
+    if claim is None:
+        return entry
+    wanted = "; ".join(
+        " or ".join(
+            (", ".join(f"{n} {q}" for n, q in choice.capacity.items()) or str(choice.count))
+            + f" of class {choice.device_class}"
+            for choice in choices
+        )
+        for choices in claim.requests.values()
+    )
+    return (claim.name or entry) + f" ({wanted})" * bool(wanted)

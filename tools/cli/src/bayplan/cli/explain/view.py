@@ -1,49 +1,89 @@
 """An explanation, for people."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from bayplan.cli.explain.alignment import NumaFigures
+from bayplan.cli.explain.stock import figure
 from bayplan.cli.explain.story import ExplainedContainer, ExplainedDevice, Explanation
-from bayplan.cli.output import printable, table
+from bayplan.cli.output import counted, printable, some, table
 from bayplan.common.cpulist import format_cpulist
 
 LABEL_WIDTH = 10
+ROWS_SHOWN = 12
+"""Of nodes or NUMA nodes, without -o wide."""
 
 
-def explanation_view(story: Explanation) -> Iterator[RenderableType]:
+def explanation_view(story: Explanation, wide: bool = False) -> Iterator[RenderableType]:
+    if story.owner:
+        yield from _workload(story)
     yield Text.assemble(
         (printable(f"Pod {story.namespace}/{story.name}"), "bold"),
         printable(f" on {story.node}: " if story.node else ", on no node yet: "),
-        (printable(story.state), "bold red" if story.obstacles else "green"),
+        (printable(story.state), "bold red" if story.obstacles or story.attention else "green"),
     )
     yield from _rows(
         {
             "Policy": [story.topology_policy],
             "Decision": [story.decision],
+            "Attention": story.attention,
             "In the way": story.obstacles,
             "Would fit": story.would_fit,
             "Note": story.caveats,
         }
     )
+    if story.numa_figures:
+        yield from _numa_table(story.numa_figures, wide)
+    for manifest in story.manifests:
+        yield Text("\nThe claim to use", "bold")
+        yield Text("\n".join(f"  {printable(line)}" for line in manifest.splitlines()))
     for container in story.containers:
-        kind = "Init container" if container.init else "Container"
-        yield Text(f"\n{kind} {printable(container.name)}", "bold")
-        asked = [", ".join(f"{name} {amount}" for name, amount in container.requests.items())]
-        asked += [f"claim {claim}" for claim in container.claims]
-        yield from _rows(
-            {
-                "Asked for": asked,
-                "Got": _got(container, started=not story.obstacles and story.state == "Running"),
-                "Because": container.reasons,
-                "Not chosen": [
-                    f"{_nodes(each.numa_nodes)}: {each.reason}" for each in container.alternatives
-                ],
-            }
-        )
+        yield from _container(container, started=not story.obstacles and story.state == "Running")
     yield Text(f"\nTrace id: {story.trace_id or 'unknown, as this node cannot tell its UID'}")
+
+
+def _workload(story: Explanation) -> Iterator[RenderableType]:
+    kind, _, name = story.owner.partition("/")
+    heading = f"{kind} {story.namespace}/{name} has {counted(len(story.siblings) + 1, 'pod')}"
+    yield Text(printable(heading), "bold")
+    others = (f"{p.name} ({p.state}{f' on {p.node}' * bool(p.node)})" for p in story.siblings)
+    yield from _rows({"Shown": [story.name], "Others": [some(others)]} if story.siblings else {})
+    yield ""
+
+
+def _numa_table(figures: Sequence[NumaFigures], wide: bool) -> Iterator[RenderableType]:
+    resources = list(figures[0].total)
+    if not wide and len(figures) > ROWS_SHOWN:  # Those that come closest.
+        figures = sorted(figures, key=lambda each: list(each.free.values()), reverse=True)
+    rows = [
+        (
+            each.node,
+            each.numa_node,
+            *(f"{figure(r, each.free[r])} of {figure(r, each.total[r])} free" for r in resources),
+        )
+        for each in figures[: None if wide else ROWS_SHOWN]
+    ]
+    yield Padding(table(["NODE", "NUMA NODE", *map(printable, resources)], rows), (1, 0, 0, 2))
+    if more := len(figures) - len(rows):
+        yield Text(f"  and {more} more with less room, which -o wide lists", "dim")
+
+
+def _container(container: ExplainedContainer, *, started: bool) -> Iterator[RenderableType]:
+    kind = "Init container" if container.init else "Container"
+    yield Text(f"\n{kind} {printable(container.name)}", "bold")
+    asked = [", ".join(f"{name} {amount}" for name, amount in container.requests.items())]
+    yield from _rows(
+        {
+            "Asked for": [*asked, *(f"claim {claim}" for claim in container.claims)],
+            "Got": _got(container, started=started),
+            "Because": container.reasons,
+            "Not chosen": [f"{_nodes(a.numa_nodes)}: {a.reason}" for a in container.alternatives],
+        }
+    )
 
 
 def _rows(sections: dict[str, list[str]]) -> Iterator[RenderableType]:
@@ -58,21 +98,25 @@ def _rows(sections: dict[str, list[str]]) -> Iterator[RenderableType]:
 
 def _got(container: ExplainedContainer, *, started: bool) -> list[str]:
     got = []
-    if container.cpus:
-        got.append(
-            f"exclusive CPU{'s' * (len(container.cpus) > 1)} {format_cpulist(container.cpus)}"
-        )
+    if cpus := container.cpus:
+        through = f", through claim {some(container.cpu_claims)}" * bool(container.cpu_claims)
+        got.append(f"exclusive CPU{'s' * (len(cpus) > 1)} {format_cpulist(cpus)}{through}")
+    elif container.cpu_driver:
+        got.append(f"CPUs that {container.cpu_driver} chooses; which ones is not known")
     elif started:
         got.append("shared CPUs")
     if container.memory_nodes:
         got.append(f"memory on {_nodes(container.memory_nodes)}")
-    return got + [_device(device) for device in container.devices] or ["nothing of its own"]
+    replicas = Counter(map(_device, container.devices))
+    got += [line + f" ({count} replicas)" * (count > 1) for line, count in replicas.items()]
+    return got or ["nothing of its own"]
 
 
 def _device(device: ExplainedDevice) -> str:
-    text = f"{device.resource} {device.id}"
+    text = f"{device.resource} {device.physical_id}"
     text += f" on {_nodes(device.numa_nodes)}" * bool(device.numa_nodes)
     text += f", through claim {device.claim}" * bool(device.claim)
+    text += ", unless that is another container's" * device.container_unknown
     return text + f"; UNHEALTHY: {device.problem}" * bool(device.problem)
 
 

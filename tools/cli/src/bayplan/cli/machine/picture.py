@@ -18,6 +18,7 @@ from bayplan.common.quantity import format_bytes
 
 COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "bright_green", "bright_cyan")
 MAX_WIDTH = 100
+HOLDERS_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class DrawnDevice:
     numa_node: int | None = None
     holders: Sequence[str] = ()
     healthy: bool = True
+    replicas: int = 1
+    cordoned: bool = False
+
+    @property
+    def named_holders(self) -> list[str]:
+        """A widely shared device shows only how much of it is held."""
+        holders = list(dict.fromkeys(self.holders))
+        return holders if len(holders) <= HOLDERS_NAMED else []
 
 
 def machine_picture(
@@ -38,7 +47,9 @@ def machine_picture(
 ) -> RenderableType:
     """Each holder gets a letter as well as a colour, so the picture survives a pipe."""
     marks = _Marks(cpu_holders or {}, reserved_cpus, devices)
-    nodes: dict[int | None, NumaNode | None] = {node.id: node for node in machine.numa_nodes}
+    near_devices = sorted({d.numa_node for d in devices if d.numa_node is not None})
+    known = machine.numa_nodes or [NumaNode(id=id_) for id_ in near_devices if not machine.cpus]
+    nodes: dict[int | None, NumaNode | None] = {node.id: node for node in known}
 
     def home(id_: int | None) -> int | None:
         return id_ if id_ in nodes else None
@@ -55,7 +66,8 @@ def machine_picture(
     if empty:  # Some machines have dozens, set aside for GPU partitions or hot-plugged memory.
         subject = f"NUMA node{'s' * (len(empty) > 1)} {format_cpulist(empty)}"
         boxes.append(Text(f"{subject}: no CPUs, memory or devices"))
-    return Group(_heading(machine), *boxes, *_legend(machine, marks))
+    heading = [_heading(machine)] if machine.cpus else []  # The device services do not tell it.
+    return Group(*heading, *boxes, *_legend(machine, marks))
 
 
 class _Marks:
@@ -64,7 +76,8 @@ class _Marks:
     ) -> None:
         self.holders = holders
         self.reserved = reserved
-        names = [holders[cpu] for cpu in sorted(holders)] + [h for d in devices for h in d.holders]
+        names = [holders[cpu] for cpu in sorted(holders)]
+        names += [holder for device in devices for holder in device.named_holders]
         self.letters = {
             name: Text(_letters(number), f"bold {COLOURS[number % len(COLOURS)]}")
             for number, name in enumerate(dict.fromkeys(names))
@@ -78,9 +91,14 @@ class _Marks:
         return Text(text + letter.plain, letter.style)
 
     def device(self, device: DrawnDevice) -> Text:
-        parts = [Text(printable(device.id)), *(self.letters[name] for name in device.holders)]
-        text = Text(":").join(parts)
-        return text if device.healthy else text + Text("(unhealthy)", "bold red")
+        letters = (self.letters[name] for name in device.named_holders)
+        text = Text(":").join([Text(printable(device.id)), *letters])
+        if device.replicas > 1:
+            text.append(f"({len(device.holders)}/{device.replicas} held)")
+        elif device.holders and not device.named_holders:
+            text.append(f"({len(device.holders)} holders)")
+        text.append("(cordoned)" * device.cordoned, "yellow")
+        return text.append("" if device.healthy else "(unhealthy)", "bold red")
 
 
 def _letters(number: int) -> str:
@@ -119,7 +137,7 @@ def _box(
     for label, cores in groups.items():
         drawn = (Text.assemble("[", Text(",").join(threads), "]") for threads in cores.values())
         rows.add_row(label, Text(" ").join(drawn))
-    if node:
+    if node and (cpus or _bytes(node) or not devices or no_memory != "unknown"):
         memory = _memory(node) if _bytes(node) else no_memory
         rows.add_row("memory", Text(memory + ("" if cpus else "; no CPUs")))
         if distances := _distances(node):
@@ -154,11 +172,12 @@ def _distances(node: NumaNode) -> str:
 
 
 def _legend(machine: Machine, marks: _Marks) -> Iterator[Text]:
-    keys = ["[ ] a core and its CPUs"]
+    keys = ["[ ] a core and its CPUs"] * bool(machine.cpus)
     keys += ["r reserved"] * bool(marks.reserved)
     keys += ["i isolated"] * any(cpu.isolated for cpu in machine.cpus)
     keys += [f"offline: {format_cpulist(machine.offline_cpus)}"] * bool(machine.offline_cpus)
-    yield Text("   ".join(keys), "dim")
+    if keys:
+        yield Text("   ".join(keys), "dim")
     if marks.letters:
         entries = (
             Text.assemble(mark, f" {printable(name)}") for name, mark in marks.letters.items()

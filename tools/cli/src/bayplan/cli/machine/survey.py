@@ -1,6 +1,5 @@
 """A machine and its inventory, as `topology` and `plan` read them."""
 
-import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from rich.console import RenderableType
 
 from bayplan.cli.machine.example import opened
 from bayplan.cli.machine.picture import DrawnDevice, machine_picture
-from bayplan.cli.output import printable
+from bayplan.cli.output import warn
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory import Inventory, load_inventory
 from bayplan.hardware.scan import Entry, scan_inventory
@@ -82,7 +81,3 @@ def survey(sysroot: Path, config: Path | None, labels: Sequence[str]) -> Survey:
         if entry.error:
             warn(entry.error)
     return found
-
-
-def warn(message: str) -> None:
-    print(f"bayplan: {printable(message)}", file=sys.stderr)

@@ -14,8 +14,7 @@ import httpx2 as httpx
 from bayplan.cli.access import Access, CommandError
 from bayplan.common.errors import describe
 from bayplan.common.inspection.pages import node_audience
-from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token
-from bayplan.common.kube.accounts import system_namespace as system_namespace
+from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token, system_namespace
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.port_forward import port_forward

@@ -1,49 +1,98 @@
-"""The nodes' reports: from the informer, or on a node from its own sockets."""
+"""Chooses where the nodes' reports are read: the informer, each node, or this node's sockets."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field, replace
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.cli.access import Access, CommandError
+from bayplan.cli.nodes.direct import all_of, ask_services, cluster_objects
+from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.nodes.sockets import follow_this_node, has_sockets, read_this_node
 from bayplan.cli.output import warn
-from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.retry import backoff
-from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.kube.client import KubeClient
-from bayplan.common.reports.reader import DEADLINE_SECONDS, ReportFollower, read_report
-from bayplan.common.reports.view import (
-    FRESH,
-    NODE_SERVICES,
-    ReportView,
-    report_socket,
-)
-from bayplan.common.settings import NodeServiceSettings
-from bayplan.informer.client import UnreachableError, connect_informer
+from bayplan.common.kube.accounts import system_namespace
+from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.reports.view import ReportView
+from bayplan.informer.client import Informer, NotDeployedError, UnreachableError, connect_informer
+
+POLL_SECONDS = 3.0
+"""Between two looks of a watch that the informer cannot serve."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Look:
+    """One look at the cluster."""
+
+    nodes: Sequence[NodeReports]
+    informed: Sequence[NodeReports] = ()
+    """What the informer alone said."""
+    informer_error: UnreachableError | None = None
+    service_pods: Mapping[str, Mapping[str, ServicePod]] = field(default_factory=dict)
+    """Found only if some node had to be asked."""
+    error: Exception | None = None
+    """Why the nodes themselves could not be asked."""
 
 
 async def read_nodes(
     access: Access, name: str = "", *, watch: bool = False
-) -> AsyncIterator[list[NodeReports]]:
+) -> AsyncGenerator[list[NodeReports], None]:
     """One node or all: once, or with `watch` after every change. Raises CommandError."""
-    if credentials := access.credentials():
-        try:
-            async with KubeClient(credentials) as kube:
-                async for states in _from_informer(kube, access, name, watch):
-                    yield from_informer(states)
+    if not (credentials := access.credentials()):
+        async for node in _from_sockets(access, name, watch):
+            yield [node]
+        return
+    async with KubeClient(credentials) as kube:
+        installation = Installation(kube, await system_namespace(kube))
+        look = await look_at_cluster(installation, access, name)
+        _say_what_is_missing(look, installation, name)
+        yield list(look.nodes)
+        if not watch:
             return
-        except UnreachableError as error:
-            if access.names_a_cluster or not has_sockets(access.run_dir):
-                raise
-            warn(f"{error}; showing this node alone, from its sockets")
-    async for node in _from_sockets(access, watch):
-        if name not in ("", node.name):
-            raise CommandError(f"this is node {node.name}; only the informer knows {name}")
-        yield [node]
+        if look.informer_error or any(node.is_incomplete for node in look.informed):
+            changes = _poll(installation, access, name)
+        else:
+            changes = _watch_informer(installation, access, name)
+        async for nodes in changes:
+            yield nodes
+
+
+async def look_at_cluster(installation: Installation, access: Access, name: str = "") -> Look:
+    """Asks the informer, and then each node of which it knows too little."""
+    try:
+        async with _informer(installation, access) as informer:
+            informed = from_informer(await informer.nodes(name))
+        look = Look(nodes=informed, informed=informed)
+        if not any(node.is_incomplete for node in informed):
+            return look
+    except UnreachableError as error:
+        look = Look(nodes=(), informer_error=error)
+    try:
+        look = replace(look, service_pods=await installation.service_pods(name))
+    except ApiError as error:
+        look = replace(look, error=error)
+    objects = await cluster_objects(installation.kube, name)
+    names = {*look.service_pods, *(objects.nodes if look.service_pods else ())}
+    nodes = {each: NodeReports(each, {}) for each in names} | {n.name: n for n in look.informed}
+    local = {}
+    if not access.names_a_cluster and has_sockets(access):
+        here = await read_this_node(access)
+        if name in ("", here.name):
+            here = replace(here, state=nodes.get(here.name, here).state)
+            local[here.name] = nodes[here.name] = objects.describe(here)
+
+    async def completed(node: NodeReports) -> NodeReports:
+        pods = look.service_pods.get(node.name)
+        if pods and not node.knows_holders and node.name not in local:
+            return await ask_services(installation, objects.describe(node), pods)
+        return objects.describe(node)
+
+    try:
+        return replace(look, nodes=await all_of(completed(nodes[each]) for each in sorted(nodes)))
+    except (ApiError, CommandError) as error:
+        return replace(look, nodes=look.informed or list(local.values()), error=error)
 
 
 def from_informer(states: Iterable[NodeState]) -> list[NodeReports]:
@@ -62,71 +111,78 @@ def from_informer(states: Iterable[NodeState]) -> list[NodeReports]:
     ]
 
 
-async def _from_informer(
-    kube: KubeClient, access: Access, name: str, watch: bool
-) -> AsyncIterator[list[NodeState]]:
+def _informer(installation: Installation, access: Access) -> AbstractAsyncContextManager[Informer]:
+    # The variables that name an informer may belong to another cluster than a named context.
+    direct = not access.context
+    return connect_informer(installation.kube, direct=direct, namespace=installation.namespace)
+
+
+def _say_what_is_missing(look: Look, installation: Installation, name: str) -> None:
+    """Raises where there is nothing to show. An informer that is not deployed is no fault."""
+    if look.informer_error is None:
+        if look.error:
+            warn(f"cannot ask the nodes for what the informer lacks: {look.error}")
+        return
+    absent = isinstance(look.informer_error, NotDeployedError)
+    if not look.nodes:
+        if not absent:
+            raise look.informer_error
+        if look.error:
+            raise CommandError(f"cannot ask the nodes: {look.error}")
+        where = f" on a node named {name}" if name else ""
+        raise CommandError(
+            f"namespace {installation.namespace} has no pod of bayplan{where}; "
+            "if it is installed elsewhere, set BAYPLAN_NAMESPACE"
+        )
+    if look.error or not look.service_pods:
+        warn(f"{look.error or look.informer_error}; showing this node alone, from its sockets")
+    elif not absent:
+        warn(f"{look.informer_error}; asking each node instead")
+
+
+async def _poll(
+    installation: Installation, access: Access, name: str
+) -> AsyncIterator[list[NodeReports]]:
+    failures = 0
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        look = await look_at_cluster(installation, access, name)
+        failures = 0 if look.nodes else failures + 1
+        if look.nodes:
+            yield list(look.nodes)
+        elif failures == 2:
+            _warn_of_outage(look.error or look.informer_error)
+
+
+async def _watch_informer(
+    installation: Installation, access: Access, name: str
+) -> AsyncIterator[list[NodeReports]]:
     """A watch that has begun outlives its token and its replica."""
-    begun, failures = False, 0
+    failures = 0
     while True:
         try:
-            async with connect_informer(kube, direct=not access.context) as informer:
-                if not begun:
-                    yield await informer.nodes(name)
-                if not watch:
-                    return
-                begun = True
+            async with _informer(installation, access) as informer:
                 async for states in informer.watch(name):
                     failures = 0
-                    yield states
+                    yield from_informer(states)
         except UnreachableError as error:
-            if not begun:
-                raise
             if (failures := failures + 1) == 2:
-                warn(f"{error}; what is shown may be out of date until it is back")
+                _warn_of_outage(error)
             await asyncio.sleep(backoff(failures, first=0.5))
 
 
-def has_sockets(run_dir: Path) -> bool:
-    return any(os.path.exists(report_socket(run_dir, service)) for service in NODE_SERVICES)
+def _warn_of_outage(error: Exception | None) -> None:
+    warn(f"{error}; what is shown may be out of date until it is back")
 
 
-async def read_this_node(run_dir: Path) -> NodeReports:
-    try:
-        views = await asyncio.gather(*(read_report(run_dir, name) for name in NODE_SERVICES))
-    except PermissionError:
-        raise CommandError(f"only root can read the sockets in {run_dir}") from None
-    return _this_node(dict(zip(NODE_SERVICES, views, strict=True)))
-
-
-async def _from_sockets(access: Access, watch: bool) -> AsyncIterator[NodeReports]:
-    node = await read_this_node(access.run_dir)
-    if len(node.missing) == len(NODE_SERVICES):
+async def _from_sockets(access: Access, name: str, watch: bool) -> AsyncIterator[NodeReports]:
+    node = await read_this_node(access)
+    if not node.deployed:
         advice = "" if access.local else ", and no cluster is configured; pass --kubeconfig"
         raise CommandError(f"no bayplan service has a socket in {access.run_dir}{advice}")
+    if name not in ("", node.name):
+        raise CommandError(f"this is node {node.name}; it takes a cluster to see {name}")
     yield node
-    if not watch:
-        return
-    followers = {service: ReportFollower(access.run_dir, service) for service in NODE_SERVICES}
-    changes = Latest(None)
-
-    async def relay(follower: ReportFollower) -> None:
-        async for _ in follower.view.watch():
-            changes.touch()
-
-    async with Supervisor() as tasks:
-        for service, follower in followers.items():
-            tasks.start(f"follow-{service}", follower.run)
-            tasks.start("relay-changes", partial(relay, follower))
-        # A follower starts out stale, which must not be shown of a service that just answered.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(DEADLINE_SECONDS):
-                for service, follower in followers.items():
-                    if node.view(service).freshness == FRESH:
-                        await follower.view.until(lambda view: view.report is not None)
-        async for _ in changes.watch():
-            yield _this_node({service: each.view.value for service, each in followers.items()})
-
-
-def _this_node(views: Mapping[str, ReportView]) -> NodeReports:
-    named = (view.report.node for view in views.values() if view.report)
-    return NodeReports(next(named, NodeServiceSettings().node_name), views)
+    if watch:
+        async for later in follow_this_node(access, node):
+            yield later

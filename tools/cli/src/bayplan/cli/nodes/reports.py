@@ -1,21 +1,19 @@
 """All that is known of one node. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
+from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import FRESHNESS_UNSPECIFIED
-from bayplan.common.reports.view import (
-    FRESH,
-    NODE_SERVICES,
-    NOT_DEPLOYED,
-    STALE,
-    ReportView,
-)
+from bayplan.common.inspection.pages import KubeletAnswers
+from bayplan.common.kube.objects import Pod
+from bayplan.common.reports.view import FRESH, NODE_SERVICES, NOT_DEPLOYED, STALE, ReportView
 from bayplan.node.holdings.from_reports import node_holdings
+from bayplan.wire import podresources_v1_pb2 as v1
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,13 @@ class NodeReports:
     name: str
     views: Mapping[str, ReportView]
     state: NodeState = field(default_factory=NodeState)
-    """All that the informer said. Empty for a node that was read from its sockets."""
+    """What the cluster says of the node. Empty where no cluster was asked."""
+    kubelet: KubeletAnswers | None = None
+    """Asked for only where podresources has no report."""
+    pods: Sequence[Pod] = ()
+    """From the API server, where there is no informer."""
+    silences: Mapping[str, str] = field(default_factory=dict)
+    """Why a service, or "kubelet", gave no answer."""
 
     def view(self, service: str) -> ReportView:
         view = self.views.get(service, ReportView())
@@ -36,18 +40,38 @@ class NodeReports:
         return self.view(service).report or Report()
 
     @property
+    def orm(self) -> PlacementsReport:
+        return self.report("orm").placements
+
+    @property
+    def ready(self) -> bool | None:
+        """The Node's Ready condition; None where no cluster was asked."""
+        return self.state.ready if self.state.name else None
+
+    @property
     def knows_holders(self) -> bool:
-        """Only podresources can say who holds a device."""
-        return self.view("podresources").report is not None
+        """Only kubelet can say who holds a device plugin's devices."""
+        return self.view("podresources").report is not None or self.kubelet is not None
 
     @cached_property
     def holdings(self) -> HoldingsReport:
-        return node_holdings(self.views)
+        if self.kubelet is None:
+            return node_holdings(self.views, self.pods)
+        return node_holdings(
+            self.views,
+            self.pods,
+            listed=v1.ListPodResourcesResponse.FromString(self.kubelet.listed),
+            totals=v1.AllocatableResourcesResponse.FromString(self.kubelet.allocatable),
+        )
 
     @property
     def stale(self) -> list[str]:
-        """The services, and the sources of podresources, that have stopped answering."""
-        states = {**self.holdings.sources, **{s: self.view(s).freshness for s in self.views}}
+        """The services, and those whom they ask, that have stopped answering."""
+        states = {
+            **self.holdings.sources,
+            **dict.fromkeys(self.silences, STALE),
+            **{service: self.view(service).freshness for service in self.views},
+        }
         return sorted(name for name, freshness in states.items() if freshness == STALE)
 
     @property
@@ -60,11 +84,27 @@ class NodeReports:
         return [s for s in NODE_SERVICES if self.view(s).freshness == FRESHNESS_UNSPECIFIED]
 
     @property
+    def deployed(self) -> list[str]:
+        return [name for name in NODE_SERVICES if self.view(name).freshness in (FRESH, STALE)]
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether asking the node itself could tell more."""
+        return bool(self.unknown or (self.deployed and not self.knows_holders))
+
+    @property
     def caveats(self) -> list[str]:
         """Why what is shown of this node may be wrong or incomplete."""
-        caveats = [f"{name} is stale: what is shown is its last word" for name in self.stale]
+        if self.ready is False:
+            return ["the node is NotReady, so what is shown of it may be out of date"]
+        caveats = [
+            f"{name} is stale: what is shown is its last word"
+            if name not in self.silences
+            else f"{name} does not answer, so what it knows is missing"
+            for name in self.stale
+        ]
         if self.unknown:
             caveats.append("the informer cannot read the reports; `bayplan doctor` says why")
-        elif not self.knows_holders:
-            caveats.append("podresources has no report, so devices and their holders are unknown")
+        elif self.is_incomplete:
+            caveats.append("kubelet could not be asked, so some devices' holders are unknown")
         return caveats

@@ -1,156 +1,227 @@
-"""What `bayplan status` shows. All outside text passes through `printable`."""
+"""What `bayplan status` shows to people. All outside text passes through `printable`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
-from bayplan.api.report.v1.types_pb2 import DOOR_DRA
+from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings
+from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.machine.picture import DrawnDevice, machine_picture
+from bayplan.cli.nodes.attention import Item, pod_name
+from bayplan.cli.nodes.figures import (
+    ReadableIds,
+    ResourceFigures,
+    physical_devices,
+    resource_figures,
+)
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.output import printable, table
+from bayplan.cli.output import counted, printable, some, table
+from bayplan.cli.status.data import attention_in, pods_in
 from bayplan.common.cpulist import format_cpulist
-from bayplan.node.holdings.counting import device_key, holds_something, units
+from bayplan.common.reports.view import NODE_SERVICES
+from bayplan.node.holdings.counting import holds_something
 
-
-def status_data(nodes: Sequence[NodeReports], namespace: str | None) -> dict[str, object]:
-    def container_data(container: ContainerHoldings) -> dict[str, object]:
-        return {
-            "name": container.name,
-            "cpus": list(container.cpus),
-            "memory_nodes": list(container.memory_nodes),
-            "devices": [{"resource": each.resource, "id": each.id} for each in container.devices],
-        }
-
-    def pod_data(pod: PodHoldings) -> dict[str, object]:
-        containers = [container_data(container) for container in pod.containers]
-        return {"namespace": pod.pod.namespace, "name": pod.pod.name, "containers": containers}
-
-    return {
-        "nodes": [
-            {"name": node.name, "pods": [pod_data(pod) for pod in _pods(node, namespace)]}
-            for node in nodes
-        ]
-    }
+# Without -o wide, the whole cluster should fit on a screen or two.
+ITEMS_OF_A_KIND = 5
+HOLDERS_OF_A_CLUSTER = 40
+DEVICES_OF_A_CONTAINER = 8
 
 
 def cluster_view(
     nodes: Sequence[NodeReports], namespace: str | None, wide: bool
 ) -> Iterator[RenderableType]:
-    rows = [(node.name, *_in_use(node), _reports(node)) for node in nodes]
+    yield from _attention(attention_in(nodes, namespace), wide)
+    figures = {node.name: resource_figures(node) for node in nodes}
+    nowhere = [name for name in NODE_SERVICES if all(name in node.missing for node in nodes)]
+    rows = [(n.name, *_in_use(figures[n.name]), _reports(n, nowhere)) for n in nodes]
     yield table(["NODE", "EXCLUSIVE CPUS", "DEVICES", "REPORTS"], rows)
+    if nowhere:
+        yield Text(f"Not deployed: {', '.join(nowhere)}", "dim")
+    if len(nodes) > 1 and any(figures.values()):
+        yield ""
+        yield _totals([each for of_node in figures.values() for each in of_node])
+    yield from _unmatched(figures)
     yield ""
     yield _holders(nodes, namespace, wide)
 
 
 def node_view(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[RenderableType]:
-    holdings = node.holdings
-    cpu_holders: dict[int, str] = {}
-    device_holders = defaultdict(list)
-    for pod in holdings.pods:
-        for container in pod.containers:
-            name = f"{pod.pod.namespace}/{pod.pod.name}"
-            name += f" ({container.name})" * (len(pod.containers) > 1)
-            cpu_holders |= dict.fromkeys(container.cpus, name)
-            for held in container.devices:
-                device_holders[device_key(held)].append(name)
+    yield from _attention(attention_in([node], namespace), wide=True)
+    yield Text.assemble((f"Node {printable(node.name)}", "bold"), "   reports: ", _reports(node))
+    for caveat in node.caveats:
+        yield Text(f"! {printable(caveat)}", "bold red")
+    if node.orm.mode:
+        settings = f"mode {node.orm.mode}, policy {node.orm.topology_policy}"
+        yield Text(printable(f"Placement: {settings}, enforcement {node.orm.enforcement}"))
+    yield ""
     devices = [
         DrawnDevice(
             device.resource,
             device.id,
-            device.numa_node if device.HasField("numa_node") else None,
-            device_holders[device_key(device)],
-            device.healthy,
+            device.numa_node,
+            list(map(pod_name, device.holders)),
+            healthy=not device.fault,
+            replicas=device.replicas,
+            cordoned=device.cordoned,
         )
-        for device in holdings.devices
+        for device in physical_devices(node)
     ]
-    placements = node.report("orm").placements
-    yield Text.assemble((f"Node {printable(node.name)}", "bold"), "   reports: ", _reports(node))
-    for caveat in node.caveats:
-        yield Text(f"! {printable(caveat)}", "bold red")
-    if placements.mode:
-        settings = f"mode {placements.mode}, policy {placements.topology_policy}"
-        yield Text(printable(f"Placement: {settings}, enforcement {placements.enforcement}"))
-    yield ""
-    if holdings.machine.cpus or devices:
+    if node.holdings.machine.cpus or devices:
         yield machine_picture(
-            holdings.machine,
+            node.holdings.machine,
             devices=devices,
-            cpu_holders=cpu_holders,
-            reserved_cpus=placements.reserved_cpus,
+            cpu_holders=_cpu_holders(node),
+            reserved_cpus=node.orm.reserved_cpus,
         )
-        yield ""
+    yield from _unmatched({node.name: resource_figures(node)})
+    yield ""
     yield _holders([node], namespace, wide)
-    if sick := [(d.resource, d.id, d.health_reason) for d in holdings.devices if not d.healthy]:
-        yield ""
-        yield table(["RESOURCE", "UNHEALTHY DEVICE", "REASON"], sick)
 
 
-def _pods(node: NodeReports, namespace: str | None) -> list[PodHoldings]:
-    return [pod for pod in node.holdings.pods if namespace in (None, pod.pod.namespace)]
+def _attention(items: Sequence[Item], wide: bool) -> Iterator[RenderableType]:
+    if not items:
+        yield Text("Nothing needs attention.\n", "green")
+        return
+    rows: list[tuple[object, ...]] = []
+    for kind, of_kind in groupby(items, key=lambda item: item.kind):
+        nodes_of = defaultdict(list)  # What many nodes have in common is said once.
+        for item in of_kind:
+            nodes_of[item.subject, item.message].append(item.node)
+        label = Text(printable(kind), "bold red")
+        lines = [
+            (
+                label,
+                some(nodes, None if wide else 2),
+                f"{subject}: {message}" if subject else message,
+            )
+            for (subject, message), nodes in nodes_of.items()
+        ]
+        rows += lines if wide else lines[:ITEMS_OF_A_KIND]
+        if not wide and (more := len(lines[ITEMS_OF_A_KIND:])):
+            rows.append((label, "", f"and {more} more, which -o wide lists"))
+    yield table(["NEEDS ATTENTION", "NODE", "WHAT"], rows)
+    yield ""
 
 
-def _in_use(node: NodeReports) -> tuple[str, str]:
-    total, held, unhealthy = Counter[str](), Counter[str](), Counter[str]()
-    for unit in units(node.holdings):
-        total[unit.resource] += 1
-        held[unit.resource] += unit.held
-        unhealthy[unit.resource] += not unit.healthy
-    counts = {
-        name: f"{held[name]}/{total[name]}"
-        + (f" ({unhealthy[name]} unhealthy)" if unhealthy[name] else "")
-        for name in total
-    }
-    cpus = counts.pop("cpu", "-")
-    devices = ", ".join(f"{name} {count}" for name, count in counts.items())
-    return cpus, devices or ("-" if node.knows_holders else "unknown")
+def _in_use(figures: Sequence[ResourceFigures]) -> tuple[str, str]:
+    def held(each: ResourceFigures) -> str:
+        if each.total is None:
+            return f"{each.held} held, of an unknown total"
+        states = ((each.unhealthy, "unhealthy"), (each.cordoned, "cordoned"))
+        trouble = ", ".join(f"{count} {state}" for count, state in states if count)
+        share = f"{'?' if each.held is None else each.held}/{each.total} held"
+        return (share if each.total else "0") + f" ({trouble})" * bool(trouble)
+
+    cpus = next((held(each) for each in figures if each.name == "cpu"), "-")
+    devices = [f"{each.name} {held(each)}" for each in figures if each.name != "cpu"]
+    return cpus, ", ".join(devices) or "-"
 
 
-def _reports(node: NodeReports) -> Text:
+def _totals(figures: Sequence[ResourceFigures]) -> RenderableType:
+    def total(of_nodes: list[ResourceFigures], column: str) -> str:
+        values = [getattr(each, column) for each in of_nodes]
+        known = sum(filter(None, values))
+        return str(known) if None not in values else f"{known}+" if known else "?"
+
+    by_name = defaultdict(list)
+    for each in sorted(figures, key=lambda each: (each.name != "cpu", each.name)):
+        by_name["exclusive CPUs" if each.name == "cpu" else each.name].append(each)
+    columns = ("total", "held", "free", "unhealthy", "cordoned")
+    rows = [(name, *(total(all_, column) for column in columns)) for name, all_ in by_name.items()]
+    return table(["RESOURCE", *map(str.upper, columns)], rows)
+
+
+def _unmatched(figures: dict[str, list[ResourceFigures]]) -> Iterator[RenderableType]:
+    """Of a cluster, only the resources that no node has: most devices are on some nodes alone."""
+    found = {each.name for of_node in figures.values() for each in of_node if each.total != 0}
+    reasons = {each.name: each.reason for of_node in figures.values() for each in of_node}
+    for name in sorted(reasons.keys() - found):
+        yield Text(printable(f"{name} matches nothing: {reasons[name]}"), "yellow")
+
+
+def _reports(node: NodeReports, nowhere: Collection[str] = ()) -> Text:
+    if node.ready is False:
+        return Text("NotReady", "bold red")
     parts = [
         Text(f"{state}: {printable(', '.join(names))}", style)
         for state, names, style in (
             ("STALE", node.stale, "bold red"),
             ("UNKNOWN", node.unknown, "bold red"),
-            ("not deployed", node.missing, "yellow"),
         )
         if names
-    ]
-    return Text("; ").join(parts) or Text("fresh", "green")
+    ] or [Text("fresh", "green")] * bool(node.deployed)
+    if missing := [name for name in node.missing if name not in nowhere]:
+        parts.append(Text(f"not deployed: {', '.join(missing)}", "yellow"))
+    return Text("; ").join(parts) or Text("none", "yellow")
+
+
+def _cpu_holders(node: NodeReports) -> dict[int, str]:
+    return {
+        cpu: pod_name(pod.pod) + f" ({container.name})" * (len(pod.containers) > 1)
+        for pod in node.holdings.pods
+        for container in pod.containers
+        for cpu in container.cpus
+    }
 
 
 def _holders(nodes: Sequence[NodeReports], namespace: str | None, wide: bool) -> RenderableType:
     headings = ["NAMESPACE", "POD", "CONTAINER", "NODE", "CPUS", "MEMORY NODES", "DEVICES", "UID"]
-    rows = [
-        (
-            pod.pod.namespace,
-            pod.pod.name,
-            container.name,
-            node.name,
-            format_cpulist(container.cpus) or "shared",
-            format_cpulist(container.memory_nodes) or "any",
-            describe_devices(container.devices, wide) or "-",
-            pod.pod.uid or "-",
-        )
-        for node in nodes
-        for pod in _pods(node, namespace)
-        for container in pod.containers
-        if wide or holds_something(container)
-    ]
+    rows = [row for node in nodes for row in _holder_rows(node, namespace, wide)]
     if not rows:
         where = f" in namespace {printable(namespace)}" if namespace else ""
         return Text(f"No pod{where} is known to hold a device or an exclusive CPU.")
+    if len(rows) > HOLDERS_OF_A_CLUSTER and len(nodes) > 1 and not (wide or namespace):
+        advice = "`bayplan status NODE`, -n NAMESPACE or -o wide lists them"
+        return Text(f"{counted(len(rows), 'container')} hold devices or exclusive CPUs; {advice}.")
     columns = len(headings) - (not wide)
     return table(headings[:columns], [row[:columns] for row in rows])
 
 
-def describe_devices(devices: Iterable[HeldDevice], wide: bool) -> str:
-    by_resource = defaultdict(list)
-    for device in devices:
-        facts = [f"claim {device.claim}"] if device.door == DOOR_DRA else []
-        facts += [f"NUMA {format_cpulist(device.numa_nodes)}"] if device.numa_nodes else []
-        detail = f" ({', '.join(facts)})" if wide and facts else ""
-        by_resource[device.resource].append(device.id + detail)
-    return "; ".join(f"{resource}: {', '.join(ids)}" for resource, ids in by_resource.items())
+def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[Sequence[str]]:
+    readable_id = ReadableIds(node)
+    placements = {(pod_name(each.pod), each.pod.uid): each for each in node.orm.pods}
+    for pod in pods_in(node, namespace):
+        placement = placements.get((pod_name(pod.pod), pod.pod.uid))
+        refused = placement is not None and not placement.admitted
+        for container in pod.containers:
+            if wide or holds_something(container):
+                yield (
+                    pod.pod.namespace,
+                    pod.pod.name,
+                    container.name or "?",
+                    node.name,
+                    "refused" if refused else _cpus(container, placement, wide),
+                    format_cpulist(container.memory_nodes) or ("-" if refused else "any"),
+                    _devices(container, readable_id, wide) or "-",
+                    pod.pod.uid or "-",
+                )
+
+
+def _cpus(container: ContainerHoldings, placement: PodPlacement | None, wide: bool) -> str:
+    if not container.cpus:
+        return f"set by {container.cpu_driver}" if container.cpu_driver else "shared"
+    placed = [c for c in placement.containers if c.name == container.name] if placement else []
+    claims = ", ".join(dict.fromkeys(each.claim for c in placed for each in c.claims))
+    source = (f" (claim {claims})" if wide else " (claim)") * bool(claims)
+    return format_cpulist(container.cpus) + source
+
+
+def _devices(container: ContainerHoldings, readable_id: ReadableIds, wide: bool) -> str:
+    by_resource: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
+    for device in container.devices:
+        facts = [f"claim {device.claim}"] if wide and device.claim else []
+        facts += [f"NUMA {format_cpulist(device.numa_nodes)}"] * bool(wide and device.numa_nodes)
+        facts += ["perhaps another container's"] * device.container_unknown
+        by_resource[device.resource][readable_id(device), ", ".join(facts)] += 1
+
+    def described(devices: Counter[tuple[str, str]]) -> str:
+        names = [
+            id_ + f" x{count}" * (count > 1) + f" ({facts})" * bool(facts)
+            for (id_, facts), count in devices.items()
+        ]
+        return some(names, None if wide else DEVICES_OF_A_CONTAINER)
+
+    return "; ".join(f"{resource}: {described(held)}" for resource, held in by_resource.items())

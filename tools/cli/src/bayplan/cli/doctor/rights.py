@@ -1,0 +1,87 @@
+"""The check of each service's account against the rights that this release gives it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection, Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import yaml
+
+from bayplan.cli.doctor.findings import Finding
+from bayplan.common.kube.callers import ACCESS_REVIEWS
+from bayplan.common.kube.client import KubeClient
+from bayplan.common.kube.objects import KubeObject
+from bayplan.common.kube.resources import SERVICE_ACCOUNTS
+from bayplan.sandbox.cluster import manifests_dir
+from bayplan.sandbox.options import SERVICES
+
+
+class _Right(NamedTuple):
+    account: str
+    verb: str
+    group: str
+    resource: str
+    namespace: str
+    name: str
+
+
+async def check_rbac(
+    kube: KubeClient, namespace: str, deployed: Collection[str]
+) -> AsyncIterator[Finding]:
+    listing = await kube.list_all(SERVICE_ACCOUNTS, KubeObject, namespace=namespace)
+    accounts = {account.metadata.name for account in listing.items}
+    sound = []
+    for service in SERVICES:
+        fix = f"apply this release again, by kustomize or Helm; see deploy/base/{service}/rbac.yaml"
+        if f"bayplan-{service}" not in accounts:
+            if service in deployed:
+                yield Finding("rbac", "fault", f"there is no account bayplan-{service}", fix)
+            continue
+        rights = list(dict.fromkeys(_shipped_rights(service, namespace)))
+        allowed = await asyncio.gather(*(_is_allowed(kube, namespace, right) for right in rights))
+        lacking = [right for right, ok in zip(rights, allowed, strict=True) if not ok]
+        for account in dict.fromkeys(right.account for right in lacking):
+            what = ", ".join(f"{r.verb} {r.resource}" for r in lacking if r.account == account)
+            yield Finding("rbac", "fault", f"{account} may not {what}", fix)
+        if not lacking:
+            sound.append(service)
+    if sound:
+        yield Finding("rbac", "ok", f"these have the rights that they need: {', '.join(sound)}")
+    else:
+        yield Finding("rbac", "skipped", f"no service has an account in {namespace}")
+
+
+def _shipped_rights(service: str, installed_in: str) -> Iterator[_Right]:
+    text = (manifests_dir() / service / "rbac.yaml").read_text()
+    objects: list[dict[str, Any]] = list(filter(None, yaml.safe_load_all(text)))
+    rules = {(each["kind"], each["metadata"]["name"]): each.get("rules", ()) for each in objects}
+    for binding in (each for each in objects if "roleRef" in each):
+        namespace = installed_in if binding["kind"] == "RoleBinding" else ""
+        for subject, rule in product(
+            binding["subjects"], rules[binding["roleRef"]["kind"], binding["roleRef"]["name"]]
+        ):
+            for verb, group, resource, name in product(
+                rule["verbs"], rule["apiGroups"], rule["resources"], rule.get("resourceNames", [""])
+            ):
+                yield _Right(subject["name"], verb, group, resource, namespace, name)
+
+
+async def _is_allowed(kube: KubeClient, namespace: str, right: _Right) -> bool:
+    resource, _, subresource = right.resource.partition("/")
+    review = {
+        "apiVersion": ACCESS_REVIEWS.api_version,
+        "kind": "SubjectAccessReview",
+        "spec": {
+            "user": f"system:serviceaccount:{namespace}:{right.account}",
+            "groups": ["system:serviceaccounts", f"system:serviceaccounts:{namespace}"],
+            "resourceAttributes": {
+                "verb": right.verb,
+                "group": right.group,
+                "resource": resource,
+                "subresource": subresource,
+                "namespace": right.namespace,
+                "name": right.name,
+            },
+        },
+    }
+    return bool((await kube.create(ACCESS_REVIEWS, review))["status"]["allowed"])

@@ -1,0 +1,122 @@
+"""Gets a node's own facts from afar, by running an installed service's image there once.
+
+The pod sees the node's files read-only, and reaches the runtime's socket. It has no token, and
+hands its answer back as its termination message.
+"""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from bayplan.cli.doctor.host import TOLERATION
+from bayplan.cli.nodes.installation import NAME_LABEL, ServicePod
+from bayplan.common.errors import CommandError
+from bayplan.common.inspection.host import Host, HostFacts
+from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.objects import AnyObject
+from bayplan.common.kube.resources import PODS
+
+DEADLINE_SECONDS = 120
+POLL_SECONDS = 0.5
+_ROOT = "/bayplan-host"
+_INHERITED = ("serviceAccountName", "imagePullSecrets", "securityContext", "priorityClassName")
+
+
+async def visit(kube: KubeClient, beside: ServicePod, host: Host) -> HostFacts:
+    """Raises ApiError or CommandError. The pod is deleted whatever happens."""
+    namespace = beside.pod.metadata.namespace
+    name = (await kube.create(PODS, visiting_pod(beside, host)))["metadata"]["name"]
+    try:
+        ended = await _termination(kube, namespace, name)
+    finally:
+        with suppress(ApiError):
+            await kube.delete(PODS, name, namespace=namespace)
+    message = ended.get("message", "").replace(f"{_ROOT}/", "/")
+    try:
+        return msgspec.json.decode(message, type=HostFacts)
+    except msgspec.DecodeError:
+        last_line = message.strip().rpartition("\n")[2] or ended.get("reason")
+        raise CommandError(f"its pod exited {ended.get('exitCode')}: {last_line}") from None
+
+
+def visiting_pod(beside: ServicePod, host: Host) -> Json:
+    metadata, container = beside.pod.metadata, beside.container
+    configured = {each["name"]: each.get("value") for each in container.get("env", ())}
+    kubelet_dir = host.kubelet_dir
+    if kubelet_dir == Host().kubelet_dir:
+        kubelet_dir = Path(configured.get("BAYPLAN_KUBELET_DIR") or kubelet_dir)
+    paths = {
+        "sysroot": "/",
+        "kubelet-dir": kubelet_dir,
+        "runtime-socket": host.runtime_socket,
+        "runtime-config": host.runtime_config,
+        "nri-socket": host.nri_socket,
+    }
+    flags = [f"--{flag}={_ROOT}{path}" for flag, path in paths.items() if path]
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": metadata.name, "uid": metadata.uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "generateName": "bayplan-doctor-",
+            "namespace": metadata.namespace,
+            "labels": {NAME_LABEL: "bayplan-doctor"},
+            "annotations": {TOLERATION: "true"},
+            # If this command is killed, the pod goes when the service's does.
+            "ownerReferences": [owner],
+        },
+        "spec": {
+            **{name: beside.pod.spec[name] for name in _INHERITED if name in beside.pod.spec},
+            "nodeName": beside.node,
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": DEADLINE_SECONDS,
+            "terminationGracePeriodSeconds": 1,
+            "automountServiceAccountToken": False,
+            "hostNetwork": True,  # The node may have no pod network yet.
+            "tolerations": [{"operator": "Exists"}],
+            "volumes": [{"name": "host", "hostPath": {"path": "/", "type": "Directory"}}],
+            "containers": [
+                {
+                    "name": "main",
+                    "image": container["image"],
+                    "imagePullPolicy": "IfNotPresent",
+                    **({"command": container["command"]} if "command" in container else {}),
+                    "args": ["examine-host", "--output=/dev/termination-log", *flags],
+                    "terminationMessagePolicy": "FallbackToLogsOnError",
+                    "resources": {"requests": {"cpu": "0", "memory": "0"}},
+                    "securityContext": {
+                        "allowPrivilegeEscalation": False,
+                        "capabilities": {"drop": ["ALL"]},
+                        "readOnlyRootFilesystem": True,
+                    },
+                    "volumeMounts": [
+                        {
+                            "name": "host",
+                            "mountPath": _ROOT,
+                            "readOnly": True,
+                            "recursiveReadOnly": "IfPossible",
+                        }
+                    ],
+                }
+            ],
+        },
+    }
+
+
+async def _termination(kube: KubeClient, namespace: str, name: str) -> Json:
+    waiting: Json = {}
+    with suppress(TimeoutError):
+        async with asyncio.timeout(DEADLINE_SECONDS):
+            while True:
+                status = (await kube.get(PODS, name, AnyObject, namespace=namespace)).status
+                state = (status.get("containerStatuses") or [{}])[0].get("state", {})
+                if "terminated" in state:
+                    return dict(state["terminated"])
+                waiting = state.get("waiting") or status
+                if status.get("phase") == "Failed":
+                    break
+                await asyncio.sleep(POLL_SECONDS)
+    cause = waiting.get("message") or waiting.get("reason") or "kubelet has not taken it up"
+    raise CommandError(f"its pod did not run: {cause}")

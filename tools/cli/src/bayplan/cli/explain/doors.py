@@ -1,0 +1,127 @@
+"""Recognises a pod that asks for a resource at the wrong door. No I/O.
+
+A resource reaches pods through one door: the device plugin, which answers `resources.limits`, or
+DRA, which answers claims. Where a DeviceClass names the resource, DRA answers limits as well.
+"""
+
+import re
+from collections.abc import Sequence
+
+import yaml
+
+from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, Door
+from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects
+from bayplan.cli.explain.stock import Obstacle
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.output import some
+from bayplan.common.quantity import parse_quantity
+
+IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
+EXTENDED_RESOURCES_SINCE = 36
+
+
+def class_for(resource: str, dra: DraObjects) -> DeviceClass | None:
+    """The class through which the scheduler serves an extended resource, if there is one."""
+    classes = dra.classes or {}
+    if resource.startswith(IMPLICIT_PREFIX):
+        return classes.get(resource.removeprefix(IMPLICIT_PREFIX))
+    return next((each for each in classes.values() if each.extended_resource == resource), None)
+
+
+def limit_at_the_wrong_door(
+    resource: str, count: int, dra: DraObjects, nodes: Sequence[NodeReports]
+) -> Obstacle | None:
+    """For an extended resource that only a claim can reach."""
+    if dra.classes is None:
+        return None
+    named = class_for(resource, dra)
+    if resource.startswith(IMPLICIT_PREFIX):
+        if not named or not 0 < dra.minor < EXTENDED_RESOURCES_SINCE:
+            return None
+        cause = f"Kubernetes 1.{dra.minor} does not serve {resource} by default"
+        return Obstacle(cause, "a claim", manifest=claim_to_use(named.name, count))
+    offering = [node for node in nodes if resource in _offered(node, DOOR_DRA)]
+    by_plugin = any(parse_quantity(node.state.allocatable.get(resource, 0)) for node in nodes)
+    if not offering or by_plugin:
+        return None
+    if named:
+        return _leftover_zero(resource, offering) if 0 < dra.minor <= 34 else None
+    ours = next((c.name for c in dra.classes.values() if c.resource == resource), "")
+    ours = ours or default_class_name(resource)
+    if dra.minor < EXTENDED_RESOURCES_SINCE:
+        why = "before Kubernetes 1.36, DRA does not serve extended resources by default"
+        other = "`expose: device-plugin`"
+    else:
+        why = f"DeviceClass {ours} has no extendedResourceName"
+        other = "`extendedResource: true`"
+    return Obstacle(
+        f"it asks for {resource} at the wrong door: the inventory offers it through DRA, and {why}",
+        f"a claim; or the same pod, with {other} for that resource in the inventory",
+        manifest=claim_to_use(ours, count),
+    )
+
+
+def claim_at_the_wrong_door(
+    class_name: str, count: int, dra: DraObjects, nodes: Sequence[NodeReports]
+) -> Obstacle | None:
+    """For a claim on a resource that only the device plugin offers."""
+    found = (dra.classes or {}).get(class_name)
+    by_dra = {resource for node in nodes for resource in _offered(node, DOOR_DRA)}
+    for resource in sorted({r for n in nodes for r in _offered(n, DOOR_DEVICE_PLUGIN)} - by_dra):
+        if resource == found.resource if found else class_name == default_class_name(resource):
+            return Obstacle(
+                f"it claims {resource} at the wrong door: the inventory offers it through the "
+                "device plugin",
+                f"`limits: {{{resource}: {count}}}` in place of the claim; or the same pod, with "
+                "`expose: dra` for that resource in the inventory",
+            )
+    return None
+
+
+def default_class_name(resource: str) -> str:
+    domain, _, name = resource.partition("/")
+    return f"{name}.{domain}"
+
+
+def claim_to_use(class_name: str, count: int) -> str:
+    name = re.sub("[^a-z0-9]+", "-", class_name.partition(".")[0]).strip("-") or "device"
+    request = {"name": name, "exactly": {"deviceClassName": class_name, "count": count}}
+    template = {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaimTemplate",
+        "metadata": {"name": name},
+        "spec": {"spec": {"devices": {"requests": [request]}}},
+    }
+    return (
+        yaml.safe_dump(template, sort_keys=False)
+        + f"# In the pod's spec: resourceClaims: [{{name: {name}, "
+        + f"resourceClaimTemplateName: {name}}}]\n"
+        + f"# In the container, in place of the limit: resources: {{claims: [{{name: {name}}}]}}\n"
+    )
+
+
+def _offered(node: NodeReports, door: Door.ValueType) -> set[str]:
+    """By bayplan's own service, and not by another vendor's."""
+    devices = (
+        node.report("dra-driver").claims.devices
+        if door == DOOR_DRA
+        else node.report("device-plugin").devices.devices
+    )
+    return {device.resource for device in devices}
+
+
+def _leftover_zero(resource: str, offering: Sequence[NodeReports]) -> Obstacle | None:
+    """Kubernetes 1.34 sends a pod to the device plugin wherever the Node has the key at all."""
+    if not all(resource in node.state.allocatable for node in offering):
+        return None
+    key = resource.replace("~", "~0").replace("/", "~1")
+    patch = ", ".join(
+        f'{{"op": "remove", "path": "/status/{part}/{key}"}}'
+        for part in ("capacity", "allocatable")
+    )
+    return Obstacle(
+        f"a device plugin has left `{resource}: 0` on {some(node.name for node in offering)}, "
+        "which keeps Kubernetes 1.34 from asking DRA for it",
+        "the same pod, after `kubectl patch node NODE --subresource=status --type=json "
+        f"-p '[{patch}]'`, five minutes or more after the plugin stopped offering it",
+    )

@@ -1,0 +1,65 @@
+"""Why a pod that the ORM has not placed runs on shared CPUs, and what would change that."""
+
+from bayplan.cli.explain.lookup import PodFacts
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.common.kube.objects import Pod
+from bayplan.common.quantity import parse_quantity
+from bayplan.placement.grants import CLAIMS_DRIVER
+
+ANNOTATION = "bayplan.dev/exclusive-cpus"
+
+
+def why_not_placed(facts: PodFacts, node: NodeReports | None) -> str:
+    pod = facts.pod
+    if pod.finished:
+        return "it has finished, and holds nothing any more"
+    if node is None or node.unknown:
+        return ""
+    mode = node.orm.mode
+    if not mode:
+        silent = "orm" in node.stale
+        return (
+            "the ORM on its node gives no report" if silent else "the ORM does not run on its node"
+        )
+    if mode == "observe":
+        return "the ORM only observes on its node"
+    if not pod.spec.containers:
+        return ""
+    if lacks := _lacks(facts, mode):
+        return f"it shares CPUs: {', and '.join(lacks)}"
+    if pod.status.phase == "Pending":
+        return "the ORM has not placed it yet"
+    return "it shares CPUs: it started before the ORM placed such pods, and moves when it restarts"
+
+
+def _lacks(facts: PodFacts, mode: str) -> list[str]:
+    pod = facts.pod
+    if mode == "claims":
+        requests = (choices for c in facts.claims.values() for choices in c.requests.values())
+        if any(choice.device_class == CLAIMS_DRIVER for choices in requests for choice in choices):
+            return []
+        return [f"in mode claims it takes a claim on {CLAIMS_DRIVER}, which `bayplan align` adds"]
+    lacks = []
+    if mode == "annotated" and pod.metadata.annotations.get(ANNOTATION) != "true":
+        lacks.append(f'it lacks the annotation {ANNOTATION}: "true"{_near_miss(pod)}')
+    if pod.qos_class != "Guaranteed":
+        lacks.append(f"exclusive ones are for Guaranteed pods, and it is {pod.qos_class}")
+    elif not any(_is_whole(c.resources.requested.get("cpu", 0)) for c in pod.all_containers):
+        where = " in any one container" if pod.spec.resources else ""
+        lacks.append(f"it asks for no whole CPU{where}")
+    return lacks
+
+
+def _near_miss(pod: Pod) -> str:
+    if ANNOTATION in pod.metadata.annotations:
+        return f' (it has the value "{pod.metadata.annotations[ANNOTATION][:20]}")'
+    if ANNOTATION in pod.metadata.labels:
+        return " (it has a label of that name)"
+    if any(owner.controller for owner in pod.metadata.owner_references):
+        return " (it belongs in the workload's spec.template.metadata)"
+    return ""
+
+
+def _is_whole(cpus: str | int | float) -> bool:
+    amount = parse_quantity(cpus)
+    return amount > 0 and amount.denominator == 1

@@ -1,0 +1,129 @@
+"""Reads nodes with no informer: reports from their services, and the rest from the API server."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from bayplan.api.informer.v1 import informer_pb2 as api
+from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.cli.nodes.installation import Installation, NoAnswerError, ServicePod
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.common.aio.tasks import cancel_all
+from bayplan.common.inspection.pages import KubeletAnswers
+from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.objects import Node, Pod, Quantity
+from bayplan.common.kube.resources import NODES, PODS
+from bayplan.common.reports.view import FRESH, STALE, ReportView
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ClusterObjects:
+    """By node. Either is empty for a user who may not list that kind."""
+
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    pods: Mapping[str, Sequence[Pod]] | None = None
+
+    def describe(self, node: NodeReports) -> NodeReports:
+        """The node with these objects, in the form in which the informer gives them."""
+        pods = (self.pods or {}).get(node.name, ())
+        if node.state.name or not (found := self.nodes.get(node.name)):
+            return replace(node, pods=pods)
+        state = api.NodeState(
+            name=node.name,
+            has_synced=self.pods is not None,
+            labels=found.metadata.labels,
+            capacity=_texts(found.status.capacity),
+            allocatable=_texts(found.status.allocatable),
+            ready=any((c.type, c.status) == ("Ready", "True") for c in found.status.conditions),
+            pods=map(pod_message, pods),
+        )
+        return replace(node, state=state, pods=pods)
+
+
+async def cluster_objects(kube: KubeClient, name: str) -> ClusterObjects:
+    nodes: dict[str, Node] = {}
+    with suppress(ApiError):
+        listed = await kube.list_all(NODES, Node, fields=name and f"metadata.name={name}")
+        nodes = {node.metadata.name: node for node in listed.items}
+    try:
+        on_a_node = f"spec.nodeName={name}" if name else "spec.nodeName!="
+        pods = (await kube.list_all(PODS, Pod, fields=on_a_node)).items
+    except ApiError:
+        return ClusterObjects(nodes)
+    by_node = defaultdict(list)
+    for pod in pods:
+        by_node[pod.spec.node_name].append(pod)
+    return ClusterObjects(nodes, by_node)
+
+
+async def ask_services(
+    installation: Installation, node: NodeReports, pods: Mapping[str, ServicePod]
+) -> NodeReports:
+    """The node with what its services say now. What a silent one said before still stands."""
+    views = {service: ReportView(STALE, node.view(service).report) for service in pods}
+    if node.ready is False:  # The API server would wait in vain for its kubelet.
+        return replace(node, views=views)
+    silences: dict[str, str] = {}
+
+    async def ask(service: str) -> None:
+        try:
+            report = Report.FromString(await installation.ask(pods[service], "report"))
+            views[service] = ReportView(FRESH, report)
+        except (NoAnswerError, DecodeError) as error:
+            silences[service] = str(error)
+
+    await all_of(map(ask, pods))
+    node = replace(node, views=views, silences=silences)
+    answering = [pods[service] for service, view in views.items() if view.freshness == FRESH]
+    if node.knows_holders or not answering:
+        return node
+    try:
+        page = await installation.ask(answering[0], "kubelet")
+        return replace(node, kubelet=msgspec.msgpack.decode(page, type=KubeletAnswers))
+    except (NoAnswerError, msgspec.DecodeError) as error:
+        return replace(node, silences=silences | {"kubelet": str(error)})
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The results in order. The first error ends the rest, and is raised as it is."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
+
+
+def pod_message(pod: Pod) -> api.Pod:
+    """As much of the informer's message as counting what the pod asks for takes."""
+    spec = pod.spec
+    return api.Pod(
+        namespace=pod.metadata.namespace,
+        name=pod.metadata.name,
+        uid=pod.metadata.uid,
+        node_uid=pod.node_uid,
+        phase=pod.status.phase,
+        overhead=_texts(spec.overhead),
+        requests=_texts(spec.resources.requests if spec.resources else {}),
+        containers=[
+            api.Container(
+                name=container.name,
+                init=init,
+                sidecar=init and container.restart_policy == "Always",
+                requests=_texts(container.resources.requested),
+            )
+            for init, containers in ((True, spec.init_containers), (False, spec.containers))
+            for container in containers
+        ],
+    )
+
+
+def _texts(amounts: Mapping[str, Quantity]) -> dict[str, str]:
+    return {name: str(amount) for name, amount in amounts.items()}

@@ -1,0 +1,130 @@
+"""A node's devices and resources, counted: how many there are, and how many are held. No I/O."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from bayplan.api.report.v1.holdings_pb2 import HeldDevice
+from bayplan.api.report.v1.types_pb2 import DOOR_DRA, Door, PodRef
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.common.reports.view import NODE_SERVICES
+
+
+@dataclass(kw_only=True)
+class PhysicalDevice:
+    """One device with all its replicas."""
+
+    resource: str
+    id: str
+    """The id that `bayplan devices` prints."""
+    door: Door.ValueType
+    numa_node: int | None
+    names: set[str] = field(default_factory=set)
+    """Its ids at kubelet, or its names in a ResourceSlice."""
+    replicas: int = 0
+    fault: str = ""
+    cordoned: bool = False
+    holders: list[PodRef] = field(default_factory=list)
+    """One entry for each replica that is held."""
+
+    @property
+    def held(self) -> int:
+        return min(len(self.holders), self.replicas)
+
+    @property
+    def free(self) -> int:
+        return 0 if self.fault or self.cordoned else self.replicas - self.held
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceFigures:
+    """In replicas, or in CPUs for "cpu". None stands for a figure that nothing tells."""
+
+    name: str
+    total: int | None
+    held: int | None
+    unhealthy: int = 0
+    cordoned: int = 0
+    free: int | None = None
+    reason: str = ""
+    """Why the resource matches nothing on this node."""
+
+
+def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
+    items = [item for service in NODE_SERVICES for item in node.report(service).attention]
+    cordons = {(item.resource, item.id) for item in items if item.kind == "device-cordoned"}
+    devices: dict[tuple[str, str, str], PhysicalDevice] = {}
+    for each in node.holdings.devices:
+        id_ = each.physical_id or each.id
+        device = devices.setdefault(
+            (each.resource, each.pool, id_),
+            PhysicalDevice(
+                resource=each.resource,
+                id=id_,
+                door=each.door,
+                numa_node=each.numa_node if each.HasField("numa_node") else None,
+                cordoned=(each.resource, id_) in cordons,
+            ),
+        )
+        device.names.add(each.id)
+        device.replicas += 1
+        if not each.healthy and not device.cordoned:
+            device.fault = device.fault or each.health_reason or "no reason is given"
+    readable_id = ReadableIds(node)
+    for pod in node.holdings.pods:
+        # Containers may share a claim, and an init container hands its device on.
+        shares = {(d.resource, d.pool, d.id, d.claim): d for c in pod.containers for d in c.devices}
+        for held in shares.values():
+            if found := devices.get((held.resource, held.pool, readable_id(held))):
+                found.holders.append(pod.pod)
+    return list(devices.values())
+
+
+class ReadableIds:
+    """Gives a held device's id as `bayplan devices` prints it, also from an older podresources."""
+
+    def __init__(self, node: NodeReports) -> None:
+        self._ids = {(d.resource, d.pool, d.id): d.physical_id for d in node.holdings.devices}
+
+    def __call__(self, held: HeldDevice) -> str:
+        return held.physical_id or self._ids.get((held.resource, held.pool, held.id)) or held.id
+
+
+def resource_figures(node: NodeReports) -> list[ResourceFigures]:
+    """Exclusive CPUs first, then each device resource by name."""
+    by_resource: dict[str, list[PhysicalDevice]] = {}
+    for device in physical_devices(node):
+        by_resource.setdefault(device.resource, []).append(device)
+    figures = {name: _counted(node, name, devices) for name, devices in by_resource.items()}
+    for name, reason in unmatched(node).items():
+        figures.setdefault(name, ResourceFigures(name=name, total=0, held=0, free=0, reason=reason))
+    return [*_cpus(node), *(figures[name] for name in sorted(figures))]
+
+
+def unmatched(node: NodeReports) -> dict[str, str]:
+    """The inventory's resources that have no device on this node, each with the reason."""
+    return {}
+
+
+def exclusive_cpus(node: NodeReports) -> tuple[set[int], set[int]]:
+    """Those that can be given out, and those of them that are held."""
+    held = {cpu for pod in node.holdings.pods for c in pod.containers for cpu in c.cpus}
+    return held.union(node.holdings.allocatable_cpus), held
+
+
+def _cpus(node: NodeReports) -> Iterable[ResourceFigures]:
+    every, held = exclusive_cpus(node)
+    if every:
+        yield ResourceFigures(name="cpu", total=len(every), held=len(held), free=len(every - held))
+
+
+def _counted(node: NodeReports, name: str, devices: list[PhysicalDevice]) -> ResourceFigures:
+    knows_total = name not in node.holdings.partly_known_resources
+    knows_held = node.knows_holders or all(device.door == DOOR_DRA for device in devices)
+    return ResourceFigures(
+        name=name,
+        total=sum(device.replicas for device in devices) if knows_total else None,
+        held=sum(device.held for device in devices) if knows_held else None,
+        unhealthy=sum(device.replicas for device in devices if device.fault),
+        cordoned=sum(device.replicas for device in devices if device.cordoned),
+        free=sum(device.free for device in devices) if knows_total and knows_held else None,
+    )

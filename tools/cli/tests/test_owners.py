@@ -1,0 +1,118 @@
+"""`bayplan explain KIND/NAME`, on a real API server. The test stands in for the controllers."""
+
+import uuid
+
+import pytest
+
+from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
+from bayplan.cli.explain.gathering import look_up
+from bayplan.cli.explain.owners import Target
+from bayplan.cli.explain.story import explain_pod
+from bayplan.common.errors import CommandError
+from bayplan.common.kube.resources import PODS, Resource
+from testkit.holdings import node_reports
+from testkit.sandbox import pod
+
+STICK = "example.com/stick"
+REVISION = "deployment.kubernetes.io/revision"
+
+
+class Namespace:
+    def __init__(self, kube):
+        self.kube = kube
+        self.name = f"owners-{uuid.uuid4().hex[:8]}"
+
+    async def workload(self, kind, name, owner=None, *, revision="", status=None, **spec):
+        template = {"metadata": {"labels": {"app": "a"}}, "spec": pod("a")["spec"]}
+        spec |= {"selector": {"matchLabels": {"app": "a"}}, "template": template}
+        manifest = {"apiVersion": "apps/v1", "kind": kind, "spec": spec}
+        manifest["metadata"] = self._metadata(name, owner) | {"annotations": {REVISION: revision}}
+        return await self._create(Resource("apps", "v1", f"{kind.lower()}s"), manifest, status)
+
+    async def pod(self, name, owner, *, running, labels=None):
+        manifest = pod(name, limits={STICK: 1}, **({"nodeName": "n1"} if running else {}))
+        manifest["metadata"] = self._metadata(name, owner) | {"labels": labels or {}}
+        await self._create(PODS, manifest, running and {"phase": "Running"})
+
+    async def explain(self, target):
+        """The pod "old" holds the one stick."""
+        stick = {"resource": STICK, "id": "stick"}
+        old = {"pod": {"namespace": self.name, "name": "old"}, "containers": [{"devices": [stick]}]}
+        node = node_reports(
+            holdings=HoldingsReport(devices=[stick | {"healthy": True}], pods=[old])
+        )
+        return explain_pod(await look_up(self.kube, self.name, Target.parse(target)), [node])
+
+    def _metadata(self, name, owner):
+        metadata = {"name": name, "namespace": self.name}
+        if owner:
+            reference = {key: owner[key] for key in ("apiVersion", "kind")} | {"controller": True}
+            reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
+            metadata["ownerReferences"] = [reference]
+        return metadata
+
+    async def _create(self, resource, manifest, status):
+        made = await self.kube.create(resource, manifest)
+        if status:
+            where = {"namespace": self.name, "subresource": "status"}
+            await self.kube.patch(resource, made["metadata"]["name"], {"status": status}, **where)
+        return made
+
+
+@pytest.fixture
+async def namespace(kube):
+    made = Namespace(kube)
+    await kube.create(Resource("", "v1", "namespaces"), {"metadata": {"name": made.name}})
+    return made
+
+
+@pytest.mark.parametrize(
+    ("rolling", "deadlocked"), [({}, True), ({"maxUnavailable": 1, "maxSurge": 1}, False)]
+)
+async def test_a_rollout_that_waits_for_its_own_old_pod(namespace, rolling, deadlocked):
+    counts = {"replicas": 2, "readyReplicas": 1, "availableReplicas": 1}
+    strategy = {"rollingUpdate": rolling}
+    web = await namespace.workload(
+        "Deployment", "web", revision="2", status=counts, strategy=strategy
+    )
+    for revision, name in enumerate(["old", "new"], start=1):
+        replicas = await namespace.workload(
+            "ReplicaSet", f"web-{name}", web, revision=str(revision)
+        )
+        await namespace.pod(name, replicas, running=name == "old")
+    for target in ("deploy/web", "deployments.apps/web", "rs/web-new", "pod/new", "new"):
+        story = await namespace.explain(target)
+        assert story.name == "new"
+        assert ("rollout of Deployment web is deadlocked" in story.obstacles[0]) == deadlocked
+        assert ("Recreate" in story.would_fit[0]) == deadlocked
+    story = await namespace.explain("Deployment/web")
+    assert story.owner == "Deployment/web"
+    assert [(each.name, each.state) for each in story.siblings] == [("old", "Running")]
+
+
+async def test_a_daemon_set_that_surges_deadlocks_too(namespace):
+    surging = {"rollingUpdate": {"maxSurge": "10%", "maxUnavailable": 0}}
+    agent = await namespace.workload("DaemonSet", "agent", updateStrategy=surging)
+    for name in ("old", "new"):
+        labels = {"controller-revision-hash": name}
+        await namespace.pod(name, agent, running=name == "old", labels=labels)
+    assert "maxSurge: 0" in (await namespace.explain("ds/agent")).would_fit[0]
+
+
+async def test_an_owner_of_any_kind_leads_to_its_pods(namespace):
+    metadata = {"name": "train", "uid": str(uuid.uuid4())}
+    job = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": metadata}
+    await namespace.pod("worker", job, running=False)
+    assert (await namespace.explain("pytorchjob/train")).name == "worker"
+
+
+async def test_an_owner_with_no_pod_says_why(namespace):
+    failure = {"type": "ReplicaFailure", "status": "True", "message": "exceeded quota"}
+    await namespace.workload("Deployment", "empty", status={"conditions": [failure]})
+    for target, message in {
+        "deploy/empty": "empty has no pod: exceeded quota",
+        "deploy/absent": "there is no Deployment absent in namespace",
+        "ml/trainer": "for a pod in namespace ml, write trainer -n ml",
+    }.items():
+        with pytest.raises(CommandError, match=message):
+            await namespace.explain(target)
