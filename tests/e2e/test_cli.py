@@ -7,8 +7,9 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+import yaml
 
-from bayplan.sandbox import boot
+from bayplan.sandbox import boot, services
 from bayplan.sandbox.options import NAMESPACE
 from bayplan.sandbox.pki import write_kubeconfig
 from testkit.sandbox import pod, running_sandbox
@@ -17,13 +18,21 @@ from testkit.whole_node import EXCLUSIVE_CPU, INVENTORY, RESERVED_CPUS, WHOLE_CP
 
 pytestmark = pytest.mark.skipif(not RESERVED_CPUS, reason="an exclusive CPU needs two")
 
+DEVICES_ONLY = "elsewhere"
+MORE_RESOURCES = """\
+  - {name: example.com/stick, paths: [/dev/random], expose: dra, attributes: {model: small}}
+  - {name: example.com/claimed, paths: [/dev/urandom], expose: dra, extendedResource: false}
+"""
+
 
 @pytest.fixture(scope="module")
 def node():
     with running_sandbox(
-        inventory=INVENTORY, service_arguments={"informer": ["--kubelet-sync-interval=200ms"]}
+        inventory=INVENTORY + MORE_RESOURCES,
+        service_arguments={"informer": ["--kubelet-sync-interval=200ms"]},
     ) as node:
         publish_informer(node)
+        publish_device_services(node)
         node.holder = run_holder(node, "holder")
         yield node
 
@@ -39,16 +48,39 @@ def publish_informer(node):
     node.kubectl("wait", "-n", NAMESPACE, "--for=condition=Ready", "pod/informer")
 
 
-def laptop_command(node, *arguments, kubeconfig=None):
+def publish_device_services(node):
+    """To the command, this namespace looks like the overlay devices-only: two services' pods."""
+    node.kubectl("create", "namespace", DEVICES_ONLY)
+    node.kubectl("create", "serviceaccount", "-n", DEVICES_ONLY, "bayplan-cli")
+    for account, role in {
+        "bayplan-cli": "bayplan-reader",
+        **{name: name for name in ("bayplan-device-plugin", "bayplan-dra-driver")},
+    }.items():
+        binding = [f"--clusterrole={role}", f"--serviceaccount={DEVICES_ONLY}:{account}"]
+        node.kubectl("create", "clusterrolebinding", f"{DEVICES_ONLY}-{account}", *binding)
+    for service in ("device-plugin", "dra-driver"):
+        name = f"bayplan-{service}"
+        node.kubectl("create", "serviceaccount", "-n", DEVICES_ONLY, name)
+        port = {"bayplan.dev/metrics-port": str(services.http_port(node, service))}
+        front = pod(service, annotations=port, hostNetwork=True, serviceAccountName=name)
+        front["metadata"] |= {"namespace": DEVICES_ONLY, "labels": {"app.kubernetes.io/name": name}}
+        node.run_pod(front)
+
+
+def laptop_command(node, *arguments, kubeconfig=None, namespace=""):
     """Outside the sandbox, with a kubeconfig and nothing else."""
     variables = [f"PATH={os.environ['PATH']}", "LANG=C.UTF-8", f"HOME={node.inventory.parent}"]
+    variables += [f"BAYPLAN_NAMESPACE={namespace}"] * bool(namespace)
     cluster = f"--kubeconfig={kubeconfig or node.kubeconfig}"
     return ["env", "-i", *variables, sys.executable, "-m", "bayplan.cli", *arguments, cluster]
 
 
-def on_laptop(node, *arguments, kubeconfig=None):
-    command = laptop_command(node, *arguments, kubeconfig=kubeconfig)
-    return subprocess.run(command, capture_output=True, text=True)
+def on_laptop(node, *arguments, **where):
+    return subprocess.run(laptop_command(node, *arguments, **where), capture_output=True, text=True)
+
+
+def with_no_informer(node, *arguments, kubeconfig=None):
+    return on_laptop(node, *arguments, kubeconfig=kubeconfig, namespace=DEVICES_ONLY)
 
 
 def with_only_sockets(node, *arguments):
@@ -94,6 +126,60 @@ def test_status_and_explain_tell_what_the_container_really_has(node, place):
     assert story.endswith(f"Trace id: {node.holder['metadata']['uid'].replace('-', '')}\n")
 
 
+def test_with_no_informer_or_podresources_a_laptop_still_learns_who_holds_what(node):
+    answer = data(with_no_informer, node, "status", "-n", "default")
+    (shown,) = answer["nodes"]
+    assert (answer["attention"], shown["ready"]) == ([], True)
+    assert shown["reports"]["podresources"] == "not-deployed"
+    held = {each["name"]: (each["held"], each["total"]) for each in shown["resources"]}
+    assert (held["example.com/zero"], held["example.com/stick"]) == ((1, 1), (0, 1))
+    (container,) = next(each for each in shown["pods"] if each["name"] == "holder")["containers"]
+    assert [device["physical_id"] for device in container["devices"]] == ["zero", "full"]
+    assert "example.com/full full, through claim full" in (
+        with_no_informer(node, "explain", "holder").stdout
+    )
+    done = with_no_informer(node, "doctor", "--strict")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def explained(place, node, target, words):
+    def story():
+        found = data(place, node, "explain", target)
+        assert any(words in obstacle for obstacle in found["obstacles"]), found
+        return found
+
+    return wait_for(story, within=60)
+
+
+def test_a_pod_at_the_wrong_door_starts_with_the_claim_that_explain_prints(node):
+    node.create_pod(pod("wrong-door", limits={"example.com/claimed": 1}))
+    (manifest,) = explained(with_no_informer, node, "wrong-door", "at the wrong door")["manifests"]
+    findings = data(with_no_informer, node, "doctor")["findings"]
+    (finding,) = (each for each in findings if each["check"] == "doors")
+    assert finding["message"].startswith("default/wrong-door: it asks for example.com/claimed")
+    assert manifest.strip() in finding["fix"]
+
+    node.apply(manifest)
+    in_spec, in_container = (
+        yaml.safe_load(line.split(": ", 1)[1]) for line in manifest.splitlines()[-2:]
+    )
+    mended = pod("right-door", **in_spec)
+    mended["spec"]["containers"][0] |= in_container
+    node.run_pod(mended)
+    node.delete_pods("wrong-door", "right-door")
+
+
+def test_a_selector_that_matches_nothing_is_named(node):
+    selector = {"cel": {"expression": 'device.attributes["devices.bayplan.dev"].model == "big"'}}
+    asked = {"deviceClassName": "stick.example.com", "selectors": [selector]}
+    claim = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim"}
+    spec = {"devices": {"requests": [{"name": "r", "exactly": asked}]}}
+    node.apply(claim | {"metadata": {"name": "picky"}, "spec": spec})
+    node.create_pod(pod("picky", claims=["picky"]))
+    explained(on_laptop, node, "picky", 'of class stick.example.com; model is "small"')
+    node.delete_pods("picky")
+
+
 def test_explain_says_what_is_in_the_way(node):
     node.create_pod(pod("refused", limits=WHOLE_CPU))
     node.create_pod(pod("pending", limits={"example.com/zero": 1}))
@@ -109,8 +195,12 @@ def test_explain_says_what_is_in_the_way(node):
     assert story["would_fit"] == ["fewer pods holding exclusive CPUs or memory"]
     assert wait_for(lambda: refused(on_laptop))["obstacles"] == story["obstacles"]
 
+    (item,) = data(on_laptop, node, "status")["attention"]
+    assert (item["kind"], item["pod"]) == ("pod-refused", "default/refused")
+
     story = data(on_laptop, node, "explain", "pending")
     assert "Insufficient example.com/zero" in story["obstacles"][0]
+    assert data(with_no_informer, node, "explain", "pending")["obstacles"] == story["obstacles"]
     assert "free is 0 of 1, on sandbox; held by default/holder (1)" in story["obstacles"][1]
     assert story["would_fit"] == ["the same request, once sandbox has 1 free"]
     node.delete_pods("refused", "pending")
@@ -139,6 +229,18 @@ def test_the_documented_rights_are_enough_and_a_lack_is_named(node):
         create("role", name, *rule.split())
         create("rolebinding", name, f"--role={name}", account)
     wait_for(lambda: "holder" in on_laptop(node, "status", kubeconfig=visitor).stdout)
+
+    for name, rule in {
+        "replicas": "--verb=list --resource=pods",
+        "token": "--verb=create --resource=serviceaccounts/token --resource-name=bayplan-cli",
+        "forward": "--verb=get,create --resource=pods/portforward",
+    }.items():
+        refused = with_no_informer(node, "status", kubeconfig=visitor)
+        assert refused.returncode == 1
+        assert rule.split("--resource=")[1].split()[0] in refused.stderr
+        node.kubectl("create", "-n", DEVICES_ONLY, "role", name, *rule.split())
+        node.kubectl("create", "-n", DEVICES_ONLY, "rolebinding", name, f"--role={name}", account)
+    wait_for(lambda: "holder" in with_no_informer(node, "status", kubeconfig=visitor).stdout)
 
 
 def test_a_watch_from_a_laptop_outlives_the_informer(node, tmp_path):
@@ -261,6 +363,8 @@ def test_doctor_and_status_with_a_service_stopped(node):
     with stopped(node, "dra-driver"):
         assert "dra-driver has stopped reporting" in faults(node)["services"]
         assert "STALE: dra-driver" in with_only_sockets(node, "status").stdout
+        (item,) = data(with_no_informer, node, "status")["attention"]
+        assert item["message"].startswith("dra-driver has stopped reporting: ")
 
 
 def test_doctor_with_nri_and_cdi_turned_off(node):
@@ -277,6 +381,10 @@ def test_doctor_with_kubelet_stopped_or_elsewhere(node):
     assert "--root-dir" in faults(node, "--kubelet-dir=/var/lib/elsewhere")["kubelet-folders"]
     with stopped(node, "kubelet"):
         assert "kubelet.sock" in faults(node)["kubelet-folders"]
+        # As the node controller would, a minute from now.
+        silence = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
+        node.kubectl("patch", "node/sandbox", "--subresource=status", "-p", json.dumps(silence))
+        assert faults(node, place=with_no_informer).keys() == {"nodes"}
 
 
 def test_doctor_with_kubelet_reserving_the_orms_cpu(node):
