@@ -14,10 +14,10 @@ from bayplan.common.readiness import Readiness
 from bayplan.common.reports.reader import read_report
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.common.rpc.server import serve_unix
+from bayplan.dra.api import ResourceApi
+from bayplan.dra.kubelet.sockets import Sockets
 from bayplan.dra_driver import Settings, node_server
 from bayplan.dra_driver.offer import device_name
-from bayplan.dra_driver.resource_api import ResourceApi
-from bayplan.dra_driver.sockets import Sockets
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.resource import Resource as InventoryResource
@@ -28,6 +28,7 @@ from testkit.waiting import eventually
 DRIVER = "devices.bayplan.dev"
 API = ResourceApi("v1")
 NAMESPACES = Resource("", "v1", "namespaces")
+CONFIG_MAPS = Resource("", "v1", "configmaps")
 ADMIN_LABEL = {"resource.kubernetes.io/admin-access": "true"}
 
 
@@ -193,6 +194,14 @@ class Rig:
         scratch.write_text(inventory_text(*resources))
         scratch.replace(self.config)
 
+    async def store_inventory(self, text=None):
+        """In the ConfigMap by which the admission policy knows the names. Rigs share it."""
+        body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "bayplan-inventory"}}
+        where = {"name": "bayplan-inventory", "namespace": "bayplan-system"}
+        await self.kube.patch(CONFIG_MAPS, body=body, kind="apply", **where)
+        data = {self.name: self.config.read_text() if text is None else text}
+        await self.kube.patch(CONFIG_MAPS, body={"data": data}, **where)
+
     def flags(self):
         return {
             "config": self.config,
@@ -215,6 +224,7 @@ class Rig:
     async def driver(self, *, inventory=None, **flags):
         settings, readiness = Settings(**self.flags() | flags), Readiness()
         sockets = self.sockets(settings.instance_id)
+        await self.store_inventory()
         async with AsyncExitStack() as stack:
             running = node_server(settings, readiness, inventory=inventory)
             server = await stack.enter_async_context(running)
@@ -289,11 +299,16 @@ class Rig:
         pools = {json.dumps(each["spec"]["pool"]) for each in slices}
         assert len(pools) <= 1
         assert all(each["spec"]["pool"]["resourceSliceCount"] == len(slices) for each in slices)
-        return {device["name"]: device for each in slices for device in each["spec"]["devices"]}
+        return {
+            device["name"]: device for each in slices for device in each["spec"].get("devices", ())
+        }
 
     async def until_published(self, *names):
+        """As the scheduler sees it: a tainted device is as good as withdrawn."""
+
         async def matches():
-            assert set(await self.published()) == set(names)
+            devices = await self.published()
+            assert {name for name, each in devices.items() if "taints" not in each} == set(names)
             return True
 
         await eventually(matches)
@@ -310,6 +325,9 @@ class Rig:
             return (await read_report(self.folder / "run", "dra-driver")).report
 
         return (await eventually(read)).claims
+
+    async def problems(self):
+        return list((await self.report()).problems)
 
     def spec_path(self, claim):
         return self.cdi / f"{DRIVER}-claim_{uid_of(claim)}.json"

@@ -14,7 +14,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [list, watch, create, update, delete]
-  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, create]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list, create, patch]}
   # The slices' owner, and the labels that the inventory selects on.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   # Who still uses a claim.
@@ -78,7 +78,8 @@ spec:
   policyName: bayplan-dra-driver-own-slices
   validationActions: [Deny]
 ---
-# A class can carry parameters, and can capture an extended resource. The driver's do neither.
+# A class can carry parameters, and can capture an extended resource. The driver may create only
+# classes that select one resource, and may change nothing in a class but that resource's name.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -89,7 +90,7 @@ spec:
     resourceRules:
       - apiGroups: [resource.k8s.io]
         apiVersions: ["*"]
-        operations: [CREATE]
+        operations: [CREATE, UPDATE]
         resources: [deviceclasses]
   matchConditions:
     - name: is-the-driver
@@ -98,19 +99,48 @@ spec:
   variables:
     - name: spec
       expression: dyn(object).spec
-    - name: selector
+    - name: selectors
       expression: >-
-        has(variables.spec.selectors) && size(variables.spec.selectors) == 1
-        ? variables.spec.selectors[0].cel.expression : ''
+        has(variables.spec.selectors) ? variables.spec.selectors.map(s, s.cel.expression) : []
+    - name: name
+      expression: >-
+        has(variables.spec.extendedResourceName) ? variables.spec.extendedResourceName : ''
+    - name: label
+      expression: "'bayplan.dev/extended-resource'"
+    # With another --driver-name, change it here too. A long name is cut in the attribute.
+    - name: selectsName
+      expression: >-
+        variables.selectors.exists(s,
+          s.matches(r'^device\.driver == "devices\.bayplan\.dev" && device\.attributes\["devices\.bayplan\.dev"\]\.resource == "[A-Za-z0-9./_-]+"$')
+          && (s.split('"')[5] == variables.name
+            || (size(variables.name) > 64 && s.split('"')[5].startsWith(variables.name.substring(0, 55)))))
   validations:
-    - expression: variables.spec.all(field, field == 'selectors')
+    - expression: oldObject != null || variables.spec.all(field, field == 'selectors')
       message: the driver's DeviceClasses may hold nothing but the canonical selector
     - expression: >-
-        variables.selector.matches(r'^device\.driver == "[a-z0-9.-]+" && device\.attributes\["[a-z0-9.-]+"\]\.resource == "[A-Za-z0-9./_-]+"$')
-        && variables.selector.split('"')[1] == variables.selector.split('"')[3]
+        oldObject != null || (size(variables.selectors) == 1
+        && variables.selectors[0].matches(r'^device\.driver == "[a-z0-9.-]+" && device\.attributes\["[a-z0-9.-]+"\]\.resource == "[A-Za-z0-9./_-]+"$')
+        && variables.selectors[0].split('"')[1] == variables.selectors[0].split('"')[3])
       message: >-
         the driver's DeviceClasses must have the canonical selector alone:
         device.driver == "DRIVER" && device.attributes["DRIVER"].resource == "RESOURCE"
+    - expression: >-
+        oldObject == null || [[dyn(object), dyn(oldObject)], [dyn(oldObject), dyn(object)]].all(pair,
+          pair[0].spec.all(f, f == 'extendedResourceName' || (f in pair[1].spec && pair[0].spec[f] == pair[1].spec[f]))
+          && ['annotations', 'finalizers', 'ownerReferences'].all(f,
+            !(f in pair[0].metadata) || (f in pair[1].metadata && pair[0].metadata[f] == pair[1].metadata[f]))
+          && (!has(pair[0].metadata.labels) || pair[0].metadata.labels.all(k, k == variables.label
+            || (has(pair[1].metadata.labels) && k in pair[1].metadata.labels && pair[0].metadata.labels[k] == pair[1].metadata.labels[k]))))
+      message: the driver may change nothing in a DeviceClass but its extendedResourceName
+    - expression: >-
+        oldObject == null || !has(dyn(oldObject).spec.extendedResourceName)
+        || variables.label in oldObject.metadata.?labels.orValue({})
+      message: the driver may not change an extendedResourceName that someone else set
+    - expression: >-
+        variables.name == '' || (variables.selectsName && variables.label in object.metadata.?labels.orValue({}))
+      message: >-
+        the driver may give a DeviceClass only the name of the resource that it selects, together
+        with the label bayplan.dev/extended-resource
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -118,4 +148,48 @@ metadata:
   name: bayplan-dra-driver-canonical-classes
 spec:
   policyName: bayplan-dra-driver-canonical-classes
+  validationActions: [Deny]
+---
+# A class's name holds for the whole cluster, so one node's word is not enough: the inventory must
+# have that name. A missing parameter denies whatever a policy matches, so it matches by label.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: bayplan-dra-driver-inventory-names
+spec:
+  failurePolicy: Fail
+  paramKind: {apiVersion: v1, kind: ConfigMap}
+  matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: bayplan.dev/extended-resource, operator: Exists}]
+    resourceRules:
+      - apiGroups: [resource.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE]
+        resources: [deviceclasses]
+  matchConditions:
+    - name: is-the-driver
+      expression: >-
+        request.userInfo.username.matches('^system:serviceaccount:[^:]+:bayplan-dra-driver$')
+    - name: has-a-name
+      expression: has(dyn(object).spec.extendedResourceName)
+  variables:
+    - name: name
+      expression: dyn(object).spec.extendedResourceName
+    # The key `name` with this value, outside a comment, in block YAML, flow YAML or JSON.
+    - name: entry
+      expression: >-
+        r'(?m)^([^#\n]*[\s{,])?["\x27]?name["\x27]?\s*:\s*["\x27]?'
+        + variables.name.replace('.', '[.]') + r'(["\x27,}\s]|$)'
+  validations:
+    - expression: has(params.data) && params.data.exists(k, params.data[k].matches(variables.entry))
+      messageExpression: "'the ConfigMap ' + params.metadata.name + ' has no resource named ' + variables.name"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: bayplan-dra-driver-inventory-names
+spec:
+  policyName: bayplan-dra-driver-inventory-names
+  paramRef: {name: bayplan-inventory, namespace: bayplan-system, parameterNotFoundAction: Deny}
   validationActions: [Deny]

@@ -286,6 +286,6 @@ async def test_no_device_has_two_holders_and_none_leaks(rig, seed):
 
 
 async def test_a_broken_driver_is_caught(rig):
-    admits_all = patch("bayplan.dra_driver.preparer.check_free")
+    admits_all = patch("bayplan.dra_driver.prepare.admission._check_room")
     with admits_all, pytest.raises(AssertionError, match="two holders"):
         await History(rig, 0).play(steps=30)

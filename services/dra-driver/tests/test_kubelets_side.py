@@ -11,8 +11,8 @@ from bayplan.common.files import is_served
 from bayplan.common.flags import parse_flags
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.rpc.channel import unix_channel
+from bayplan.dra.kubelet.sockets import Sockets
 from bayplan.dra_driver import Settings
-from bayplan.dra_driver.sockets import Sockets
 from bayplan.wire import (
     dra_health_v1_pb2,
     dra_health_v1_pb2_grpc,
@@ -158,19 +158,6 @@ async def test_a_held_device_that_is_unplugged_is_unhealthy_and_its_pod_is_told(
         (rig.dev / "ttyS0").touch()
         await next_matching(stream, healthy, {serial(0): True, serial(1): True})
         await eventually(lambda: rig.events("DeviceRecovered"))
-
-
-async def test_without_taints_an_unhealthy_device_is_withdrawn_and_refused(rig):
-    (broken := rig.folder / "ttyS0").touch()
-    command = ["test", "!", "-e", f"{rig.folder}/{{id}}"]
-    rig.offer(SERIAL | {"probe": {"command": command, "interval": "50ms", "timeout": "10s"}})
-    async with rig.driver() as driver:
-        claim = await rig.claim(serial(0))
-        assert "cannot be used" in await driver.refusal(claim)
-        await rig.until_published(serial(1))
-        broken.unlink()
-        await rig.until_published(serial(0), serial(1))
-        await driver.prepare(claim)
 
 
 async def test_kubelet_1_30_gets_a_live_stream_and_1_31_a_clear_refusal(rig):

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from bayplan.dra_driver.claims import Ref, RefusedError
+from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.offer import attribute_text, device_name, physical_name
-from bayplan.dra_driver.parameters import typed_parameters
-from bayplan.dra_driver.specs import Specs, Witnessed
-from bayplan.dra_driver.store import Grant, Record
+from bayplan.dra_driver.prepare.parameters import typed_parameters
+from bayplan.dra_driver.state.records import Grant, Record
+from bayplan.dra_driver.state.specs import SpecEntry, Specs
 from bayplan.hardware.inventory.resource import Resource
 from testkit.dra import DRIVER
 
@@ -88,9 +88,9 @@ def test_the_stored_spec_still_tells_what_its_claim_holds(tmp_path):
     specs = specs_with(tmp_path, (STORED / "cdi-spec.json").read_bytes())
     assert specs.uids() == {"uid-1"}
     assert specs.read("uid-1") == [
-        Witnessed("uid-1", "gpu-0-9c0d1e2f-r1", admin=False, share_id=""),
-        Witnessed("uid-1", "gpu-1-1a2b3c4d", admin=True, share_id=""),
-        Witnessed("uid-1", "nic-0-5e6f7a8b", admin=False, share_id="6f1e"),
+        SpecEntry("uid-1", "gpu-0-9c0d1e2f-r1", admin=False, share_id=""),
+        SpecEntry("uid-1", "gpu-1-1a2b3c4d", admin=True, share_id=""),
+        SpecEntry("uid-1", "nic-0-5e6f7a8b", admin=False, share_id="6f1e"),
     ]
 
 

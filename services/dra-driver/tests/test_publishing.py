@@ -10,17 +10,17 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.credentials import load_credentials
-from bayplan.dra_driver.device_classes import canonical_selector
-from bayplan.dra_driver.offer import Offer, Offered, device_name
-from bayplan.dra_driver.problems import Problems
-from bayplan.dra_driver.publisher import SlicePublisher
-from bayplan.dra_driver.resource_api import ResourceApi
-from bayplan.dra_driver.slices import (
-    Features,
+from bayplan.dra.api import ResourceApi
+from bayplan.dra.driver import Features, SliceDevice, Taint
+from bayplan.dra.problems import Problems
+from bayplan.dra.publish.publisher import SlicePublisher
+from bayplan.dra.publish.slices import (
     fingerprint,
     keeping_taint_times,
     slice_contents,
 )
+from bayplan.dra_driver.offer import device_name
+from bayplan.dra_driver.publish.devices import canonical_selector
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.resource import Resource
@@ -66,21 +66,40 @@ async def test_the_numa_node_is_published_where_it_is_known(rig, numa_node, publ
 
 
 def test_with_taints_a_slice_has_64_devices_and_a_taint_keeps_its_time():
-    resource = Resource(name="example.com/a", source=None)
-    offered = [
-        Offered(name=f"a{n}", resource=resource, device=Device(id=f"{n}"), attributes={}, fault="x")
-        for n in range(65)
-    ]
+    offered = [SliceDevice(name=f"a{n}", taints=(Taint("unhealthy"),)) for n in range(65)]
     features = Features(taints=True)
     full, last = slice_contents(offered, driver=DRIVER, version="v1beta1", features=features)
-    assert (len(full), len(last)) == (64, 1)
+    assert (len(full["devices"]), len(last["devices"])) == (64, 1)
     stored = deepcopy(last)
-    stored[0]["basic"]["taints"][0]["timeAdded"] = "2026-01-01T00:00:00Z"
+    stored["devices"][0]["basic"]["taints"][0]["timeAdded"] = "2026-01-01T00:00:00Z"
     assert fingerprint(stored) == fingerprint(last)
     assert keeping_taint_times(last, stored) == stored
 
 
-async def test_slices_follow_hot_plug_and_edits_and_split_at_the_limit(rig, driver):
+async def test_without_taints_an_unhealthy_device_is_withdrawn_and_refused(plain_rig):
+    rig = plain_rig
+    (broken := rig.folder / "ttyS0").touch()
+    command = ["test", "!", "-e", f"{rig.folder}/{{id}}"]
+    rig.offer(SERIAL | {"probe": {"command": command, "interval": "50ms", "timeout": "10s"}})
+    async with rig.driver() as driver:
+        claim = await rig.claim(serial(0))
+        assert "cannot be used" in await driver.refusal(claim)
+        await rig.until_published(serial(1))
+        assert serial(0) not in await rig.published()
+        assert not await rig.problems()
+        broken.unlink()
+        await rig.until_published(serial(0), serial(1))
+        await driver.prepare(claim)
+
+
+@pytest.fixture
+async def plain_driver(plain_rig):
+    async with plain_rig.driver() as instance:
+        yield instance
+
+
+async def test_slices_follow_hot_plug_and_edits_and_split_at_the_limit(plain_rig, plain_driver):
+    rig = plain_rig
     await rig.until_published(serial(0), serial(1))
     (rig.dev / "ttyS2").touch()
     (rig.dev / "ttyS0").unlink()
@@ -159,12 +178,11 @@ async def test_a_server_that_drops_a_field_is_not_asked_again_and_again(rig):
                 body = body | {"spec": body["spec"] | {"devices": devices}}
             return await super().request(method, path, body=body, **options)
 
-    resource = Resource(name="example.com/a", source=None)
-    only = Offered(name="a", resource=resource, device=Device(id="a"), attributes={"lost": 1})
-    offer = Latest(Offer({"a": only}))
+    only, offer = SliceDevice(name="a", attributes={"lost": 1}), Latest(None)
+    driver = SimpleNamespace(changed=offer, devices=lambda features: [only], classes=list)
     async with Forgetful(load_credentials(rig.kubeconfig)) as kube, Supervisor() as tasks:
-        publisher = SlicePublisher(kube, API, Problems(), driver=DRIVER, node_name=rig.name)
-        tasks.start("publisher", lambda: publisher.run(offer))
+        publisher = SlicePublisher(kube, API, Problems(), name=DRIVER, pool=rig.name)
+        tasks.start("publisher", lambda: publisher.run(driver, Latest(None)))
         await eventually(rig.slices)
         updates = REGISTRY.get_sample_value("bayplan_dra_slice_writes_total", {"verb": "update"})
         for _ in range(3):
@@ -181,10 +199,12 @@ async def test_the_class_is_created_and_someone_elses_is_left_alone(rig):
     rig.offer(*({"name": f"{rig.name}/{name}", "count": 1} for name in ("ours", "theirs")))
     async with rig.driver():
 
-        async def problems():
-            return (await rig.report()).problems
+        async def only_problem():
+            problems = await rig.problems()
+            assert len(problems) == 1
+            return problems[0]
 
-        [problem] = await eventually(problems)
+        problem = await eventually(only_problem)
     assert f"DeviceClass theirs.{rig.name} belongs to someone else" in problem
     assert await rig.kube.get(API.classes, f"theirs.{rig.name}", Json) == theirs
     ours = await rig.kube.get(API.classes, f"ours.{rig.name}", Json)
@@ -192,7 +212,60 @@ async def test_the_class_is_created_and_someone_elses_is_left_alone(rig):
         'device.driver == "devices.bayplan.dev" && '
         f'device.attributes["devices.bayplan.dev"].resource == "{rig.name}/ours"'
     )
-    assert ours["spec"] == {"selectors": [{"cel": {"expression": expression}}]}
+    assert ours["spec"] == {
+        "selectors": [{"cel": {"expression": expression}}],
+        "extendedResourceName": f"{rig.name}/ours",
+    }
+
+
+async def released_class(rig, name, **spec):
+    """As the previous release made it."""
+    selector = {"cel": {"expression": canonical_selector(DRIVER, f"{rig.name}/{name}")}}
+    metadata = {"name": f"{name}.{rig.name}", "labels": {"app.kubernetes.io/managed-by": "bayplan"}}
+    body = {"metadata": metadata, "spec": {"selectors": [selector], **spec}}
+    return await rig.kube.create(API.classes, body)
+
+
+async def test_a_class_gains_its_name_on_upgrade_and_loses_it_with_the_key(rig):
+    config = [{"opaque": {"driver": "other.example.com", "parameters": {"a": 1}}}]
+    long = "n" * 63
+    before = await released_class(rig, "old", config=config)
+    await released_class(rig, "renamed", extendedResourceName=f"{rig.name}/by-hand")
+    await released_class(rig, "rival", extendedResourceName=f"{rig.name}/taken")
+    kinds = ("old", long, "renamed", "taken")
+    rig.offer(*({"name": f"{rig.name}/{kind}", "count": 1} for kind in kinds))
+
+    async def names_are(*expected):
+        found = [await rig.kube.find(API.classes, f"{kind}.{rig.name}", Json) for kind in kinds]
+        names = [each and each["spec"].get("extendedResourceName", "") for each in found]
+        assert names == [each and f"{rig.name}/{each}" for each in expected]
+        return found
+
+    async with rig.driver():
+        after, *_ = await eventually(lambda: names_are("old", long, "by-hand", ""))
+        assert after["spec"] == before["spec"] | {"extendedResourceName": f"{rig.name}/old"}
+        assert (
+            f"get the devices of DeviceClass rival.{rig.name}"
+            in (await eventually(rig.problems))[-1]
+        )
+        rig.offer(
+            *({"name": f"{rig.name}/{k}", "count": 1, "extendedResource": False} for k in kinds)
+        )
+        await eventually(lambda: names_are("", "", "by-hand", ""))
+
+
+async def test_a_name_that_the_clusters_inventory_lacks_is_reported_until_it_has_it(rig):
+    async with rig.driver():
+        rig.offer({"name": f"{rig.name}/local", "count": 1})
+        [problem] = await eventually(rig.problems)
+        assert f"has no resource named {rig.name}/local" in problem
+        assert f"kubectl patch deviceclass local.{rig.name}" in problem
+        await rig.store_inventory()
+
+        async def is_over():
+            return not await rig.problems()
+
+        await eventually(is_over)
 
 
 @pytest.fixture
@@ -247,6 +320,52 @@ async def test_the_account_may_create_only_canonical_classes(rig, account):
         await account.replace(API.classes, made)
     with pytest.raises(ApiError, match="403"):
         await account.delete(API.classes, rig.name)
+
+
+async def test_the_account_may_set_only_the_names_that_the_inventory_has(rig, account):
+    def naming(kind, name, *, label="true", **spec):
+        body = {
+            "metadata": {"labels": {"bayplan.dev/extended-resource": label}},
+            "spec": {"extendedResourceName": name and f"{rig.name}/{name}", **spec},
+        }
+        return account.patch(API.classes, f"{kind}.{rig.name}", body)
+
+    for kind in ("block", "flow", "comment", "bloc"):
+        await released_class(rig, kind)
+    await released_class(rig, "theirs", extendedResourceName=f"{rig.name}/theirs")
+    await rig.store_inventory(
+        f"resources:\r\n  - name: {rig.name}/block\r\n  - {{count: 1, name: '{rig.name}/flow'}}\r\n"
+        f"  # - name: {rig.name}/comment\r\n"
+    )
+
+    async def allowed(kind):
+        try:
+            return await naming(kind, kind)
+        except ApiError as error:
+            raise AssertionError(error) from None
+
+    await eventually(lambda: allowed("block"))
+    await eventually(lambda: allowed("flow"))
+    for patch, refusal in (
+        (naming("comment", "comment"), "has no resource named"),
+        (naming("bloc", "bloc"), "has no resource named"),
+        (naming("bloc", "bloc", label=None), "together with the label"),
+        (naming("bloc", "block"), "only the name of the resource that it selects"),
+        (naming("theirs", None), "that someone else set"),
+        (naming("block", "block", selectors=None), "nothing in a DeviceClass but"),
+        (
+            account.patch(
+                API.classes, f"flow.{rig.name}", {"metadata": {"finalizers": ["a.io/b"]}}
+            ),
+            "nothing in",
+        ),
+        (
+            account.patch(API.classes, f"flow.{rig.name}", {"metadata": {"labels": {"a": "b"}}}),
+            "nothing in",
+        ),
+    ):
+        with pytest.raises(ApiError, match=refusal):
+            await patch
 
 
 async def test_a_node_keeps_to_its_own_slices(rig, account):

@@ -6,8 +6,9 @@ import pytest
 
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.resources import PODS
-from bayplan.dra_driver.claims import Ref
-from bayplan.dra_driver.store import ClaimStore, Grant, Record
+from bayplan.dra.claims import Ref
+from bayplan.dra_driver.state.records import Grant, Record
+from bayplan.dra_driver.state.store import ClaimStore
 from testkit.dra import SERIAL, KubeletsPods, serial, uid_of
 from testkit.processes import free_port
 from testkit.waiting import eventually

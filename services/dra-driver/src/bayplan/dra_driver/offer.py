@@ -13,18 +13,20 @@ from bayplan.hardware.inventory.resource import Resource
 from bayplan.node.ledger.records import DeviceKey
 
 RESOURCE_ATTRIBUTE = "resource"
+REPLICAS_CAPACITY = "replicas"
 STANDARD_DOMAIN = "resource.kubernetes.io"
 MAX_ATTRIBUTES = 31
 """The API allows 32, and the capacity of a device with replicas takes one."""
 MAX_TEXT_BYTES = 64
 MAX_LISTED_REPLICAS = 1024
-"""Without consumable capacity each replica is an entry in a slice; no node runs so many pods."""
+"""Of one device. Each is an entry in a slice, and no node runs so many pods."""
 _STANDARD = ("pcieRoot", "pciBusID")
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _ATTRIBUTE_NAME = re.compile(
     rf"((?=[^/]{{1,63}}/){_LABEL}(\.{_LABEL})*/)?[A-Za-z_][A-Za-z0-9_]{{0,31}}"
 )
-_REPLICA = re.compile("-r[0-9]+$")
+_REPLICA = re.compile("-(r|x[0-9]+n)[0-9]+$")
+"""The suffix of a single or a bundle; see `publish.replicas`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,9 +38,16 @@ class Offered:
     device: Device
     attributes: Mapping[str, Attribute]
     fault: str = ""
-    """Why no new claim may have it: its own fault, or the reason that it is withheld."""
+    """Why it is unhealthy: its own fault, a failed clean-up, or the reason that it is withheld."""
     withheld: str = ""
-    """Why not even its holders may have its nodes: the ledger has them down for another."""
+    """Why not even its holders may have its device nodes: another device's holder has them."""
+    cordon: str = ""
+    """Why an operator took it out of service. Its holders keep it."""
+
+    @property
+    def obstacle(self) -> str:
+        """Why no new claim may have it; empty when one may."""
+        return self.fault or (self.cordon and f"it is cordoned: {self.cordon}")
 
     @property
     def key(self) -> DeviceKey:
@@ -50,9 +59,8 @@ class Offered:
 
     @property
     def replica_names(self) -> list[str]:
-        """The first is the device's own name, so a change of `replicas` renames nothing."""
-        numbers = range(1, min(self.replicas, MAX_LISTED_REPLICAS))
-        return [self.name, *(f"{self.name}-r{number}" for number in numbers)]
+        numbers = range(min(self.replicas, MAX_LISTED_REPLICAS))
+        return [replica_name(self.name, number) for number in numbers]
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ class Offer:
     """By name, in the catalog's order."""
     retired: Mapping[str, Offered] = field(default_factory=dict)
     """Gone from the catalog but still held, as last seen."""
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """`Resource.source_digest` of each resource whose devices are known, by its name."""
     problems: tuple[str, ...] = ()
 
     def find(self, name: str) -> Offered | None:
@@ -72,11 +82,21 @@ class Offer:
 def device_name(resource: str, device_id: str) -> str:
     """A DNS label that depends on nothing else, so that no neighbour's arrival can change it."""
     kind = _label(resource.rpartition("/")[2])[:16].strip("-")
-    digest = xxhash.xxh3_64_hexdigest(f"{resource}\0{device_id}".encode())[:8]
+    digest = xxhash.xxh3_64_hexdigest(f"{resource}\0{device_id}".encode(errors="surrogatepass"))[:8]
     return "-".join(filter(None, [kind, _label(device_id)[-30:].strip("-"), digest]))
 
 
+def replica_name(name: str, number: int) -> str:
+    """The first is the device's own name, so a change of `replicas` renames nothing."""
+    return f"{name}-r{number}" if number else name
+
+
+def has_hooks(resource: Resource) -> bool:
+    return hasattr(resource.source, "prepare") or hasattr(resource.source, "unprepare")
+
+
 def physical_name(name: str) -> str:
+    """The name of the device that a slice's entry stands for."""
     return _REPLICA.sub("", name)
 
 
@@ -123,7 +143,12 @@ def build_offer(
                 withheld=closed,
             )
     gone = (before.find(name) for name in held if name not in devices) if before else ()
-    return Offer(devices, {each.name: each for each in gone if each}, tuple(problems))
+    origins = {
+        name: entry.resource.source_digest
+        for name, entry in catalog.entries.items()
+        if entry.devices is not None
+    }
+    return Offer(devices, {each.name: each for each in gone if each}, origins, tuple(problems))
 
 
 def _attributes(resource: Resource, device: Device) -> Iterator[tuple[str, Attribute]]:

@@ -1,22 +1,16 @@
-"""What kubelet asks of a driver, in no particular version of the protocol."""
+"""The driver as the kit, and a program that embeds it, sees it."""
 
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from bayplan.dra_driver.claims import Ref, RefusedError
-from bayplan.dra_driver.notices import Notices
-from bayplan.dra_driver.preparer import Attempt, Preparer
+from bayplan.dra.claims import Ref, RefusedError
+from bayplan.dra.driver import PreparedDevice
+from bayplan.dra_driver.prepare.preparer import Preparer
+from bayplan.dra_driver.publish.devices import Publication
+from bayplan.dra_driver.state.records import Record
+from bayplan.dra_driver.status.events import ClaimEvents
 from bayplan.hardware.device import Attribute
-
-
-@dataclass(frozen=True, kw_only=True)
-class PreparedDevice:
-    request: str
-    pool: str
-    name: str
-    cdi_names: tuple[str, ...]
-    share_id: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,27 +24,31 @@ class ListedDevice:
 class NodeServer:
     """`node_server` makes one, and serves it to kubelet."""
 
-    def __init__(self, preparer: Preparer, notices: Notices) -> None:
+    def __init__(self, preparer: Preparer, publication: Publication, events: ClaimEvents) -> None:
         self._preparer = preparer
-        self._holdings = preparer.holdings
-        self._notices = notices
-        self.pool = preparer.pool
+        self._prepared = preparer.prepared
+        self._events = events
+        self.pool = preparer.helper.pool
+        self.changed, self.health = publication.changed, publication.health
+        self.devices, self.classes = publication.devices, publication.classes
 
     async def prepare(
         self, claims: Sequence[Ref]
     ) -> dict[str, tuple[PreparedDevice, ...] | RefusedError]:
         """One entry for each claim, by UID. Idempotent; the report has them when it returns."""
         began = time.time_ns()
-        attempts = await self._preparer.prepare(claims)
-        self._notices.prepared(attempts, began)
-        return {a.claim.uid: RefusedError(a.error) if a.error else self._given(a) for a in attempts}
+        call = await self._preparer.prepare(claims)
+        self._events.prepared(call, began)
+        given = {uid: self._given(call.records.get(uid)) for uid in call.claims}
+        return given | {uid: RefusedError(error) for uid, error in call.errors.items()}
 
     async def unprepare(self, claims: Sequence[Ref]) -> dict[str, RefusedError | None]:
         """One entry for each claim, by UID. An unknown claim succeeds."""
         began = time.time_ns()
-        attempts = await self._preparer.unprepare(claims)
-        self._notices.unprepared(attempts, began)
-        return {a.claim.uid: RefusedError(a.error) if a.error else None for a in attempts}
+        call = await self._preparer.unprepare(claims)
+        self._events.unprepared(call, began)
+        errors = {uid: RefusedError(error) for uid, error in call.errors.items()}
+        return {uid: errors.get(uid) for uid in call.claims}
 
     async def watch_devices(
         self, *, repeat_after: float | None = None
@@ -59,27 +57,25 @@ class NodeServer:
 
         A device that has gone while a claim holds it stays listed, with that as its fault.
         """
-        async for offer in self._holdings.offer.watch(repeat_after=repeat_after):
+        async for offer in self._prepared.offer.watch(repeat_after=repeat_after):
             listed = {
-                name: ListedDevice(name=name, attributes=each.attributes, fault=each.fault)
+                name: ListedDevice(name=name, attributes=each.attributes, fault=each.obstacle)
                 for each in offer.devices.values()
                 for name in each.replica_names
             }
-            for physical, fault in self._holdings.faults_in_use().items():
-                for name in (h.grant.device for h in self._holdings.holders[physical].values()):
-                    listed.setdefault(name, ListedDevice(name=name, attributes={}, fault=fault))
+            for grant, fault in self._prepared.absent():
+                listed[grant.device] = ListedDevice(name=grant.device, attributes={}, fault=fault)
             yield list(listed.values())
 
-    def _given(self, attempt: Attempt) -> tuple[PreparedDevice, ...]:
-        if not (record := attempt.record):
+    def _given(self, record: Record | None) -> tuple[PreparedDevice, ...]:
+        if not record:
             return ()
-        offer = self._holdings.offer.value
         return tuple(
             PreparedDevice(
                 request=grant.request,
                 pool=self.pool,
                 name=grant.device,
-                cdi_names=self._holdings.specs.cdi_names(record, grant, offer),
+                cdi_names=self._prepared.cdi_names(record, grant),
                 share_id=grant.share_id,
             )
             for grant in record.grants

@@ -11,53 +11,15 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import structlog
-from msgspec import Struct, field
 
 from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify, sync_folder
-from bayplan.dra_driver.claims import Ref
+from bayplan.dra_driver.state.records import Record
 
 log = structlog.get_logger()
-
-
-class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One device of a claim."""
-
-    device: str
-    """Its name in the ResourceSlice."""
-    request: str = ""
-    resource: str = ""
-    physical_id: str = ""
-    hardware: tuple[str, ...] = ()
-    """For the door ledger."""
-    admin: bool = False
-    share_id: str = ""
-    shares: int = 1
-    parameters: Any = None
-    beside: tuple[str, ...] = ()
-    """The devices that some container gets along with it, itself included, if there are any."""
-    hooked: bool = False
-    """Its source has something to do before and after use."""
-    env: dict[str, str] = field(default_factory=dict)
-    """What the prepare hook returned."""
-
-
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    claim: Ref
-    grants: tuple[Grant, ...]
-    pods: tuple[Ref, ...] = ()
-    partial: bool = False
-    """Recovered: it tells which devices are held, but not enough to write a spec."""
-    cleanup_error: str = ""
-    """The claim is unprepared, but these devices are not yet fit for another."""
-
-    @property
-    def devices(self) -> set[str]:
-        return {grant.device for grant in self.grants}
 
 
 _File = tuple[FileIdentity | None, tuple[Record, ...]]
@@ -103,27 +65,38 @@ class ClaimStore:
                     self._stamp = stamp
                 yield verify or not undisturbed
 
-    async def save(self, records: Iterable[Record] = (), *, remove: Collection[str] = ()) -> None:
-        """Returns once the change is on disk."""
-        saved = {r.claim.uid: r for r in records if self.records.get(r.claim.uid) != r}
+    async def save(
+        self,
+        records: Iterable[Record] = (),
+        *,
+        remove: Collection[str] = (),
+        first: Callable[[], None] | None = None,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        """Returns once the change is on disk. `first` and `then` run around it, in its thread."""
+        saved = {r.uid: r for r in records if self.records.get(r.uid) != r}
         fresh = f"{secrets.token_hex(8)}.json"
         files: defaultdict[str, dict[str, Record]] = defaultdict(dict)
         for name in {self._file_of[uid] for uid in {*saved, *remove} if uid in self._file_of}:
-            files[name] = {
-                r.claim.uid: r for r in self._files[name][1] if r.claim.uid not in remove
-            }
+            files[name] = {r.uid: r for r in self._files[name][1] if r.uid not in remove}
         for uid, record in saved.items():
             files[self._file_of.get(uid, fresh)][uid] = record
-        if not files:
+        if not (files or first or then):
             return
         # If the write fails half-way, the next holder of the lock reads the folder again.
-        self._stamp, stamp = None, secrets.token_hex(8).encode()
+        self._stamp, stamp = None, secrets.token_hex(8).encode() if files else self._stamp
 
         def write() -> dict[str, _File]:
-            # In place: the lock belongs to the inode.
-            with self._lock_file.open("r+b", buffering=0) as lock:
-                lock.write(stamp)
-            return {name: self._write(name, tuple(held.values())) for name, held in files.items()}
+            if first:
+                first()
+            if files and stamp:
+                # In place: the lock belongs to the inode.
+                with self._lock_file.open("r+b", buffering=0) as lock:
+                    lock.write(stamp)
+            written = {name: self._write(name, tuple(rs.values())) for name, rs in files.items()}
+            if then:
+                then()
+            return written
 
         self._apply(await to_thread_whole(write))
         self._stamp = stamp
@@ -149,7 +122,7 @@ class ClaimStore:
         return identify(checkpoint.path), records
 
     def _read_changes(self, undisturbed: bool) -> dict[str, _File]:
-        """Where no instance has written since this one, memory is right and the disk is not."""
+        """The files that differ from memory. If no instance wrote them, they are written back."""
         changed = {}
         for name in {*os.listdir(self.folder), *self._files}:
             if name.endswith(".tmp"):  # Its writer was killed.
@@ -174,12 +147,12 @@ class ClaimStore:
         return changed
 
     def _apply(self, changed: Mapping[str, _File]) -> None:
-        before = {r.claim.uid for name in changed for r in self._files.pop(name, (None, ()))[1]}
+        before = {r.uid for name in changed for r in self._files.pop(name, (None, ()))[1]}
         after: dict[str, tuple[str, Record]] = {}
         for name, (identity, records) in changed.items():
             if records:
                 self._files[name] = identity, records
-            after |= {record.claim.uid: (name, record) for record in records}
+            after |= {record.uid: (name, record) for record in records}
         for uid in before - after.keys():
             del self._file_of[uid]
             self._on_change(uid, self.records.pop(uid), None)

@@ -11,20 +11,15 @@ import structlog
 from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import describe
 from bayplan.common.files import file_lock
-from bayplan.dra_driver.claims import RefusedError
-from bayplan.dra_driver.offer import Offer, Offered, physical_name
-from bayplan.dra_driver.parameters import typed_parameters
-from bayplan.dra_driver.store import Grant
+from bayplan.dra.claims import RefusedError
+from bayplan.dra_driver.offer import Offer, Offered, has_hooks
+from bayplan.dra_driver.prepare.parameters import typed_parameters
+from bayplan.dra_driver.state.records import Grant
 from bayplan.hardware.inventory.live import InForce
-from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.scan import scan_resource
 
 T = TypeVar("T")
 log = structlog.get_logger()
-
-
-def has_hooks(resource: Resource) -> bool:
-    return hasattr(resource.source, "prepare") or hasattr(resource.source, "unprepare")
 
 
 class Hooks:
@@ -95,7 +90,7 @@ class Hooks:
         return dict(zip(hooked, outcomes, strict=True))
 
     async def _moved(self, grant: Grant, offer: Offer) -> Offered | None:
-        """The grant's hardware under another name, or behind the other door."""
+        """Finds a held device whose resource was renamed, or moved to the device plugin."""
         candidates = [each for each in offer.devices.values() if has_hooks(each.resource)]
         for resource in self._inventory.value.inventory.resources:
             if resource.expose != "dra" and has_hooks(resource):
@@ -117,7 +112,7 @@ class Hooks:
 
 
 def _hooked(grants: Iterable[Grant]) -> dict[str, Grant]:
-    return {physical_name(grant.device): grant for grant in grants if grant.hooked}
+    return {grant.physical_name: grant for grant in grants if grant.hooked}
 
 
 def _variables(returned: Any) -> dict[str, str]:

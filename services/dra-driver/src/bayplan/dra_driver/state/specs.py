@@ -11,20 +11,21 @@ from typing import NamedTuple
 import msgspec
 
 from bayplan.common.files import FileIdentity, identify
+from bayplan.dra.claims import UID
 from bayplan.dra_driver.offer import Offer, physical_name
-from bayplan.dra_driver.store import Grant, Record
+from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.hardware.cdi import build_spec, container_edits, write_spec
-from bayplan.hardware.device import Device, container_env, kept_apart
+from bayplan.hardware.device import Device, DeviceNode, Mount, container_env, kept_apart
 
-UID = "[A-Za-z0-9][A-Za-z0-9.-]{0,127}"
-"""A claim's UID becomes part of a file name and of CDI names."""
 MAX_SPEC_BYTES = 16 << 20
 _ADMIN = "admin"
+_NOWHERE = "/dev/bayplan"
+"""No such folder exists. A container that is given a path in it cannot start."""
 _DEVICE_NAME = re.compile(rf"({UID})_([a-z0-9-]{{1,63}})(?:_([A-Za-z0-9-]+))?")
 
 
-class Witnessed(NamedTuple):
-    """What one of the driver's CDI names tells."""
+class SpecEntry(NamedTuple):
+    """What the name of one device of a spec says about the claim that holds it."""
 
     uid: str
     device: str
@@ -62,13 +63,19 @@ class Specs:
     def write(
         self, records: Iterable[Record], offer: Offer, hook_env: Mapping[str, Mapping[str, str]]
     ) -> dict[str, bool | OSError]:
-        """By UID: whether the file had to change. A claim that lacks a device is left out."""
+        """By UID: whether the file had to change.
+
+        A claim is left out, and keeps the spec that it has, while one of its devices is unknown.
+        """
         edits = _Edits(offer, hook_env, self._sysroot)
         outcomes: dict[str, bool | OSError] = {}
         for record in records:
-            uid, path = record.claim.uid, self.path(record.claim.uid)
+            uid, path = record.uid, self.path(record.uid)
             try:
-                if all(offer.find(grant.device) for grant in record.grants):
+                if all(
+                    offer.find(grant.device) or _is_unplugged(grant, offer)
+                    for grant in record.grants
+                ):
                     devices = {_name(record, grant): edits.of(grant) for grant in record.grants}
                     outcomes[uid] = write_spec(path, build_spec(self._kind, devices))
                 self._written[uid] = record, offer, identify(path)
@@ -78,12 +85,12 @@ class Specs:
 
     def is_current(self, record: Record, offer: Offer) -> bool:
         """Whether the file is as this instance wrote it, from this very record and offer."""
-        known = self._written.get(record.claim.uid)
+        known = self._written.get(record.uid)
         return bool(
             known
-            and known[0] is record
+            and known[0] == record
             and known[1] is offer
-            and known[2] == identify(self.path(record.claim.uid))
+            and known[2] == identify(self.path(record.uid))
         )
 
     def remove(self, uids: Iterable[str]) -> None:
@@ -102,7 +109,7 @@ class Specs:
         pattern = re.compile(rf"{re.escape(self._prefix)}({UID})\.json")
         return {match[1] for name in names if (match := pattern.fullmatch(name))}
 
-    def read(self, uid: str) -> list[Witnessed]:
+    def read(self, uid: str) -> list[SpecEntry]:
         """Nothing, from a spec that cannot be read."""
         with suppress(OSError, ValueError, RecursionError), self.path(uid).open("rb") as file:
             spec = msgspec.json.decode(file.read(MAX_SPEC_BYTES), type=_Spec)
@@ -110,23 +117,33 @@ class Specs:
             return [each for each in found if each and each.uid == uid]
         return []
 
-    def parse(self, cdi_name: str) -> Witnessed | None:
+    def parse(self, cdi_name: str) -> SpecEntry | None:
         kind, _, name = cdi_name.partition("=")
         if kind != self._kind or not (match := _DEVICE_NAME.fullmatch(name)):
             return None
         uid, device, mark = match.groups("")
-        return Witnessed(uid, device, mark == _ADMIN, "" if mark == _ADMIN else mark)
+        return SpecEntry(uid, device, mark == _ADMIN, "" if mark == _ADMIN else mark)
+
+
+def _is_unplugged(grant: Grant, offer: Offer) -> bool:
+    """Its resource is as it was when the claim was prepared, but the device is not in it."""
+    origin = offer.origins.get(grant.resource)
+    return (
+        bool(origin) and grant.origin in ("", origin) and grant.physical_name not in offer.devices
+    )
 
 
 def _name(record: Record, grant: Grant) -> str:
     mark = _ADMIN if grant.admin else grant.share_id
-    return "_".join(filter(None, [record.claim.uid, grant.device, mark]))
+    return "_".join(filter(None, [record.uid, grant.device, mark]))
 
 
 class _Edits:
-    """A runtime lets the last device's variable win. So devices that meet in a container all give
-    the same, combined, value; and each also gives its own under a name that nothing else has.
-    The same goes for a path, so the later of two devices gets a suffix.
+    """Works out what each device of a spec adds to a container.
+
+    Where two devices set one variable, a runtime keeps the last. So devices that meet in a
+    container all set the combined value, and each also sets its own under a name of its own.
+    Where two want one path, the later gets a suffix.
     """
 
     def __init__(
@@ -145,9 +162,13 @@ class _Edits:
             self._combined[group] = container_env(self._placed[group])
         position = group.index(grant.device)
         device, index = self._placed[group][position], str(position)
-        if (offered := self._offer.find(grant.device)) and offered.withheld:
-            # Its new nodes are another's, and its old ones may be: a restart must get neither.
-            device = replace(device, nodes=(), mounts=())
+        # Its device nodes may be another device's by now, so a container that restarts must wait.
+        if _is_unplugged(grant, self._offer):
+            path = f"{_NOWHERE}/{grant.device}-is-unplugged"
+            device = replace(device, nodes=(DeviceNode(path, path),), mounts=())
+        elif (offered := self._offer.find(grant.device)) and offered.withheld:
+            path = f"{_NOWHERE}/{grant.device}-is-withheld"
+            device = replace(device, nodes=(), mounts=(Mount(path, path),))
         prefix = _variable(f"BAYPLAN_DEVICE_{grant.device}")
         env = {prefix: device.id}
         for name, value in device.env.items():

@@ -1,62 +1,42 @@
 """Decides what a claim is granted, or why it is refused. No I/O."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
-from bayplan.dra_driver.claims import Allocation, RefusedError
-from bayplan.dra_driver.hooks import has_hooks
-from bayplan.dra_driver.offer import Offer, Offered
-from bayplan.dra_driver.parameters import takes_parameters, typed_parameters
-from bayplan.dra_driver.pods import ClaimingPod
-from bayplan.dra_driver.store import Grant, Record
+from bayplan.common.kube.objects import Pod
+from bayplan.dra.claims import AllocatedDevice, RefusedError
+from bayplan.dra_driver.offer import REPLICAS_CAPACITY, Offer, Offered
+from bayplan.dra_driver.prepare.parameters import takes_parameters, typed_parameters
+from bayplan.dra_driver.state.records import Grant, Holder, Record, grant_of
+from bayplan.node.claims import includes, requests_used
+from bayplan.node.ledger.rules import DeviceKey
 
 
-class Holder(NamedTuple):
-    record: Record
-    grant: Grant
-
-
-def grants_for(allocations: Sequence[Allocation], offer: Offer, *, pool: str) -> tuple[Grant, ...]:
+def grants_for(devices: Sequence[AllocatedDevice], offer: Offer) -> tuple[Grant, ...]:
     """Raises RefusedError."""
     found = []
-    for allocation in allocations:
-        if allocation.pool != pool:
-            raise RefusedError(f"device {allocation.device} is on {allocation.pool}, not on {pool}")
-        if not (offered := offer.find(allocation.device)):
+    for each in devices:
+        if not (offered := offer.find(each.device)):
             raise RefusedError(
-                f"{pool} has no device {allocation.device}; it was unplugged, or is no longer in "
+                f"{each.pool} has no device {each.device}; it was unplugged, or is no longer in "
                 "the inventory"
             )
-        found.append((allocation, offered))
+        found.append((each, offered))
     has_taker = any(takes_parameters(offered.resource) for _, offered in found)
     return tuple(
         replace(
-            grant_of(allocation.device, offered, admin=allocation.admin),
-            request=allocation.request,
-            share_id=allocation.share_id,
-            shares=allocation.shares,
-            parameters=_parameters(allocation, offered, has_taker=has_taker),
+            grant_of(each.device, offered, admin=each.admin, share_id=each.share_id),
+            request=each.request,
+            shares=max(each.consumed.get(REPLICAS_CAPACITY, 1), 1),
+            parameters=_parameters(each, offered, has_taker=has_taker),
         )
-        for allocation, offered in found
+        for each, offered in found
     )
 
 
-def grant_of(name: str, offered: Offered | None, *, admin: bool) -> Grant:
-    if not offered:
-        return Grant(device=name, admin=admin)
-    return Grant(
-        device=name,
-        resource=offered.resource.name,
-        physical_id=offered.device.id,
-        hardware=tuple(sorted(offered.device.hardware)),
-        admin=admin,
-        hooked=has_hooks(offered.resource) and not admin,
-    )
-
-
-def _parameters(allocation: Allocation, offered: Offered, *, has_taker: bool) -> Any:
+def _parameters(allocation: AllocatedDevice, offered: Offered, *, has_taker: bool) -> Any:
     """Every entry must be valid. The strongest wins whole: the claim's last, else the class's."""
     if allocation.admin:
         return None
@@ -77,12 +57,32 @@ def _parameters(allocation: Allocation, offered: Offered, *, has_taker: bool) ->
     return None
 
 
-def check_free(grant: Grant, offered: Offered, holders: Iterable[Holder]) -> None:
-    """Raises RefusedError unless the physical device, with these holders, has room for `grant`."""
+def check_free(
+    record: Record,
+    offer: Offer,
+    holders_of: Callable[[str], Iterable[Holder]],
+    unsaved: Iterable[Record],
+) -> list[DeviceKey]:
+    """The claim's devices. Raises RefusedError unless each has room beside its holders, among
+    whom are the `unsaved` claims that the same call has admitted.
+    """
+    others = [Holder(each, grant) for each in unsaved for grant in each.grants]
+    keys = []
+    for grant in record.grants:
+        if not (offered := offer.devices.get(name := grant.physical_name)):
+            raise RefusedError(f"device {grant.device} is no longer offered")
+        rivals = [each for each in others if each.grant.physical_name == name]
+        _check_room(grant, offered, [*holders_of(name), *rivals])
+        others.append(Holder(record, grant))
+        keys.append(offered.key)
+    return keys
+
+
+def _check_room(grant: Grant, offered: Offered, holders: Iterable[Holder]) -> None:
     if grant.admin:
         return
-    if offered.fault:
-        raise RefusedError(f"device {grant.device} cannot be used: {offered.fault}")
+    if offered.obstacle:
+        raise RefusedError(f"device {grant.device} cannot be used: {offered.obstacle}")
     shares = grant.shares
     for record, other in holders:
         if other.admin:
@@ -108,16 +108,12 @@ def check_free(grant: Grant, offered: Offered, holders: Iterable[Holder]) -> Non
         raise RefusedError(f"device {grant.device} has only {offered.replicas} replicas")
 
 
-def with_neighbours(records: Sequence[Record], pod: ClaimingPod | None) -> list[Record]:
+def with_neighbours(records: Sequence[Record], pod: Pod | None) -> list[Record]:
     """Fills in `beside`. Without the pod, all of the devices are taken to meet in one container."""
     grants = [(record.claim.name, grant) for record in records for grant in record.grants]
     containers = [
-        {
-            grant.device
-            for claim, grant in grants
-            if (claim, "") in uses or (claim, grant.request) in uses
-        }
-        for uses in (pod.uses() if pod else ())
+        {g.device for claim, g in grants if includes(used.get(claim, ()), g.request)}
+        for used in ([requests_used(pod, c.name) for c in pod.all_containers] if pod else ())
     ]
     groups: list[set[str]] = []
     for devices in containers if pod else [{grant.device for _, grant in grants}]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from bayplan.dra_driver.claims import RefusedError
+from bayplan.dra.claims import RefusedError
 from bayplan.hardware.inventory.resource import Resource
 
 MAX_BYTES = 10 << 10

@@ -1,0 +1,1 @@
+"""What the driver knows: the prepared claims, the devices on offer, and the node's pods."""

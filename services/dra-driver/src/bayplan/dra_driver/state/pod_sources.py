@@ -1,0 +1,87 @@
+"""What the API server and kubelet say about the pods on this node and the claims that they use."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+
+from bayplan.common.errors import describe
+from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.objects import Key, Pod
+from bayplan.common.kube.resources import PODS
+from bayplan.common.kubelet.pod_resources import PodResourcesClient
+from bayplan.dra.claims import Ref
+from bayplan.dra_driver.state.records import Record
+from bayplan.node.claims import claim_names
+from bayplan.node.pods import NodePods
+from bayplan.wire.podresources_v1_pb2 import PodResources
+
+
+class NoAnswerError(Exception):
+    """The API server or kubelet did not answer, so nothing may be concluded about any pod."""
+
+
+class PodSources:
+    def __init__(self, kube: KubeClient, kubelet_socket: Path, node_name: str) -> None:
+        self._kube = kube
+        self._kubelet_socket = kubelet_socket
+        self._selector = f"spec.nodeName={node_name}"
+        self.watched = NodePods(kube, node_name)
+
+    def live_pods(self) -> set[str] | None:
+        if not self.watched.connected.value:
+            return None
+        return {pod.node_uid for pod in self.watched if not pod.finished}
+
+    async def pod_with(self, ref: Ref, claims: Collection[str]) -> Pod | None:
+        """The pod, once it shows these claims. Kubelet's watch may be ahead of the driver's."""
+        pod = self.watched.get(ref.uid)
+        if pod and set(claim_names(pod)).issuperset(claims):
+            return pod
+        with suppress(ApiError):
+            fields = f"{self._selector},metadata.name={ref.name}"
+            listed = await self._kube.list_all(PODS, Pod, namespace=ref.namespace, fields=fields)
+            return next((each for each in listed.items if each.metadata.uid == ref.uid), None)
+        return None
+
+    def users(self) -> dict[Key, list[Ref]]:
+        """The pods that run with each claim. Kubelet prepares a shared claim for only the first."""
+        users: dict[Key, list[Ref]] = {}
+        for pod, claim in _claims(self.watched):
+            if pod.started:
+                users.setdefault(claim, []).append(Ref(*pod.key, pod.metadata.uid))
+        return users
+
+    async def claims_of_pods(self) -> dict[Key, bool]:
+        """Each claim, with whether a pod has started with it. From a fresh list of pods."""
+        try:
+            pods = await self._kube.list_all(PODS, Pod, fields=self._selector)
+        except ApiError as error:
+            raise NoAnswerError(str(error)) from None
+        started: dict[Key, bool] = {}
+        for pod, claim in _claims(pods.items):
+            started[claim] = started.get(claim) or pod.started
+        return started
+
+    async def kubelets_pods(self) -> list[PodResources]:
+        """Empty where this machine has no such socket at all."""
+        if not self._kubelet_socket.exists():
+            return []
+        try:
+            async with PodResourcesClient(self._kubelet_socket) as kubelet:
+                return list((await kubelet.list_pods()).pod_resources)
+        except grpc.RpcError as error:
+            raise NoAnswerError(f"kubelet's PodResources: {describe(error)}") from None
+
+
+def pods_of(record: Record, users: dict[Key, list[Ref]]) -> list[Ref]:
+    """Every pod that is known to have used the claim."""
+    later = users.get(record.claim.key, ())
+    return [pod for pod in dict.fromkeys([*record.pods, *later]) if pod.uid]
+
+
+def _claims(pods: Iterable[Pod]) -> Iterator[tuple[Pod, Key]]:
+    for pod in pods:
+        if not pod.finished:
+            yield from ((pod, Key(pod.metadata.namespace, name)) for name in claim_names(pod))

@@ -1,0 +1,1 @@
+"""What people are shown: the report, Events, traces and the log."""
