@@ -193,3 +193,30 @@ spec:
   policyName: bayplan-dra-driver-inventory-names
   paramRef: {name: bayplan-inventory, namespace: bayplan-system, parameterNotFoundAction: Deny}
   validationActions: [Deny]
+---
+# Under `onLoss: evict`, the nodes count here the evicted pods whose replacements have not started.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: bayplan-dra-driver-evictions
+  namespace: bayplan-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bayplan-dra-driver-evictions
+  namespace: bayplan-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [bayplan-dra-driver-evictions]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bayplan-dra-driver-evictions
+  namespace: bayplan-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-dra-driver-evictions}
+subjects:
+  - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}

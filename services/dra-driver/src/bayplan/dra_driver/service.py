@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
@@ -23,10 +24,13 @@ from bayplan.dra_driver.state.pod_sources import PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.specs import Specs
 from bayplan.dra_driver.status.events import ClaimEvents
+from bayplan.dra_driver.status.holders import TaintRemover, follow_holders
 from bayplan.dra_driver.status.report import ClaimsReporter
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.live import live_inventory
+from bayplan.node.eviction.evictor import Evictor
+from bayplan.node.holder_watch import HolderWatch
 from bayplan.node.ledger.ledger import door_ledger
 
 SERVICE = "dra-driver"
@@ -43,7 +47,8 @@ async def node_server(
     """
     readiness = readiness or Readiness()
     name, node, sysroot = settings.driver_name, settings.node_name, settings.sysroot
-    folder = settings.state_dir / SERVICE / name
+    state_dir = settings.state_dir
+    folder = state_dir / SERVICE / name
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         kube = await enter(_client(settings))
@@ -73,14 +78,30 @@ async def node_server(
             pods=pods,
         )
         repair = Repair(preparer, reporter.leading, reclaim_after=settings.reclaim_after)
-        publication = Publication(prepared, devices, driver=name)
         recorder = EventRecorder(kube, component=COMPONENT, node_name=node)
         events = ClaimEvents(recorder, helper, prepared, pods)
+        remover = TaintRemover(kube, helper, prepared, pods)
+        evictor = Evictor(
+            kube,
+            pods.watched,
+            recorder,
+            reporter,
+            service=SERVICE,
+            state_dir=state_dir,
+            remover=remover,
+        )
+        watch = HolderWatch(
+            pods.watched,
+            ledger,
+            recorder,
+            reporter,
+            evictor,
+            service=SERVICE,
+            state_dir=state_dir,
+            failed_reason="DeviceFailed",
+        )
+        publication = Publication(prepared, devices, remover.tainted, driver=name)
         server = NodeServer(preparer, publication, events)
-
-        async def watch_holders() -> None:
-            await reporter.leading.until(bool)
-            await events.follow_faults()
 
         tasks = await enter(Supervisor())
         tasks.start("pod-watch", pods.watched.run)
@@ -90,7 +111,10 @@ async def node_server(
         tasks.start("report", report.run)
         tasks.start("repair-files", repair.follow_files)
         tasks.start("repair-cluster", repair.follow_cluster)
-        tasks.start("holders", watch_holders)
+        tasks.start("holders", partial(follow_holders, watch, prepared, devices, pods, events))
+        tasks.start("holder-watch", watch.run)
+        tasks.start("eviction", evictor.run)
+        tasks.start("eviction-taints", partial(remover.run, watch))
         # Last in, so first out: calls in flight finish with all the rest running.
         await enter(helper.serving(server, readiness, leading=reporter.leading))
         yield server

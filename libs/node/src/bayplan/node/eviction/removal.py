@@ -11,6 +11,10 @@ class BlockedError(Exception):
     """The pod stays for now. The message tells an operator why."""
 
 
+class NoRightError(BlockedError):
+    """The opt-in right to evict is not installed."""
+
+
 def controller_of(pod: Pod) -> OwnerReference:
     """What would replace the pod. Raises BlockedError if nothing would."""
     if pod.is_mirror:
@@ -54,7 +58,7 @@ class PodDeleter:
             if error.status == 429:
                 raise BlockedError("its PodDisruptionBudget does not allow it") from None
             if error.status == 403:
-                raise BlockedError(
+                raise NoRightError(
                     f"bayplan lacks the right; install its eviction component ({error})"
                 ) from None
             raise

@@ -11,7 +11,7 @@ from bayplan.dra_driver.offer import REPLICAS_CAPACITY, Offer, Offered
 from bayplan.dra_driver.prepare.parameters import takes_parameters, typed_parameters
 from bayplan.dra_driver.state.records import Grant, Holder, Record, grant_of
 from bayplan.node.claims import includes, requests_used
-from bayplan.node.ledger.rules import DeviceKey
+from bayplan.node.ledger.records import DeviceKey
 
 
 def grants_for(devices: Sequence[AllocatedDevice], offer: Offer) -> tuple[Grant, ...]:

@@ -105,11 +105,11 @@ class Repair:
         watched = self._pods.watched
         if records and not watched.connected.value:
             raise NoAnswerError("the API server has not said which pods this node has")
-        users = self._pods.users()
+        users = self._pods.by_claim()
         unused = [
             record
             for record in records
-            if record.claim.key not in users
+            if not any(pod.started for pod in users.get(record.claim.key, ()))
             and all(watched.is_gone(pod.uid) for pod in record.pods)
         ]
         if not unused:

@@ -23,11 +23,18 @@ def canonical_selector(driver: str, resource: str) -> str:
 
 
 class Publication:
-    def __init__(self, prepared: PreparedClaims, catalog: Latest[Catalog], *, driver: str) -> None:
+    def __init__(
+        self,
+        prepared: PreparedClaims,
+        catalog: Latest[Catalog],
+        evicting: Latest[frozenset[str]],
+        *,
+        driver: str,
+    ) -> None:
         self._prepared = prepared
         self._catalog = catalog
         self._driver = driver
-        self.evicting: Latest[frozenset[str]] = Latest(frozenset())
+        self._evicting = evicting
         """The entries whose holders the cluster should remove."""
         self.changed: Latest[object] = Latest(None)
         self.health: Latest[Mapping[str, str]] = Latest({})
@@ -35,7 +42,7 @@ class Publication:
 
     async def run(self) -> None:
         prepared = self._prepared
-        async for _ in changes_of(prepared.offer, prepared.changed, self._catalog, self.evicting):
+        async for _ in changes_of(prepared.offer, prepared.changed, self._catalog, self._evicting):
             self._update()
 
     def classes(self) -> list[DeviceClass]:
@@ -56,7 +63,7 @@ class Publication:
         if features.first_device_bug:
             # The scheduler asks only whether a slice's first devices have room.
             forms.sort(key=lambda each: -each[1].free if each[0].replicas > 1 else 1)
-        unlisted = set(self.evicting.value)
+        unlisted = set(self._evicting.value)
         for offered, form in forms:
             unlisted.difference_update(entry.name for entry in form.entries)
             yield from self._entries(offered, form, features)
@@ -74,7 +81,7 @@ class Publication:
                 attributes=offered.attributes,
                 capacity=entry.capacity if has_capacity else {},
                 shareable=shareable,
-                taints=(*taints, LOST) if entry.name in self.evicting.value else taints,
+                taints=(*taints, LOST) if entry.name in self._evicting.value else taints,
                 consumes=CounterUse(offered.name, form.free, entry.size) if entry.counted else None,
                 group=offered.resource.name if shareable and features.first_device_bug else "",
             )
@@ -94,4 +101,4 @@ class Publication:
             if offered.replicas > 1 or held != {name: SliceEntry(name)}:
                 shared += held.values()
         self.health.set(health)
-        self.changed.set((prepared.offer.version, self.classes(), shared, self.evicting.value))
+        self.changed.set((prepared.offer.version, self.classes(), shared, self._evicting.value))

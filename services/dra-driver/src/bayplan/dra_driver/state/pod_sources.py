@@ -12,7 +12,6 @@ from bayplan.common.kube.objects import Key, Pod
 from bayplan.common.kube.resources import PODS
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.dra.claims import Ref
-from bayplan.dra_driver.state.records import Record
 from bayplan.node.claims import claim_names
 from bayplan.node.pods import NodePods
 from bayplan.wire.podresources_v1_pb2 import PodResources
@@ -45,12 +44,11 @@ class PodSources:
             return next((each for each in listed.items if each.metadata.uid == ref.uid), None)
         return None
 
-    def users(self) -> dict[Key, list[Ref]]:
-        """The pods that run with each claim. Kubelet prepares a shared claim for only the first."""
-        users: dict[Key, list[Ref]] = {}
+    def by_claim(self) -> dict[Key, list[Pod]]:
+        """The unfinished pods of each claim. Kubelet prepares a shared one only for the first."""
+        users: dict[Key, list[Pod]] = {}
         for pod, claim in _claims(self.watched):
-            if pod.started:
-                users.setdefault(claim, []).append(Ref(*pod.key, pod.metadata.uid))
+            users.setdefault(claim, []).append(pod)
         return users
 
     async def claims_of_pods(self) -> dict[Key, bool]:
@@ -73,12 +71,6 @@ class PodSources:
                 return list((await kubelet.list_pods()).pod_resources)
         except grpc.RpcError as error:
             raise NoAnswerError(f"kubelet's PodResources: {describe(error)}") from None
-
-
-def pods_of(record: Record, users: dict[Key, list[Ref]]) -> list[Ref]:
-    """Every pod that is known to have used the claim."""
-    later = users.get(record.claim.key, ())
-    return [pod for pod in dict.fromkeys([*record.pods, *later]) if pod.uid]
 
 
 def _claims(pods: Iterable[Pod]) -> Iterator[tuple[Pod, Key]]:

@@ -20,7 +20,7 @@ from bayplan.dra_driver.state.specs import SpecEntry, Specs
 from bayplan.dra_driver.state.store import ClaimStore
 from bayplan.hardware.catalog import Catalog
 from bayplan.node.ledger.ledger import Ledger
-from bayplan.node.ledger.rules import DeviceKey, Use
+from bayplan.node.ledger.records import DeviceKey, Use, offer_of
 
 log = structlog.get_logger()
 ABSENT = "it is no longer present"
@@ -155,9 +155,7 @@ class PreparedClaims:
     async def _refresh_offer(self) -> None:
         catalog = self._catalog.value
         await self._ledger.offer(
-            Use(
-                entry.resource.name, device.id, device.hardware, origin=entry.resource.source_digest
-            )
+            offer_of(entry.resource, device)
             for entry in catalog.entries.values()
             for device in entry.devices or ()
         )
@@ -217,7 +215,7 @@ class PreparedClaims:
         if any(record and record.cleanup_error for record in (old, new)):
             self._unclean.set(
                 {
-                    DeviceKey(grant.resource, grant.physical_id): record.cleanup_error
+                    grant.key: record.cleanup_error
                     for record in self.records.values()
                     if record.cleanup_error
                     for grant in record.grants

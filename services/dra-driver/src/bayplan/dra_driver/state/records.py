@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver.offer import Offered, has_hooks, physical_name
+from bayplan.node.ledger.records import DeviceKey
 
 
 class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -32,6 +33,10 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its source has something to do before and after use."""
     env: dict[str, str] = field(default_factory=dict)
     """What the prepare hook returned."""
+
+    @property
+    def key(self) -> DeviceKey:
+        return DeviceKey(self.resource, self.physical_id)
 
     @property
     def physical_name(self) -> str:

@@ -14,7 +14,7 @@ from bayplan.dra.claims import Ref
 from bayplan.dra.helper import Helper
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.prepare.preparer import Call
-from bayplan.dra_driver.state.pod_sources import PodSources, pods_of
+from bayplan.dra_driver.state.pod_sources import PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
 
 log = structlog.get_logger()
@@ -25,7 +25,7 @@ class ClaimEvents:
         self, recorder: EventRecorder, helper: Helper, prepared: PreparedClaims, pods: PodSources
     ) -> None:
         self._recorder = recorder
-        self._helper = helper
+        self.api = helper.discovery.api
         self._prepared = prepared
         self._pods = pods
 
@@ -37,42 +37,27 @@ class ClaimEvents:
                 self._warn(claim, pods, "PrepareRefused", error)
 
     def unprepared(self, call: Call, start_ns: int) -> None:
-        users = self._pods.users()
+        users = self._pods.by_claim()
         for uid, claim in call.claims.items():
             left = self._prepared.records.get(uid)
-            pods = pods_of(record, users) if (record := call.records.get(uid, left)) else []
+            record = call.records.get(uid, left)
+            later = (Ref(*pod.key, pod.metadata.uid) for pod in users.get(claim.key, ()))
+            pods = (
+                [pod for pod in dict.fromkeys([*record.pods, *later]) if pod.uid] if record else []
+            )
             self._trace("unprepare", call, claim, pods, start_ns)
             if left and left.cleanup_error:
                 message = f"{left.cleanup_error}; the device is withheld until a retry succeeds"
                 self._warn(claim, pods, "CleanupFailed", message)
 
     def subject_of(self, claim: Ref) -> Subject | None:
-        if not (claim.name and (api := self._helper.discovery.api.value)):
+        if not (claim.name and (api := self.api.value)):
             return None
         return replace(subject(claim), kind="ResourceClaim", api_version=api.claims.api_version)
 
-    async def follow_faults(self) -> None:
-        before: dict[str, str] = {}
-        async for offer in self._prepared.offer.watch():
-            held, users = self._prepared.held_devices(), self._pods.users()
-            faults = {n: d.device.fault for n, d in offer.devices.items() if n in held}
-            faults |= {grant.physical_name: fault for grant, fault in self._prepared.absent()}
-            for name in faults.keys() | before.keys():
-                if (fault := faults.get(name, "")) != before.get(name, ""):
-                    for record, grant in self._prepared.holders(name):
-                        what = f"device {grant.physical_id} of {grant.resource}"
-                        said = (
-                            f"{what} has failed: {fault}" if fault else f"{what} is healthy again"
-                        )
-                        reason = "DeviceFailed" if fault else "DeviceRecovered"
-                        self._warn(record.claim, pods_of(record, users), reason, said, bool(fault))
-            before = faults
-
-    def _warn(
-        self, claim: Ref, pods: Sequence[Ref], reason: str, message: str, warning: bool = True
-    ) -> None:
+    def _warn(self, claim: Ref, pods: Sequence[Ref], reason: str, message: str) -> None:
         for each in filter(None, [*map(subject, pods), self.subject_of(claim)]):
-            self._recorder.record(each, reason, message, warning=warning)
+            self._recorder.record(each, reason, message)
 
     def _trace(
         self, operation: str, call: Call, claim: Ref, pods: Sequence[Ref], start_ns: int
