@@ -25,7 +25,7 @@ from bayplan.common.reports.view import NODE_SERVICES, STALE, ReportView
 from bayplan.common.rpc.server import serve_tcp, serve_unix
 from bayplan.wire import cri_v1_pb2 as cri
 from testkit.api_server import running_api_server
-from testkit.holdings import node_reports, placements, run_bayplan
+from testkit.holdings import node_reports, placement, placements, run_bayplan
 from testkit.informer import install_crds
 from testkit.processes import redis_server
 from testkit.sandbox import pod
@@ -174,6 +174,19 @@ def test_reserved_cpus_must_agree(reserved, allocatable, level, fix):
     finding = reports.check_reserved_cpus(node, {"reservedSystemCPUs": reserved})
     assert finding.level == level
     assert fix in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("orm", "level"),
+    [
+        (placements(mode="annotated"), "skipped"),
+        (placements(placement("a", [2]), mode="annotated"), "warning"),
+        (placements(placement("a", [2]), mode="claims"), "ok"),
+    ],
+)
+def test_too_many_cpus_at_the_scheduler_matter_only_where_a_pod_could_be_refused(orm, level):
+    node = node_reports(placements=orm, state=NodeState(allocatable={"cpu": "8"}))
+    assert reports.check_reserved_cpus(node, {}).level == level
 
 
 def test_kubelets_managers_conflict_only_with_an_orm():

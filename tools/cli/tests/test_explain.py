@@ -17,10 +17,12 @@ from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects, PublishedDe
 from bayplan.cli.explain.lookup import Claim, PodFacts, find_pod
 from bayplan.cli.explain.story import explain_pod
 from bayplan.cli.explain.view import explanation_view
+from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import Format
 from bayplan.cli.screen import Screen
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.objects import Pod
+from bayplan.common.reports.view import STALE, ReportView
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import (
     node_reports,
@@ -160,6 +162,14 @@ def test_overhead_and_pod_level_requests_count_for_its_neighbours(extra):
     running = {"containers": [{"requests": {"cpu": "1"}}], **extra}
     node = node_reports(state=NodeState(allocatable={"cpu": "4"}, pods=[running]))
     assert explain_pod(PodFacts(api_pod({"cpu": 2})), [node]).would_fit == ["1 of cpu, on n1"]
+
+
+def test_a_silent_node_hides_no_figures_of_the_others_but_may_have_anything():
+    silent = NodeReports("n2", {"dra-driver": ReportView(STALE)})
+    story = explain_pod(PodFacts(api_pod({GPU: 2})), [FULL, silent])
+    assert "the most that is free is 1 of 4, on n1" in story.obstacles[0]
+    assert story.caveats == ["the figures of n2 may be wrong; `bayplan status` says why"]
+    assert explain_pod(PodFacts(api_pod({"a.com/other": 1})), [FULL, silent]).obstacles == []
 
 
 def test_a_node_that_is_not_ready_has_nothing_free():

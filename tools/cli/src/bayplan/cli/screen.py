@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import typer
 from rich.console import Group, RenderableType
 
-from bayplan.cli.access import CommandError
 from bayplan.cli.output import Format, console, print_data, warn
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError
 from bayplan.common.logs import configure_logging
 

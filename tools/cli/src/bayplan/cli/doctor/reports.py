@@ -112,13 +112,17 @@ def check_reserved_cpus(node: NodeReports, kubelet: KubeletConfig) -> Finding:
         fix = f'set placement.reservedCpus: "{wanted}" in the inventory'
         return Finding("reserved-cpus", "fault", problem, fix)
     promised = math.floor(parse_quantity(node.state.allocatable.get("cpu", 0)))
-    if promised > len(orm.allocatable_cpus):
+    # In mode claims the scheduler counts the ORM's own figures.
+    if promised > len(orm.allocatable_cpus) and orm.mode != "claims":
         problem = (
             f"the scheduler counts {promised} CPUs and the ORM has {len(orm.allocatable_cpus)} to "
             "give out, so a pod can be scheduled and then refused"
         )
         kept = {cpu.id for cpu in orm.machine.cpus} - set(orm.allocatable_cpus)
         fix = f'set reservedSystemCPUs: "{format_cpulist(kept)}" in kubelet\'s configuration'
+        if orm.mode == "annotated" and not orm.pods:
+            unused = f"no pod asks for exclusive CPUs yet; before one does, {fix}"
+            return Finding("reserved-cpus", "skipped", unused)
         return Finding("reserved-cpus", "warning", problem, fix)
     return Finding("reserved-cpus", "ok", "kubelet and the ORM agree")
 

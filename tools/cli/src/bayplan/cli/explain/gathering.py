@@ -64,7 +64,13 @@ async def _with_cluster(
     # A workload's next pod may land anywhere.
     only = "" if facts.workload or facts.pod.status.phase == "Pending" else facts.pod.spec.node_name
     async for nodes in read_nodes(access, only, watch=True):
-        yield explain_pod(await look_up(kube, facts.pod.metadata.namespace, target), nodes)
+        try:
+            facts = await look_up(kube, facts.pod.metadata.namespace, target)
+        except CommandError:
+            if not facts.workload:
+                raise
+            continue  # It is between two pods.
+        yield explain_pod(facts, nodes)
         await asyncio.sleep(WATCH_PAUSE_SECONDS)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from bayplan.cli.access import CommandError
 from bayplan.cli.explain.dra_objects import DraObjects, expressions, read_dra_objects
 from bayplan.cli.explain.owners import Rollout, Workload, find_rollout
 from bayplan.cli.nodes.reports import NodeReports
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, KubeObject, Metadata, Pod, PodSpec, Quantity
 from bayplan.common.kube.resources import EVENTS, PODS, Resource

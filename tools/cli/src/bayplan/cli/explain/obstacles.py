@@ -144,8 +144,10 @@ def _nothing_selected(
         devices = kept
     if choice.admin or not all(device.node for device in devices):
         return None  # A device on the network belongs to no node's figures.
+    if None in (stocks := [published_stock(node, devices) for node in nodes]):
+        return None
     what = f"the {'selected ' * bool(choice.selectors)}devices of class {device_class.name}"
-    return shortage(what, Fraction(choice.count), [published_stock(n, devices) for n in nodes])
+    return shortage(what, Fraction(choice.count), stocks)
 
 
 def unjudged_selectors(facts: PodFacts) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from bayplan.cli.access import CommandError
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, KubeObject, OwnerReference, Pod
 from bayplan.common.kube.resources import PODS, Resource

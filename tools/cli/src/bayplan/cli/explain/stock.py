@@ -90,15 +90,17 @@ def published_stock(node: NodeReports, selected: Collection[PublishedDevice]) ->
 
 
 def shortage(resource: str, amount: Fraction, stocks: Sequence[Stock | None]) -> Obstacle | None:
-    """None if some node has enough, or may have. `resource` may also describe selected devices."""
+    """None if some node has enough. `resource` may also describe selected devices."""
     known = [stock for stock in stocks if stock]
     up = [stock for stock in known if stock.node.ready is not False]
-    if not amount or not known or None in stocks or any(stock.free >= amount for stock in up):
+    if not amount or not known or any(stock.free >= amount for stock in up):
         return None
     need = f"it needs {figure(resource, amount)} of {resource}"
     if down := [s.node.name for s in known if s.node.ready is False and s.total >= amount]:
         need += f" (NotReady, and so left out: {some(down)})"
     if not any(stock.total for stock in up):
+        if None in stocks:  # A node of which too little is known may have it.
+            return None
         return _absence(need, resource, [stock.node for stock in up], elsewhere=bool(down))
     best = max(up, key=lambda stock: (stock.free, stock.total))
     free, name = figure(resource, best.free), best.node.name

@@ -11,8 +11,8 @@ from typing import Any
 
 import httpx2 as httpx
 
-from bayplan.cli.access import Access, CommandError
-from bayplan.common.errors import describe
+from bayplan.cli.access import Access
+from bayplan.common.errors import CommandError, describe
 from bayplan.common.inspection.pages import node_audience
 from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token, system_namespace
 from bayplan.common.kube.client import KubeClient

@@ -6,13 +6,14 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
-from bayplan.cli.access import Access, CommandError
+from bayplan.cli.access import Access
 from bayplan.cli.nodes.direct import all_of, ask_services, cluster_objects
 from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import follow_this_node, has_sockets, read_this_node
 from bayplan.cli.output import warn
 from bayplan.common.aio.retry import backoff
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.accounts import system_namespace
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.reports.view import ReportView

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from bayplan.cli.access import Access, CommandError
+from bayplan.cli.access import Access
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.aio.latest import changes_of
 from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.errors import CommandError
 from bayplan.common.inspection.pages import PageError, ask_kubelet
 from bayplan.common.reports.reader import DEADLINE_SECONDS, ReportFollower, read_report
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, ReportView, report_socket
