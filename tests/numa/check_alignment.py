@@ -1,9 +1,11 @@
 """Runs inside the guest of guest.py. `make test-numa` names this file; plain pytest passes it by.
 
 Both disks are on node 1, and a pod with no device goes to node 0. So only a pod that was really
-placed by its device ends up on node 1.
+placed by its device ends up on node 1. The node runs systemd, and the ORM is a pod. The tests share
+that node, and run in the order in which they are written.
 """
 
+import json
 import os
 import re
 import time
@@ -13,10 +15,11 @@ import pytest
 
 from bayplan.common.cpulist import parse_cpulist
 from bayplan.hardware.topology import read_machine
-from bayplan.sandbox import boot, cgroups
+from bayplan.sandbox import boot, cgroups, toolchain
 from bayplan.sandbox.options import Options
+from numa.orm_daemonset import OrmDaemonSet
 from testkit.sandbox import Node, pod
-from testkit.waiting import wait_for
+from testkit.waiting import stays, wait_for
 
 INVENTORY = """
 apiVersion: bayplan.dev/v1alpha1
@@ -58,9 +61,16 @@ LIGHTER = {
     "controller-manager": [
         "--controllers=serviceaccount-controller,root-ca-certificate-publisher-controller",
         "--controllers=node-lifecycle-controller,resourceclaim-controller",
+        "--controllers=daemonset-controller",
         "--node-monitor-grace-period=10m",
     ],
 }
+CRUN = """
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.crun]
+runtime_type = "io.containerd.runc.v2"
+options = {{SystemdCgroup = true, BinaryName = {}}}
+"""
+EVERY = frozenset(range(8))
 BEGAN = time.monotonic()
 
 
@@ -76,6 +86,9 @@ class EmulatedNode(Node):
 
     def spawn(self, name, command, env=None):
         say(f"  {name}")
+        if name == "containerd":
+            with (self.node.folder / "containerd.toml").open("a") as config:
+                config.write(CRUN.format(json.dumps(str(toolchain.program("crun")))))
         super().spawn(name, [*command, *LIGHTER.get(name, ())], env)
 
 
@@ -85,7 +98,9 @@ def cgroups_now():
     return {file.parent: file.read_text().split() for file in files}
 
 
-def wait_until_all_run(node):
+def run_pods(node, *manifests):
+    for manifest in manifests:
+        node.create_pod(manifest)
     told = {}
 
     def running():
@@ -100,38 +115,55 @@ def wait_until_all_run(node):
                 told[name] = state
             if status["phase"] == "Failed" or container.get("restartCount"):
                 pytest.fail(f"{name} failed: {status}")
-        return all(told.get(name) == "running" for name in PODS)
+        return all(told.get(each["metadata"]["name"]) == "running" for each in manifests)
 
     wait_for(running, within=600)
 
 
 @pytest.fixture(scope="module")
-def node(tmp_path_factory):
+def bare_node(tmp_path_factory):
     inventory = tmp_path_factory.mktemp("numa") / "inventory.yaml"
     inventory.write_text(INVENTORY)
     options = Options(
         config=inventory,
-        services=["device-plugin", "dra-driver", "orm"],
+        services=["device-plugin", "dra-driver"],
+        kubernetes=toolchain.NEWEST_KUBERNETES,
+        cgroup_driver="systemd",
         kubelet_config={"nodeStatusUpdateFrequency": "10s", "localStorageCapacityIsolation": False},
-        # Emulation is slow, and a look-up that runs out of time would leave the device out.
-        service_arguments={"orm": ["--handler-budget=15"]},
     )
     node, before = EmulatedNode(), cgroups_now()
     boot.up(node, options, say)
     try:
-        say("Starting pods")
-        claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
-        node.cluster.call("POST", claims, CLAIM).raise_for_status()
-        for manifest in PODS.values():
-            node.create_pod(manifest)
-        wait_until_all_run(node)
         yield node
     finally:
-        for log in (node.home / "logs").iterdir():
+        for log in (node.home / "logs").glob("*.log"):
             Path("/guest/logs", log.name).write_bytes(log.read_bytes())
         node.down()
     assert cgroups_now() == before, "the sandbox did not leave the cgroups as they were"
     say("The sandbox is down, and the cgroups are as they were")
+
+
+@pytest.fixture(scope="module")
+def orm(bare_node):
+    """Two pods start before it: one for the shared pool, and one under crun that it places late."""
+    crun = {"metadata": {"name": "crun"}, "handler": "crun"}
+    bare_node.cluster.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", crun).raise_for_status()
+    say("Starting pods before the ORM")
+    run_pods(bare_node, PODS["shared"], pod("late", limits=ONE_CPU, runtimeClassName="crun"))
+    say("Installing the ORM")
+    daemon_set = OrmDaemonSet(bare_node, INVENTORY)
+    daemon_set.install()
+    return daemon_set
+
+
+@pytest.fixture(scope="module")
+def node(bare_node, orm):
+    bare_node.delete_pods("late")
+    say("Starting pods")
+    claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+    bare_node.cluster.call("POST", claims, CLAIM).raise_for_status()
+    run_pods(bare_node, *(manifest for name, manifest in PODS.items() if name != "shared"))
+    return bare_node
 
 
 def allowed(status, kind):
@@ -176,6 +208,12 @@ def test_cgroups_like_systemds_are_left_as_they_were(tmp_path, at_root, in_slice
         (cgroups.ROOT / "cgroup.subtree_control").write_text(undo)
 
 
+def test_under_crun_a_late_placement_lifts_the_quota(bare_node, orm):
+    inner = cgroup_of(bare_node, "late") / "container"
+    wait_for(lambda: len(cpus_of(inner)) == 1, within=120)
+    wait_for(lambda: not has_quota(inner), within=60)
+
+
 @pytest.mark.parametrize(
     ("name", "disk", "count", "expected"),
     [("by-plugin", "vda", 2, 1), ("by-claim", "vdb", 1, 1), ("no-device", None, 1, 0)],
@@ -198,15 +236,19 @@ def test_cpus_and_memory_are_on_the_devices_node(node, name, disk, count, expect
     assert re.search(r"^max \d+$", seen, re.MULTILINE), "CFS quota would throttle it"
 
 
-def cgroup_of(node, name):
-    found = node.read_pod(name)
+def cgroup_of(node, name, namespace="default"):
+    found = node.read_pod(name, namespace)
     id_ = found["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
-    [group] = node.path(cgroups.ROOT).glob(f"kubepods/**/{id_}")
+    [group] = node.path(cgroups.ROOT).glob(f"kubepods.slice/**/*{id_}.scope")
     return group
 
 
 def cpus_of(group):
     return parse_cpulist((group / "cpuset.cpus.effective").read_text())
+
+
+def has_quota(group):
+    return not (group / "cpu.max").read_text().startswith("max ")
 
 
 def test_other_pods_keep_off_the_exclusive_cpus(node):
@@ -230,6 +272,14 @@ def test_drift_is_repaired(node):
     wait_for(lambda: (group / "cpuset.mems.effective").read_text() == "1\n", within=60)
 
 
+def test_the_orm_keeps_off_exclusive_cpus_although_it_cannot_write_its_own_cgroup(node, orm):
+    own = orm.install()["metadata"]
+    group, pool = cgroup_of(node, own["name"], own["namespace"]), cgroup_of(node, "shared")
+    wait_for(lambda: cpus_of(group) == cpus_of(pool) != EVERY, within=120)
+    assert not (group / "cpuset.cpus").read_text().strip(), "nsdelegate is not in force"
+    assert "could not be changed" not in orm.log(own["name"])
+
+
 def test_a_refused_pod_is_told_the_figures(node):
     node.create_pod(pod("too-wide", limits={**ONE_CPU, "cpu": "2"}))
 
@@ -248,3 +298,50 @@ def test_a_deleted_pods_cpus_return_to_the_shared_pool(node):
     node.delete_pods("too-wide")
     node.delete_pods("by-claim")
     wait_for(lambda: freed <= cpus_of(shared), within=120)
+
+
+def test_after_a_surge_update_the_new_orm_keeps_off_exclusive_cpus(node, orm):
+    say("Updating the ORM")
+    own = orm.upgrade(INVENTORY.replace("mode: all", "mode: claims"))["metadata"]
+    say("Starting a pod that claims CPUs and a disk")
+    cpus = {"deviceClassName": "cpus.bayplan.dev", "capacity": {"requests": ONE_CPU}}
+    devices = {
+        "requests": [{"name": "cpus", "exactly": cpus}, DISK],
+        "constraints": [{"matchAttribute": "resource.kubernetes.io/numaNode"}],
+    }
+    claim = {"metadata": {"name": "aligned"}, "spec": {"devices": devices}}
+    claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+    node.cluster.call("POST", claims, claim).raise_for_status()
+    run_pods(node, pod("aligned", limits=ONE_CPU, claims=["aligned"], command=COMMAND))
+    group, held = cgroup_of(node, own["name"], own["namespace"]), cgroup_of(node, "aligned")
+    wait_for(lambda: not cpus_of(group) & cpus_of(held), within=120)
+    assert "could not be changed" not in orm.log(own["name"])
+
+
+def test_claimed_cpus_and_memory_are_on_the_devices_node(node):
+    test_cpus_and_memory_are_on_the_devices_node(node, "aligned", "vdb", 1, 1)
+
+
+def test_a_reload_of_systemd_keeps_pinning_while_the_orm_is_stopped(node, orm):
+    shared, pinned = cgroup_of(node, "shared"), cgroup_of(node, "by-plugin")
+    pool, own = cpus_of(shared), cpus_of(pinned)
+    orm.stop()
+    node.run(["systemctl", "daemon-reload"])
+    stays(lambda: (cpus_of(shared), cpus_of(pinned)) == (pool, own), during=10)
+    assert not has_quota(pinned)
+    assert not has_quota(pinned.parent)
+
+    # Without the drop-in, the same reload does undo the ORM's work.
+    [drop_in] = node.path(f"/run/systemd/transient/{pinned.parent.name}.d").glob("*bayplan*")
+    drop_in.unlink()
+    node.run(["systemctl", "daemon-reload"])
+    wait_for(lambda: has_quota(pinned.parent), within=60)
+
+
+def test_after_an_uninstall_a_reload_pins_nothing(node, orm):
+    groups = [cgroup_of(node, name) for name in ("shared", "by-plugin", "aligned")]
+    phase, log = orm.clean_up()
+    assert phase == "Succeeded", log
+    node.run(["systemctl", "daemon-reload"])
+    stays(lambda: all(cpus_of(group) == EVERY for group in groups), during=10)
+    assert has_quota(groups[1])

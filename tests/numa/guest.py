@@ -24,10 +24,11 @@ import bayplan  # pants: no-infer-dep
 from bayplan.sandbox import boot, fetch, toolchain
 from bayplan.sandbox.errors import SandboxError, run
 from bayplan.sandbox.options import Options
+from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
 from testkit.processes import short_folder
 from testkit.sandbox import one_at_a_time
 
-TIME_LIMIT = float(os.environ.get("BAYPLAN_GUEST_SECONDS") or 1800)
+TIME_LIMIT = float(os.environ.get("BAYPLAN_GUEST_SECONDS") or 3600)
 MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "bridge", "veth")
 QEMU = "qemu-system-x86_64"
 QEMU_PACKAGES = ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"]
@@ -55,7 +56,8 @@ mkdir /layer/upper /layer/work
 mount -t overlay -o lowerdir=/host,upperdir=/layer/upper,workdir=/layer/work root /merged
 mount -t proc proc /merged/proc
 mount -t sysfs sysfs /merged/sys
-mount -t cgroup2 cgroup2 /merged/sys/fs/cgroup
+# As systemd and Talos mount it.
+mount -t cgroup2 -o nsdelegate cgroup2 /merged/sys/fs/cgroup
 mount -t devtmpfs dev /merged/dev
 # Containers' own overlays cannot be written on top of an overlay, so the sandbox lives here.
 mkdir -p /merged/guest
@@ -199,7 +201,8 @@ def run_in_guest(command):
     """Prints the guest's console as it comes, and returns the command's exit status."""
     if problem := boot.obstacle() or (platform.machine() != "x86_64" and "the guest needs x86-64"):
         raise SandboxError(problem)
-    boot.fetch_programs(Options(), print)
+    boot.fetch_programs(Options(kubernetes=NEWEST_KUBERNETES, cgroup_driver="systemd"), print)
+    toolchain.program("crun")
     qemu, (image, modules) = emulator(), kernel()
     with short_folder() as folder:
         arguments = [

@@ -114,6 +114,7 @@ def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) 
             suitable=r"Version: 3\.([4-9]|\d\d)",
         ),
         _Bundle("runc", ("runc",), (_apt("runc"), _conda("runc")), suitable=r"version 1\.[1-9]"),
+        _Bundle("crun", ("crun",), (_apt("crun"),), suitable=r"version 1\."),
         _Bundle(
             "cni",
             ("bridge", "host-local", "loopback"),

@@ -17,10 +17,10 @@ from bayplan.common.cpulist import format_cpulist
 from bayplan.common.files import write_atomically
 from bayplan.orm.state.records import Confinement
 
-# A resize makes the runtime add drop-ins named 50-*, and later names win. A limit that the ORM puts
-# back must give way to a resize; a cpuset, or a lifted quota, must not.
-_BEFORE_RESIZES = "40-bayplan.conf"
-_AFTER_RESIZES = "90-bayplan.conf"
+# systemd keeps what the runtime sets in drop-ins named 50-*, and later names win. A cpuset or a
+# lifted quota must outlast a resize. A quota that is put back must not, so it replaces systemd's.
+_OWN = "90-bayplan.conf"
+_QUOTA = "50-CPUQuota.conf"
 _SECTIONS = {"scope": "[Scope]", "slice": "[Slice]"}
 LOOK_FOR_SLICE_SECONDS = 30.0
 
@@ -31,7 +31,7 @@ class DropIns:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._written: dict[str, Confinement | None] = {
-            each.parent.name.removesuffix(".d"): None for each in folder.glob("*.d/*-bayplan.conf")
+            each.parent.name.removesuffix(".d"): None for each in folder.glob(f"*.d/{_OWN}")
         }
 
     def record(self, cgroup_path: str, confinement: Confinement) -> None:
@@ -41,13 +41,10 @@ class DropIns:
         if not section or self._written.get(unit) == confinement or not self._is_loaded(unit):
             return
         folder = self._folder / f"{unit}.d"
-        for name, settings in _settings(confinement).items():
-            if settings:
-                folder.mkdir(exist_ok=True)
-                text = "\n".join([section, *settings, ""])
-                write_atomically(folder / name, text.encode(), mode=0o644, durable=False)
-            else:
-                (folder / name).unlink(missing_ok=True)
+        folder.mkdir(exist_ok=True)
+        for name, settings in _drop_ins(confinement).items():
+            text = "\n".join([section, *settings, ""])
+            write_atomically(folder / name, text.encode(), mode=0o644, durable=False)
         self._written[unit] = confinement
 
     def remove_ended(self) -> None:
@@ -56,7 +53,7 @@ class DropIns:
             del self._written[unit]
             folder = self._folder / f"{unit}.d"
             with suppress(OSError):
-                for name in (_BEFORE_RESIZES, _AFTER_RESIZES):
+                for name in (_OWN, _QUOTA):
                     (folder / name).unlink(missing_ok=True)
                 folder.rmdir()
 
@@ -64,14 +61,15 @@ class DropIns:
         return os.path.exists(f"{self._folder}/{unit}")
 
 
-def _settings(confinement: Confinement) -> dict[str, list[str]]:
-    after = ["CPUQuota="] if confinement.exclusive else []
+def _drop_ins(confinement: Confinement) -> dict[str, list[str]]:
+    files = {_OWN: ["CPUQuota="] if confinement.exclusive else []}
     for key, ids in (("AllowedCPUs", confinement.cpus), ("AllowedMemoryNodes", confinement.mems)):
         if ids:
             # A list adds to the one before it, unless an empty one comes between.
-            after += [f"{key}=", f"{key}={format_cpulist(ids)}"]
-    limit = [f"CPUQuota={confinement.quota_millis // 10}%"] if confinement.quota_millis else []
-    return {_BEFORE_RESIZES: limit, _AFTER_RESIZES: after}
+            files[_OWN] += [f"{key}=", f"{key}={format_cpulist(ids)}"]
+    if confinement.quota_millis:
+        files[_QUOTA] = [f"CPUQuota={confinement.quota_millis // 10}%"]
+    return files
 
 
 async def reloads(weight_file: Path) -> AsyncIterator[None]:
