@@ -1,7 +1,11 @@
 """A made-up machine's /dev and /sys, laid out as the kernel does, and inventories for it."""
 
 import json
+import os
 import shutil
+import stat
+
+import pytest
 
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.scan import scan_inventory
@@ -32,6 +36,17 @@ class Sysroot:
         for path in paths:
             self.write(path)
 
+    def node(self, path, major, minor, folder=""):
+        """A real device node, with its `folder` in sysfs. It skips the test without root."""
+        self.path(path).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.mknod(self.path(path), stat.S_IFCHR | 0o600, os.makedev(major, minor))
+        except PermissionError:
+            pytest.skip("making a device node needs root")
+        if folder:
+            self.write(f"{folder}/dev", f"{major}:{minor}")
+            self.link(f"/sys/dev/char/{major}:{minor}", folder)
+
     def link(self, path, target):
         self.path(path).parent.mkdir(parents=True, exist_ok=True)
         self.path(path).unlink(missing_ok=True)
@@ -45,14 +60,35 @@ class Sysroot:
             self.write(f"{folder}/{name}", value)
         for name, state in (net or {}).items():
             self.write(f"{folder}/net/{name}/operstate", state)
+            self.link(f"/sys/class/net/{name}", f"{folder}/net/{name}")
         if driver:
             self.link(f"{folder}/driver", f"../../../bus/pci/drivers/{driver}")
         if group is not None:
             self.link(f"{folder}/iommu_group", f"../../../kernel/iommu_groups/{group}")
+            self.link(f"/sys/kernel/iommu_groups/{group}/devices/{address}", folder)
         if physfn:
             self.link(f"{folder}/physfn", f"../{physfn}")
         self.link(f"/sys/bus/pci/devices/{address}", f"../../..{folder.removeprefix('/sys')}")
         return folder
+
+    def nvidia_gpu(self, address, minor, uuid, *, numa=-1, card=None):
+        """As NVIDIA's driver shows one. With `card`, nvidia-drm is loaded too."""
+        ids = {"vendor": "0x10de", "device": "0x20b5", "class": "0x030200"}
+        folder = self.pci(address, numa=numa, driver="nvidia", **ids)
+        information = f"Model: \t A100\nGPU UUID: \t {uuid}\nDevice Minor: \t {minor}"
+        self.write(f"/proc/driver/nvidia/gpus/{address}/information", information)
+        self.touch(f"/dev/nvidia{minor}", "/dev/nvidiactl")
+        if card is not None:
+            self.drm(folder, f"card{card}", f"renderD{128 + card}")
+
+    def drm(self, folder, *names):
+        for name in names:
+            self.touch(f"{folder}/drm/{name}/dev", f"/dev/dri/{name}")
+            self.link(f"/sys/class/drm/{name}", f"{folder}/drm/{name}")
+
+    def default_route(self, *interfaces):
+        rows = (f"{name}\t00000000\t010200C0\t0003\t0\t0\t100\t00000000" for name in interfaces)
+        self.write("/proc/net/route", "\n".join(["Iface\tDestination\tGateway", *rows]))
 
     def plug(self, port, number, *, ids="1a86:7523", serial="", below=()):
         """`below` are folders under its interface, such as ttyUSB0/tty/ttyUSB0."""

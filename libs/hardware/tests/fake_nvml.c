@@ -6,7 +6,7 @@ enum { OK = 0, NOT_SUPPORTED = 3, TIMEOUT = 10, GPU_IS_LOST = 15 };
 struct pci { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; };
 struct event { long gpu; unsigned long long type, data; unsigned instance, compute_instance; };
 
-volatile int init_error, lost, remap_failed, xid, xid_gpu, sessions, event_sets, listening;
+volatile int init_error, lost, remap_failed, xid, xid_gpu, sessions, event_sets, listening, wait_error;
 
 /* A handle is the GPU's index plus one, so that 0 stands for none. */
 int nvmlInitWithFlags(unsigned flags) {
@@ -48,6 +48,7 @@ int nvmlDeviceRegisterEvents(long gpu, unsigned long long types, long set) {
 }
 int nvmlEventSetWait_v2(long set, struct event *event, unsigned milliseconds) {
     usleep(5000);
+    if (wait_error) return wait_error;
     if (!xid || (xid_gpu && !(listening & 1 << xid_gpu))) return TIMEOUT;
     *event = (struct event){.gpu = xid_gpu, .type = 8, .data = xid};
     xid = 0;

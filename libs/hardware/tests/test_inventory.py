@@ -13,6 +13,7 @@ import yaml
 from bayplan.common.documents import MAX_BYTES, parse_values
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory import load_inventory
+from bayplan.hardware.inventory.placement import CPU_OPTION_CONFLICTS
 from bayplan.hardware.scan import scan_inventory
 from bayplan.hardware.schema import inventory_schema
 from testkit.devices import HEADER, inventory_text, mutated
@@ -58,6 +59,7 @@ def test_the_stored_inventory_keeps_its_meaning(load):
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-le"),
+        lambda text: text.encode("utf-32"),
         lambda text: f"---\n{text}---\n# The end.\n",
         lambda text: text.replace("\n", "  \n").rstrip(),
         as_json,
@@ -174,6 +176,53 @@ def test_a_file_past_the_limits_is_refused(load, message):
 def test_a_list_that_is_too_long_is_refused(sysroot, keys, size):
     with pytest.raises(ConfigError, match=rf"yaml:4: .* would have {size}; .* lower replicas"):
         sysroot.scan(keys)
+
+
+def test_the_ids_of_all_resources_are_limited_too(load, sysroot):
+    counts = [f"name: a.io/r{n}, count: 100000, expose: dra" for n in range(20)]
+    with pytest.raises(ConfigError, match=r"yaml:6: a\.io/r2 would bring the node to more than"):
+        load(inventory_text(*counts))
+    apart = [f"{each}, nodeSelector: {{pool: p{n}}}" for n, each in enumerate(counts)]
+    assert len(load(inventory_text(*apart)).resources) == 20
+    sysroot.touch(*(f"/dev/d{n}" for n in range(20)))
+    shared = [f"name: a.io/r{n}, paths: /dev/d{n}, replicas: 100000" for n in range(20)]
+    with pytest.raises(ConfigError, match=r"a\.io/r2 would bring the node to more than 250,000"):
+        sysroot.scan("count: 1", *shared)
+
+
+@pytest.mark.parametrize("section", ["{KEYS}", "{overrides: [{nodeSelector: {a: b}, KEYS}]}"])
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        *[(f"cpuOptions: [{a}, {b}]", "cannot be used together") for a, b in CPU_OPTION_CONFLICTS],
+        ("reservedMemory: [{numaNode: 0, limits: {hugepages-0: 1Gi}}]", "the size of a page"),
+        ("reservedCpus: 7-1", "7-1"),
+        ("onRefusal: {action: evict, after: soon}", "soon"),
+    ],
+)
+def test_a_mistake_in_placement_is_found_at_load_on_every_node(load, section, keys, message):
+    with pytest.raises(ConfigError, match=rf"i\.yaml:3: placement.*{message}"):
+        load(f"{HEADER}placement: {section.replace('KEYS', keys)}")
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("wait", None), ("{after: 5s}", None), ("evict", 30), ("{action: evict, after: 2m}", 120)],
+)
+def test_eviction_is_opt_in(load, written, seconds):
+    text = inventory_text(f"name: a.io/b, count: 1, onLoss: {written}")
+    inventory = load(f"{text}placement: {{onRefusal: {written}}}").for_node({})
+    assert inventory.resources[0].on_loss.evict_after == seconds
+    assert inventory.placement.on_refusal.evict_after == seconds
+
+
+def test_a_key_that_a_source_gains_does_not_change_the_digest_that_ledgers_store(load):
+    def digest(keys):
+        return load(inventory_text(f"name: a.io/b, {keys}")).resources[0].source_digest
+
+    assert digest("pci: {vendor: 8086}") == "3bf83ce80457b88b"
+    assert digest("usb: {vendor: 1a86}") == "266c1432fcd0f5cd"
+    assert digest("pci: {vendor: 8086, allFunctions: true}") != digest("pci: {vendor: 8086}")
 
 
 def test_two_resources_may_not_claim_one_device_by_any_name(sysroot):

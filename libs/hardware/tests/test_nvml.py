@@ -15,7 +15,7 @@ from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.live import InForce
 from testkit.waiting import eventually
 
-DRIVER_NOT_LOADED = 9
+DRIVER_NOT_LOADED, UNKNOWN = 9, 999
 
 
 class Library:
@@ -48,7 +48,7 @@ def built(tmp_path_factory):
 
 @pytest.fixture
 def nvml(built, sysroot):
-    built.set(init_error=0, lost=0, remap_failed=0, xid=0)
+    built.set(init_error=0, lost=0, remap_failed=0, xid=0, wait_error=0)
     devices = {"GPU-1": ["/dev/nvidia1"], "0": ["/dev/nvidia1"], "1": ["/dev/nvidia0"]}
     sysroot.cdi_spec("/etc/cdi/nvidia.json", "nvidia.com/gpu", devices)
     yield built
@@ -124,4 +124,13 @@ async def test_a_gpu_may_recover(nvml, sysroot):
     async with following(sysroot, nvml.source("recoverAfter: 1500ms")) as faults_become:
         nvml.set(xid_gpu=1, xid=79)
         await faults_become("Xid 79", "")
+        await faults_become("", "")
+
+
+async def test_a_lost_event_stream_is_not_health(nvml, sysroot, monkeypatch):
+    monkeypatch.setattr("bayplan.hardware.sources.nvml.RETRY_SECONDS", 0.2)
+    async with following(sysroot, nvml.source()) as faults_become:
+        nvml.set(wait_error=UNKNOWN)
+        await faults_become(*["NVML's events cannot be read: Unknown Error"] * 2)
+        nvml.set(wait_error=0)
         await faults_become("", "")

@@ -90,7 +90,7 @@ async def test_a_bad_edit_keeps_the_last_good_inventory(kubelet, machine, servic
         plugin = await kubelet.plugin(SERIAL)
         for edit, message in [
             ([f"{SERIALS}, replica: 2"], "did you mean 'replicas'"),
-            ([SERIALS, "name: example.com/b, paths: [/dev/tty*]"], "both claim /dev/ttyUSB0"),
+            ([SERIALS, "name: example.com/b, count: 9, replicas: 99999"], "lower replicas"),
         ]:
             service.edit(*edit)
 

@@ -1,6 +1,6 @@
 """YAML and JSON as people save them, read within limits, with a file and line for each value."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,12 +18,6 @@ MAX_VALUES = 500_000
 CHARACTERS_A_VALUE = 64
 """Long text counts as several values, or aliases could repeat megabytes of it."""
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _WORDS = {
     spelling: value
     for word, value in {"true": True, "false": False, "null": None, "~": None, "": None}.items()
@@ -80,6 +74,11 @@ def load_documents(path: Path) -> list[Any]:
 
 
 def read_values(path: Path) -> list[Value]:
+    return parse_values(read_content(path), str(path))
+
+
+def read_content(path: Path) -> bytes:
+    """Of a file that is too large, enough for `parse_values` to refuse it. Raises ConfigError."""
     try:
         with path.open("rb") as file:
             # In pieces, because one read of the limit's size would reserve that much memory.
@@ -88,7 +87,7 @@ def read_values(path: Path) -> list[Value]:
                 content += piece
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    return parse_values(bytes(content), str(path))
+    return bytes(content)
 
 
 def parse_values(content: bytes, file: str) -> list[Value]:
@@ -112,9 +111,7 @@ def parse_values(content: bytes, file: str) -> list[Value]:
 
 
 def _decode(content: bytes, file: str) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in content[:2]:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,10 +35,18 @@ _Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.:]*[A-Za
 class _Node(msgspec.Struct, rename="camel", frozen=True):
     path: _Path
     host_path: _Path | None = None
+    type: str | None = None
+    major: int | None = None
+    minor: int | None = None
+
+
+class _Mount(msgspec.Struct, rename="camel", frozen=True):
+    host_path: _Path = ""
 
 
 class _Edits(msgspec.Struct, rename="camel"):
     device_nodes: tuple[_Node, ...] | None = None
+    mounts: tuple[_Mount, ...] | None = None
 
 
 class _SpecDevice(msgspec.Struct, rename="camel"):
@@ -50,6 +58,7 @@ class _Spec(msgspec.Struct, rename="camel"):
     cdi_version: str
     kind: str
     devices: list[_SpecDevice]
+    container_edits: _Edits | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,10 @@ class SpecDevice:
     """On the host; without those that the spec gives to all of its devices."""
     edits: Json
     fault: str = ""
+    file: str = ""
+    needed_nodes: Mapping[str, str] = field(default_factory=dict)
+    """Every node that a container gets, with its number (c195:0) where the spec gives one."""
+    needed_mounts: tuple[str, ...] = ()
 
     @property
     def qualified_name(self) -> str:
@@ -67,7 +80,10 @@ class SpecDevice:
 
 
 def read_devices(host: Host, kind: str, folders: Iterable[str] = SPEC_FOLDERS) -> list[SpecDevice]:
-    """The devices of one kind, as a runtime would resolve them. A bad file is noted and skipped."""
+    """The devices of one kind, as a runtime would resolve them, from the lowest priority up.
+
+    A bad file is noted and skipped.
+    """
     devices: dict[str, SpecDevice] = {}
     kinds: set[str] = set()
     for folder in dict.fromkeys(map(host.resolve, folders)):
@@ -85,7 +101,8 @@ def read_devices(host: Host, kind: str, folders: Iterable[str] = SPEC_FOLDERS) -
                     continue
                 if device.name in files:
                     clash = f"{files[device.name]} and {name} in {folder} both define it"
-                    device = SpecDevice(kind, device.name, device.node_paths, device.edits, clash)
+                    device = replace(device, fault=clash)
+                devices.pop(device.name, None)
                 files[device.name], devices[device.name] = name, device
     if not devices:
         others = f"; there are specs for {', '.join(sorted(kinds))}" if kinds else ""
@@ -102,18 +119,34 @@ def _declared_kinds(path: Path) -> set[str]:
 def _read_spec(host: Host, path: str) -> list[SpecDevice]:
     try:
         [spec] = msgspec.convert(load_documents(host.path(path)), tuple[_Spec])
-        return [
-            SpecDevice(spec.kind, str(each.name), _node_paths(each), each.container_edits)
-            for each in spec.devices
-        ]
+        return [_spec_device(path, spec, each) for each in spec.devices]
     except (ConfigError, msgspec.ValidationError) as error:
         host.note(f"{path} is skipped: {error}")
         return []
 
 
-def _node_paths(device: _SpecDevice) -> frozenset[str]:
-    nodes = msgspec.convert(device.container_edits, _Edits).device_nodes or ()
-    return frozenset(node.host_path or node.path for node in nodes)
+def _spec_device(file: str, spec: _Spec, device: _SpecDevice) -> SpecDevice:
+    own = msgspec.convert(device.container_edits, _Edits)
+    both = own, spec.container_edits or _Edits()
+    return SpecDevice(
+        spec.kind,
+        str(device.name),
+        frozenset(node.host_path or node.path for node in own.device_nodes or ()),
+        device.container_edits,
+        file=file,
+        needed_nodes={
+            node.host_path or node.path: _number(node)
+            for edits in both
+            for node in edits.device_nodes or ()
+        },
+        needed_mounts=tuple(mount.host_path for edits in both for mount in edits.mounts or ()),
+    )
+
+
+def _number(node: _Node) -> str:
+    """Empty where the runtime looks the node up on the host, as each container starts."""
+    given = node.type in ("c", "b") and node.major
+    return f"{node.type}{node.major}:{node.minor or 0}" if given else ""
 
 
 def container_edits(devices: Iterable[Device], sysroot: Path, *, env: bool = True) -> Json:

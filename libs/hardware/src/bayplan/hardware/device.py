@@ -58,12 +58,28 @@ class Device:
     hardware: frozenset[str] = frozenset()
     """Names of what this device alone holds, whichever resource or source found it: the real paths
     of its nodes, pci:ADDRESS, usb:PORT. Left empty, it becomes the real paths of all its nodes."""
+    still_works: bool = False
+    """The fault keeps new pods off the device, but one that holds it has lost nothing."""
     numbers: frozenset[str] = frozenset()
-    """Filled in by the scan: `Host.numbers` of the nodes in `hardware` that a container gets."""
+    """The kernel's numbers for the nodes of `hardware` that a container gets: c188:0. The scan
+    fills this in."""
 
     @property
     def healthy(self) -> bool:
         return not self.fault
+
+    @property
+    def lost(self) -> bool:
+        """Whether a pod that holds it can no longer use it."""
+        return bool(self.fault) and not self.still_works
+
+    @property
+    def label(self) -> str:
+        """For a person: the id, and the whole name where the id is only its end."""
+        return f"{self.id} ({name})" if (name := self.attributes.get("fullId")) else self.id
+
+    def with_fault(self, fault: str, *, still_works: bool = False) -> "Device":
+        return replace(self, fault=fault, still_works=still_works and not self.lost)
 
 
 def short_id(name: str) -> str:
@@ -128,4 +144,11 @@ def fill(template: str, device: Device) -> str:
     """Replace {id}, {path} and {<attribute>}. Any other text in braces stays."""
     path = device.nodes[0].host_path if device.nodes else ""
     known = {**device.attributes, "id": device.id, "path": path}
-    return re.sub(r"\{(\w+)\}", lambda match: str(known.get(match[1], match[0])), template)
+    return re.sub(
+        r"\{(\w+)\}", lambda match: attribute_text(known.get(match[1], match[0])), template
+    )
+
+
+def attribute_text(value: Attribute) -> str:
+    """As the inventory spells it: true, not True."""
+    return str(value).lower() if isinstance(value, bool) else str(value)

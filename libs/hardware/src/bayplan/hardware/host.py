@@ -7,13 +7,24 @@ import re
 import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from bayplan.hardware.device import Device
 
 MAX_LINKS = 40
 MAX_PATH_LENGTH = 1024
+MAX_PROC_BYTES = 4 << 20
 _WILDCARD = re.compile(r"[*?\[]")
+
+
+def device_number(status: os.stat_result | None) -> str:
+    """A device node's kind, major and minor: c188:0. Empty for anything else."""
+    if not status or not (stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)):
+        return ""
+    kind = "c" if stat.S_ISCHR(status.st_mode) else "b"
+    return f"{kind}{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
 
 
 class Host:
@@ -26,6 +37,7 @@ class Host:
         resource: str = "",
         news: object = None,
         earlier: Sequence[Device] = (),
+        memory: dict[str, Any] | None = None,
     ) -> None:
         self.resource = resource
         """The name of the resource that is being scanned."""
@@ -33,11 +45,14 @@ class Host:
         """What the source's own `watch` yielded last."""
         self.earlier = earlier
         """What the last scan found, if this process has made one."""
+        self.memory = {} if memory is None else memory
+        """Whatever the source wants to keep from one scan to the next."""
         self.notes: list[str] = []
         self.folders: set[str] = set()
         self.reads_files = False
         self._root = str(sysroot).rstrip("/")
         self._real_paths: dict[str, str] = {"": "/", "/": "/"}
+        self._proc_texts: dict[str, str] = {}
 
     def note(self, reason: str) -> None:
         """Say why something did not match. `bayplan devices` shows it."""
@@ -73,13 +88,8 @@ class Host:
 
     def numbers(self, paths: Iterable[str]) -> frozenset[str]:
         """Such as c188:0, for each path that exists. Any other kind of file goes by its path."""
-        found = set()
-        for path in paths:
-            if path.startswith("/") and (status := self.stat(path)):
-                kind = {stat.S_IFCHR: "c", stat.S_IFBLK: "b"}.get(stat.S_IFMT(status.st_mode))
-                major, minor = os.major(status.st_rdev), os.minor(status.st_rdev)
-                found.add(f"{kind}{major}:{minor}" if kind else path)
-        return frozenset(found)
+        found = ((path, self.stat(path)) for path in paths if path.startswith("/"))
+        return frozenset(device_number(status) or path for path, status in found if status)
 
     def read(self, path: str) -> str:
         """A small file's text, stripped; empty if it cannot be read, as is common in sysfs."""
@@ -105,6 +115,37 @@ class Host:
             return sorted(os.listdir(self._root + real))
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    @cached_property
+    def has_real_dev(self) -> bool:
+        """False for a capture of a machine, which holds no device nodes."""
+        with suppress(OSError):
+            return stat.S_ISCHR(os.stat(f"{self._root}/dev/null").st_mode)
+        return False
+
+    def proc_text(self, path: str) -> str:
+        """A file of /proc, read once in a scan; empty if it cannot be read."""
+        if path not in self._proc_texts:
+            self._proc_texts[path] = ""
+            with suppress(OSError), open(self._proc_root + path, errors="replace") as file:
+                self._proc_texts[path] = file.read(MAX_PROC_BYTES)
+        return self._proc_texts[path]
+
+    def proc_names(self, folder: str) -> list[str]:
+        with suppress(OSError):
+            return sorted(os.listdir(self._proc_root + folder))
+        return []
+
+    @cached_property
+    def _proc_root(self) -> str:
+        """A pod on the host's network needs no mount of /proc: its own has the drivers and routes.
+
+        The kernel has one sysfs for each network namespace, which tells such a pod from a capture.
+        """
+        with suppress(OSError):
+            if os.path.samefile(f"{self._root}/sys", "/sys"):
+                return self._root if os.path.exists(f"{self._root}/proc/1") else ""
+        return self._root
 
     def glob(self, pattern: str) -> list[str]:
         """The paths that exist, sorted. *, ? and [] match within one part of a path."""

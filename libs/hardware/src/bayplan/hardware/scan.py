@@ -1,23 +1,26 @@
 """One look at the machine: a source's devices, completed with what their resource adds."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from bayplan.common.errors import ConfigError, describe
 from bayplan.hardware.device import Device, fill, short_id
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import Inventory
+from bayplan.hardware.inventory.limits import MAX_IDS, list_problem, total_problem
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.source import NotKnownYetError
-
-KUBELET_LIST_BYTES = 4 << 20
-MAX_IDS = 250_000
-"""Of one resource, behind either door. No longer list could fit kubelet's."""
+from bayplan.hardware.sources.device_nodes import nodes_at, why_unusable
+from bayplan.hardware.sources.sysfs import has_several_numa_nodes
+from bayplan.hardware.text import as_text, with_valid_text
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One resource, with the devices that it has."""
+
     resource: Resource
     devices: tuple[Device, ...] | None = None
     """None while they are not known, which is not the same as there being none."""
@@ -31,6 +34,26 @@ class Entry:
     """The scan depends on what is in files, where a change may make no event."""
     too_long: bool = False
     """The error is the size of the list."""
+    unplaced: tuple[str, ...] = ()
+    """The ids of PCI devices whose NUMA node is not known, on a machine that has several."""
+    cordons: Mapping[str, str] = field(default_factory=dict)
+    """The operator's reasons, by device id. No new pod may get these; their holders keep them."""
+
+    @property
+    def id_count(self) -> int:
+        return len(self.devices or ()) * self.resource.replicas
+
+    @property
+    def why_empty(self) -> str:
+        """Why it has no devices; empty if it has some."""
+        if self.devices:
+            return ""
+        if reason := self.error or "; ".join(self.notes[:3]):
+            return reason
+        if self.devices is None:
+            return "its first scan and health probe have not finished"
+        looked = f"; it looked in {max(sorted(self.folders), key=len)}" if self.folders else ""
+        return as_text(f"its source found nothing{looked}")
 
 
 class _TooLongError(Exception):
@@ -38,37 +61,45 @@ class _TooLongError(Exception):
 
 
 def scan_resource(
-    resource: Resource, sysroot: Path, *, news: object = None, earlier: Sequence[Device] = ()
+    resource: Resource,
+    sysroot: Path,
+    *,
+    news: object = None,
+    earlier: Sequence[Device] = (),
+    memory: dict[str, Any] | None = None,
 ) -> Entry:
     """Blocks. Whatever a source raises becomes the entry's error."""
-    host = Host(sysroot, resource=resource.name, news=news, earlier=earlier)
-    devices, error, too_long = None, "", False
+    host = Host(sysroot, resource=resource.name, news=news, earlier=earlier, memory=memory)
+    entry = Entry(resource)
     try:
         devices = _fitting(resource, tuple(_distinct(resource, host)))
-    except _TooLongError as size:
-        too_long = True
-        error = (
-            f"{resource.place}: the list of {resource.name} would have {size}; "
-            "kubelet takes at most 4 MiB, so lower replicas or split the resource"
-        )
+        entry = Entry(resource, devices, unplaced=_unplaced(devices, host))
+    except _TooLongError as problem:
+        entry = Entry(resource, error=str(problem), too_long=True)
     except NotKnownYetError as reason:
         host.note(str(reason))
-    except Exception as failure:
+    except (Exception, SystemExit) as failure:
         error = f"{resource.place}: cannot scan for {resource.name}: {describe(failure)}"
-    notes, folders = tuple(host.notes), frozenset(host.folders)
-    return Entry(resource, devices, notes, error, folders, host.reads_files, too_long)
+        entry = Entry(resource, error=as_text(error))
+    notes = tuple(map(as_text, host.notes))
+    return replace(
+        entry, notes=notes, folders=frozenset(host.folders), reads_files=host.reads_files
+    )
 
 
 def scan_inventory(inventory: Inventory, sysroot: Path) -> list[Entry]:
-    """Every resource of either door, without probes. Blocks.
+    """Every resource of either door, without probes, for a command that tries a file. Blocks.
 
-    Raises ConfigError if two resources claim one device, or a list would be too long for kubelet.
+    Raises ConfigError if two resources claim one device, or there would be too many ids. A service
+    does not use it: there these cost only the device or the resource.
     """
-    entries = []
+    entries, ids = [], 0
     for resource in inventory.resources:
         entries.append(entry := scan_resource(resource, sysroot))
         if entry.too_long:
             raise ConfigError(entry.error)
+        if (ids := ids + entry.id_count) > MAX_IDS:
+            raise ConfigError(total_problem(resource))
     for overlap in overlaps(entries):
         if not overlap.resource.may_overlap:
             raise ConfigError(overlap.message)
@@ -106,7 +137,7 @@ def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
     owners: dict[str, str] = {}
     for number, found in enumerate(resource.source.scan(host), 1):
         if number * resource.replicas > MAX_IDS:
-            raise _TooLongError(f"more than {MAX_IDS:,} ids")
+            raise _TooLongError(list_problem(resource, number, 0))
         device = completed(found, resource, host)
         twin = next((owners[key] for key in device.hardware if key in owners), None)
         if device.id in ids:
@@ -120,15 +151,21 @@ def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
 
 
 def completed(device: Device, resource: Resource, host: Host) -> Device:
-    nodes = frozenset(host.resolve(node.host_path) for node in device.nodes)
-    hardware = device.hardware or nodes
+    """A source's device, with all that holds for every source."""
+    id_, paths = short_id(device.id), [node.host_path for node in device.nodes]
+    hardware = device.hardware or frozenset(map(host.resolve, paths))
+    given = {host.resolve(node) for path in paths for node in nodes_at(host, path)}
+    full_id = {"fullId": device.id} if id_ != device.id else {}
     device = replace(
         device,
-        id=short_id(device.id),
-        attributes={**device.attributes, **resource.own_attributes},
-        hardware=hardware or frozenset([f"{resource.name}={device.id}"]),
-        numbers=host.numbers(hardware if device.cdi_names else hardware & nodes),
+        id=id_,
+        attributes={**device.attributes, **full_id, **resource.own_attributes},
+        hardware=hardware or frozenset([f"{resource.name}={id_}"]),
+        numbers=host.numbers(hardware if device.cdi_names else hardware & given),
     )
+    if not device.lost and (fault := why_unusable(host, paths)):
+        device = device.with_fault(fault)
+    device = with_valid_text(device, host)
     if not resource.env:
         return device
     added = {name: fill(value, device) for name, value in resource.env.items()}
@@ -136,12 +173,28 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
 
 
 def _fitting(resource: Resource, devices: tuple[Device, ...]) -> tuple[Device, ...]:
-    # On the wire an id takes 15 more bytes when unhealthy, and its NUMA node up to 7.
-    suffixes = sum(len(f"::{number}") for number in range(1, resource.replicas))
-    size = sum(
-        suffixes + resource.replicas * (len(device.id) + (15 if device.numa_node is None else 22))
-        for device in devices
-    )
-    if size > KUBELET_LIST_BYTES and resource.expose == "device-plugin":
-        raise _TooLongError(f"{len(devices) * resource.replicas:,} ids in {size / 2**20:.1f} MiB")
+    id_length = sum(len(device.id) for device in devices)
+    with_numa = sum(device.numa_node is not None for device in devices)
+    if problem := list_problem(resource, len(devices), id_length, with_numa):
+        raise _TooLongError(problem)
     return devices
+
+
+def _unplaced(devices: Iterable[Device], host: Host) -> tuple[str, ...]:
+    ids = tuple(
+        device.id
+        for device in devices
+        if device.numa_node is None and (device.cdi_names or "pciBusID" in device.attributes)
+    )
+    return ids if ids and has_several_numa_nodes(host) else ()
+
+
+def unplaced_warning(entry: Entry) -> str:
+    """Empty where every device's NUMA node is known, or there is only one."""
+    if not entry.unplaced:
+        return ""
+    more = f" and {len(entry.unplaced) - 3} more" if len(entry.unplaced) > 3 else ""
+    return (
+        f"the NUMA node of {', '.join(entry.unplaced[:3])}{more} is not known, "
+        "so a pod's CPUs may be placed far from it"
+    )

@@ -15,7 +15,7 @@ from bayplan.hardware import cdi
 from bayplan.hardware.device import Device, device_id_of, replica_ids
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.resource import Resource
-from bayplan.hardware.sources.sysfs import nodes_at
+from bayplan.hardware.sources.device_nodes import nodes_at
 
 log = structlog.get_logger()
 CDI_KIND = "device-plugin.bayplan.dev/device"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 from bayplan.hardware.device import Device, container_env, kept_apart, replica_ids
-from bayplan.hardware.scan import KUBELET_LIST_BYTES
+from bayplan.hardware.inventory.limits import KUBELET_LIST_BYTES
 from bayplan.hardware.sources.count import Count, parse_count
 from bayplan.wire import deviceplugin_v1beta1_pb2 as wire
 

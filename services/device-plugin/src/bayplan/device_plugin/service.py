@@ -49,7 +49,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
     manager = PluginManager(socket_dir=settings.socket_dir, check_interval=settings.check_interval)
     async with (
         optional_client(settings.kubeconfig, field_manager="bayplan-device-plugin") as client,
-        live_inventory(settings, client, parse=parse) as inventory,
+        live_inventory("device-plugin", settings, client, parse=parse) as inventory,
         catalog(inventory, "device-plugin", settings, client) as devices,
         reporting(NAME, settings, readiness) as reporter,
         door_ledger(settings, "device-plugin") as ledger,

@@ -51,7 +51,7 @@ async def running_manager(
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         client = await enter(optional_client(settings.kubeconfig, field_manager=COMPONENT))
-        inventory = await enter(live_inventory(settings, client, resources=False))
+        inventory = await enter(live_inventory("orm", settings, client, resources=False))
         reporter = await enter(reporting("orm", settings, readiness))
         helpers = await enter(Supervisor())
         events = EventRecorder(client, component=COMPONENT, node_name=settings.node_name)

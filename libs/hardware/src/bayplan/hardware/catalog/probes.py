@@ -3,7 +3,8 @@
 import asyncio
 import os
 import signal
-from collections.abc import Iterable
+from asyncio.subprocess import Process
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from subprocess import DEVNULL
 
@@ -13,42 +14,83 @@ from bayplan.hardware.inventory.resource import Probe
 AT_ONCE = 8
 
 
-async def probe_devices(probe: Probe, devices: Iterable[Device]) -> dict[str, str]:
-    """Each device's fault, by id; empty where it passed."""
-    waiting = iter(devices)
-    faults: dict[str, str] = {}
+class Prober:
+    """Faults leave the node in reports, so they quote neither the command nor its output."""
 
-    async def work() -> None:
-        for device in waiting:
-            faults[device.id] = await _run(probe, device)
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._unkillable: dict[str, Process] = {}
 
-    await asyncio.gather(*(work() for _ in range(AT_ONCE)))
-    return faults
+    async def run(self, devices: Iterable[Device], record: Callable[[str, str], None]) -> None:
+        """Calls `record(id, fault)` as each run ends. The fault is empty where it passed."""
+        waiting = iter(devices)
+
+        async def work() -> None:
+            for device in waiting:
+                record(device.id, await self._fault(device))
+
+        await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+
+    async def _fault(self, device: Device) -> str:
+        too_slow = f"the probe took longer than {self._probe.timeout:g} s"
+        self._unkillable = {id_: p for id_, p in self._unkillable.items() if p.returncode is None}
+        if device.id in self._unkillable:
+            return too_slow
+        try:
+            process = await _children.start(self._probe, device)
+        except OSError as error:
+            return f"the probe could not start: {error.strerror}"
+        try:
+            async with asyncio.timeout(self._probe.timeout):
+                status = await process.wait()
+        except TimeoutError:
+            return too_slow
+        finally:
+            if process.returncode is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                # One that is stuck in a driver cannot die yet, and another would only join it.
+                self._unkillable[device.id] = process
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(process.wait(), 1)
+            _children.reap_orphans()
+        return f"the probe exited with status {status}" if status else ""
 
 
-async def _run(probe: Probe, device: Device) -> str:
-    """The fault leaves the node in reports, so it quotes neither the command nor its output."""
-    try:
-        process = await asyncio.create_subprocess_exec(
-            *(fill(argument, device) for argument in probe.command),
-            env={**os.environ, **container_env([device]), "BAYPLAN_DEVICE_ID": device.id},
-            stdin=DEVNULL,
-            stdout=DEVNULL,
-            stderr=DEVNULL,
-            start_new_session=True,
-        )
-    except OSError as error:
-        return f"the probe could not start: {error.strerror}"
-    try:
-        async with asyncio.timeout(probe.timeout):
-            status = await process.wait()
-    except TimeoutError:
-        return f"the probe took longer than {probe.timeout:g} s"
-    finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            # One that is stuck in a driver cannot die yet, and is not waited for.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), 1)
-    return f"the probe exited with status {status}" if status else ""
+class _Children:
+    """In its pod a service is PID 1, and so inherits whatever a probe leaves behind."""
+
+    def __init__(self) -> None:
+        self._starting = 0
+        self._probes: list[Process] = []
+
+    async def start(self, probe: Probe, device: Device) -> Process:
+        self._starting += 1
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(fill(argument, device) for argument in probe.command),
+                env={**os.environ, **container_env([device]), "BAYPLAN_DEVICE_ID": device.id},
+                stdin=DEVNULL,
+                stdout=DEVNULL,
+                stderr=DEVNULL,
+                start_new_session=True,
+            )
+        finally:
+            self._starting -= 1
+        self._probes = [*(each for each in self._probes if each.returncode is None), process]
+        return process
+
+    def reap_orphans(self) -> None:
+        """Stops at a zombie that other code is about to wait for, which would lose its status."""
+        if os.getpid() != 1 or self._starting:
+            return
+        awaited = {each.pid for each in self._probes if each.returncode is None}
+        with suppress(ChildProcessError, ProcessLookupError):
+            while zombie := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                # Each probe has its own session, so a child in ours was started by a source.
+                if zombie.si_pid in awaited or os.getsid(zombie.si_pid) == os.getsid(0):
+                    return
+                os.waitpid(zombie.si_pid, os.WNOHANG)
+
+
+_children = _Children()

@@ -13,9 +13,9 @@ from typing import Literal
 from bayplan.hardware.device import Device, DeviceNode, Mount
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.resource import MAX_REPLICAS
+from bayplan.hardware.sources.device_nodes import nodes_at
 from bayplan.hardware.sources.fields import AbsolutePath, HexId, Permissions, placed
-from bayplan.hardware.sources.sysfs import nodes_at
-from bayplan.hardware.sources.usb import attached
+from bayplan.hardware.sources.usb_device import attached
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from bayplan.common.documents import Value, read_values
+from bayplan.common.documents import Value, parse_values, read_content
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory.binding import bind, fields_of, mapping, problem, refuse_unknown
+from bayplan.hardware.inventory.limits import refuse_too_many
 from bayplan.hardware.inventory.placement import PlacementConfig
 from bayplan.hardware.inventory.resource import Resource, ResourceKeys, Selector, selects
 from bayplan.hardware.source import BUILT_IN, find_source, source_names
@@ -65,7 +66,11 @@ def load_inventory(path: Path, *, resources: bool = True) -> Inventory:
 
 
 def one_document(path: Path) -> Value:
-    documents = read_values(path)
+    return document_in(read_content(path), path)
+
+
+def document_in(content: bytes, path: Path) -> Value:
+    documents = parse_values(content, str(path))
     if not documents:
         raise ConfigError(
             f"{path} is empty; start it with 'apiVersion: bayplan.dev/v1alpha1' "
@@ -89,6 +94,7 @@ def parse_inventory(value: Value, *, resources: bool = True) -> Inventory:
         for number, each in enumerate(document.resources if resources else ())
     ]
     refuse_duplicates(listed, by_selector=True)
+    refuse_too_many(listed)
     if not document.placement:
         return Inventory(tuple(listed))
     overrides = mapping(document.placement, "placement").get("overrides")

@@ -1,36 +1,42 @@
-"""The inventory in force on this node, as the file and the node's labels change."""
+"""The inventory in force on this node, as the file and the Node change.
+
+A file with a mistake never takes effect. The last good one stays in force instead, also after a
+restart: each service keeps a copy in the state folder.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import structlog
 from prometheus_client import Counter, Gauge
 
 from bayplan.common.aio.folder_watch import FolderWatch
-from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
-from bayplan.common.documents import Value
+from bayplan.common.documents import Value, read_content
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import identify
 from bayplan.common.kube.client import KubeClient
-from bayplan.common.kube.list_watch import watch_node
 from bayplan.common.settings import ServiceSettings
-from bayplan.hardware.inventory.document import Inventory, one_document, parse_inventory
-from bayplan.hardware.scan import scan_inventory
+from bayplan.hardware.inventory.cordons import Cordon
+from bayplan.hardware.inventory.document import Inventory, document_in, parse_inventory
+from bayplan.hardware.inventory.own_node import OwnNode
+from bayplan.hardware.inventory.saved import SavedCopy
 
 log = structlog.get_logger()
 VALID = Gauge("bayplan_inventory_valid", "1 while the inventory file is the one in force.")
 ERRORS = Counter("bayplan_inventory_errors", "Edits of the inventory that were refused.")
 
 BACKSTOP_SECONDS = 60.0
-LABEL_WAIT_SECONDS = 2.0
-SCAN_SECONDS = 10.0
 SETTLE_SECONDS = 0.05
 """A file that is rewritten in place may be read half-written; it must stay the same this long."""
+
+Parse = Callable[[Value | None], Inventory]
+"""Takes the file's document, or None without `--config`. Raises ConfigError."""
 
 
 @dataclass(frozen=True)
@@ -38,149 +44,125 @@ class InForce:
     inventory: Inventory
     """Already narrowed to this node."""
     error: str = ""
-    """Why the file says something else; empty when it does not."""
+    """Why the file was refused; empty when it is the one in force."""
+    cordons: tuple[Cordon, ...] = ()
 
 
 @asynccontextmanager
 async def live_inventory(
+    service: str,
     settings: ServiceSettings,
     client: KubeClient | None,
     *,
     resources: bool = True,
-    parse: Callable[[Value | None], Inventory] | None = None,
+    parse: Parse | None = None,
 ) -> AsyncIterator[Latest[InForce]]:
-    """Entering raises ConfigError for a bad file; a later bad edit keeps the last good inventory.
+    """Entering raises ConfigError if the file is bad and this service has never had a good one.
 
-    It starts without the API server, from the labels seen last. Without `resources` only the
-    placement is read, and no device is looked at. `parse` replaces the parsing of `--config`.
+    It starts without the API server, from the labels and cordons seen last. Without `resources`
+    only the placement is read. `parse` replaces the parsing of the file.
     """
 
-    def read() -> Inventory:
-        document = one_document(settings.config) if settings.config else None
-        if parse:
-            return parse(document)
+    def parse_native(document: Value | None) -> Inventory:
         return parse_inventory(document, resources=resources) if document else Inventory()
 
     async with Supervisor() as tasks:
-        follower = _Follower(settings, _Labels(settings, client, tasks), read)
-        live = Latest(InForce(await follower.current()))
-        VALID.set(1)
-        if settings.config:
-            path = settings.config
-            tasks.start("inventory-reload", lambda: follower.follow(path, live))
-        yield live
+        node = OwnNode(settings, client, tasks)
+        if path := settings.config:
+            copy = settings.state_dir / f"{service}-inventory.json"
+            file = _InventoryFile(path, copy, parse or parse_native)
+            await file.open()
+            tasks.start("inventory-reload", file.follow)
+            loaded = file.loaded
+        else:
+            loaded = Latest(InForce((parse or parse_native)(None)))
+        if resources:
+            await node.follow()
+
+        async def for_this_node() -> InForce:
+            whole, error = loaded.value.inventory, loaded.value.error
+            labels = await node.labels_to_select_by() if whole.label_keys else {}
+            return InForce(whole.for_node(labels), error, node.cordons.value if resources else ())
+
+        async def keep_current() -> None:
+            async for _ in changes_of(loaded, node.labels, node.cordons):
+                in_force.set(await for_this_node())
+                VALID.set(not in_force.value.error)
+
+        in_force = Latest(await for_this_node())
+        VALID.set(not in_force.value.error)
+        tasks.start("inventory-in-force", keep_current)
+        yield in_force
 
 
-class _Labels:
-    """The node is watched only once an inventory has a selector."""
+class _GoodFile(msgspec.Struct, frozen=True):
+    path: str
+    content: bytes
 
-    def __init__(
-        self, settings: ServiceSettings, client: KubeClient | None, tasks: Supervisor
-    ) -> None:
-        self.known: Latest[dict[str, str] | None] = Latest(None)
-        self._node_name = settings.node_name
-        self._client = client
-        self._tasks = tasks
-        self._started = False
-        self._file = Checkpoint(
-            settings.state_dir / "node-labels.json", dict[str, str], kind="node-labels"
-        )
 
-    async def get(self) -> Mapping[str, str]:
-        if (client := self._client) and not self._started:
-            self._started = True
-            with suppress(DamagedCheckpointError, OSError):
-                self.known.set(await asyncio.to_thread(self._file.load))
-            self._tasks.start("node-labels", lambda: self._follow(client))
-            if self.known.value is None:
-                await self.known.changed(self.known.version, within=LABEL_WAIT_SECONDS)
-        if self.known.value is None:
-            log.warning("the node's labels are not known; whatever has a nodeSelector waits")
-        return self.known.value or {}
+class _InventoryFile:
+    def __init__(self, path: Path, copy: Path, parse: Parse) -> None:
+        self.loaded = Latest(InForce(Inventory()))
+        """The last good inventory, not yet narrowed to this node."""
+        self._path = path
+        self._last_good = SavedCopy(copy, _GoodFile, kind="inventory")
+        self._parse = parse
 
-    async def _follow(self, client: KubeClient) -> None:
-        nodes = watch_node(client, self._node_name)
-        async with Supervisor() as tasks:
-            tasks.start("node-watch", nodes.run)
-            async for _ in nodes.objects.watch():
-                node = nodes.get(self._node_name)
-                if node and node.metadata.labels != self.known.value:
-                    self.known.set(node.metadata.labels)
-                    await asyncio.to_thread(self._save, node.metadata.labels)
-
-    def _save(self, labels: dict[str, str]) -> None:
+    async def open(self) -> None:
+        """Raises the file's ConfigError, unless there is a good copy of it."""
+        copy = await self._last_good.load()
         try:
-            self._file.path.parent.mkdir(parents=True, exist_ok=True)
-            self._file.save(labels)
-        except OSError as error:
-            log.warning("the node's labels were not saved", error=str(error))
-
-
-class _Follower:
-    def __init__(
-        self, settings: ServiceSettings, labels: _Labels, load: Callable[[], Inventory]
-    ) -> None:
-        self._sysroot = settings.sysroot
-        self._labels = labels
-        self._load = load
-        self._last_good = Inventory()
-        self._checked = Inventory()
-
-    async def current(self) -> Inventory:
-        whole = await asyncio.to_thread(self._load)
-        narrowed = await self._for_node(whole)
-        self._last_good = whole
-        return narrowed
-
-    async def follow(self, path: Path, live: Latest[InForce]) -> None:
-        with FolderWatch(backstop=BACKSTOP_SECONDS, writes=True) as folders:
-
-            async def wake_on_labels() -> None:
-                async for _ in self._labels.known.watch():
-                    folders.wake()
-
-            async with Supervisor() as tasks:
-                tasks.start("inventory-labels", wake_on_labels)
-                seen = None
-                async for _ in folders.changes():
-                    # A ConfigMap swaps a symlink beside the file; other links lead elsewhere.
-                    folders.follow({path.parent, path.resolve().parent})
-                    now = identify(path), self._labels.known.version
-                    if now == seen and not live.value.error:
-                        continue
-                    await asyncio.sleep(SETTLE_SECONDS)
-                    found = await self._reloaded(live.value)
-                    if identify(path) == now[0]:
-                        seen = now
-                        _publish(live, found)
-                    else:
-                        folders.wake()
-
-    async def _reloaded(self, before: InForce) -> InForce:
-        try:
-            return InForce(await self.current())
+            file, inventory = await asyncio.to_thread(self._read)
         except ConfigError as error:
-            kept = before.inventory
-            with suppress(ConfigError):
-                kept = await self._for_node(self._last_good)
-            return InForce(kept, str(error))
+            if copy and copy.path == ascii(str(self._path)):
+                with suppress(ConfigError):
+                    self._refuse(error, keep=await asyncio.to_thread(self._parsed, copy))
+                    return
+            raise
+        await self._last_good.save(file)
+        self.loaded.set(InForce(inventory))
 
-    async def _for_node(self, whole: Inventory) -> Inventory:
-        inventory = whole.for_node(await self._labels.get() if whole.label_keys else {})
-        if inventory.resources != self._checked.resources:
-            # A source that hangs is the catalog's to report; it must not hold up the others.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(SCAN_SECONDS):
-                    await asyncio.to_thread(scan_inventory, inventory, self._sysroot)
-            self._checked = inventory
-        return inventory
+    async def follow(self) -> None:
+        with FolderWatch(backstop=BACKSTOP_SECONDS, writes=True) as folders:
+            seen = None
+            async for _ in folders.changes():
+                # A ConfigMap swaps a symlink beside the file; other links lead elsewhere.
+                folders.follow({self._path.parent, self._path.resolve().parent})
+                now = identify(self._path)
+                if now and now == seen and not self.loaded.value.error:
+                    continue
+                await asyncio.sleep(SETTLE_SECONDS)
+                found: tuple[_GoodFile, Inventory] | ConfigError
+                try:
+                    found = await asyncio.to_thread(self._read)
+                except ConfigError as error:
+                    found = error
+                if identify(self._path) != now:
+                    folders.wake()
+                    continue
+                seen = now
+                if isinstance(found, ConfigError):
+                    self._refuse(found, keep=self.loaded.value.inventory)
+                else:
+                    await self._accept(*found)
 
+    def _read(self) -> tuple[_GoodFile, Inventory]:
+        file = _GoodFile(ascii(str(self._path)), read_content(self._path))
+        return file, self._parsed(file)
 
-def _publish(live: Latest[InForce], found: InForce) -> None:
-    if found.error and found.error != live.value.error:
-        ERRORS.inc()
-        log.error("the inventory was refused; the last good one stays in force", error=found.error)
-    elif not found.error and found != live.value:
-        log.info("the inventory was reloaded", resources=len(found.inventory.resources))
-    VALID.set(not found.error)
-    live.set(found)
+    def _parsed(self, file: _GoodFile) -> Inventory:
+        return self._parse(document_in(file.content, self._path))
+
+    async def _accept(self, file: _GoodFile, inventory: Inventory) -> None:
+        await self._last_good.save(file)
+        if self.loaded.value != InForce(inventory):
+            log.info("the inventory was reloaded", resources=len(inventory.resources))
+            self.loaded.set(InForce(inventory))
+
+    def _refuse(self, error: ConfigError, *, keep: Inventory) -> None:
+        if str(error) != self.loaded.value.error:
+            ERRORS.inc()
+            log.error(
+                "the inventory was refused; the last good one stays in force", error=str(error)
+            )
+            self.loaded.set(InForce(keep, str(error)))

@@ -36,7 +36,8 @@ def _parse_bytes(text: str) -> int:
 
 def _parse_memory_type(text: str) -> str:
     if text.startswith("hugepages-"):
-        parse_quantity(text.removeprefix("hugepages-"))
+        if _parse_bytes(text.removeprefix("hugepages-")) < 1:
+            raise ValueError(f"{text[:80]!r} must give the size of a page, as hugepages-2Mi does")
     elif text != "memory":
         raise ValueError(f"{text[:80]!r} must be memory, or huge pages such as hugepages-2Mi")
     return text
@@ -74,3 +75,8 @@ class PlacementConfig:
     """Kubelet's static policy options."""
     reserved_memory: tuple[ReservedMemory, ...] = ()
     """Memory that is kept from pods, by NUMA node."""
+
+    def __post_init__(self) -> None:
+        for one, other in CPU_OPTION_CONFLICTS:
+            if one in self.cpu_options and other in self.cpu_options:
+                raise ValueError(f"the CPU options {one} and {other} cannot be used together")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Annotated, cast
 
@@ -134,4 +134,12 @@ class Resource(ResourceKeys):
     @cached_property
     def source_digest(self) -> str:
         """Changes with any edit of the source's keys."""
-        return xxhash.xxh3_64_hexdigest(ascii(self.source).encode())
+        # Ledgers store it. So a key that is added to a source stays out of the source's repr, and
+        # counts only where it is set.
+        keys = fields(self.source) if is_dataclass(self.source) else ()
+        added = [
+            f"{key.name}={value!a}"
+            for key in keys
+            if not key.repr and (value := getattr(self.source, key.name)) != key.default
+        ]
+        return xxhash.xxh3_64_hexdigest("".join([ascii(self.source), *added]).encode())

@@ -9,8 +9,9 @@ from typing import Annotated, ClassVar
 from bayplan.hardware.cdi import SPEC_FOLDERS, SpecDevice, parse_kind, read_devices
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.host import Host
+from bayplan.hardware.sources.cdi_health import named_twice, why_stale
 from bayplan.hardware.sources.fields import AbsolutePath
-from bayplan.hardware.sources.sysfs import Locality, node_locality
+from bayplan.hardware.sources.sysfs import nodes_locality
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,12 @@ class Cdi:
     """Where the specs are, lowest priority first."""
 
     def scan(self, host: Host) -> Iterator[Device]:
+        listed = read_devices(host, self.kind, self.folders)
+        faults = {each.name: each.fault or why_stale(host, each) for each in listed}
+        # A GPU's index and its UUID are two names with the same nodes.
         aliases: defaultdict[object, list[SpecDevice]] = defaultdict(list)
-        for each in read_devices(host, self.kind, self.folders):
-            if each.name == "all":
+        for each in listed:
+            if each.name == "all" and len(listed) > 1:
                 host.note(f"{each.qualified_name} is left out: it stands for the others")
             else:
                 aliases[each.node_paths or json.dumps(each.edits, sort_keys=True)].append(each)
@@ -34,22 +38,33 @@ class Cdi:
         for same in aliases.values():
             for path in same[0].node_paths:
                 users[path].append(same[0].node_paths)
+        chosen = []
         for same in aliases.values():
             if self.names and not any(each.name in self.names for each in same):
                 host.note(f"{same[0].qualified_name} is not in names")
-                continue
+            else:
+                chosen.append((_best_name(same, faults), same))
+        faults |= named_twice(host, [each for each, _ in chosen if not faults[each.name]])
+        for device, same in chosen:
             # A node that several devices list, as MIG slices list their GPU, belongs to none but
             # the one that the others only add to: the whole GPU.
-            nodes = same[0].node_paths
+            nodes = device.node_paths
             own = sorted(path for path in nodes if all(nodes <= other for other in users[path]))
-            yield _device(host, same, own)
+            yield _device(host, device, same, own).with_fault(faults[device.name])
 
 
-def _device(host: Host, aliases: list[SpecDevice], own_nodes: list[str]) -> Device:
-    # A UUID is the longest of a device's names, and the one that survives a renumbering.
-    device = max(aliases, key=lambda each: (len(each.name), each.name))
-    places = (node_locality(host, path) for path in own_nodes)
-    numa_node, where = next((each for each in places if each.attributes), Locality(None, {}))
+def _best_name(aliases: list[SpecDevice], faults: dict[str, str]) -> SpecDevice:
+    """A UUID is the longest of a device's names, and the one that survives a renumbering.
+
+    Of two, the spec of a card that has since been replaced has the one that no longer works.
+    """
+    return max(aliases, key=lambda each: (len(each.name), not faults[each.name], each.name))
+
+
+def _device(
+    host: Host, device: SpecDevice, aliases: list[SpecDevice], own_nodes: list[str]
+) -> Device:
+    numa_node, where = nodes_locality(host, [*own_nodes, *sorted(device.node_paths)])
     attributes: dict[str, Attribute] = {"cdiName": device.name, **where}
     if device.kind.endswith("/gpu"):
         attributes["type"] = "gpu"
@@ -60,7 +75,6 @@ def _device(host: Host, aliases: list[SpecDevice], own_nodes: list[str]) -> Devi
         cdi_names=(device.qualified_name,),
         attributes=attributes,
         numa_node=numa_node,
-        fault=device.fault,
         hardware=frozenset(
             [*(f"cdi:{each.qualified_name}" for each in aliases), *map(host.resolve, own_nodes)]
         ),

@@ -10,7 +10,9 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.binding import whole_number
+from bayplan.hardware.inventory.limits import digits_below
 from bayplan.hardware.source import NotKnownYetError, Surroundings
+from bayplan.hardware.sources.device_nodes import natural
 
 MAX_COUNT = 100_000
 
@@ -50,9 +52,13 @@ class Count:
             host.note(f"the NodeInfo lists only {', '.join(sorted(host.news)) or 'nothing'}")
         return self.devices(min(host.news[host.resource], MAX_COUNT))
 
+    def fixed_size(self) -> tuple[int, int]:
+        number = 0 if self.number == "nodeinfo" else self.number
+        return number, number * len(f"{self.prefix}-") + digits_below(number)
+
     def devices(self, count: int, *, keep: Collection[str] = ()) -> list[Device]:
         """`count` devices: first those in `keep`, which pods hold, then the lowest numbers."""
-        ours = sorted(id_ for id_ in keep if id_.startswith(f"{self.prefix}-"))
+        ours = sorted((id_ for id_ in keep if id_.startswith(f"{self.prefix}-")), key=natural)
         ids: Iterable[str] = dict.fromkeys([*ours, *(f"{self.prefix}-{n}" for n in range(count))])
         chosen = sorted(list(ids)[:count], key=lambda id_: (len(id_), id_))
         return [Device(id=id_, env={f"{self.prefix}-{{index}}": id_}) for id_ in chosen]

@@ -3,22 +3,35 @@
 import asyncio
 import ctypes
 import time
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+from bayplan.common.aio.threads import in_own_thread
+from bayplan.common.errors import describe
 from bayplan.common.flags import Interval
 from bayplan.hardware.cdi import SpecDevice, parse_kind, read_devices
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.source import NotKnownYetError, Surroundings
+from bayplan.hardware.sources.cdi_health import why_stale
 from bayplan.hardware.sources.fields import AbsolutePath
 from bayplan.hardware.sources.sysfs import PCI_DEVICES, locality
 
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 RETRY_SECONDS = 5.0
 _WAIT_MILLISECONDS = 1000
+
+
+@dataclass(frozen=True)
+class _Events:
+    """What NVML's event stream has said."""
+
+    xids: Mapping[str, int] = field(default_factory=dict)
+    """The last critical Xid of each GPU that has had one, by UUID."""
+    broken: str = ""
+    """Why the stream has ended. Until it is back, a GPU could fail unseen."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,51 +46,50 @@ class Nvml:
     """How long a GPU stays unhealthy after an Xid. Unset: until the service restarts."""
 
     def scan(self, host: Host) -> Iterator[Device]:
-        xids = host.news if isinstance(host.news, dict) else {}
+        events = host.news if isinstance(host.news, _Events) else _Events()
         with self._started() as nvml:
             specs = read_devices(host, self.kind)
             if not (count := nvml.nvmlDeviceGetCount()):
                 host.note("NVML finds no GPU")
             for index in range(count):
                 try:
-                    yield self._device(nvml, index, host, specs, xids)
+                    yield self._device(nvml, index, host, specs, events)
                 except nvml.NVMLError as error:
                     host.note(f"GPU {index} does not answer: {error}")
 
-    async def watch(self, surroundings: Surroundings) -> AsyncIterator[dict[str, int]]:
-        """The last critical Xid of each GPU that has had one, by UUID."""
+    async def watch(self, surroundings: Surroundings) -> AsyncIterator[_Events]:
         latest: dict[str, tuple[int, float]] = {}
-        yield {}  # An Xid from before an edit has no time here, and so would never pass.
+        # An Xid from before an edit has no time here, and so would never pass.
+        yield (said := _Events())
         while True:
             xids = self._xids()
             try:
                 while True:
                     # Cancelling must not close the generator while its thread is still in it.
-                    waiting = asyncio.ensure_future(asyncio.to_thread(next, xids, None))
-                    try:
-                        events = await asyncio.shield(waiting)
-                    finally:
-                        await asyncio.wait([waiting])
-                    if events is None:
-                        break
+                    waiting = in_own_thread(xids.__next__)
+                    await asyncio.wait([waiting])
                     now, lasting = time.monotonic(), self.recover_after or float("inf")
-                    before = latest
-                    latest = {uuid: xid for uuid, xid in before.items() if now - xid[1] < lasting}
-                    latest |= {uuid: (xid, now) for uuid, xid in events.items()}
-                    if latest != before:
-                        yield {uuid: xid for uuid, (xid, _) in latest.items()}
+                    latest = {uuid: xid for uuid, xid in latest.items() if now - xid[1] < lasting}
+                    latest |= {uuid: (xid, now) for uuid, xid in waiting.result().items()}
+                    if (news := _Events({uuid: xid for uuid, (xid, _) in latest.items()})) != said:
+                        yield (said := news)
+            except Exception as error:
+                if (news := _Events(said.xids, describe(error))) != said:
+                    yield (said := news)
             finally:
-                xids.close()
+                if (await asyncio.wait([waiting], timeout=RETRY_SECONDS))[0]:
+                    xids.close()
             await asyncio.sleep(RETRY_SECONDS)
 
     def _xids(self) -> Generator[dict[str, int], None, None]:
-        """Blocks for up to a second a step. It ends when NVML fails; the scan says why."""
-        with suppress(NotKnownYetError), self._started() as nvml, suppress(nvml.NVMLError):
+        """Blocks for up to a second a step. It ends only by raising, when NVML fails."""
+        with self._started() as nvml:
             events = nvml.nvmlEventSetCreate()
             try:
                 uuids = {}
                 for index in range(nvml.nvmlDeviceGetCount()):
-                    with suppress(nvml.NVMLError):  # Old and lost GPUs have no events.
+                    # An old GPU has no events, and the scan leaves out one that is lost.
+                    with suppress(nvml.NVMLError_NotSupported, nvml.NVMLError_GpuIsLost):
                         gpu = nvml.nvmlDeviceGetHandleByIndex(index)
                         uuids[_address_of(gpu)] = nvml.nvmlDeviceGetUUID(gpu)
                         nvml.nvmlDeviceRegisterEvents(
@@ -115,7 +127,7 @@ class Nvml:
             pynvml.nvmlShutdown()
 
     def _device(
-        self, nvml: Any, index: int, host: Host, specs: list[SpecDevice], xids: dict[str, int]
+        self, nvml: Any, index: int, host: Host, specs: list[SpecDevice], events: _Events
     ) -> Device:
         gpu = nvml.nvmlDeviceGetHandleByIndex(index)
         uuid, minor = nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetMinorNumber(gpu)
@@ -138,13 +150,13 @@ class Nvml:
         with suppress(nvml.NVMLError_NotSupported):  # A GPU that shares the system's memory.
             attributes["memoryBytes"] = nvml.nvmlDeviceGetMemoryInfo(gpu).total
         faults = [
-            f"Xid {xids[uuid]}" if uuid in xids else "",
+            f"Xid {events.xids[uuid]}" if uuid in events.xids else "",
             _memory_fault(nvml, gpu),
-            names[0].fault
+            names[0].fault or why_stale(host, names[0])
             if names
             else f"no CDI spec of {self.kind} has it; run nvidia-ctk cdi generate",
         ]
-        return Device(
+        device = Device(
             id=uuid,
             cdi_names=tuple(each.qualified_name for each in names[:1]),
             attributes=attributes,
@@ -152,6 +164,10 @@ class Nvml:
             fault="; ".join(filter(None, faults)),
             hardware=frozenset([f"pci:{address}", node]),
         )
+        if device.healthy and events.broken:
+            fault = f"NVML's events cannot be read: {events.broken}"
+            return device.with_fault(fault, still_works=True)
+        return device
 
 
 def _address_of(handle: Any) -> int | None:

@@ -7,8 +7,9 @@ from typing import ClassVar
 
 from bayplan.hardware.device import Device, DeviceNode, Mount
 from bayplan.hardware.host import Host
+from bayplan.hardware.sources.device_nodes import natural, nodes_at
 from bayplan.hardware.sources.fields import AbsolutePath, Access, placed
-from bayplan.hardware.sources.sysfs import node_locality, nodes_at
+from bayplan.hardware.sources.sysfs import nodes_locality, sysfs_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ def _devices(host: Host, members: Sequence[Member]) -> Iterator[Device]:
     partners = [
         (member, {key: [path] for key, path in leads.items()})
         if member is lead
-        else (member, _partners(member, paths, leads))
+        else (member, _partners(host, member, paths, leads))
         for member, paths in found
     ]
     for (member, paths), (_, paired) in zip(found, partners, strict=True):
@@ -82,7 +83,7 @@ def _devices(host: Host, members: Sequence[Member]) -> Iterator[Device]:
                 "narrow the glob, or say shared: true on a path that goes with every device"
             )
         by_order = not (member.shared or "" in paths or paths.keys() & leads.keys())
-        if by_order and len(paths) != len(leads):
+        if by_order and len(paths) != len(leads) and not _by_owner(host, paths, leads):
             host.note(
                 f"the {len(leads)} of {lead.path} and the {len(paths)} of {member.path} are paired "
                 "in order, which may be wrong; write a group for each device"
@@ -99,7 +100,7 @@ def _matches(host: Host, member: Member) -> dict[str, str]:
     """In natural order, by the text that the wildcards matched."""
     pattern = member.path.rstrip("/")
     literals = re.split(r"[*?]|\[.*?\]", pattern)
-    paths = sorted(host.glob(pattern), key=_natural)
+    paths = sorted(host.glob(pattern), key=natural)
     found = {}
     for path in paths:
         if member.mount or nodes_at(host, path):
@@ -109,17 +110,33 @@ def _matches(host: Host, member: Member) -> dict[str, str]:
     return found
 
 
-def _natural(path: str) -> str:
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), path)
+def _partners(
+    host: Host, member: Member, paths: dict[str, str], leads: dict[str, str]
+) -> dict[str, list[str]]:
+    """The paths of `member` that go with each lead.
 
-
-def _partners(member: Member, paths: dict[str, str], leads: dict[str, str]) -> dict[str, list[str]]:
-    """pcmC1D0c goes with controlC1 even if card 0 lacks one. Unrelated names pair up in order."""
+    pcmC1D0c goes with controlC1 by its name, even if card 0 lacks one. renderD128 goes with the
+    card of the same GPU. Where neither tells, they pair up in order.
+    """
     if member.shared or (member.mount and "" in paths):
         return {key: list(paths.values()) for key in leads}
     if paths.keys() & leads.keys():
         return {key: [path] for key, path in paths.items()}
-    return {key: [path] for key, path in zip(leads, paths.values(), strict=False)}
+    in_order = {key: [path] for key, path in zip(leads, paths.values(), strict=False)}
+    return _by_owner(host, paths, leads) or in_order
+
+
+def _by_owner(host: Host, paths: dict[str, str], leads: dict[str, str]) -> dict[str, list[str]]:
+    """Pairs the nodes of one device. Empty unless each node is the only one of its device."""
+
+    def owner(path: str) -> str:
+        return sysfs_folder(host, path).rsplit("/", 2)[0]  # <device>/<class>/<node>
+
+    theirs = {owner(path): path for path in paths.values()}
+    ours = {owner(path): key for key, path in leads.items()}
+    if (len(theirs), len(ours)) != (len(paths), len(leads)):
+        return {}
+    return {key: [theirs[each]] for each, key in ours.items() if each and each in theirs}
 
 
 def _device(host: Host, lead: str, parts: list[tuple[Member, str]]) -> Device:
@@ -135,7 +152,7 @@ def _device(host: Host, lead: str, parts: list[tuple[Member, str]]) -> Device:
             nodes.append(member.node(node, inside + node.removeprefix(path)))
             if not member.shared:
                 hardware.add(host.resolve(node))
-    numa_node, attributes = node_locality(host, nodes[0].host_path if nodes else lead)
+    numa_node, attributes = nodes_locality(host, [node.host_path for node in nodes] or [lead])
     return Device(
         id=lead.removeprefix("/dev/"),
         nodes=tuple(nodes),

@@ -1,19 +1,20 @@
 """`pci`: PCI functions, as SR-IOV workloads and Multus expect them."""
 
 import json
-import posixpath
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Annotated
 
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.fields import Access, HexId, hex_digits
-from bayplan.hardware.sources.sysfs import PCI_ADDRESS, PCI_DEVICES, locality
+from bayplan.hardware.sources.pci_function import RDMA_CONTROL, VFIO_CONTROL, Function, functions
+from bayplan.hardware.sources.sysfs import PCI_ADDRESS, locality
+from bayplan.hardware.sources.uplink import uplinks
 
-VFIO_CONTROL, RDMA_CONTROL = "/dev/vfio/vfio", "/dev/infiniband/rdma_cm"
-_IFF_UP = 1
+NETWORK_CLASS, DISPLAY_CLASS = "02", "03"
 
 
 def _parse_class(text: str) -> str:
@@ -32,41 +33,6 @@ def _parse_address(text: str) -> str:
     return address
 
 
-@dataclass(frozen=True)
-class _Function:
-    host: Host
-    address: str
-
-    @property
-    def folder(self) -> str:
-        return f"{PCI_DEVICES}/{self.address}"
-
-    def hex(self, name: str) -> str:
-        return self.host.read(f"{self.folder}/{name}").lower().removeprefix("0x")
-
-    def link(self, name: str) -> str:
-        return self.host.link_name(f"{self.folder}/{name}")
-
-    def children(self, *patterns: str) -> list[str]:
-        return [path for each in patterns for path in self.host.glob(f"{self.folder}/{each}")]
-
-    def names(self, *patterns: str) -> list[str]:
-        return [posixpath.basename(path) for path in self.children(*patterns)]
-
-    @property
-    def interfaces(self) -> list[str]:
-        """Folders. One that has moved into a pod's namespace is no longer seen here."""
-        return self.children("net/*", "virtio*/net/*")
-
-    @property
-    def parent(self) -> "_Function | None":
-        return _Function(self.host, address) if (address := self.link("physfn")) else None
-
-    @property
-    def known_as(self) -> list[str]:
-        return [self.address, *map(posixpath.basename, self.interfaces)]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Pci(Access):
     vendor: tuple[HexId, ...] = ()
@@ -83,32 +49,51 @@ class Pci(Access):
     """Only these functions."""
     link_health: bool = True
     """Whether a link that is down makes it unhealthy."""
+    all_functions: bool = field(default=False, repr=False)
+    """Each device is a whole card: a GPU comes with its audio function."""
+    allow_uplink: bool = field(default=False, repr=False)
+    """Offer even a function that carries the node's default route, to share only its RDMA nodes."""
 
     def __post_init__(self) -> None:
         if not any(wanted for _, wanted, _ in self._tests()):
             raise ValueError("this would match every PCI device; add vendor, class or address")
 
     def scan(self, host: Host) -> Iterator[Device]:
-        functions = [_Function(host, address) for address in host.names(PCI_DEVICES)]
+        in_a_card: set[str] = set()
+        node_uplinks = cache(partial(uplinks, host))
+        for function in self._matching(host):
+            if function.address in in_a_card:
+                continue
+            parts = [function, *(function.siblings if self.all_functions else ())]
+            in_a_card |= {part.address for part in parts}
+            carrying = [
+                name for part in parts for name in part.interfaces if name in node_uplinks()
+            ]
+            if any(part.has_vfs for part in parts) and not self.address:
+                host.note(f"{function.address} is left out: its VFs depend on it")
+            elif carrying and not self.allow_uplink:
+                reason = f"{carrying[0]} carries the node's default route"
+                host.note(f"{function.address} is left out: {reason}")
+            else:
+                yield self._device(host, parts)
+
+    def _matching(self, host: Host) -> list[Function]:
+        matching = functions(host)
         for key, wanted, values in self._tests():
             if not wanted:
                 continue
-            found = [(each, values(each)) for each in functions]
-            functions = [each for each, its in found if not set(its).isdisjoint(wanted)]
-            if not functions:
+            found = [(each, values(each)) for each in matching]
+            matching = [each for each, its in found if not set(its).isdisjoint(wanted)]
+            if not matching:
                 there = ", ".join(sorted({its[-1] for _, its in found if its and its[-1]})[:20])
                 host.note(
                     f"no PCI device that fits the other keys has {key} {' or '.join(wanted)}; "
                     f"found: {there or 'none'}"
                 )
-                return
-        for each in functions:
-            if each.hex("sriov_numvfs") not in ("", "0") and not self.address:
-                host.note(f"{each.address} is left out: its VFs depend on it")
-            else:
-                yield self._device(each)
+                break
+        return matching
 
-    def _tests(self) -> list[tuple[str, tuple[str, ...], Callable[[_Function], list[str]]]]:
+    def _tests(self) -> list[tuple[str, tuple[str, ...], Callable[[Function], list[str]]]]:
         return [
             ("address", self.address, lambda f: [f.address]),
             ("vendor", self.vendor, lambda f: [f.hex("vendor")]),
@@ -117,78 +102,59 @@ class Pci(Access):
             (
                 "physicalFunction",
                 self.physical_function,
-                lambda f: f.parent.known_as if f.parent else [],
+                lambda f: [f.parent.address, *f.parent.interfaces] if f.parent else [],
             ),
             ("driver", self.driver, lambda f: [f.link("driver")]),
         ]
 
-    def _device(self, function: _Function) -> Device:
-        address, parent = function.address, function.parent
-        numa_node, where = locality(function.host, function.folder)
-        info = _access(function)
-        paths = [value for part in info.values() for value in part.values() if value[0] == "/"]
-        paths += [f"/dev/dri/{name}" for name in function.names("drm/card*", "drm/renderD*")]
-        attributes: dict[str, Attribute] = {
-            "vendor": function.hex("vendor"),
-            "device": function.hex("device"),
-            "class": function.hex("class"),
-            "driver": function.link("driver"),
-            "iommuGroup": function.link("iommu_group"),
-            "interface": "".join(function.known_as[1:2]),
-            "rdma": info.get("rdma", {}).get("rdma_dev", ""),
-            "pfBusID": parent.address if parent else "",
-            "pfInterface": "".join(parent.known_as[1:2]) if parent else "",
-            "type": "gpu" if function.hex("class").startswith("03") else "",
-        }
-        variable = "PCIDEVICE_" + re.sub("[./]", "_", function.host.resource.upper())
+    def _device(self, host: Host, parts: list[Function]) -> Device:
+        """The first function gives the id and the attributes."""
+        function, addresses = parts[0], sorted(part.address for part in parts)
+        nodes = {inside: path for part in parts for inside, path in part.device_nodes().items()}
+        if not nodes and not function.hex("class").startswith(NETWORK_CLASS):
+            driver = function.link("driver") or "no driver"
+            host.note(
+                f"no device node was found for {function.address} (bound to {driver}), so a "
+                "container gets only its address; try the cdi or paths source"
+            )
+        info = {e.address: {"generic": {"deviceID": e.address}, **e.sriov_info()} for e in parts}
+        variable = "PCIDEVICE_" + re.sub("[./]", "_", host.resource.upper())
+        numa_node, where = locality(host, function.folder)
+        attributes = _attributes(function) | where | {"pciBusID": function.address}
+        if self.all_functions:
+            attributes["functions"] = ",".join(addresses)
+        hardware = {*(f"pci:{each}" for each in addresses), *map(host.resolve, nodes.values())}
         return Device(
-            id=address,
-            nodes=tuple(self.node(path) for path in paths),
-            env={
-                variable: address,
-                f"{variable}_INFO": json.dumps(
-                    {address: {"generic": {"deviceID": address}, **info}}
-                ),
-            },
-            attributes={k: v for k, v in attributes.items() if v} | where | {"pciBusID": address},
+            id=function.address,
+            nodes=tuple(self.node(path, inside) for inside, path in nodes.items()),
+            env={variable: ",".join(addresses), f"{variable}_INFO": json.dumps(info)},
+            attributes=attributes,
             numa_node=numa_node,
-            fault=_vfio_fault(function) or (_link_fault(function) if self.link_health else ""),
-            hardware=frozenset([f"pci:{address}", *paths]) - {VFIO_CONTROL, RDMA_CONTROL},
+            fault=next(filter(None, self._faults(parts)), ""),
+            hardware=frozenset(hardware - {VFIO_CONTROL, RDMA_CONTROL}),
         )
 
-
-def _access(function: _Function) -> dict[str, dict[str, str]]:
-    """Its nodes, under the names that the SR-IOV plugin's _INFO variable gives them."""
-    host, info = function.host, {}
-    if "vfio" in function.link("driver") and (group := function.link("iommu_group")):
-        name = f"noiommu-{group}" if host.stat(f"/dev/vfio/noiommu-{group}") else group
-        info["vfio"] = {"dev-mount": f"/dev/vfio/{name}", "mount": VFIO_CONTROL}
-    for name in function.names("uio/uio*"):
-        info["uio"] = {"mount": f"/dev/{name}"}
-    for name in function.names("infiniband/*")[:1]:
-        nodes = function.names("infiniband_verbs/*", "infiniband_mad/*")
-        info["rdma"] = {"rdma_dev": name}
-        for node in nodes:
-            kind = node.rstrip("0123456789")
-            info["rdma"][node if kind in info["rdma"] else kind] = f"/dev/infiniband/{node}"
-        if host.stat(RDMA_CONTROL):
-            info["rdma"]["rdma_cm"] = RDMA_CONTROL
-    return info
+    def _faults(self, parts: list[Function]) -> Iterator[str]:
+        for part in parts:
+            if parts[0].on_vfio and not part.on_vfio:
+                yield f"its function {part.address} is not bound to vfio-pci"
+            yield part.vfio_fault()
+        if self.link_health:
+            yield parts[0].link_fault()
 
 
-def _vfio_fault(function: _Function) -> str:
-    if "vfio" in function.link("driver") and not function.link("iommu_group"):
-        return "it has no IOMMU group; is the IOMMU on?"
-    return ""
-
-
-def _link_fault(function: _Function) -> str:
-    """A VF has its PF's link. An interface that waits, switched off, for a pod is not at fault."""
-    host, parent = function.host, function.parent
-    interfaces = (parent or function).interfaces
-    for folder in interfaces:
-        flags = host.read(f"{folder}/flags")
-        waiting = not parent and re.fullmatch("0x[0-9a-f]+", flags) and not int(flags, 16) & _IFF_UP
-        if waiting or host.read(f"{folder}/operstate") not in ("down", "lowerlayerdown"):
-            return ""
-    return f"the link of {posixpath.basename(interfaces[0])} is down" if interfaces else ""
+def _attributes(function: Function) -> dict[str, Attribute]:
+    parent = function.parent
+    attributes = {
+        "vendor": function.hex("vendor"),
+        "device": function.hex("device"),
+        "class": function.hex("class"),
+        "driver": function.link("driver"),
+        "iommuGroup": function.link("iommu_group"),
+        "interface": "".join(function.interfaces[:1]),
+        "rdma": "".join(function.names("infiniband/*")[:1]),
+        "pfBusID": parent.address if parent else "",
+        "pfInterface": "".join(parent.interfaces[:1]) if parent else "",
+        "type": "gpu" if function.hex("class").startswith(DISPLAY_CLASS) else "",
+    }
+    return {name: value for name, value in attributes.items() if value}

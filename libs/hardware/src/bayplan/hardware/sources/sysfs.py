@@ -1,14 +1,13 @@
 """What sysfs says about where a device sits."""
 
-import os
 import posixpath
 import re
-import stat
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from bayplan.hardware.device import Attribute
-from bayplan.hardware.host import Host
+from bayplan.hardware.host import Host, device_number
+from bayplan.hardware.sources import nvidia
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -17,6 +16,7 @@ PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 class Locality(NamedTuple):
     numa_node: int | None
     attributes: dict[str, Attribute]
+    """pcieRoot and pciBusID, where they apply."""
 
 
 def locality(host: Host, folder: str) -> Locality:
@@ -34,37 +34,38 @@ def locality(host: Host, folder: str) -> Locality:
     return Locality(int(node) if node.isdecimal() else None, attributes)
 
 
-def node_locality(host: Host, path: str) -> Locality:
-    status = host.stat(path)
-    if not status or not is_device(status):
-        return Locality(None, {})
-    kind = "char" if stat.S_ISCHR(status.st_mode) else "block"
-    return locality(host, f"/sys/dev/{kind}/{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}")
+def nodes_locality(host: Host, paths: Iterable[str]) -> Locality:
+    """That of the first device node that has one. Control nodes, such as /dev/kfd, have none.
+
+    A device that spans NUMA nodes is on none.
+    """
+    places = [
+        place
+        for path in paths
+        if (folder := sysfs_folder(host, path)) and (place := locality(host, folder)).attributes
+    ]
+    spans = len({place.numa_node for place in places} - {None}) > 1
+    return places[0] if places and not spans else Locality(None, {})
 
 
-def is_device(status: os.stat_result) -> bool:
-    return stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
+def sysfs_folder(host: Host, path: str) -> str:
+    """The real folder that describes a device node; empty if there is none."""
+    real = host.resolve(path)
+    parent, name = posixpath.split(real)
+    # The nodes of NVIDIA's driver and of VFIO do not lead to their PCI function by number.
+    if address := nvidia.address_of_node(host, real):
+        folders = [f"{PCI_DEVICES}/{address}"]
+    elif parent == "/dev/vfio":
+        group = f"/sys/kernel/iommu_groups/{name.removeprefix('noiommu-')}/devices"
+        folders = [f"{group}/{address}" for address in host.names(group)[-1:]]
+    elif number := device_number(host.stat(path)):
+        folders = [f"/sys/dev/{'char' if number[0] == 'c' else 'block'}/{number[1:]}"]
+    else:
+        folders = [f"/sys/class/drm/{name}"] if parent == "/dev/dri" else []
+    resolved = (host.resolve(folder) for folder in folders)
+    return next((folder for folder in resolved if folder.startswith("/sys/devices/")), "")
 
 
-def nodes_at(host: Host, path: str) -> list[str]:
-    """The path itself, or what is in it if it is a folder."""
-    status = host.stat(path)
-    return list(files_below(host, path)) if status and stat.S_ISDIR(status.st_mode) else [path]
-
-
-def files_below(host: Host, folder: str, *, depth: int = 6) -> Iterator[str]:
-    """Every file that is not a symlink, in order. No link is followed: sysfs has loops."""
-    try:
-        with os.scandir(host.path(folder)) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-    except OSError:
-        return
-    host.folders.add(host.resolve(folder))
-    for entry in entries:
-        path = posixpath.join(folder, entry.name)
-        if entry.is_symlink():
-            continue
-        if not entry.is_dir():
-            yield path
-        elif depth:
-            yield from files_below(host, path, depth=depth - 1)
+def has_several_numa_nodes(host: Host) -> bool:
+    names = host.names("/sys/devices/system/node")
+    return sum(bool(re.fullmatch("node[0-9]+", name)) for name in names) > 1

@@ -1,67 +1,40 @@
 """`usb`: USB devices, with the nodes that their drivers make."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 from bayplan.hardware.device import Attribute, Device, short_id
 from bayplan.hardware.host import Host
+from bayplan.hardware.sources.device_nodes import natural
 from bayplan.hardware.sources.fields import AbsolutePath, Access, HexId, placed
 from bayplan.hardware.sources.sysfs import locality
+from bayplan.hardware.sources.usb_device import NodeKind, UsbDevice, attached
 
-USB_DEVICES = "/sys/bus/usb/devices"
-NodeKind = Literal["tty", "hidraw", "video", "usb"]
-_BELOW_AN_INTERFACE = {
-    "tty": ("tty/*", "tty?*/tty/*"),
-    "hidraw": ("*:*/hidraw/*",),
-    "video": ("video4linux/*",),
-}
-
-
-@dataclass(frozen=True)
-class Attached:
-    port: str
-    vendor: str
-    product: str
-    serial: str
-    node: str
-
-
-def attached(host: Host) -> list[Attached]:
-    found = []
-    for port in host.names(USB_DEVICES):
-        if ":" in port:
-            continue  # An interface.
-        vendor, product, serial, bus, number = (
-            host.read(f"{USB_DEVICES}/{port}/{name}")
-            for name in ("idVendor", "idProduct", "serial", "busnum", "devnum")
-        )
-        if vendor and product and bus.isdecimal() and number.isdecimal():
-            node = f"/dev/bus/usb/{int(bus):03}/{int(number):03}"
-            host.stat(node)  # Its folder is where a plug shows first.
-            found.append(Attached(port, vendor.lower(), product.lower(), serial, node))
-    return found
+USUAL_NODES: tuple[NodeKind, ...] = ("tty", "hidraw", "video", "usb")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usb(Access):
-    vendor: tuple[HexId, ...]
-    """In hex, as lsusb shows it."""
+    vendor: tuple[HexId, ...] = ()
+    """In hex, as lsusb shows it. Without it, whatever is plugged into the port."""
     product: tuple[HexId, ...] = ()
     """In hex; any if not given."""
     serial: tuple[str, ...] = ()
     """Any if not given."""
     port: tuple[str, ...] = ()
     """As sysfs names it: 1-2.3. Given this, ids go by port even if there is a serial number."""
-    nodes: tuple[NodeKind, ...] = ("tty", "hidraw", "video", "usb")
+    nodes: tuple[NodeKind, ...] = USUAL_NODES
     """Which of its nodes the container gets."""
     container_path: AbsolutePath = ""
     """A fixed path for the first of those nodes. Ending in a slash, a folder for them all."""
 
+    def __post_init__(self) -> None:
+        if not self.vendor and not self.port:
+            raise ValueError("add the key 'vendor', or choose the device by 'port'")
+
     def scan(self, host: Host) -> Iterator[Device]:
-        plugged = attached(host)
+        plugged = sorted(attached(host), key=lambda each: natural(each.port))
         matches = [each for each in plugged if self._matches(each)]
         if not matches:
             there = sorted({f"{e.vendor}:{e.product} {e.serial}".strip() for e in plugged})
@@ -69,47 +42,53 @@ class Usb(Access):
         serials = Counter((each.vendor, each.product, each.serial) for each in matches)
         earlier = {name: device for device in host.earlier for name in device.hardware}
         for each in matches:
+            by_port, by_serial = self._id(each, f"port-{each.port}"), self._id(each, each.serial)
             # A twin's coming or going must not rename a device. Each plug gets a new raw node.
-            if (same := earlier.get(each.node)) and self._is_same(same, each):
-                yield self._device(host, each, same.id)
-                continue
+            same = earlier.get(each.node)
+            if same and f"usb:{each.port}" in same.hardware:
+                kept = [id_ for id_ in (by_port, by_serial) if short_id(id_) == same.id]
+                if kept:
+                    yield self._device(host, each, kept[0])
+                    continue
             unique = serials[each.vendor, each.product, each.serial] == 1
             if each.serial and not unique:
                 host.note(
                     f"several devices have the serial {each.serial}; {each.port} goes by port"
                 )
-            name = each.serial if each.serial and unique and not self.port else f"port-{each.port}"
-            yield self._device(host, each, f"{each.vendor}-{each.product}-{name}")
+            has_own_serial = each.serial and unique and not self.port
+            yield self._device(host, each, by_serial if has_own_serial else by_port)
 
-    def _is_same(self, earlier: Device, device: Attached) -> bool:
-        names = device.serial, f"port-{device.port}"
-        ids = {short_id(f"{device.vendor}-{device.product}-{name}") for name in names}
-        return earlier.id in ids and f"usb:{device.port}" in earlier.hardware
+    def _matches(self, device: UsbDevice) -> bool:
+        # In a given port, a device that changes its vendor and product is found under either.
+        identities = device.identities if self.port else [(device.vendor, device.product)]
+        return (
+            any(self._selects(*identity) for identity in identities)
+            and device.serial in (self.serial or [device.serial])
+            and device.port in (self.port or [device.port])
+        )
 
-    def _matches(self, device: Attached) -> bool:
-        wanted = (self.vendor, self.product, self.serial, self.port)
-        found = (device.vendor, device.product, device.serial, device.port)
-        return all(not some or value in some for some, value in zip(wanted, found, strict=True))
+    def _selects(self, vendor: str, product: str) -> bool:
+        return vendor in (self.vendor or [vendor]) and product in (self.product or [product])
 
-    def _device(self, host: Host, device: Attached, id_: str) -> Device:
-        folder = f"{USB_DEVICES}/{device.port}"
-        by_kind = {"usb": [device.node]} | {
-            kind: [
-                f"/dev/{posixpath.basename(path)}"
-                for pattern in patterns
-                for path in host.glob(f"{folder}/{device.port}:*/{pattern}")
-            ]
-            for kind, patterns in _BELOW_AN_INTERFACE.items()
-        }
-        paths = [path for kind in self.nodes for path in by_kind[kind]]
+    def _id(self, device: UsbDevice, name: str) -> str:
+        if not self.vendor:
+            return name
+        vendor, product = next(each for each in device.identities if self._selects(*each))
+        return f"{vendor}-{product}-{name}"
+
+    def _device(self, host: Host, device: UsbDevice, id_: str) -> Device:
+        by_kind = {kind: device.nodes(host, kind) for kind in {*USUAL_NODES, *self.nodes}}
+        paths = list(dict.fromkeys(path for kind in self.nodes for path in by_kind[kind]))
         into_folder = self.container_path.endswith("/")
-        numa_node, where = locality(host, folder)
+        numa_node, where = locality(host, device.folder)
         attributes: dict[str, Attribute] = {
             "vendor": device.vendor,
             "product": device.product,
             "serial": device.serial,
             "port": device.port,
-            "model": host.read(f"{folder}/product"),
+            "model": host.read(f"{device.folder}/product"),
+            "busnum": device.bus,
+            "devnum": device.number,
         }
         return Device(
             id=id_,
@@ -123,9 +102,9 @@ class Usb(Access):
             hardware=frozenset([f"usb:{device.port}", *(p for ps in by_kind.values() for p in ps)]),
         )
 
-    def _fault(self, host: Host, device: Attached, paths: list[str]) -> str:
+    def _fault(self, host: Host, device: UsbDevice, paths: list[str]) -> str:
         # A driver binds a moment after the plug; until then the raw node must not take its path.
-        drivers = [kind for kind in self.nodes if kind != "usb"]
+        drivers = ["driver's" if kind == "all" else kind for kind in self.nodes if kind != "usb"]
         pinned = self.container_path and not self.container_path.endswith("/")
         if not paths or (pinned and self.nodes[0] != "usb" and paths == [device.node]):
             return f"it has no {' or '.join(drivers)} node; is its driver loaded?"

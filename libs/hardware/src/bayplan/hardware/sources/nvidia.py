@@ -1,0 +1,35 @@
+"""What NVIDIA's driver says in /proc. It puts nothing in sysfs that ties a node to its GPU."""
+
+import re
+from typing import NamedTuple
+
+from bayplan.hardware.host import Host
+
+GPUS = "/proc/driver/nvidia/gpus"
+GPU_NODE = re.compile("/dev/nvidia[0-9]+")
+SLICE_NODES = "/dev/nvidia-caps/"
+"""A MIG slice has nodes of its own here, beside those of its GPU."""
+
+
+class Gpu(NamedTuple):
+    address: str
+    node: str
+    uuid: str
+    """Empty until the driver has opened the GPU."""
+
+
+def gpus(host: Host) -> list[Gpu]:
+    found = []
+    for address in host.proc_names(GPUS):
+        text = host.proc_text(f"{GPUS}/{address}/information")
+        uuid = re.search(r"(?m)^GPU UUID:\s*(GPU-[-\w]+)\s*$", text)
+        if minor := re.search(r"(?m)^Device Minor:\s*([0-9]+)", text):
+            found.append(Gpu(address.lower(), f"/dev/nvidia{minor[1]}", uuid[1] if uuid else ""))
+    return found
+
+
+def address_of_node(host: Host, path: str) -> str:
+    """The PCI address behind /dev/nvidiaN; empty for any other path."""
+    if not GPU_NODE.fullmatch(path):
+        return ""
+    return next((gpu.address for gpu in gpus(host) if gpu.node == path), "")

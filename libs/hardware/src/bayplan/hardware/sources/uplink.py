@@ -1,0 +1,53 @@
+"""The network interfaces that keep a node connected. A pod that took one would cut the node off."""
+
+from collections.abc import Iterator
+
+from bayplan.hardware.host import Host
+
+INTERFACES = "/sys/class/net"
+OPEN_VSWITCH = "ovs-system"
+
+
+def uplinks(host: Host) -> frozenset[str]:
+    """Those with a default route, and the ports of a bond, bridge or VLAN that has one.
+
+    While there is no default route at all, as when a lease is renewed, the last answer stands.
+    """
+    found: set[str] = set()
+    waiting = list(_with_default_route(host))
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += _ports(host, name)
+    if found:
+        host.memory["uplinks"] = frozenset(found)
+    return frozenset(host.memory.get("uplinks", ()))
+
+
+def _with_default_route(host: Host) -> Iterator[str]:
+    for row in _table(host, "route"):
+        if len(row) > 7 and row[1] == row[7] == "00000000" and row[0] != "*":
+            yield row[0]
+    for row in _table(host, "ipv6_route"):
+        # The kernel's own last resort, which rejects, is a default route through lo.
+        if len(row) == 10 and row[1] == "00" and row[9] != "lo":
+            yield row[9]
+
+
+def _table(host: Host, name: str) -> Iterator[list[str]]:
+    # /proc/net is the reader's own network. In the host's /proc, that of PID 1 is the node's.
+    text = host.proc_text(f"/proc/1/net/{name}") or host.proc_text(f"/proc/net/{name}")
+    return map(str.split, text.splitlines())
+
+
+def _ports(host: Host, interface: str) -> list[str]:
+    names = host.names(f"{INTERFACES}/{interface}")
+    ports = [name.removeprefix("lower_") for name in names if name.startswith("lower_")]
+    if ports or "device" in names or not host.stat(f"{INTERFACES}/{OPEN_VSWITCH}"):
+        return ports
+    # Open vSwitch does not show which of its ports belong to a bridge, so they all count.
+    return [
+        name
+        for name in host.names(INTERFACES)
+        if host.link_name(f"{INTERFACES}/{name}/master") == OPEN_VSWITCH
+    ]
