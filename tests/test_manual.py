@@ -17,6 +17,10 @@ def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
+def guide_and_reference(name):
+    return "".join(page.read_text() for page in ROOT.glob(f"docs/**/{name}.md"))
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
@@ -40,7 +44,7 @@ def test_every_flag_is_described(service):
     command = [sys.executable, "-m", "bayplan.common.launch", service, "--help"]
     usage = subprocess.check_output(command, text=True)
     flags = set(re.findall(r"^  (--[\w-]+)", usage, re.MULTILINE)) - {"--version"}
-    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in (service, "architecture"))
+    pages = guide_and_reference(service) + guide_and_reference("architecture")
     assert "--node-name" in flags
     assert flags - set(re.findall(r"--[\w-]+", pages)) == set()
 
@@ -49,6 +53,6 @@ def test_every_flag_is_described(service):
 def test_every_reference_name_has_its_place(service, shared_data):
     listing = (shared_data / f"reference-apis/{service}.txt").read_text()
     names = set(re.findall(r"^\W*(?:func|type) (?:\(.*?\) )?([A-Z]\w+)", listing, re.MULTILINE))
-    table = (ROOT / f"docs/{service}.md").read_text().partition("## Reference names")[2]
+    table = guide_and_reference(service).partition("## Reference names")[2]
     assert names
     assert names - set(re.findall(r"\w+", table)) == set()

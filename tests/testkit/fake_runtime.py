@@ -6,6 +6,8 @@ cpuset back. Its framing shares no code with the ORM's.
 """
 
 import asyncio
+import json
+import os
 import secrets
 import shutil
 import struct
@@ -29,6 +31,10 @@ class RefusedError(Exception):
 def _put(file, value):
     """At once, as the kernel does it: the ORM may be reading or writing the same file."""
     write_atomically(file, f"{value}\n".encode(), durable=False)
+
+
+class StartError(Exception):
+    """The container was created, and its process could not start."""
 
 
 class FakeCgroups:
@@ -134,6 +140,8 @@ class FakePod:
         self.uid, self.name = self.spec.node_uid, self.spec.metadata.name
         self.path = self.cgroups.pod_path(self.spec)
         self.containers, self.sandboxes = {}, []
+        self.cdi_names = {}
+        """By container, from Prepare."""
         limits = [millis(c.resources.limits.get("cpu", 0)) for c in self.spec.spec.containers]
         self.cgroups.make(self.path, quota=sum(limits) * 100 if all(limits) else 0)
 
@@ -173,18 +181,26 @@ class FakePod:
             _resources(found.resources.requested.get("cpu", 0), limits.get("cpu", 0), limits)
         )
         message.linux.resources.cpu.cpus = cpuset
+        mounts = self.runtime.cdi_mounts(self.cdi_names.get(name, ()))
+        message.mounts.extend(mounts.values())
         request = nri.CreateContainerRequest(pod=self.sandboxes[-1], container=message)
         if reply := await self.runtime.call("CreateContainer", request):
             assert not reply.update, "an update of another container resets its devices"
             assert not (cpuset and reply.adjust.linux.resources.cpu.cpus), "plugins conflict"
             message.annotations.update(reply.adjust.annotations)
             message.linux.resources.MergeFrom(reply.adjust.linux.resources)
+            mounts |= {each.destination: each for each in reply.adjust.mounts}
+            message.ClearField("mounts")
+            message.mounts.extend(mounts.values())
         message.state = nri.CONTAINER_CREATED
         self.containers[name] = FakeContainer(self.cgroups, self.spec, message)
         return self[name]
 
     async def start(self, name):
         container = self[name]
+        for mount in (each for each in container.message.mounts if not os.path.exists(each.source)):
+            container.message.state = nri.CONTAINER_STOPPED
+            raise StartError(mount.source)
         cpu = container.message.linux.resources.cpu
         self.cgroups.make(container.path, cpus=cpu.cpus, mems=cpu.mems, quota=cpu.quota.value)
         await self.runtime.event(nri.START_CONTAINER, self.sandboxes[-1], container.message)
@@ -255,6 +271,7 @@ class FakeRuntime:
     def __init__(self, socket, cgroups, *, modern=False, timeout=20.0):
         self.socket, self.cgroups, self.modern, self.timeout = socket, cgroups, modern, timeout
         self.pods, self.registration, self.connected = [], None, False
+        self.cdi_root = socket.with_name("cdi")
         self._server = self._link = None
         self._turn = asyncio.Lock()
 
@@ -274,6 +291,22 @@ class FakeRuntime:
 
     def send_raw(self, data):
         self._link.writer.write(data)
+
+    def cdi_mounts(self, names):
+        """By destination. A device that no spec has fails the container's creation."""
+        specs = [json.loads(file.read_text()) for file in self.cdi_root.glob("*.json")]
+        edits = {
+            f"{s['kind']}={d['name']}": d["containerEdits"] for s in specs for d in s["devices"]
+        }
+        if missing := set(names) - edits.keys():
+            raise RefusedError(f"unresolvable CDI devices {missing}")
+        return {
+            each["containerPath"]: nri.Mount(
+                destination=each["containerPath"], source=each["hostPath"]
+            )
+            for name in names
+            for each in edits[name]["mounts"]
+        }
 
     async def add_pod(self, manifest):
         self.pods.append(pod := FakePod(self, manifest))

@@ -75,6 +75,7 @@ class OrmNode:
                 "run_dir": self.run_dir,
                 "kubeconfig": self.kubeconfig,
                 "nri_socket": self.runtime.socket,
+                "cdi_root": self.runtime.cdi_root,
                 "reconcile_period": 600,
                 "handler_budget": 10,
                 **flags,
@@ -102,6 +103,11 @@ class OrmNode:
     async def report(self):
         report = (await read_report(self.run_dir, "orm")).report
         return report and report.placements
+
+    async def attention(self):
+        """Each item as its kind and message."""
+        report = (await read_report(self.run_dir, "orm")).report
+        return [f"{each.kind}: {each.message}" for each in report.attention]
 
     async def reported(self, pod):
         return next((each for each in (await self.report()).pods if each.pod.uid == pod.uid), None)

@@ -97,7 +97,7 @@ def test_bad_settings_are_refused(fields, complaint):
 
 
 def test_the_manuals_example_runs(tmp_path):
-    manual = (Path(__file__).parents[3] / "docs/orm.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/orm.md").read_text()
     [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     ran = subprocess.run([sys.executable, "-c", example], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr

@@ -4,14 +4,18 @@ import asyncio
 import json
 import uuid
 
+import msgspec
 import pytest
 
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.resources import Resource
+from bayplan.node.claims import claim_names
+from bayplan.orm.decide import slices
 from bayplan.wire import podresources_v1_pb2 as v1
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import container
+from testkit.waiting import eventually
 
 GPU, DRIVER = "example.com/gpu", "gpu.example.com"
 SLICES = Resource("resource.k8s.io", "v1", "resourceslices")
@@ -45,7 +49,8 @@ async def test_any_device_plugins_device_is_followed(node, numa, provider, expec
     await node.start(devices_provider=provider)
     pod = await with_gpus(node, numa)
     assert await home(pod) == {expected}
-    assert not (await node.reported(pod)).flags
+    unknown = f"the NUMA node of container main's {GPU} is unknown, so it may be far away"
+    assert (await node.reported(pod)).flags == [unknown] * (numa is None)
     assert bool(node.kubelet.calls) == (provider == "kubelet")
 
 
@@ -61,6 +66,9 @@ async def test_devices_on_two_nodes_are_named_in_the_flag_or_the_refusal(node):
     await lenient.run("main")
     decision = await node.reported(lenient)
     assert decision.flags
+    [item] = await node.attention()
+    assert item.startswith("pod-misaligned: container main")
+    assert decision.containers[0].misaligned
     assert any("gpu are on nodes 0-1" in reason for reason in decision.containers[0].reasons)
     strict = {"annotations": {"bayplan.dev/topology-policy": "single-numa-node"}}
     with pytest.raises(RefusedError, match="gpu are on nodes 0-1"):
@@ -138,7 +146,10 @@ async def test_a_dra_device_is_found_by_whichever_attribute_its_driver_gives(nod
         assert await home(await with_claim(node, device)) == {1}, device
 
 
-async def test_containers_that_use_different_requests_of_one_claim_each_follow_their_own(node):
+@pytest.mark.parametrize("extended", [False, True])
+async def test_containers_that_use_different_requests_of_one_claim_each_follow_their_own(
+    node, extended
+):
     await publish(node, a={"numaNode": {"int": 0}}, b={"numaNode": {"int": 1}})
     await node.start()
     name, chosen = f"claim-{uuid.uuid4().hex[:8]}", {"first": "b", "second": "a"}
@@ -156,11 +167,43 @@ async def test_containers_that_use_different_requests_of_one_claim_each_follow_t
     ]
     allocated = {"status": {"allocation": {"devices": {"results": results}}}}
     await node.kube.patch(CLAIMS, name, allocated, namespace="default", subresource="status")
-    pod = await node.add(
-        *(container(each, 1, claims=[{"name": "gpus", "request": each}]) for each in chosen),
-        resourceClaims=[{"name": "gpus", "resourceClaimName": name}],
+    if extended:
+        pod = await node.add(*(container(each, 1, gpu=1) for each in chosen))
+        mappings = [{"containerName": c, "resourceName": GPU, "requestName": c} for c in chosen]
+        made = {"resourceClaimName": name, "requestMappings": mappings}
+        await node.set_status(pod, extendedResourceClaimStatus=made)
+        workloads = node.manager._engine.workloads
+        await eventually(lambda: (seen := workloads.spec(pod.uid)) and claim_names(seen))
+    else:
+        pod = await node.add(
+            *(container(each, 1, claims=[{"name": "gpus", "request": each}]) for each in chosen),
+            resourceClaims=[{"name": "gpus", "resourceClaimName": name}],
+        )
+    # Kubelet credits each container with all of the claim's devices.
+    held = [v1.ClaimResource(driver_name=DRIVER, pool_name=node.name, device_name=d) for d in "ab"]
+    both = [v1.DynamicResource(claim_resources=held)]
+    containers = [v1.ContainerResources(name=each, dynamic_resources=both) for each in chosen]
+    node.kubelet.pods.append(
+        v1.PodResources(name=pod.name, namespace="default", containers=containers)
     )
     assert (await home(pod, "first"), await home(pod, "second")) == ({1}, {0})
+    assert not (await node.reported(pod)).flags
+
+
+async def test_a_list_of_numa_nodes_begins_with_the_devices_own(short_tmp):
+    """The API server keeps lists only behind an alpha gate."""
+    listed = b'{"resource.kubernetes.io/numaNode": {"ints": [1, 0]}}'
+    attributes = msgspec.json.decode(listed, type=dict[str, slices._Attribute])
+    assert slices.Slices(None, "node", short_tmp)._node_of(attributes) == 1
+
+
+async def test_advice_names_a_free_device_beside_free_cpus(node):
+    node.configure(topologyPolicy="single-numa-node")
+    await node.start()
+    await node.run(3)
+    node.kubelet.totals.devices.extend(devices(GPU, f"gpu{n}", numa=n) for n in (0, 1))
+    with pytest.raises(RefusedError, match=r"would fit with .*gpu1"):
+        await (await with_gpus(node, 0)).create("main")
 
 
 async def test_a_container_placed_without_its_devices_moves_to_them_at_its_next_start(node):

@@ -1,5 +1,6 @@
 import asyncio
 import struct
+import tracemalloc
 from contextlib import suppress
 
 import pytest
@@ -75,16 +76,40 @@ def test_a_long_message_goes_as_4096_bytes_and_then_the_rest():
     ("data", "complaint"),
     [
         (struct.pack(">II", 1, 2**31), "passes the limit"),
-        (
-            frame(1, struct.pack(">IIBB", framing.MAX_MESSAGE_BYTES + 1, 1, 1, 0)),
-            "passes the limit",
-        ),
+        (frame(1, struct.pack(">IIBB", framing.MAX_STREAMED_BYTES + 1, 1, 1, 0)), "the limit"),
+        (frame(2, struct.pack(">IIBB", framing.MAX_MESSAGE_BYTES + 1, 1, 2, 0)), "the limit"),
+        (frame(1, struct.pack(">IIBB", 5 << 20, 1, 1, 0) + b"\x0f\x00"), "cannot be read"),
         (frame(3, b"x"), "channel 3"),
     ],
 )
 def test_a_bad_header_is_refused_before_its_payload_is_awaited(data, complaint):
     with pytest.raises(ProtocolError, match=complaint):
         Decoder().feed(data)
+
+
+def test_a_call_of_any_size_is_read_in_little_memory_and_keeps_what_the_orm_uses():
+    bulk, ours = {"example.com/config": "x" * 250_000}, {"bayplan.dev/exclusive-cpus": "true"}
+    env = ttrpc.Request(payload=bytes(250_000)).SerializeToString().replace(b"\x1a", b"\x42", 1)
+    sent = nri.SynchronizeRequest(more=True)
+    for number in range(110):
+        sent.pods.add(id=f"p{number}", annotations=bulk | ours, labels=bulk)
+        sent.containers.add(id=f"c{number}", annotations=bulk).MergeFromString(env)
+    call = ttrpc.Request(method="Synchronize", payload=sent.SerializeToString(), timeout_nano=2)
+    body = call.SerializeToString()
+    data = frame(1, struct.pack(">IIBB", len(body), 3, 1, 0) + body) + encode(
+        Message(1, 5, 1, b"a")
+    )
+    assert len(data) > 100 << 20
+
+    decoder, pieces = Decoder(), range(0, len(data), 1 << 16)
+    tracemalloc.start()
+    first, second = (m for at in pieces for m in decoder.feed(data[at : at + (1 << 16)]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    received = nri.SynchronizeRequest.FromString(ttrpc.Request.FromString(first.body).payload)
+    assert [(pod.id, pod.annotations) for pod in received.pods] == [(p.id, ours) for p in sent.pods]
+    assert [each.id for each in received.containers] == [each.id for each in sent.containers]
+    assert (received.more, second, peak < 4 << 20) == (True, Message(1, 5, 1, b"a"), True)
 
 
 async def test_a_refused_registration_gives_the_runtimes_reason(short_tmp):

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import threading
 
 import msgspec
 import pytest
 
 from bayplan.common.kube.objects import Metadata, Pod, PodSpec
 from bayplan.common.kube.resources import EVENTS
+from bayplan.orm.decide import advice, planning
 from bayplan.orm.state.workloads import Sandbox, Workloads
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container, orm_node, write_sysfs
@@ -129,7 +131,8 @@ async def test_a_refusal_gives_figures_and_each_retry_plans_afresh(node, kube):
             await pod.create("main")
     refusal = await node.reported(pod)
     assert not refusal.admitted
-    assert refusal.would_fit
+    assert await eventually(lambda: node.manager.pods[pod.uid].decision.would_fit)
+    assert await node.attention() == [f"pod-refused: {refusal.reason}"]
 
     async def warnings():
         found = await kube.list_all(EVENTS, dict, fields=f"involvedObject.uid={pod.uid}")
@@ -139,6 +142,47 @@ async def test_a_refusal_gives_figures_and_each_retry_plans_afresh(node, kube):
 
     await node.delete(blocker)
     assert (await pod.run("main")).cpus == {4, 5, 6, 7}
+    assert not await node.attention()
+
+
+async def test_advice_that_is_slow_holds_up_no_container_and_comes_later(lone_node, monkeypatch):
+    may_finish = threading.Event()
+    monkeypatch.setattr(
+        advice, "plan", lambda *given: may_finish.wait(60) and planning.plan(*given)
+    )
+    await lone_node.start(handler_budget=2)
+    pod = await lone_node.add(container(cpu=20))
+    with pytest.raises(RefusedError, match="needs 20 CPUs") as refusal:
+        await pod.create("main")
+    assert "would fit" not in str(refusal.value)
+    assert len((await lone_node.run(2))["main"].cpus) == 2
+    may_finish.set()
+    assert await eventually(lambda: lone_node.manager.pods[pod.uid].decision.would_fit)
+
+
+async def test_a_refusal_ends_with_the_mode_that_caused_it(node):
+    await node.start()
+    pod = await node.add(container(cpu=20))
+    with pytest.raises(RefusedError):
+        await pod.create("main")
+    node.configure("annotated")
+    await eventually(lambda: node.manager.report().mode == "annotated")
+    await pod.run("main")
+    assert (node.manager.pods, await node.attention()) == ({}, [])
+
+
+async def test_a_pod_that_is_annotated_in_vain_needs_attention(node):
+    await node.start(config=None)
+    pod = await node.run("1500m", metadata=ASKS)
+    [item] = await eventually(node.attention)
+    assert item.startswith("pod-misconfigured")
+    assert "not a whole number" in item
+    await node.delete(pod)
+
+    async def cleared():
+        return not await node.attention()
+
+    await eventually(cleared)
 
 
 async def test_a_system_pod_is_never_refused_and_is_pinned_once_there_is_room(node):

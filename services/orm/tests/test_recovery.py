@@ -132,6 +132,26 @@ async def test_cpus_reserved_since_are_flagged_and_left_at_the_next_start(node):
     assert not (await first.run("main")).cpus & (held | other | {0})
 
 
+async def test_a_holder_of_cpus_reserved_since_keeps_them_through_a_lost_checkpoint(node):
+    await node.start()
+    pod = await node.run(2)
+    held = pod["main"].cpus
+    await node.stop()
+    node.configure(reservedCpus=str(min(held)))
+    node.checkpoint.unlink()
+    await node.start()
+    assert (pod["main"].cpus, pod.pause.cpus) == (held, EVERY - held)
+    assert "now reserved" in "".join((await node.reported(pod)).flags)
+
+
+async def test_reserved_cpus_that_the_machine_lacks_need_attention_and_one_core_is_kept(node):
+    node.configure(reservedCpus="64-71")
+    await node.start()
+    [item] = await node.attention()
+    assert item.startswith("service-degraded: reservedCpus lists 64-71")
+    assert (await node.report()).reserved_cpus == [0]
+
+
 async def test_drift_is_repaired(node):
     await node.start(reconcile_period=0.05)
     shared, pinned = await node.run(), await node.run(2)
@@ -168,6 +188,7 @@ async def test_cgroups_that_cannot_be_found_are_reported_and_free_nothing(node):
         await node.manager.update_allocated_resources()
     assert len(pod["main"].cpus) == 2
     assert "not enforced: its cgroups are not under" in (await node.reported(pod)).flags[0]
+    assert "pod-not-enforced: its cgroups are not under" in "".join(await node.attention())
     await node.delete(pod)
     await eventually(lambda: not node.manager.pods)
 
@@ -287,7 +308,7 @@ def within(stored, read):
 async def test_a_fault_in_the_orm_stops_no_container_and_is_made_good(lone_node, monkeypatch):
     await lone_node.start()
     with monkeypatch.context() as patched:
-        patched.setattr("bayplan.orm.decide.planning.plan_pod", lambda *_: 1 / 0)
+        patched.setattr("bayplan.orm.decide.planning.plan_pod", lambda *_, **__: 1 / 0)
         pod = await lone_node.run(2)
     assert pod["main"].cpus == EVERY
     await lone_node.manager.update_allocated_resources()

@@ -50,6 +50,8 @@ class Helper:
         self.claims = ClaimLookup(kube, self.discovery, driver=name, pool=node_name)
         self.features: Latest[Features | None] = Latest(None)
         """None until this instance has had a class to publish."""
+        self.registered = Latest(False)
+        """Whether kubelet has accepted this instance."""
         self._kube = kube
         self._sockets = Sockets.of_instance(KubeletLayout(kubelet_dir), name, instance_id)
 
@@ -69,6 +71,7 @@ class Helper:
             self._sockets,
             services_of(driver, pool=self.pool),
             self.problems,
+            registered=self.registered,
             readiness=readiness,
             kube=self._kube,
             node_name=self.pool,

@@ -4,10 +4,11 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from bayplan.common.kube.client import optional_client
 from bayplan.common.readiness import Readiness
 from bayplan.common.service import run_service
 from bayplan.orm.enforce.cleanup import clean_up
-from bayplan.orm.service import running_manager
+from bayplan.orm.service import COMPONENT, running_manager
 from bayplan.orm.settings import Settings
 
 
@@ -15,9 +16,18 @@ from bayplan.orm.settings import Settings
 async def _service(settings: Settings, readiness: Readiness) -> AsyncIterator[object]:
     if settings.cleanup:
         await clean_up(settings)
+        if settings.claims_marker.exists():
+            await _withdraw_claims(settings)
         sys.exit(0)
     async with running_manager(settings, readiness) as manager:
         yield manager
+
+
+async def _withdraw_claims(settings: Settings) -> None:
+    from bayplan.orm.claims.driver import withdraw
+
+    async with optional_client(settings.kubeconfig, field_manager=COMPONENT) as client:
+        await withdraw(client, settings)
 
 
 def main() -> None:

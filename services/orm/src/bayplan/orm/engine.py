@@ -1,6 +1,7 @@
 """Joins the ORM's parts: a decision is committed, reported, saved and enforced, in that order."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
@@ -14,6 +15,7 @@ from bayplan.orm.decide.admission import Admission
 from bayplan.orm.decide.announcer import Announcer
 from bayplan.orm.decide.live_config import LiveConfig
 from bayplan.orm.decide.locality import Locator
+from bayplan.orm.decide.slices import Slices
 from bayplan.orm.enforce.cgroups import CgroupTree
 from bayplan.orm.enforce.enforcer import Enforcer
 from bayplan.orm.enforce.systemd import DropIns
@@ -21,15 +23,17 @@ from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.plugins.registry import PluginRegistry
 from bayplan.orm.plugins.sync import PluginSyncs
 from bayplan.orm.reconciler import Reconciler
-from bayplan.orm.report import build_report
+from bayplan.orm.report import Trouble, attention_items, build_report
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.node_state import NodeState
-from bayplan.orm.state.records import Confinement, PlacementRefusedError
+from bayplan.orm.state.records import Confinement, PlacementRefusedError, PodRecord
 from bayplan.orm.state.store import Store
 from bayplan.orm.state.workloads import ENDING, Instance, Workloads
+from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, settings_problems
 
 LOOK_UP_SHARE, WAITING_SHARE = 0.6, 0.9
 """Of a handler's budget: when look-ups and plugins end, and when saving and writing do."""
+READ_CLAIMS_SECONDS = 10.0
 
 
 class Engine:
@@ -40,11 +44,18 @@ class Engine:
         machine: Machine,
         inventory: Latest[InForce],
         locator: Locator | None,
+        slices: Slices | None,
         announcer: Announcer,
         reporter: Reporter,
     ) -> None:
         self._settings = settings
         self._reporter = reporter
+        self.claims_obstacle = Latest("")
+        """Why the driver for claims offers the scheduler nothing. The driver sets it."""
+        self.annotated_pods = Latest(None)
+        """Touched when a pod that asks for exclusive CPUs by annotation comes, changes or goes."""
+        self.turned_away: Latest[frozenset[str]] = Latest(frozenset())
+        """The UIDs of pods that a refusal has kept from starting. Some may have started since."""
         tree = CgroupTree(settings.cgroups)
         self.state = state = NodeState(machine)
         self.workloads = workloads = Workloads()
@@ -53,7 +64,7 @@ class Engine:
         self.syncs = PluginSyncs(self.broker, state, workloads, settings.reconcile_period)
         self.enforcer = Enforcer(tree, DropIns(settings.transient_units), state, workloads)
         self.config = LiveConfig(settings, inventory, state, workloads, tree, announcer)
-        self._admission = Admission(state, workloads, self.broker, locator, announcer)
+        self._admission = Admission(state, workloads, self.broker, locator, slices, announcer)
         self.reconciler = Reconciler(
             state=state,
             workloads=workloads,
@@ -76,8 +87,11 @@ class Engine:
         resized = known.get(instance.id)
         restarting = not resized and any(each.name == instance.name for each in known.values())
         workloads.note_instance(instance)
-        if self.config.rival:
+        if rival := self.config.rival:
             self.reconciler.wake()
+            if instance.guarded and not resized:
+                workloads.forget_instance(instance)
+                raise PlacementRefusedError(f"its claim's CPUs cannot be given while {rival}")
             return Confinement()
 
         # Decide, unless it asks for nothing or its pod's record already has a place for it.
@@ -90,10 +104,16 @@ class Engine:
                 await self._admission.place(request, deadline=deadline, make_room=self._make_room)
         except PlacementRefusedError:
             # A crash must not become an outage: what ran before starts with what it had.
-            if not (restarting or await workloads.may_be_system(uid, deadline=deadline)):
+            if instance.guarded:
+                spared = state.confinement(uid, instance.name).exclusive
+            else:
+                spared = restarting or await workloads.may_be_system(uid, deadline=deadline)
+            if not spared:
                 workloads.forget_instance(instance)
                 if resized:
                     workloads.note_instance(resized)
+                else:
+                    self._note_turned_away(uid)
                 self.publish()
                 raise
 
@@ -106,6 +126,37 @@ class Engine:
         confinement = self.enforcer.confinement(uid, instance.id, instance.name)
         unrestricted = confinement == Confinement(state.machine.cpu_ids)
         return Confinement() if unrestricted and not instance.has_cpuset else confinement
+
+    async def place_claims(self, uid: str) -> None:
+        """Choose CPUs for a pod whose claims kubelet prepares. Raises PlacementRefusedError."""
+        await self.reconciler.rebuilt.until(bool)
+        self.config.apply()
+        pod, now = self.workloads.pod(uid), asyncio.get_running_loop().time()
+        first = pod.all_containers[0].name if pod else ""
+        starting = not self.workloads.running(uid)
+        try:
+            if request := self._admission.request_for(uid, first, starting=starting, by_claim=True):
+                await self._admission.place(
+                    request,
+                    deadline=now + self._settings.handler_budget * LOOK_UP_SHARE,
+                    claims_deadline=now + READ_CLAIMS_SECONDS,
+                    make_room=self._make_room,
+                )
+        except PlacementRefusedError:
+            self._note_turned_away(uid)
+            raise
+
+    def _note_turned_away(self, uid: str) -> None:
+        self.turned_away.set(self.turned_away.value.intersection(self.state.records) | {uid})
+
+    def stranded(self) -> list[PodRecord]:
+        """The refused pods that cannot start. Those that run in the shared pool are not."""
+        return [
+            record
+            for uid, record in self.state.records.items()
+            if uid in self.turned_away.value and not record.decision.admitted
+            if not self.workloads.running(uid)
+        ]
 
     async def enforce(self, pod_uid: str) -> None:
         """Set the cgroups of a pod in which the runtime has just made or rewritten one."""
@@ -124,6 +175,10 @@ class Engine:
         self.workloads.note_pod(old, new)
         if not (pod := new or old):
             return
+        if any(
+            each and EXCLUSIVE_CPUS_ANNOTATION in each.metadata.annotations for each in (old, new)
+        ):
+            self.annotated_pods.touch()
         if not self.workloads.runtime_connected.value:
             self.reconciler.wake()
         elif self.workloads.presence(pod.node_uid) in ENDING:
@@ -168,14 +223,19 @@ class Engine:
         return len(self.state.records) < held
 
     def publish(self) -> None:
-        report = self.report()
+        trouble = self._trouble()
+        report = build_report(self.state, self.workloads, self.syncs, trouble)
         self._reporter.publish(report)
+        self._reporter.set_attention("orm", attention_items(self.state, self.workloads, trouble))
         shared = len(report.shared_cpus)
         metrics.CPUS.labels("shared").set(shared)
-        metrics.CPUS.labels("exclusive").set(len(report.machine.cpus) - shared)
+        metrics.CPUS.labels("exclusive").set(len(self.state.holdings.cpus))
         metrics.NRI_CONNECTED.set(self.workloads.runtime_connected.value)
 
     def report(self) -> PlacementsReport:
+        return build_report(self.state, self.workloads, self.syncs, self._trouble())
+
+    def _trouble(self) -> Trouble:
         rival, mode, root = self.config.rival, self.config.mode, self._settings.cgroups
         unenforced = {
             **dict.fromkeys(self.reconciler.unseen.value, f"its cgroups are not under {root}"),
@@ -185,22 +245,32 @@ class Engine:
         enforcement = "nri" if self.workloads.runtime_connected.value else "cgroups"
         if rival or (mode == "observe" and not self.state.records):
             enforcement = "none"
-        warnings = [
+        absent = [
             rival and f"only observing: {rival}",
             enforcement == "cgroups"
             and f"no runtime answers NRI at {self._settings.runtime_socket}, so containers are "
             "pinned only after they have started, and none can be refused",
+        ]
+        # Those two need attention only on a node where something is to be pinned.
+        wanted = self.state.records or self.config.placement.mode in ("all", "claims")
+        obstacle = self.claims_obstacle.value if mode == "claims" else ""
+        faults = [
+            obstacle and f"no CPUs are offered to claims: {obstacle}",
             unenforced and not rival and f"not enforced: {min(unenforced.values())}",
-            self.config.inventory.value.error,
             self.store.trouble.value,
+            *settings_problems(self.state.machine, self.state.settings),
             *self.syncs.troubles(),
         ]
-        return build_report(
-            self.state,
-            self.workloads,
-            self.syncs,
+        return Trouble(
             mode=mode,
             enforcement=enforcement,
-            warnings=[warning for warning in warnings if isinstance(warning, str) and warning],
+            notes=[] if wanted else _sentences(absent),
+            faults=_sentences([*absent, *faults] if wanted else faults),
+            inventory_error=self.config.inventory.value.error,
+            claims_obstacle=obstacle,
             unenforced=unenforced,
         )
+
+
+def _sentences(candidates: Iterable[object]) -> list[str]:
+    return [each for each in candidates if isinstance(each, str) and each]

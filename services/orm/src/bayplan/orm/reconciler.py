@@ -9,13 +9,14 @@ from collections import Counter
 from collections.abc import Mapping
 
 import structlog
+from msgspec import structs
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.tracing import pod_span
 from bayplan.node.pods import Presence
 from bayplan.orm.decide.admission import Admission
 from bayplan.orm.decide.live_config import LiveConfig
-from bayplan.orm.decide.planning import PlacementRequest, plan_as_found
+from bayplan.orm.decide.planning import PlacementRequest, hold_as_found, plan_as_found
 from bayplan.orm.enforce.cgroups import PodCgroup
 from bayplan.orm.enforce.enforcer import Enforcer
 from bayplan.orm.metrics import UPDATE_FAILURES
@@ -142,24 +143,35 @@ class Reconciler:
     def _adopt(self, scan: Mapping[str, PodCgroup]) -> None:
         """Make records for pinned containers that have none, as after a lost checkpoint."""
         state, workloads = self._state, self._workloads
-        users = Counter(cgroup.cpus for pod in scan.values() for cgroup in pod.containers)
+        known = {id_: each for uid in scan for id_, each in workloads.instances(uid).items()}
+        # The runtime has a cpuset for a guarded container only if the ORM verified its claim.
+        claimed = {id_ for id_, each in known.items() if each.guarded and each.has_cpuset}
+        rest = [each for pod in scan.values() for each in pod.containers if each.id not in claimed]
+        # The shared pool, now or earlier, is a cpuset that has several users or a pod's sandbox.
+        users = Counter(each.cpus for each in rest)
+        pools = {each.cpus for each in rest if users[each.cpus] > 1 or each.id not in known}
         # On v1 an unpinned container lists the nodes that have memory, which may not be all.
         nodes = self._enforcer.tree.allowed("mems") or {n.id for n in state.machine.numa_nodes}
         reserved = state.reserved_cpus
         for uid in scan.keys() & workloads.uids():
             for cgroup in scan[uid].containers:
-                # The shared pool has other users, the pod's sandbox among them.
-                pooled = users[cgroup.cpus] > 1 or (reserved and reserved <= cgroup.cpus)
+                # A pool's only user has the reserved CPUs. So has a holder whose CPUs have been
+                # reserved since, but then the pool is somewhere else.
+                alone = reserved and reserved <= cgroup.cpus
+                alone = alone and not any(pool and pool.isdisjoint(cgroup.cpus) for pool in pools)
+                pooled = cgroup.cpus in pools or (alone and cgroup.id not in claimed)
                 found = Confinement(frozenset() if pooled else cgroup.cpus, cgroup.mems)
                 if found.cpus or frozenset() < found.mems < nodes:
-                    self._adopt_container(uid, cgroup.id, found)
+                    self._adopt_container(uid, cgroup.id, found, by_claim=cgroup.id in claimed)
 
-    def _adopt_container(self, uid: str, container_id: str, found: Confinement) -> None:
+    def _adopt_container(
+        self, uid: str, container_id: str, found: Confinement, *, by_claim: bool
+    ) -> None:
         state, running = self._state, {each.id: each.name for each in self._workloads.running(uid)}
         name = running.get(container_id)
-        if not name or state.placement(uid, name) or self._broker.expected & {"cpu", "memory"}:
+        if not name or state.placement(uid, name) or not (pod := self._workloads.pod(uid)):
             return
-        if not (pod := self._workloads.pod(uid)):
+        if self._broker.expected & {"cpu", "memory"} and not by_claim:
             return
         request = PlacementRequest(
             pod=pod,
@@ -168,9 +180,10 @@ class Reconciler:
             before=state.records.get(uid),
             running=running.values(),
         )
-        if decision := plan_as_found(state, request, found):
+        if decision := (hold_as_found if by_claim else plan_as_found)(state, request, found):
             state.set_mode(state.mode, state.exempt - {container_id})
-            state.commit(record_of(pod, decision, request.before))
+            record = record_of(pod, decision, request.before)
+            state.commit(structs.replace(record, by_claim=record.by_claim or by_claim))
             log.info(
                 "a placement was rebuilt",
                 pod="/".join(pod.key),
@@ -189,6 +202,9 @@ class Reconciler:
                 continue
             deadline = asyncio.get_running_loop().time() + self._look_up_seconds
             request = admission.request_for(uid, instance.name, starting=False)
+            record = state.records.get(uid)
+            if record and not (request or record.decision.admitted or record.by_claim):
+                self.release(record)  # It was refused what it no longer asks for.
             try:
                 # Last, since looking for a rival goes through every container on the node.
                 if request and not self._config.rival:
@@ -199,7 +215,11 @@ class Reconciler:
 
     def _worth_placing(self, uid: str) -> bool:
         pod = self._workloads.pod(uid)
-        if not pod or (pod.qos_class != "Guaranteed" and not self._broker.expected):
+        if not pod or not (
+            pod.qos_class == "Guaranteed"
+            or self._broker.expected
+            or any(each.guarded for each in self._workloads.running(uid))
+        ):
             return False
         circumstances, retry_at = self._refused.get(uid, (None, 0))
         if time.monotonic() < retry_at and circumstances == self._circumstances():
@@ -207,5 +227,6 @@ class Reconciler:
         return self._workloads.presence(uid, static=pod.is_mirror) not in ENDING
 
     def _circumstances(self) -> object:
-        state = self._state
-        return state.holdings, state.settings, state.machine, self._broker.registry.plugins.version
+        state, plugins = self._state, self._broker.registry.plugins.version
+        api = self._workloads.api_current()
+        return state.holdings, state.settings, state.machine, state.mode, plugins, api

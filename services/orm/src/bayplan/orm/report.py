@@ -1,34 +1,44 @@
-"""The state as the ORM's report."""
+"""The ORM's report, and what in it needs an operator's attention."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from bayplan import placement
 from bayplan.api.report.v1 import placements_pb2 as pb
-from bayplan.api.report.v1.types_pb2 import MemoryBlock, PodRef
+from bayplan.api.report.v1.types_pb2 import Attention, MemoryBlock, PodRef
 from bayplan.common.cpulist import format_cpulist
+from bayplan.common.reports.attention import attention
 from bayplan.hardware.topology_report import machine_message
 from bayplan.orm.plugins.sync import PluginSyncs
 from bayplan.orm.state.node_state import NodeState
-from bayplan.orm.state.records import PodRecord
+from bayplan.orm.state.records import DEVICE_PREFIX, PodRecord
 from bayplan.orm.state.workloads import Workloads
-from bayplan.placement import ContainerPlacement, MemoryShare
+from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, ContainerPlacement, MemoryShare, NumaGrant
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trouble:
+    """How the service is doing, beside its state."""
+
+    mode: str
+    enforcement: str
+    notes: Sequence[str]
+    faults: Sequence[str]
+    """Warnings like the notes, but these need attention."""
+    inventory_error: str
+    claims_obstacle: str
+    unenforced: Mapping[str, str]
+    """The reason, by pod UID."""
 
 
 def build_report(
-    state: NodeState,
-    workloads: Workloads,
-    syncs: PluginSyncs,
-    *,
-    mode: str,
-    enforcement: str,
-    warnings: Sequence[str],
-    unenforced: Mapping[str, str],
+    state: NodeState, workloads: Workloads, syncs: PluginSyncs, trouble: Trouble
 ) -> pb.PlacementsReport:
-    """`unenforced` has the reason, by pod UID."""
     machine, settings = state.machine, state.settings
     return pb.PlacementsReport(
         machine=machine_message(machine),
-        mode=mode,
+        mode=trouble.mode,
         topology_policy=settings.topology_policy.value,
         topology_scope=settings.topology_scope.value,
         cpu_options=sorted(option.value for option in settings.cpu_options),
@@ -37,13 +47,69 @@ def build_report(
         allocatable_cpus=sorted(placement.allocatable_cpus(machine, settings)),
         allocatable_memory=_blocks(placement.allocatable_memory(machine, settings)),
         pods=[
-            _pod(record, syncs, _flags(record, state, workloads, unenforced.get(uid, "")))
+            _pod(record, syncs, _flags(record, state, workloads, trouble.unenforced.get(uid, "")))
             for uid, record in sorted(state.records.items())
         ],
-        enforcement=enforcement,
-        warnings=warnings,
+        enforcement=trouble.enforcement,
+        warnings=filter(None, [*trouble.notes, *trouble.faults, trouble.inventory_error]),
         plugin_resources=syncs.allocatable(),
+        numa_offers=[_offer(state, offer) for offer in state.offers],
+        claims_obstacle=trouble.claims_obstacle,
     )
+
+
+def attention_items(
+    state: NodeState, workloads: Workloads, trouble: Trouble
+) -> Iterator[Attention]:
+    if error := trouble.inventory_error:
+        yield attention("inventory-refused", f"the last good inventory stays in force: {error}")
+    for fault in trouble.faults:
+        yield attention("service-degraded", fault)
+    for uid, record in sorted(state.records.items()):
+        pod, decision = _ref(record), record.decision
+        if not decision.admitted:
+            yield attention("pod-refused", decision.reason, pod=pod)
+        elif uid in trouble.unenforced:
+            yield attention("pod-not-enforced", trouble.unenforced[uid], pod=pod)
+        for placed in (each for each in decision.containers if not each.aligned):
+            reasons = "; ".join(placed.reasons)
+            message = f"container {placed.name} is not aligned: {reasons}"
+            yield attention("pod-misaligned", message, pod=pod)
+        for mistake in record.mistakes:
+            yield attention("pod-misconfigured", mistake, pod=pod)
+    if trouble.mode != "observe":
+        yield from _asking_in_vain(state, workloads, trouble.mode)
+
+
+def _asking_in_vain(state: NodeState, workloads: Workloads, mode: str) -> Iterator[Attention]:
+    """Pods that have the annotation for exclusive CPUs, and a spec that gets none."""
+    for pod in workloads.pods.value:
+        asks = pod.metadata.annotations.get(EXCLUSIVE_CPUS_ANNOTATION, "").strip().lower() == "true"
+        record = state.records.get(pod.node_uid)
+        if not asks or pod.finished or (record and (record.by_claim or mode == "claims")):
+            continue
+        wanted = placement.pod_request(pod, mode=mode).containers
+        if not any(each.cpus for each in wanted):
+            ref = PodRef(namespace=pod.key.namespace, name=pod.key.name, uid=pod.node_uid)
+            message = f"it is annotated for exclusive CPUs and gets none: {wanted[-1].why_shared}"
+            yield attention("pod-misconfigured", message, pod=ref)
+
+
+def _offer(state: NodeState, offer: NumaGrant) -> pb.NumaOffer:
+    claimed: Counter[str] = Counter()
+    for grant in (grant for record in state.records.values() for grant in record.grants):
+        if grant.numa_node == offer.numa_node:
+            claimed.update({"cpu": grant.count, **grant.memory})
+    return pb.NumaOffer(
+        numa_node=offer.numa_node,
+        device=f"{DEVICE_PREFIX}{offer.numa_node}",
+        capacity={"cpu": offer.cpus, **offer.memory},
+        claimed=claimed,
+    )
+
+
+def _ref(record: PodRecord) -> PodRef:
+    return PodRef(namespace=record.namespace, name=record.name, uid=record.uid)
 
 
 def _flags(
@@ -51,6 +117,7 @@ def _flags(
 ) -> Iterator[str]:
     """The decision's own limits, then those that have arisen since."""
     yield from record.decision.flags
+    yield from record.mistakes
     if record.refused_change:
         yield f"a later change was refused: {record.refused_change}"
     if unenforced:
@@ -73,17 +140,19 @@ def _flags(
 def _pod(record: PodRecord, syncs: PluginSyncs, flags: Iterable[str]) -> pb.PodPlacement:
     decision = record.decision
     return pb.PodPlacement(
-        pod=PodRef(namespace=record.namespace, name=record.name, uid=record.uid),
+        pod=_ref(record),
         admitted=decision.admitted,
         reason=decision.reason,
         topology_policy=decision.topology_policy,
-        containers=[_container(c, syncs.held(record, c.name)) for c in decision.containers],
+        containers=[_container(record, c, syncs.held(record, c.name)) for c in decision.containers],
         would_fit=decision.would_fit,
         flags=flags,
     )
 
 
-def _container(placed: ContainerPlacement, held: list[pb.PluginResource]) -> pb.ContainerPlacement:
+def _container(
+    record: PodRecord, placed: ContainerPlacement, held: list[pb.PluginResource]
+) -> pb.ContainerPlacement:
     return pb.ContainerPlacement(
         name=placed.name,
         cpus=placed.cpus,
@@ -97,6 +166,18 @@ def _container(placed: ContainerPlacement, held: list[pb.PluginResource]) -> pb.
             for each in placed.alternatives
         ],
         plugin_resources=held,
+        claims=[
+            pb.ClaimedCpus(
+                claim=g.claim,
+                request=g.request,
+                device=g.device,
+                numa_node=g.numa_node,
+                cpus=g.cpus,
+            )
+            for g in record.grants
+            if placed.name in g.containers
+        ],
+        misaligned=not placed.aligned,
     )
 
 

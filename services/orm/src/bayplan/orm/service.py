@@ -8,15 +8,16 @@ from typing import Any
 
 from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.kube.client import optional_client
+from bayplan.common.errors import ConfigError
+from bayplan.common.kube.client import KubeClient, optional_client
 from bayplan.common.kube.events import EventRecorder
-from bayplan.common.kube.list_watch import ListWatch, watch_pods
-from bayplan.common.kube.objects import Pod
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import Reporter, reporting
 from bayplan.hardware.inventory.live import live_inventory
+from bayplan.node.eviction.evictor import Eviction, Evictor
+from bayplan.node.pods import NodePods
 from bayplan.orm.decide.announcer import Announcer
 from bayplan.orm.decide.live_config import usable_machine
 from bayplan.orm.decide.locality import Locator
@@ -57,7 +58,7 @@ async def running_manager(
         events = EventRecorder(client, component=COMPONENT, node_name=settings.node_name)
         helpers.start("events", events.run)
         slices = None
-        if client and settings.devices_provider != "none":
+        if client:
             slices = Slices(client, settings.node_name, settings.sysroot)
             helpers.start("slice-watch", slices.run)
         engine = Engine(
@@ -65,6 +66,7 @@ async def running_manager(
             machine=machine,
             inventory=inventory,
             locator=await _locator(settings, slices, stack),
+            slices=slices,
             announcer=Announcer(events, settings.node_name),
             reporter=reporter,
         )
@@ -73,11 +75,18 @@ async def running_manager(
         pods = None
         tasks = await enter(Supervisor())
         if client:
-            pods = watch = watch_pods(client, settings.node_name, on_change=engine.pod_changed)
+            pods = watch = NodePods(client, settings.node_name, on_change=engine.pod_changed)
             engine.workloads.api_configured = True
             engine.workloads.api_current = lambda: watch.connected.value
             tasks.start("pod-watch", pods.run)
-        tasks.start("lead", partial(_lead, engine, settings, reporter, readiness, pods, slices))
+            evictor = Evictor(
+                client, pods, events, reporter, service="orm", state_dir=settings.state_dir
+            )
+            tasks.start("evictor", evictor.run)
+            tasks.start("on-refusal", partial(_evict_stranded, engine, evictor))
+        tasks.start(
+            "lead", partial(_lead, engine, settings, client, reporter, readiness, pods, slices)
+        )
         yield Manager(engine)
 
 
@@ -94,9 +103,10 @@ async def _locator(
 async def _lead(
     engine: Engine,
     settings: Settings,
+    client: KubeClient | None,
     reporter: Reporter,
     readiness: Readiness,
-    pods: ListWatch[Pod] | None,
+    pods: NodePods | None,
     slices: Slices | None,
 ) -> None:
     if not reporter.leading.value and not await reporter.leading.changed(0, within=1):
@@ -125,6 +135,7 @@ async def _lead(
         tasks.start(
             "plugin-folder", partial(watch_folder, registry, settings.registration_folder, sysroot)
         )
+        tasks.start("claims", partial(_serve_claims, engine, client, settings))
         causes: list[Latest[Any]] = [
             workloads.runtime_connected,
             engine.config.inventory,
@@ -139,6 +150,8 @@ async def _lead(
             engine.syncs.rounds,
             engine.store.trouble,
             reconciler.unseen,
+            engine.claims_obstacle,
+            engine.annotated_pods,
         ]
         tasks.start("publish", partial(_on_change, causes, engine.publish))
 
@@ -156,6 +169,38 @@ async def _lead(
             await reconciler.once()
         readiness.set(_FIRST_PASS, met=True)
         await asyncio.Event().wait()
+
+
+async def _serve_claims(engine: Engine, client: KubeClient | None, settings: Settings) -> None:
+    """From when the mode is first `claims`. Kubelet needs the driver later too, to unprepare."""
+    await engine.reconciler.rebuilt.until(bool)
+    if not (
+        settings.claims_marker.exists() or any(r.by_claim for r in engine.state.records.values())
+    ):
+        await engine.state.changes.until(lambda _: engine.state.mode == "claims")
+    if not client:
+        engine.claims_obstacle.set("there is no API server; give --kubeconfig")
+        return
+    # Only here, so that nodes in other modes don't pay for the kit's memory.
+    from bayplan.orm.claims.driver import CpuDriver
+
+    try:
+        await CpuDriver(engine, client, settings).run()
+    except ConfigError as error:
+        engine.claims_obstacle.set(str(error))
+        raise
+
+
+async def _evict_stranded(engine: Engine, evictor: Evictor) -> None:
+    """Under `onRefusal: evict`, hand refused pods back to their controllers."""
+    causes = engine.state.changes, engine.config.inventory, engine.turned_away
+    async for _ in changes_of(*causes, engine.workloads.pods):
+        after = engine.config.placement.on_refusal.evict_after
+        evictor.want(
+            Eviction(each.uid, f"its placement is refused: {each.decision.reason}", after)
+            for each in engine.stranded()
+            if after is not None
+        )
 
 
 async def _on_change(causes: Sequence[Latest[Any]], act: Callable[[], None]) -> None:

@@ -27,6 +27,7 @@ class Settings(NodeServiceSettings):
 
     nri_socket: Path | None = flag(None, "Without it: <sysroot>/run/nri/nri.sock.")
     cgroup_root: Path | None = flag(None, "Without it: <sysroot>/sys/fs/cgroup.")
+    cdi_root: Path | None = flag(None, "For mode claims. Without it: <sysroot>/var/run/cdi.")
     reconcile_period: Interval = flag(3.0, "How often cgroups and resource plugins are checked.")
     handler_budget: Interval = flag(0.5, "The longest that the runtime waits for a decision.")
     devices_provider: Literal["kubelet", "none"] = flag(
@@ -60,6 +61,15 @@ class Settings(NodeServiceSettings):
     @property
     def runtime_socket(self) -> Path:
         return self.nri_socket or self.sysroot / "run/nri/nri.sock"
+
+    @property
+    def cdi_folder(self) -> Path:
+        return self.cdi_root or self.sysroot / "var/run/cdi"
+
+    @property
+    def claims_marker(self) -> Path:
+        """Exists on a node that has offered CPUs to claims, so that kubelet may hold some."""
+        return self.state_dir / "orm/serves-claims"
 
     @property
     def cgroups(self) -> Path:

@@ -33,6 +33,7 @@ class Registration:
         services: Services,
         problems: Problems,
         *,
+        registered: Latest[bool],
         readiness: Readiness,
         kube: KubeClient,
         node_name: str,
@@ -45,7 +46,7 @@ class Registration:
         self._node_name = node_name
         self._renewals = Latest(None)
         self.serving = Latest(False)
-        self.registered = Latest(False)
+        self.registered = registered
 
     async def GetInfo(self, request: wire.InfoRequest, context: Context) -> wire.PluginInfo:
         return wire.PluginInfo(

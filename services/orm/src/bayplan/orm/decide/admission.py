@@ -7,12 +7,18 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from bayplan.common.errors import describe
+from bayplan.common.kube.client import ApiError
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_span
+from bayplan.node.claims import requests_used
 from bayplan.orm import metrics
+from bayplan.orm.decide.advice import Adviser
 from bayplan.orm.decide.announcer import Announcer
-from bayplan.orm.decide.locality import Locator, may_have_devices
+from bayplan.orm.decide.grants import choose_cpus, decision_for, grants_of, mistakes
+from bayplan.orm.decide.locality import Found, Locator, may_have_devices
 from bayplan.orm.decide.planning import PlacementRequest, plan, still_holds
+from bayplan.orm.decide.slices import Slices
 from bayplan.orm.plugins import protocol
 from bayplan.orm.plugins.broker import Broker, is_built_in
 from bayplan.orm.plugins.registry import PluginError, PluginUnavailableError
@@ -31,6 +37,7 @@ class Admission:
         workloads: Workloads,
         broker: Broker,
         locator: Locator | None,
+        slices: Slices | None,
         announcer: Announcer,
     ) -> None:
         self.turn = asyncio.Lock()
@@ -38,7 +45,9 @@ class Admission:
         self._workloads = workloads
         self._broker = broker
         self._locator = locator
+        self._slices = slices
         self._announcer = announcer
+        self._adviser = Adviser(state, locator)
 
     async def patient_request_for(
         self, uid: str, name: str, *, starting: bool, deadline: float
@@ -50,24 +59,30 @@ class Admission:
             return self.request_for(uid, name, starting=starting)
         return request
 
-    def request_for(self, uid: str, name: str, *, starting: bool) -> PlacementRequest | None:
+    def request_for(
+        self, uid: str, name: str, *, starting: bool, by_claim: bool = False
+    ) -> PlacementRequest | None:
         """None if the container needs no place, or has one that still holds."""
         state, pod = self._state, self._workloads.pod(uid)
         if not pod or not (container := {c.name: c for c in pod.all_containers}.get(name)):
             return None
         before = state.records.get(uid)
+        running = self._workloads.running(uid)
+        granted = before.grants if before else ()
+        by_claim |= bool(granted) or any(each.guarded for each in running if each.name == name)
+        if before and before.by_claim and not by_claim:
+            return None  # It names no claim, and gets nothing of the mode's either.
         unlocated = before.unlocated if before else frozenset()
         holds = still_holds(state, uid, container, starting=starting)
-        if holds and not (starting and name in unlocated):
+        if holds and not (starting and name in unlocated) and by_claim == bool(granted):
             return None
         served = self._plugins_serve(pod)
-        if pod.qos_class != "Guaranteed" and not served:
+        if not (by_claim or served or pod.qos_class == "Guaranteed"):
             return None
         # A change of mode takes nothing from a pod that already holds it.
         wanted = pod_request(pod, mode="all" if before and before.holds_any else state.mode)
-        if not (served or any(each.cpus or each.memory for each in wanted.containers)):
+        if not (by_claim or served or any(c.cpus or c.memory for c in wanted.containers)):
             return None
-        running = self._workloads.running(uid)
         return PlacementRequest(
             pod=pod,
             container=name,
@@ -78,6 +93,8 @@ class Admission:
             exempt={each.name for each in running if each.id in state.exempt},
             unlocated=unlocated - {e.name for e in running if not starting or e.name != name},
             optional=holds,
+            by_claim=by_claim,
+            grants=granted,
         )
 
     async def place(
@@ -85,26 +102,92 @@ class Admission:
         request: PlacementRequest,
         *,
         deadline: float,
+        claims_deadline: float | None = None,
         make_room: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
         """Raises PlacementRefusedError, unless `make_room` frees something and it then fits."""
         uid, name = request.pod.node_uid, request.container
+        # Before the turn, so that a slow API server holds up no other pod.
+        unread = await self._read_claims(request, claims_deadline or deadline)
         async with self.turn:
             if self._state.records.get(uid) is not request.before:
-                # The pod was decided while this request waited for its turn.
-                if not (renewed := self.request_for(uid, name, starting=request.starting)):
+                # The pod was decided while this request waited.
+                renewed = self.request_for(
+                    uid, name, starting=request.starting, by_claim=request.by_claim
+                )
+                if not renewed:
                     return
-                request = renewed
+                grants = renewed.grants or request.grants
+                request = replace(renewed, claims=request.claims, grants=grants)
             with pod_span("orm.place", uid, {"k8s.container.name": name}) as span:
-                record = await self._decide(request, deadline)
-                if not record.decision.admitted and make_room and await make_room():
-                    record = await self._decide(request, deadline)
+                decide = self._decide_by_claim if request.by_claim else self._decide
+                if unread and not request.grants:
+                    record = self._refusal(request, unread)
+                else:
+                    record = await decide(request, deadline)
+                    if not record.decision.admitted and make_room and await make_room():
+                        record = await decide(request, deadline)
                 self._commit(record)
-                self._announcer.decided(request, record.decision, span)
+                self._announcer.decided(request, record, span)
         if not (record.decision.admitted or request.optional):
-            fits = " or ".join(record.decision.would_fit)
+            fits = " or ".join(await self._adviser.advise(request, record.decision, deadline))
             advice = f". It would fit with {fits}" if fits else ""
             raise PlacementRefusedError(record.decision.reason + advice)
+
+    async def _read_claims(self, request: PlacementRequest, deadline: float) -> str:
+        """Fill in the request's grants, if it needs them. Returns why that failed, if it did."""
+        pod = request.pod
+        if not request.by_claim or request.grants:
+            return ""
+        if not (self._slices and self._workloads.spec(pod.node_uid)):
+            return "the pod's claims are not known, since the API server has not shown the pod"
+        names = {claim for each in pod.all_containers for claim in requests_used(pod, each.name)}
+        try:
+            async with asyncio.timeout_at(deadline):
+                request.claims = await self._slices.claims(pod, sorted(names))
+            request.grants = grants_of(pod, request.claims, self._slices.node_name)
+        except (ApiError, TimeoutError) as error:
+            return f"the pod's claims cannot be read: {describe(error)}"
+        except PlacementRefusedError as error:
+            return str(error)
+        return ""
+
+    async def _decide_by_claim(self, request: PlacementRequest, deadline: float) -> PodRecord:
+        """The scheduler has chosen the NUMA nodes, so devices are looked up only to check it."""
+        found = await self._locate(request, deadline)
+        try:
+            grants = choose_cpus(self._state, request)
+        except PlacementRefusedError as error:
+            return self._refusal(request, str(error))
+        decision = decision_for(self._state, request, grants)
+        decision = replace(decision, flags=(*decision.flags, *found.late, *found.unknown))
+        return structs.replace(
+            record_of(request.pod, decision, self._state.records.get(request.pod.node_uid)),
+            by_claim=True,
+            grants=grants,
+            mistakes=tuple(mistakes(request, grants)),
+            unlocated=frozenset(),
+        )
+
+    def _refusal(self, request: PlacementRequest, reason: str) -> PodRecord:
+        policy = self._state.settings.topology_policy.value
+        decision = Decision(admitted=False, reason=reason, topology_policy=policy)
+        record = record_of(request.pod, decision, self._state.records.get(request.pod.node_uid))
+        return structs.replace(record, by_claim=request.by_claim)
+
+    async def _locate(self, request: PlacementRequest, deadline: float) -> Found:
+        pod = request.pod
+        if not self._locator or (self._workloads.spec(pod.node_uid) and not may_have_devices(pod)):
+            return Found()
+        found = await self._locator.locate(pod, request.claims, deadline=deadline)
+        request.devices = found.devices
+        if len(self._state.machine.numa_nodes) > 1:
+            found.unknown = [
+                f"the NUMA node of container {name}'s {resource} is unknown, so it may be far away"
+                for name, devices in found.devices.items()
+                for resource in dict.fromkeys(d.resource for d in devices if not d.numa_nodes)
+            ]
+        return found
 
     def _plugins_serve(self, pod: Pod) -> bool:
         if self._state.mode == "observe" or protocol.is_left_out(pod):
@@ -116,12 +199,10 @@ class Admission:
         whole = self._workloads.spec(pod.node_uid) is not None
         if not whole:
             flags.append("decided from what the runtime gave: the API server had not shown the pod")
-        late: list[str] = []
-        gaps: list[str] = []
-        if self._locator and (not whole or may_have_devices(pod)):
-            until = _halfway(deadline) if self._plugins_serve(pod) else deadline
-            found = await self._locator.locate(pod, deadline=until)
-            request.devices, late, gaps = found.devices, found.late, [*found.late, *found.unlisted]
+        found = await self._locate(
+            request, _halfway(deadline) if self._plugins_serve(pod) else deadline
+        )
+        late, gaps = found.late, [*found.late, *found.unlisted]
         if not gaps and any(request.devices.values()):
             request.afresh = request.unlocated
         before = self._state.records.get(pod.node_uid)
@@ -129,11 +210,11 @@ class Admission:
         try:
             decision = await self._negotiate(request, allocations, late, deadline, whole=whole)
         except PluginError as error:
-            policy = self._state.settings.topology_policy.value
-            decision = Decision(admitted=False, reason=str(error), topology_policy=policy)
+            decision = self._refusal(request, str(error)).decision
         if late:
             metrics.ADD_POD_TIMEOUTS.inc()
-        decision = replace(decision, flags=(*dict.fromkeys(flags + gaps + late), *decision.flags))
+        flags += (*gaps, *late, *found.unknown)
+        decision = replace(decision, flags=(*dict.fromkeys(flags), *decision.flags))
         record = record_of(pod, decision, before)
         planned = {each.name for each in request.to_plan}
         unlocated = (
@@ -214,7 +295,13 @@ class Admission:
             self._state.commit(structs.replace(before, refused_change=reason, plugins=plugins))
         else:
             self._broker.owe_removal(record.uid, record.plugins)
-            self._state.commit(structs.replace(record, allocations={}, plugins=frozenset()))
+            decision = record.decision
+            if before and before.decision.reason == decision.reason:
+                decision = replace(decision, would_fit=before.decision.would_fit)
+            refusal = structs.replace(
+                record, decision=decision, allocations={}, plugins=frozenset()
+            )
+            self._state.commit(refusal)
 
 
 def _halfway(deadline: float) -> float:

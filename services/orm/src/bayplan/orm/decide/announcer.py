@@ -9,6 +9,7 @@ from bayplan.common.cpulist import format_cpulist
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.orm.decide.planning import PlacementRequest
 from bayplan.orm.metrics import DECISIONS
+from bayplan.orm.state.records import PodRecord
 from bayplan.placement import Decision, Hint
 
 MAX_HINTS_TRACED = 16
@@ -20,8 +21,8 @@ class Announcer:
         self._events = events
         self._node = Subject(kind="Node", name=node_name, uid=node_name)
 
-    def decided(self, request: PlacementRequest, decision: Decision, span: Span) -> None:
-        meta = request.pod.metadata
+    def decided(self, request: PlacementRequest, record: PodRecord, span: Span) -> None:
+        meta, decision = request.pod.metadata, record.decision
         outcome = "admitted" if decision.admitted else "refused"
         DECISIONS.labels(outcome).inc()
         log.info(
@@ -38,6 +39,8 @@ class Announcer:
             self._events.record(subject, "Placed", decision.reason, warning=False)
         if decision.flags:
             self._events.record(subject, "PlacementLimited", "; ".join(decision.flags))
+        if decision.admitted and record.mistakes:
+            self._events.record(subject, "ClaimMisconfigured", "; ".join(record.mistakes))
         if span.is_recording():
             span.set_attributes(_attributes(request, decision))
             if not decision.admitted:
@@ -64,6 +67,7 @@ def _attributes(request: PlacementRequest, decision: Decision) -> dict[str, str 
         "k8s.namespace.name": request.pod.metadata.namespace,
         "k8s.pod.name": request.pod.metadata.name,
         "bayplan.hints": hints,
+        "bayplan.claims": [f"{g.claim}/{g.request} on {g.device}" for g in request.grants],
         "bayplan.admitted": decision.admitted,
         "bayplan.topology_policy": decision.topology_policy,
         "bayplan.reason": decision.reason,

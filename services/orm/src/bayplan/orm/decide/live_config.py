@@ -98,7 +98,7 @@ class LiveConfig:
                 each.id
                 for uid in workloads.uids()
                 for each in workloads.running(uid)
-                if not state.placement(uid, each.name)
+                if not (each.guarded or state.placement(uid, each.name))
             }
         state.set_mode(mode, exempt)
 

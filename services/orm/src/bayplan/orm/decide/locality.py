@@ -1,7 +1,7 @@
 """Which NUMA nodes each container's devices are on. Others have already chosen the devices."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -13,10 +13,12 @@ from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.rpc.channel import has_code
-from bayplan.node.claims import WHOLE_CLAIM, requests_used
+from bayplan.dra.claims import ResourceClaim
+from bayplan.node.claims import WHOLE_CLAIM, includes, requests_used
 from bayplan.node.kubelet_checkpoint import read_allocations
 from bayplan.orm.decide.slices import DraDevice, Slices
 from bayplan.placement import DeviceLocality
+from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.wire import podresources_v1_pb2 as v1
 
 Localities = dict[str, list[DeviceLocality]]
@@ -30,6 +32,8 @@ class Found:
     """A sentence for each source that did not answer in time."""
     unlisted: list[str] = field(default_factory=list)
     """A sentence for each DRA device that is in no slice."""
+    unknown: list[str] = field(default_factory=list)
+    """A sentence for each resource whose NUMA node nobody knows, where there are several."""
 
 
 class Locator:
@@ -40,17 +44,20 @@ class Locator:
         self._kubelet = kubelet
         self._slices = slices
 
-    async def locate(self, pod: Pod, *, deadline: float) -> Found:
-        """What can be learnt by the deadline."""
+    async def locate(
+        self, pod: Pod, claims: Mapping[str, ResourceClaim], *, deadline: float
+    ) -> Found:
+        """What can be learnt by the deadline. `claims` are the pod's, if they have been read."""
         now, trouble = asyncio.get_running_loop().time(), ""
         answered: dict[str, v1.ContainerResources] = {}
         try:
             # Half of the time is left for the other sources.
             async with asyncio.timeout_at((now + deadline) / 2):
-                answered = {each.name: each for each in await self._ask_kubelet(pod)}
+                if not claims or any(map(_has_extended, pod.all_containers)):
+                    answered = {each.name: each for each in await self._ask_kubelet(pod)}
         except (grpc.aio.AioRpcError, TimeoutError) as error:
             trouble = describe(error)
-        found = Found({name: _plugin_devices(each) for name, each in answered.items()})
+        found = Found({name: _plugin_devices(each.devices) for name, each in answered.items()})
         try:
             async with asyncio.timeout_at(deadline):
                 # PodResources omits init containers, and a busy client can use up its rate limit.
@@ -62,7 +69,7 @@ class Locator:
                         found.late.append(f"decided without kubelet's list of devices: {trouble}")
                     found.devices = (stored or {}) | found.devices
                 for container in pod.all_containers:
-                    claimed = await self._claimed(pod, container, answered.get(container.name))
+                    claimed = await self._claimed(pod, container, answered, claims)
                     located = self._place(claimed, found.unlisted)
                     found.devices.setdefault(container.name, []).extend(located)
         except (ApiError, TimeoutError) as error:
@@ -70,6 +77,17 @@ class Locator:
                 f"decided without knowing all of the pod's devices: {describe(error)}"
             )
         return found
+
+    async def spare(self, resources: Collection[str]) -> list[DeviceLocality]:
+        """The devices of these device-plugin resources that no pod holds, if kubelet says."""
+        try:
+            every, listed = await self._kubelet.allocatable(), await self._kubelet.list_pods()
+        except grpc.aio.AioRpcError:
+            return []
+        containers = (each for pod in listed.pod_resources for each in pod.containers)
+        held = {(d.resource, d.id) for each in containers for d in _plugin_devices(each.devices)}
+        found = _plugin_devices(each for each in every.devices if each.resource_name in resources)
+        return [each for each in found if (each.resource, each.id) not in held]
 
     async def _ask_kubelet(self, pod: Pod) -> list[v1.ContainerResources]:
         try:
@@ -94,9 +112,13 @@ class Locator:
         return None
 
     async def _claimed(
-        self, pod: Pod, container: Container, answer: v1.ContainerResources | None
+        self,
+        pod: Pod,
+        container: Container,
+        answered: Mapping[str, v1.ContainerResources],
+        claims: Mapping[str, ResourceClaim],
     ) -> list[DraDevice]:
-        used = requests_used(pod, container.name)
+        used, answer = requests_used(pod, container.name), answered.get(container.name)
         if used and self._slices:
             await self._slices.listed.until(bool)
         named = [
@@ -107,9 +129,16 @@ class Locator:
         ]
         # Kubelet lists a claim's every device, even where the container uses only one request.
         partly = any(WHOLE_CLAIM not in requests for requests in used.values())
-        if not self._slices or not used or (named and not partly):
+        if not self._slices or not used or (named and not partly and not claims):
             return named
-        return [d for claim in used for d in await self._slices.allocated(pod, claim, used[claim])]
+        claims = claims or await self._slices.claims(pod, used)
+        return [
+            DraDevice(result.driver, result.pool, result.device)
+            for name, claim in claims.items()
+            if claim.status.allocation
+            for result in claim.status.allocation.devices.results
+            if includes(used.get(name, ()), result.request) and result.driver != CLAIMS_DRIVER
+        ]
 
     def _place(self, devices: list[DraDevice], unlisted: list[str]) -> Iterator[DeviceLocality]:
         for device in devices:
@@ -127,11 +156,11 @@ def _has_extended(container: Container) -> bool:
     return any("/" in name for name in container.resources.requested)
 
 
-def _plugin_devices(container: v1.ContainerResources) -> list[DeviceLocality]:
+def _plugin_devices(devices: Iterable[v1.ContainerDevices]) -> list[DeviceLocality]:
     return _by_device(
         [
             (each.resource_name, id_, node)
-            for each in container.devices
+            for each in devices
             for id_ in each.device_ids
             for node in [node.ID for node in each.topology.nodes] or [-1]
         ]
@@ -143,4 +172,6 @@ def _by_device(rows: list[tuple[str, str, int]]) -> list[DeviceLocality]:
     nodes: dict[tuple[str, str], set[int]] = {}
     for resource, id_, node in rows:
         nodes.setdefault((resource, id_), set()).add(node)
-    return [DeviceLocality(key[0], tuple(sorted(ids - {-1}))) for key, ids in nodes.items()]
+    return [
+        DeviceLocality(name, tuple(sorted(on - {-1})), id_) for (name, id_), on in nodes.items()
+    ]

@@ -5,11 +5,13 @@ These functions read the state and change nothing.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.quantity import parse_quantity
+from bayplan.dra.claims import ResourceClaim
 from bayplan.orm.state.node_state import NodeState
-from bayplan.orm.state.records import Confinement, PodRecord
+from bayplan.orm.state.records import Confinement, Grant, PodRecord
 from bayplan.placement import (
     ContainerPlacement,
     ContainerRequest,
@@ -47,6 +49,10 @@ class PlacementRequest:
     """Containers to plan without regard to where they were."""
     devices: Mapping[str, Sequence[DeviceLocality]] = field(default_factory=dict)
     hints: dict[str, dict[str, Sequence[Hint] | None]] = field(default_factory=dict)
+    by_claim: bool = False
+    claims: Mapping[str, ResourceClaim] = field(default_factory=dict)
+    """By name, if they had to be read because the pod's record has no grants."""
+    grants: tuple[Grant, ...] = ()
 
     def placement(self, container: str) -> ContainerPlacement | None:
         return self.before.placement(container) if self.before else None
@@ -85,7 +91,14 @@ def still_holds(state: NodeState, uid: str, container: Container, *, starting: b
     )
 
 
-def plan(state: NodeState, request: PlacementRequest, others: Holdings) -> Decision:
+def plan(
+    state: NodeState,
+    request: PlacementRequest,
+    others: Holdings,
+    spare: Sequence[DeviceLocality] | None = None,
+) -> Decision:
+    """Given the `spare` devices, if only none, a refusal comes with advice. That can be slow."""
+
     def informed(container: ContainerRequest) -> ContainerRequest:
         name = container.name
         home = None if name in request.afresh else request.placement(name)
@@ -100,7 +113,7 @@ def plan(state: NodeState, request: PlacementRequest, others: Holdings) -> Decis
     names = {each.name for each in request.to_plan}
     containers = tuple(informed(c) for c in request.wanted.containers if c.name in names)
     wanted = replace(request.wanted, containers=containers)
-    return _plan_around_siblings(state, request, wanted, others, state.settings)
+    return _plan_around_siblings(state, request, wanted, others, state.settings, spare)
 
 
 def plan_as_found(
@@ -127,16 +140,38 @@ def plan_as_found(
     )
 
 
+def hold_as_found(
+    state: NodeState, request: PlacementRequest, found: Confinement
+) -> Decision | None:
+    """The same for a container with a claim. It stands until the pod's claims have been read."""
+    if not found.cpus or found.cpus & state.others(request.pod.node_uid).cpus:
+        return None
+    placed = ContainerPlacement(
+        name=request.container,
+        cpus=tuple(sorted(found.cpus)),
+        memory_nodes=tuple(sorted(found.mems)),
+    )
+    before = request.before.decision if request.before else None
+    return Decision(
+        admitted=True,
+        reason="it keeps the CPUs on which it was found until its claims have been read",
+        topology_policy=state.settings.topology_policy.value,
+        containers=(*(before.containers if before and before.admitted else ()), placed),
+    )
+
+
 def _plan_around_siblings(
     state: NodeState,
     request: PlacementRequest,
     wanted: PodRequest,
     others: Holdings,
     settings: Settings,
+    spare: Sequence[DeviceLocality] | None = None,
 ) -> Decision:
+    planner = partial(plan_pod, advise=spare is not None, spare_devices=spare or ())
     machine, staying = state.machine, request.staying
     if not (staying and request.before):
-        return plan_pod(machine, others, wanted, settings)
+        return planner(machine, others, wanted, settings)
     siblings = replace(request.before.decision, containers=tuple(staying.values()))
     held = Holdings.of([siblings]).cpus
     nodes = frozenset(
@@ -144,7 +179,7 @@ def _plan_around_siblings(
         + [node for each in staying.values() for node in each.memory_nodes]
     )
     beside = tuple(replace(each, sibling_nodes=nodes) for each in wanted.containers)
-    decision = plan_pod(
+    decision = planner(
         machine, others.adding(siblings), replace(wanted, containers=beside), settings
     )
     if not decision.admitted:

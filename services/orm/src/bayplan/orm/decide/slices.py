@@ -1,7 +1,8 @@
-"""The NUMA nodes of DRA devices, from the attributes in this node's ResourceSlices."""
+"""What the API server says of DRA devices: which ones a claim has, and their NUMA nodes."""
 
 import asyncio
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,9 @@ from bayplan.common.aio.tasks import first_of
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Fields, KubeObject, Pod
-from bayplan.common.kube.resources import Resource
-from bayplan.node.claims import includes
+from bayplan.dra.api import ResourceApi, discover
+from bayplan.dra.claims import ResourceClaim
 
-GROUP = "resource.k8s.io"
-VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 DISCOVERY_SECONDS = 60.0
 # Drivers agree on no one name, so any domain will do.
 _NUMA_ATTRIBUTES = ("numanode", "numa", "numanodeid", "numa_node")
@@ -36,6 +35,14 @@ class DraDevice(NamedTuple):
 class _Attribute(Fields, frozen=True):
     number: int | None = field(default=None, name="int")
     string: str = ""
+    ints: tuple[int, ...] = ()
+    strings: tuple[str, ...] = ()
+
+    @property
+    def first(self) -> str:
+        """A list of NUMA nodes begins with the device's own; the rest are only near it."""
+        values = (self.number, *self.ints, *self.strings, self.string)
+        return str(next(each for each in values if each is not None))
 
 
 class _Basic(Fields, frozen=True):
@@ -63,56 +70,32 @@ class _Slice(KubeObject, frozen=True):
     spec: _SliceSpec = _SliceSpec()
 
 
-class _Result(Fields, frozen=True):
-    request: str
-    driver: str
-    pool: str
-    device: str
-
-
-class _Results(Fields, frozen=True):
-    results: tuple[_Result, ...] = ()
-
-
-class _Allocation(Fields, frozen=True):
-    devices: _Results = _Results()
-
-
-class _ClaimStatus(Fields, frozen=True):
-    allocation: _Allocation = _Allocation()
-
-
-class _Claim(KubeObject, frozen=True):
-    status: _ClaimStatus = _ClaimStatus()
-
-
 class Slices:
     """Current while `run` runs. Where the cluster has no DRA, no device is ever found."""
 
     def __init__(self, client: KubeClient, node_name: str, sysroot: Path) -> None:
         self._client = client
-        self._node_name = node_name
+        self.node_name = node_name
         self._sysroot = sysroot
         self.listed = Latest(False)
         """True once the slices, or the lack of DRA, have been learnt."""
-        self._version = VERSIONS[0]
+        self._api: ResourceApi | None = None
         self._watch: ListWatch[_Slice] | None = None
 
     async def run(self) -> None:
         while True:
-            served: list[str] = await retrying(
-                "find the DRA API", when=lambda e: isinstance(e, ApiError)
-            )(self._client.served_versions, GROUP)
-            if version := next((each for each in VERSIONS if each in served), None):
-                await self._follow(version)
+            patiently = retrying("find the DRA API", when=lambda e: isinstance(e, ApiError))
+            self._api = await patiently(discover, self._client)
+            # The slices of Kubernetes 1.30 have another form, without NUMA nodes.
+            if api := self._api if self._api and not self._api.kubelet_publishes else None:
+                await self._follow(api)
             self.listed.set(True)
-            await asyncio.sleep(1 if version else DISCOVERY_SECONDS)
+            await asyncio.sleep(1 if api else DISCOVERY_SECONDS)
 
-    async def _follow(self, version: str) -> None:
+    async def _follow(self, api: ResourceApi) -> None:
         """Until an upgrade of the cluster withdraws this version."""
-        resource = Resource(GROUP, version, "resourceslices")
-        watch = ListWatch(self._client, resource, _Slice, fields=f"spec.nodeName={self._node_name}")
-        self._version, self._watch = version, watch
+        fields = f"spec.nodeName={self.node_name}"
+        self._watch = watch = ListWatch(self._client, api.slices, _Slice, fields=fields)
 
         async def withdrawn() -> None:
             await watch.synced.until(bool)
@@ -121,15 +104,16 @@ class Slices:
 
         await first_of(watch.run(), withdrawn())
 
-    async def allocated(self, pod: Pod, name: str, requests: set[str]) -> list[DraDevice]:
-        """The devices allocated for these requests of the pod's claim. Raises ApiError."""
-        resource = Resource(GROUP, self._version, "resourceclaims")
-        claim = await self._client.get(resource, name, _Claim, namespace=pod.metadata.namespace)
-        return [
-            DraDevice(result.driver, result.pool, result.device)
-            for result in claim.status.allocation.devices.results
-            if includes(requests, result.request)
-        ]
+    async def claims(self, pod: Pod, names: Iterable[str]) -> dict[str, ResourceClaim]:
+        """Some of the pod's claims by name, read afresh. Raises ApiError."""
+        await self.listed.until(bool)
+        if not (api := self._api):
+            return {}
+        namespace = pod.metadata.namespace
+        return {
+            name: await self._client.get(api.claims, name, ResourceClaim, namespace=namespace)
+            for name in names
+        }
 
     def numa_nodes(self, wanted: DraDevice) -> frozenset[int] | None:
         """Empty if its slice doesn't say, and None if no slice of this node lists it."""
@@ -146,9 +130,9 @@ class Slices:
         plain = {name.rpartition("/")[2].lower(): value for name, value in attributes.items()}
         for value in filter(None, map(plain.get, _NUMA_ATTRIBUTES)):
             with suppress(ValueError):
-                return int(value.string) if value.number is None else value.number
+                return int(value.first)
         for value in filter(None, map(plain.get, _PCI_ATTRIBUTES)):
-            for file in self._numa_files(value.string.lower()):
+            for file in self._numa_files(value.first.lower()):
                 with suppress(OSError, ValueError):
                     return int(file.read_text())
         return -1

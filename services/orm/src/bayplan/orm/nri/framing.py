@@ -1,8 +1,10 @@
 """NRI's two layers of framing: ttrpc messages, inside the frames of a multiplexer. No I/O."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import NamedTuple
+
+from bayplan.orm.nri.oversized import slimmed_call
 
 PLUGIN_CHANNEL = 1
 """The runtime calls the plugin."""
@@ -11,10 +13,12 @@ RUNTIME_CHANNEL = 2
 REQUEST, RESPONSE = 1, 2
 
 MAX_MESSAGE_BYTES = 4 << 20
+"""The limit of ttrpc. A longer call is not kept whole: see `oversized`."""
+MAX_STREAMED_BYTES = 1 << 30
 _FRAME_HEADER = struct.Struct(">II")
 _MESSAGE_HEADER = struct.Struct(">IIBB")
-MAX_FRAME_BYTES = MAX_MESSAGE_BYTES + _MESSAGE_HEADER.size
 _FIRST_FRAME_BYTES = 4096
+_PART_BYTES = 1 << 16
 
 
 class ProtocolError(Exception):
@@ -42,32 +46,61 @@ class Decoder:
     """Turns bytes, however they are cut, into messages."""
 
     def __init__(self) -> None:
-        self._frames = bytearray()
-        self._channels = {PLUGIN_CHANNEL: bytearray(), RUNTIME_CHANNEL: bytearray()}
+        self._messages: list[Message] = []
+        self._channels = {
+            number: _Pump(self._read_messages(number))
+            for number in (PLUGIN_CHANNEL, RUNTIME_CHANNEL)
+        }
+        self._frames = _Pump(self._read_frames())
 
     def feed(self, data: bytes) -> list[Message]:
         """The messages that `data` completes. Raises ProtocolError."""
-        self._frames += data
-        messages = []
-        for (channel, _), payload in _take(self._frames, _FRAME_HEADER, 1, MAX_FRAME_BYTES):
-            if (stream := self._channels.get(channel)) is None:
-                raise ProtocolError(f"a frame names channel {channel}; NRI has only 1 and 2")
-            stream += payload
-            for (_, number, kind, _), body in _take(stream, _MESSAGE_HEADER, 0, MAX_MESSAGE_BYTES):
-                messages.append(Message(channel, number, kind, body))
+        self._frames.feed(data)
+        messages, self._messages = self._messages, []
         return messages
 
+    def _read_frames(self) -> Generator[int, bytes, None]:
+        while True:
+            number, left = _FRAME_HEADER.unpack((yield _FRAME_HEADER.size))
+            if not (channel := self._channels.get(number)):
+                raise ProtocolError(f"a frame names channel {number}; NRI has only 1 and 2")
+            _check_length(left, MAX_STREAMED_BYTES)
+            while left:
+                channel.feed(part := (yield min(left, _PART_BYTES)))
+                left -= len(part)
 
-def _take(
-    buffer: bytearray, header: struct.Struct, length_field: int, limit: int
-) -> Iterator[tuple[tuple[int, ...], bytes]]:
-    """Remove each whole record from the front of the buffer."""
-    while len(buffer) >= header.size:
-        fields = header.unpack_from(buffer)
-        if (length := fields[length_field]) > limit:
-            raise ProtocolError(f"a length of {length} bytes passes the limit of {limit}")
-        if len(buffer) < (end := header.size + length):
-            return
-        payload = bytes(buffer[header.size : end])
-        del buffer[:end]
-        yield fields, payload
+    def _read_messages(self, channel: int) -> Generator[int, bytes, None]:
+        while True:
+            length, stream, kind, _ = _MESSAGE_HEADER.unpack((yield _MESSAGE_HEADER.size))
+            is_call = (channel, kind) == (PLUGIN_CHANNEL, REQUEST)
+            _check_length(length, MAX_STREAMED_BYTES if is_call else MAX_MESSAGE_BYTES)
+            try:
+                body = (
+                    (yield from slimmed_call(length))
+                    if length > MAX_MESSAGE_BYTES
+                    else (yield length)
+                )
+            except ValueError as error:
+                raise ProtocolError(f"a call of {length} bytes cannot be read: {error}") from None
+            self._messages.append(Message(channel, stream, kind, body))
+
+
+class _Pump:
+    """Drives a reader: a generator that yields how many bytes it needs next, and is sent them."""
+
+    def __init__(self, reader: Generator[int, bytes, None]) -> None:
+        self._reader = reader
+        self._needed = next(reader)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+        while len(self._buffer) >= self._needed:
+            part = bytes(self._buffer[: self._needed])
+            del self._buffer[: self._needed]
+            self._needed = self._reader.send(part)
+
+
+def _check_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise ProtocolError(f"a length of {length} bytes passes the limit of {limit}")

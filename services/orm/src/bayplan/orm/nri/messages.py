@@ -13,13 +13,38 @@ from bayplan.common.kube.objects import (
 )
 from bayplan.orm.state.records import Confinement
 from bayplan.orm.state.workloads import Instance, Sandbox
+from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, TOPOLOGY_POLICY_ANNOTATION
 from bayplan.wire import nri_pb2 as nri
 
 OWNER_ANNOTATION = "bayplan.dev/cpuset-owner"
 """On a container whose cpuset the ORM chose; after a restart it tells ours from another's."""
 _QUOTA_ANNOTATION = "bayplan.dev/cpu-quota-millis"
 """The quota that the ORM lifted, on a container too large for its shares to tell its size."""
+GUARD_PATH = "/.bayplan-cpu-claim"
+"""Where a container with a CPU claim has the mount that `claims.guard` describes."""
+_SOURCE_ANNOTATION = "kubernetes.io/config.source"
+_READ_ANNOTATIONS = (
+    OWNER_ANNOTATION,
+    _QUOTA_ANNOTATION,
+    _SOURCE_ANNOTATION,
+    EXCLUSIVE_CPUS_ANNOTATION,
+    TOPOLOGY_POLICY_ANNOTATION,
+)
+_MAX_ANNOTATION_LENGTH = 256
 _MAX_SHARES = 262_144
+
+
+def slim(message: nri.PodSandbox | nri.Container) -> None:
+    """Drop what a pod's author can make large, and the functions below can do without."""
+    kept = {
+        key: value
+        for key, value in message.annotations.items()
+        if key in _READ_ANNOTATIONS and len(value) <= _MAX_ANNOTATION_LENGTH
+    }
+    message.ClearField("labels")
+    message.ClearField("annotations")
+    message.annotations.update(kept)
+    message.DiscardUnknownFields()  # Arguments and variables among them.
 
 
 def sandbox_of(message: nri.PodSandbox) -> Sandbox:
@@ -29,7 +54,7 @@ def sandbox_of(message: nri.PodSandbox) -> Sandbox:
     # The rest can be large, and can hold secrets.
     annotations = {k: v for k, v in message.annotations.items() if k.startswith("bayplan.dev/")}
     # Kubelet overwrites this one, so here, unlike in the API server, it can be believed.
-    if message.annotations.get("kubernetes.io/config.source", "api") != "api":
+    if message.annotations.get(_SOURCE_ANNOTATION, "api") != "api":
         annotations[MIRROR_ANNOTATION] = message.uid
     metadata = Metadata(
         name=message.name,
@@ -58,6 +83,14 @@ def instance_of(
         ),
         has_cpuset=has_cpuset,
         foreign=has_cpuset and OWNER_ANNOTATION not in message.annotations,
+        guarded=any(mount.destination == GUARD_PATH for mount in message.mounts),
+    )
+
+
+def lifted_guard() -> nri.Mount:
+    """Replaces the guard's mount. Runtimes with NRI before 0.7 cannot remove one."""
+    return nri.Mount(
+        destination=GUARD_PATH, type="bind", source="/dev/null", options=["bind", "ro"]
     )
 
 

@@ -18,7 +18,13 @@ from bayplan.common.errors import describe
 from bayplan.orm.metrics import HANDLER_FAILURES, HANDLER_SECONDS
 from bayplan.orm.nri.connection import CallError, converse
 from bayplan.orm.nri.framing import ProtocolError
-from bayplan.orm.nri.messages import annotations_for, instance_of, resources_for, sandbox_of
+from bayplan.orm.nri.messages import (
+    annotations_for,
+    instance_of,
+    lifted_guard,
+    resources_for,
+    sandbox_of,
+)
 from bayplan.orm.state.records import Confinement, PlacementRefusedError
 from bayplan.orm.state.workloads import Instance, Sandbox, Workloads
 from bayplan.wire import nri_pb2 as nri
@@ -92,9 +98,13 @@ class NriPlugin:
             except ProtocolError:
                 raise
             except Exception:
-                # The ORM's own trouble stops no container. The reconciler places it afterwards.
                 log.exception("the runtime goes on unaided", method=method)
                 HANDLER_FAILURES.labels(method).inc()
+                if method == "CreateContainer" and (new := self._instance(request)).guarded:
+                    # Its guard would fail its start. Kubelet retries a creation in any pod.
+                    self._workloads.forget_instance(new)
+                    raise CallError("bayplan: the ORM could not pin this container") from None
+                # The ORM's own trouble stops no other container. The reconciler places it later.
                 return nri.Empty()
 
     async def _handle(self, method: str, request: Any) -> Message | None:
@@ -141,8 +151,11 @@ class NriPlugin:
 
     async def _create(self, request: nri.CreateContainerRequest) -> nri.CreateContainerResponse:
         self._workloads.note_sandbox(sandbox_of(request.pod))
-        confinement = await self._host.admit(self._instance(request))
+        instance = self._instance(request)
+        confinement = await self._host.admit(instance)
         reply = nri.CreateContainerResponse()
+        if instance.guarded:
+            reply.adjust.mounts.append(lifted_guard())
         if confinement:
             reply.adjust.annotations.update(annotations_for(request.container, NAME))
             reply.adjust.linux.resources.CopyFrom(resources_for(confinement))

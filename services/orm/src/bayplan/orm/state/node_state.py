@@ -12,7 +12,15 @@ from bayplan.orm.state.records import (
     PodRecord,
     StoredState,
 )
-from bayplan.placement import ContainerPlacement, Holdings, Settings, reserved_cpus, shared_cpus
+from bayplan.placement import (
+    ContainerPlacement,
+    Holdings,
+    NumaGrant,
+    Settings,
+    claimable,
+    reserved_cpus,
+    shared_cpus,
+)
 
 MAX_OWED_REMOVALS = 1024
 
@@ -99,6 +107,14 @@ class NodeState:
     @property
     def reserved_cpus(self) -> frozenset[int]:
         return reserved_cpus(self.machine, self.settings)
+
+    @property
+    def offers(self) -> tuple[NumaGrant, ...]:
+        """What claims may take of each NUMA node: not what pods hold from an earlier mode."""
+        if self.mode != "claims":
+            return ()
+        unclaimed = _holdings_of(record for record in self.records.values() if not record.by_claim)
+        return claimable(self.machine, self.settings, unclaimed)
 
     def others(self, uid: str) -> Holdings:
         """What every pod but this one holds."""

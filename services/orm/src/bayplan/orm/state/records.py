@@ -8,6 +8,8 @@ from bayplan.common.kube.objects import Pod
 from bayplan.placement import ContainerPlacement, Decision, Hint
 
 CPUSET_PROPERTIES = ("CpusetCpus", "CpusetMems")
+DEVICE_PREFIX = "numa-"
+"""With a NUMA node's id, the name of its device in a ResourceSlice."""
 
 
 class PlacementRefusedError(Exception):
@@ -31,6 +33,27 @@ Allocations = dict[str, Allocation]
 """By resource name."""
 
 
+class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the scheduler allocated to one request of a claim, and the CPUs chosen for it."""
+
+    claim: str
+    claim_uid: str
+    request: str
+    share_id: str = ""
+    numa_node: int
+    count: int
+    """Of CPUs."""
+    memory: dict[str, int] = field(default_factory=dict)
+    """Bytes by type."""
+    containers: tuple[str, ...] = ()
+    """Those that name the request."""
+    cpus: tuple[int, ...] = ()
+
+    @property
+    def device(self) -> str:
+        return f"{DEVICE_PREFIX}{self.numa_node}"
+
+
 class PodRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A pod that holds something, or was refused."""
 
@@ -47,6 +70,15 @@ class PodRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Containers placed without knowing where their devices are. A start plans them afresh."""
     refused_change: str = ""
     """Why a resize or another new plan was refused after `decision`, which stays in force."""
+    by_claim: bool = False
+    """Its CPUs come from claims, in whatever mode."""
+    grants: tuple[Grant, ...] = ()
+    """Empty for a refused pod, and after a lost checkpoint until the claims have been read."""
+    mistakes: tuple[str, ...] = ()
+    """What the pod's author should change."""
+
+    def grants_of(self, claim_uid: str) -> list[Grant]:
+        return [grant for grant in self.grants if grant.claim_uid == claim_uid]
 
     @property
     def holds_any(self) -> bool:

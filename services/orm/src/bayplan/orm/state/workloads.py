@@ -1,6 +1,7 @@
 """What runs on the node. The runtime and the API server each know part, and either may be away."""
 
 import asyncio
+import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from bayplan.common.kube.objects import Container, Key, Pod, PodSpec, Resources
 from bayplan.common.quantity import parse_quantity
 from bayplan.node.pods import PodIndex, Presence
 
-_SYSTEM_NAMESPACES = ("kube-system", "bayplan-system")
+_SYSTEM_NAMESPACES = ("kube-system", "bayplan-system", os.environ.get("POD_NAMESPACE"))
+"""The last is the one in which bayplan is installed."""
 _SYSTEM_PRIORITY = 2_000_000_000
 
 
@@ -47,6 +49,8 @@ class Instance:
     """Whether the runtime keeps a cpuset of its own for it, which a resize would put back."""
     foreign: bool = False
     """Something other than the ORM chose that cpuset."""
+    guarded: bool = False
+    """It has the mount that a CPU claim brings. That proves nothing: an author can write one."""
 
 
 ENDING = (Presence.TERMINATING, Presence.GONE)
@@ -64,7 +68,7 @@ class Workloads:
         """Pods that a program which embeds the ORM vouches for."""
         self._sandboxes: dict[str, dict[str, Sandbox]] = {}
         self._instances: dict[str, dict[str, Instance]] = {}
-        self._pods = Latest(PodIndex())
+        self.pods = Latest(PodIndex())
         self._unseen: set[str] = set()
         """Pods that the runtime has shown and the API server has yet to, so that are not gone."""
 
@@ -108,13 +112,13 @@ class Workloads:
     # What the API server says.
 
     def note_pod(self, old: Pod | None, new: Pod | None) -> None:
-        self._pods.value.update(old, new)
+        self.pods.value.update(old, new)
         if new and self._listed(new.node_uid):
             self._unseen.discard(new.node_uid)
-        self._pods.touch()
+        self.pods.touch()
 
     def _listed(self, uid: str) -> Pod | None:
-        return self._pods.value.get(uid, self._key(uid))
+        return self.pods.value.get(uid, self._key(uid))
 
     def _key(self, uid: str) -> Key | None:
         """The pod's name according to the runtime, which a mirror pod cannot forge."""
@@ -137,12 +141,12 @@ class Workloads:
     async def _until_shown(self, uid: str, deadline: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
-                await self._pods.until(lambda _: self.spec(uid))
+                await self.pods.until(lambda _: self.spec(uid))
 
     # Both together.
 
     def uids(self) -> set[str]:
-        return self._sandboxes.keys() | self._pods.value.uids()
+        return self._sandboxes.keys() | self.pods.value.uids()
 
     def spec(self, uid: str) -> Pod | None:
         """The API server's pod."""
@@ -187,7 +191,7 @@ class Workloads:
         if uid in self.introduced:
             return Presence.PRESENT
         current = self.api_current() and uid not in self._unseen
-        return self._pods.value.presence(uid, current=current, static=static, key=self._key(uid))
+        return self.pods.value.presence(uid, current=current, static=static, key=self._key(uid))
 
     def running(self, uid: str) -> list[Instance]:
         return [each for each in self.instances(uid).values() if each.running]

@@ -1,0 +1,514 @@
+"""Mode claims against a real API server. The test plays the scheduler, kubelet and the runtime."""
+
+import asyncio
+import re
+import sys
+import uuid
+
+import pytest
+
+from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.kube.client import ApiError, Json, KubeClient, optional_client
+from bayplan.common.kube.resources import NODES, PODS
+from bayplan.common.quantity import units
+from bayplan.common.rpc.channel import unix_channel
+from bayplan.dra.api import ResourceApi
+from bayplan.dra.driver import Features
+from bayplan.dra.publish.publisher import SlicePublisher
+from bayplan.node.claims import includes, requests_used
+from bayplan.orm.claims import driver
+from bayplan.wire import dra_v1_pb2 as dra
+from bayplan.wire.dra_v1_pb2_grpc import DRAPluginStub
+from bayplan.wire.pluginregistration_v1_pb2 import RegistrationStatus
+from bayplan.wire.pluginregistration_v1_pb2_grpc import RegistrationStub
+from testkit.evicting import eviction_rights
+from testkit.fake_runtime import RefusedError, StartError
+from testkit.orm_node import EVERY, container, orm_node, write_sysfs
+from testkit.waiting import eventually, stays_async
+
+DRIVER, API = "cpus.bayplan.dev", ResourceApi("v1")
+NODE_1 = {4, 5, 6, 7}
+
+
+@pytest.fixture
+async def node(short_tmp, kube, api_server):
+    async with orm_node(short_tmp, kube=kube) as node:
+        await kube.create(NODES, {"metadata": {"name": node.name}})
+        node.kubeconfig = api_server.kubeconfig_for("orm", node=node.name)
+        node.configure("claims")
+        async with Supervisor() as tasks:
+            node.registrar = tasks.start("kubelet", lambda: accept_drivers(node))
+            yield node
+
+
+async def accept_drivers(node):
+    socket = node.kubelet.layout.plugins_registry / f"{DRIVER}-reg.sock"
+    with SocketWatcher() as sockets:
+        while True:
+            found = await sockets.present(socket)
+            async with unix_channel(socket) as channel:
+                accepted = RegistrationStatus(plugin_registered=True)
+                await RegistrationStub(channel).NotifyRegistrationStatus(accepted)
+            await sockets.changed(socket, found)
+
+
+def user(name="main", cpu=None, *requests, **fields):
+    """A container that names these requests of the pod's claim, or else all of it."""
+    uses = [{"name": "own", "request": each} for each in requests] or [{"name": "own"}]
+    return container(name, cpu, claims=uses, **fields)
+
+
+async def schedule(node, *containers, shares=None, init=(), resources=None, **requests):
+    """A pod and its allocated claim. Each request is a NUMA node and amounts, or a result."""
+    name = shares.claim["name"] if shares else f"claim-{uuid.uuid4().hex[:8]}"
+    entries = [{"name": "own", "resourceClaimName": name}]
+    pod = await node.add(*containers, init=init, resourceClaims=entries, resources=resources)
+    consumers = [{"resource": "pods", "name": p.name, "uid": p.uid} for p in (shares, pod) if p]
+    status = {"reservedFor": consumers}
+    if not shares:
+        wanted = [{"name": each, "exactly": {"deviceClassName": DRIVER}} for each in requests]
+        metadata = {"name": name, "namespace": "default"}
+        await node.kube.create(
+            API.claims, {"metadata": metadata, "spec": {"devices": {"requests": wanted}}}
+        )
+        results = [result(node, request, given) for request, given in requests.items()]
+        status["allocation"] = {"devices": {"results": results}}
+    claim = await node.kube.patch(
+        API.claims, name, {"status": status}, namespace="default", subresource="status"
+    )
+    pod.claim = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
+    return pod
+
+
+def result(node, request, given):
+    if not isinstance(given, dict):
+        numa_node, cpus, *rest = given
+        given = {
+            "driver": DRIVER,
+            "device": f"numa-{numa_node}",
+            "shareID": str(uuid.uuid4()),
+            "consumedCapacity": {"cpu": str(cpus), "memory": "0"} | dict(*rest),
+        }
+    return {"request": request, "pool": node.name, **given}
+
+
+async def call(node, method, pod):
+    socket = node.kubelet.layout.plugins / DRIVER / "dra.sock"
+    await eventually(socket.exists)
+    async with unix_channel(socket) as channel:
+        request = getattr(dra, f"{method}Request")(claims=[pod.claim])
+        reply = await getattr(DRAPluginStub(channel), method)(request, timeout=45)
+    return reply.claims[pod.claim["uid"]]
+
+
+async def prepare(node, pod):
+    reply = await call(node, "NodePrepareResources", pod)
+    if reply.error:
+        raise RefusedError(reply.error)
+    for each in pod.spec.all_containers:
+        used = requests_used(pod.spec, each.name).get(pod.claim["name"], ())
+        given = (d for d in reply.devices if includes(used, d.request_names[0]))
+        pod.cdi_names[each.name] = [name for device in given for name in device.cdi_device_ids]
+    await guard_in_place(node)
+    await eventually(lambda: not node.manager.report().claims_obstacle)
+    return pod
+
+
+async def guard_in_place(node):
+    await eventually(lambda: list(node.runtime.cdi_root.glob("*.json")))
+
+
+async def run(node, numa_node, cpus):
+    pod = await prepare(node, await schedule(node, user(cpu=cpus), cpus=(numa_node, cpus)))
+    await pod.run("main")
+    return pod
+
+
+async def published(node):
+    fields = f"spec.nodeName={node.name},spec.driver={DRIVER}"
+    slices = (await node.kube.list_all(API.slices, Json, fields=fields)).items
+    assert all(len(each["spec"]["devices"]) == 1 for each in slices)
+    return {device["name"]: device for each in slices for device in each["spec"]["devices"]}
+
+
+async def until_offered(node, *cpus):
+    async def offered():
+        devices = await published(node)
+        found = {name: int(each["capacity"]["cpu"]["value"]) for name, each in devices.items()}
+        assert found == {f"numa-{index}": count for index, count in enumerate(cpus) if count}
+        return True
+
+    await eventually(offered)
+
+
+async def test_each_numa_node_is_offered_and_follows_the_machine_and_the_inventory(node, kube):
+    pages = node.folder / "sys/devices/system/node/node1/hugepages/hugepages-2048kB"
+    pages.mkdir(parents=True)
+    (pages / "nr_hugepages").write_text("512")
+    node.configure("claims", reservedMemory=[{"numaNode": 1, "limits": {"memory": "1Gi"}}])
+    await node.start(reconcile_period=0.1)
+    await until_offered(node, 3, 4)
+    device = (await published(node))["numa-1"]
+    assert device["allowMultipleAllocations"]
+    for name in ("resource.kubernetes.io/numaNode", "dra.net/numaNode", "dra.cpu/numaNodeID"):
+        assert device["attributes"][name] == {"int": 1}
+    sizes = {name: units(each["value"]) for name, each in device["capacity"].items()}
+    assert sizes == {"cpu": 4, "memory": 6 << 30, "hugepages_2Mi": 1 << 30}
+    assert device["capacity"]["hugepages_2Mi"]["requestPolicy"]["validRange"]["step"] == "2Mi"
+    await eventually(lambda: kube.find(API.classes, DRIVER, Json))
+
+    write_sysfs(node.folder, online="0-5")
+    await until_offered(node, 3, 2)
+    node.configure("claims", reservedCpus="0-4")
+    await until_offered(node, 0, 1)
+    node.configure("claims", reservedCpus="none")
+    await until_offered(node, 3, 2)
+    assert not await node.attention()
+
+
+async def test_under_full_pcpus_only_a_request_rounds_up_to_whole_cores(node):
+    for cpu in EVERY:
+        topology = node.folder / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        (topology / "core_id").write_text(str(cpu % 4 // 2))
+        (topology / "thread_siblings_list").write_text(f"{cpu & ~1}-{cpu | 1}")
+    node.configure("claims", cpuOptions=["full-pcpus-only"], reservedCpus="0")
+    await node.start()
+    await until_offered(node, 2, 4)
+    policy = (await published(node))["numa-1"]["capacity"]["cpu"]["requestPolicy"]
+    assert policy == {"default": "2", "validRange": {"min": "2", "step": "2"}}
+    assert (await run(node, 0, 2))["main"].cpus == {2, 3}
+
+
+async def test_a_claim_gives_its_cpus_and_memory_and_only_a_claim_does(node):
+    await node.start()
+    guaranteed = await node.run(2)
+    pod = await schedule(node, user(cpu=3), container("helper"), cpus=(1, 3, {"memory": "64Mi"}))
+    await prepare(node, pod)
+    assert pod.claim["uid"] in node.checkpoint.read_text()
+    main, helper = await pod.run("main"), await pod.run("helper")
+    assert (len(main.cpus), main.cpus <= NODE_1, main.mems, main.quota) == (3, True, {1}, None)
+    assert guaranteed["main"].cpus == helper.cpus == EVERY - main.cpus
+
+    placed, offer = (await node.reported(pod)).containers[0], (await node.report()).numa_offers[1]
+    assert [(c.claim, c.device, set(c.cpus)) for c in placed.claims] == [
+        (pod.claim["name"], "numa-1", main.cpus)
+    ]
+    assert (offer.capacity["cpu"], dict(offer.claimed)) == (4, {"cpu": 3, "memory": 64 << 20})
+    assert not await node.attention()
+
+    await pod.stop_sandbox()
+    assert not (await call(node, "NodeUnprepareResources", pod)).error
+    await eventually(lambda: guaranteed["main"].cpus == EVERY)
+    assert not (await call(node, "NodeUnprepareResources", pod)).error
+
+
+async def test_containers_get_the_requests_that_they_name_across_numa_nodes(node):
+    await node.start()
+    init = [user("proxy", 1, "side", sidecar=True), user("setup", 2, "left")]
+    pod = await schedule(
+        node, user("main", 5, "left", "right"), init=init, side=(1, 1), left=(0, 2), right=(1, 3)
+    )
+    await prepare(node, pod)
+    proxy, setup = (await pod.run("proxy")).cpus, (await pod.run("setup")).cpus
+    await pod.stop("setup")
+    main = await pod.run("main")
+    assert (len(proxy), len(setup), setup < EVERY - NODE_1) == (1, 2, True)
+    assert (main.cpus, main.mems) == (setup | NODE_1 - proxy, {0, 1})
+    assert not await node.attention()
+
+
+async def test_it_keeps_its_cpus_through_restarts_a_resize_and_a_reboot(node):
+    await node.start()
+    gap, pod = await run(node, 1, 1), await run(node, 1, 2)
+    held = pod["main"].cpus
+    await node.delete(gap)
+    await pod.stop("main")
+    assert (await pod.run("main")).cpus == held
+    await pod.resize("main", cpu=3, memory="128Mi")
+    assert (pod["main"].cpus, pod["main"].quota) == (held, None)
+
+    await node.stop()
+    await pod.stop_sandbox()
+    await node.start()
+    await pod.run_sandbox()
+    assert (await (await prepare(node, pod)).run("main")).cpus == held
+
+
+@pytest.mark.parametrize("api", ["there", "away"])
+async def test_a_damaged_checkpoint_moves_no_claims_container(node, api, monkeypatch):
+    await node.start()
+    gap = await run(node, 1, 1)
+    containers = user("a", None, "both"), user("b", None, "both", "more")
+    pod = await prepare(node, await schedule(node, *containers, both=(1, 1), more=(1, 1)))
+    before = (await pod.run("a")).cpus, (await pod.run("b")).cpus
+    waiting = await prepare(node, await schedule(node, user(cpu=2), cpus=(0, 2)))
+    await node.delete(gap)
+    await node.stop()
+    node.checkpoint.write_text("{")
+
+    async def fail(*_, **__):
+        raise ApiError(503, "away")
+
+    with monkeypatch.context() as patched:
+        if api == "away":
+            patched.setattr(KubeClient, "get", fail)
+        await node.start()
+        await guard_in_place(node)
+        assert (pod["a"].cpus, pod["b"].cpus) == before
+        assert bool(node.manager.pods[pod.uid].grants) == (api == "there")
+        if api == "away":
+            with pytest.raises(RefusedError, match="claims cannot be read"):
+                await waiting.create("main")
+    # Kubelet does not prepare a claim a second time.
+    assert len((await waiting.run("main")).cpus - NODE_1) == 2
+    assert (await run(node, 1, 2))["main"].cpus == NODE_1 - before[1]
+    await node.manager.update_allocated_resources()
+    assert (pod["a"].cpus, pod["b"].cpus) == before
+    assert len(node.manager.pods[pod.uid].grants) == 2
+    await until_offered(node, 3, 4)
+
+
+async def test_prepare_checks_what_the_scheduler_counted_and_waits_for_a_leaver(node, monkeypatch):
+    await node.start()
+    first = await run(node, 1, 3)
+    second = await schedule(node, user(cpu=2), cpus=(1, 2))
+    with monkeypatch.context() as patched:
+        patched.setattr(driver, "PREPARE_SECONDS", 0.5)
+        with pytest.raises(RefusedError, match=r"request cpus: .*2 CPUs.*node 1.* 1 "):
+            await prepare(node, second)
+    assert (await node.attention())[0].startswith("pod-refused: claim")
+
+    await node.force_delete(first)
+    preparing = asyncio.create_task(prepare(node, second))
+    await stays_async(lambda: not preparing.done(), during=0.3)
+    await first.remove()
+    assert len((await (await preparing).run("main")).cpus & NODE_1) == 2
+    assert not await node.attention()
+
+
+async def test_a_claim_serves_one_pod_at_a_time(node):
+    await node.start()
+    first = await run(node, 1, 2)
+    second = await prepare(node, await schedule(node, user(cpu=2), shares=first))
+    with pytest.raises(RefusedError, match=f"already gives its CPUs to pod {first.name}"):
+        await second.create("main")
+    await node.delete(first)
+    assert len((await second.run("main")).cpus & NODE_1) == 2
+
+
+async def test_the_guards_mount_or_another_pods_claim_proves_nothing(node):
+    await node.start()
+    holder = await run(node, 1, 2)
+    entry = {"name": "own", "resourceClaimName": holder.claim["name"]}
+    for pod, complaint in [
+        (await node.add(container(cpu=2)), "has no claim"),
+        (await node.add(user(cpu=2), resourceClaims=[entry]), "not reserved for this pod"),
+    ]:
+        pod.cdi_names = holder.cdi_names
+        with pytest.raises(RefusedError, match=complaint):
+            await pod.create("main")
+
+
+async def test_a_claims_container_never_starts_unpinned(node, monkeypatch):
+    await node.start()
+    pod = await run(node, 1, 2)
+    held, [spec] = pod["main"].cpus, node.runtime.cdi_root.glob("*.json")
+    content = spec.read_bytes()
+    await pod.stop("main")
+    with monkeypatch.context() as patched:
+        patched.setattr("bayplan.orm.decide.admission.still_holds", lambda *_, **__: 1 / 0)
+        with pytest.raises(RefusedError, match="could not pin"):
+            await pod.create("main")
+
+    await node.stop()
+    with pytest.raises(RefusedError, match=r"unresolvable CDI devices.*waits-for-bayplan-orm"):
+        await pod.create("main")
+    spec.write_bytes(content)  # As a killed ORM leaves it.
+    with pytest.raises(StartError, match="bayplan-orm-did-not-pin"):
+        await pod.run("main")
+
+    await node.start()
+    assert (await pod.run("main")).cpus == held
+
+
+async def test_no_cpu_is_promised_twice_while_the_mode_changes(node):
+    node.configure("all")
+    await node.start()
+    earlier = await node.run(2)
+    assert not (node.kubelet.layout.plugins / DRIVER).exists()
+    node.configure("claims")
+    await until_offered(node, 1, 4)
+    claimer = await run(node, 1, 3)
+    allocated = await schedule(node, user(cpu=1), container("other", 1), cpus=(0, 1))
+    await until_offered(node, 1, 4)
+    await node.delete(earlier)
+    await until_offered(node, 3, 4)
+
+    node.configure("all")
+    await until_offered(node)
+    await node.restart()
+    await prepare(node, allocated)
+    main, other = await allocated.run("main"), await allocated.run("other")
+    later = await node.run(3)
+    assert (len(main.cpus), other.cpus) == (1, {0})
+    assert later["main"].cpus == EVERY - {0} - main.cpus - claimer["main"].cpus
+
+
+async def test_a_grant_leaves_an_offline_cpu_at_once_and_a_reserved_one_at_its_next_start(node):
+    await node.start()
+    pod = await run(node, 1, 2)
+    assert pod["main"].cpus == {4, 5}
+    write_sysfs(node.folder, online="0-4,6-7")
+    await node.manager.update_allocated_resources()
+    assert pod["main"].cpus == {4, 6}
+    node.configure("claims", reservedCpus="0,4")
+    await node.restart()
+    await guard_in_place(node)
+    assert pod["main"].cpus == {4, 6}
+    await pod.stop("main")
+    assert (await pod.run("main")).cpus == {6, 7}
+
+
+POD_LEVEL = {"requests": {"cpu": "2", "memory": "1Gi"}}
+
+
+@pytest.mark.parametrize(
+    ("containers", "resources", "complaint"),
+    [
+        ([user()], POD_LEVEL, ""),
+        ([user(), container("big", 4)], None, "claims cpu 2 but requests 0, .* write cpu: 2"),
+        ([user(cpu=2, memory="32Mi")], None, "claims memory 64Mi but requests 32Mi"),
+        ([user("a", 1), user("b", 1)], None, "containers a and b share CPUs 4-5"),
+    ],
+)
+async def test_a_pod_that_is_written_wrongly_runs_and_is_flagged(
+    node, containers, resources, complaint
+):
+    await node.start()
+    pod = await schedule(node, *containers, resources=resources, cpus=(1, 2, {"memory": "64Mi"}))
+    assert (await (await prepare(node, pod)).run(containers[0]["name"])).cpus == {4, 5}
+    items = await node.attention()
+    assert bool(items) == bool(complaint)
+    assert not complaint or re.search(f"^pod-misconfigured: .*{complaint}", items[0])
+
+
+@pytest.mark.parametrize("numa_node", [0, 1])
+async def test_a_claim_without_the_constraint_is_flagged_if_its_device_is_far(node, numa_node):
+    nic = {"name": "nic", "attributes": {"dra.net/numaNode": {"int": 1}}}
+    pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
+    spec = {"driver": "dra.net", "nodeName": node.name, "pool": pool, "devices": [nic]}
+    await node.kube.create(API.slices, {"metadata": {"name": node.name}, "spec": spec})
+    await node.start()
+    device = {"driver": "dra.net", "device": "nic"}
+    pod = await prepare(node, await schedule(node, user(cpu=1), cpus=(numa_node, 1), nic=device))
+    assert (await node.reported(pod)).containers[0].misaligned == (numa_node == 0)
+    assert [item[:14] for item in await node.attention()] == ["pod-misaligned"] * (numa_node == 0)
+
+
+async def test_nothing_is_offered_until_kubelet_could_prepare_it(node):
+    node.registrar.cancel()
+    await node.start()
+    await eventually(lambda: "kubelet has not registered" in node.manager.report().claims_obstacle)
+
+    async def nothing():
+        return not await published(node)
+
+    await stays_async(nothing, during=0.5)
+    async with Supervisor() as tasks:
+        tasks.start("kubelet", lambda: accept_drivers(node))
+        await until_offered(node, 3, 4)
+
+
+async def test_it_says_why_it_offers_nothing(node, monkeypatch):
+    async def older_cluster(_):
+        return Features()
+
+    monkeypatch.setattr(SlicePublisher, "_probe", older_cluster)
+    node.runtime.close()
+    await node.start()
+    await eventually(lambda: "not connected over NRI" in node.manager.report().claims_obstacle)
+    await node.runtime.listen()
+    expected = "service-degraded: no CPUs are offered to claims: the cluster lacks consumable"
+
+    async def said():
+        return [item.startswith(expected) for item in await node.attention()] == [True]
+
+    await eventually(said)
+    assert not await published(node)
+
+
+async def test_the_orms_account_can_offer_only_its_own_nodes_cpus(node):
+    pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
+    own = {"driver": DRIVER, "nodeName": node.name, "pool": pool}
+    selector = {"selectors": [{"cel": {"expression": "true"}}]}
+    async with optional_client(node.kubeconfig, field_manager="test") as client:
+
+        async def denied(resource, spec):
+            try:
+                body = {"metadata": {"name": "some"}, "spec": spec}
+                await client.request("POST", resource.path(), query={"dryRun": "All"}, body=body)
+            except ApiError as error:
+                return "ValidatingAdmissionPolicy" in str(error)
+            return False
+
+        await eventually(lambda: denied(API.classes, selector))
+        for change in ({"driver": "dra.net"}, {"nodeName": "b"}, {"pool": pool | {"name": "b"}}):
+            assert await denied(API.slices, own | change)
+        assert not await denied(API.slices, own)
+
+
+async def test_a_refused_pod_is_evicted_only_if_the_inventory_says_so(node, api_server):
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "set", "controller": True}
+
+    def owned():
+        return {"ownerReferences": [owner | {"uid": str(uuid.uuid4())}]}
+
+    async def evicted(pod):
+        found = await node.kube.get(PODS, pod.name, Json, namespace=pod.spec.metadata.namespace)
+        return "deletionTimestamp" in found["metadata"]
+
+    async def all_stay(*pods):
+        return not any([await evicted(pod) for pod in pods])
+
+    api_server.apply(eviction_rights())
+    try:
+        node.configure("all")
+        await node.start()
+        spared = await node.run(20, namespace="kube-system", metadata=owned())
+        bare, replica = [await node.add(container(cpu=20), metadata=m) for m in (None, owned())]
+        for pod in (bare, replica):
+            with pytest.raises(RefusedError):
+                await pod.create("main")
+        await stays_async(lambda: all_stay(spared, bare, replica), during=0.5)
+
+        node.configure("all", onRefusal={"action": "evict", "after": "0s"})
+        await eventually(lambda: evicted(replica), within=30)
+        await stays_async(lambda: all_stay(spared, bare), during=0.5)
+        assert sum(item.startswith("eviction-blocked") for item in await node.attention()) == 1
+    finally:
+        api_server.kubectl("delete", "clusterrolebinding", "bayplan-eviction")
+
+
+async def test_cleanup_withdraws_the_driver(node):
+    await node.start()
+    pod = await run(node, 1, 2)
+    await until_offered(node, 3, 4)
+    await node.stop()
+    settings = node.settings()
+    names = [
+        "sysroot",
+        "state_dir",
+        "run_dir",
+        "kubelet_dir",
+        "cdi_root",
+        "kubeconfig",
+        "node_name",
+    ]
+    flags = (f"--{name.replace('_', '-')}={getattr(settings, name)}" for name in names)
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "bayplan.orm", "--cleanup", *flags
+    )
+    assert await process.wait() == 0
+    assert (pod["main"].cpus, await published(node)) == (EVERY, {})
+    assert [*node.state_dir.rglob("*"), *node.runtime.cdi_root.iterdir()] == []
