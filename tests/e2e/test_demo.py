@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bayplan.sandbox import boot
+from bayplan.sandbox import boot, toolchain
 from bayplan.sandbox.errors import run
 from bayplan.sandbox.options import Options
 from testkit.sandbox import one_at_a_time, require_sandbox
@@ -18,11 +18,16 @@ UV = [sys.executable, "-m", "uv", "--system-certs", "--quiet"]
 PINNED = ["--constraint", ROOT / "requirements.txt"]
 
 
-def from_wheel(folder):
+def from_wheel(folder, python=sys.executable):
     run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT)
-    run([*UV, "venv", "--python", sys.executable, folder / "venv"])
+    run([*UV, "venv", "--python", python, folder / "venv"])
     (wheel,) = folder.glob("*.whl")
     run([*UV, "pip", "install", "--compile-bytecode", "--python", folder / "venv", *PINNED, wheel])
+
+
+def on_condas_python_3_14(folder):
+    """It is built for an old libc, so it lacks parts of `os`."""
+    from_wheel(folder, toolchain.program("python3.14"))
 
 
 def from_git(folder):
@@ -30,7 +35,13 @@ def from_git(folder):
     run([folder / "venv/bin/pip", "install", f"git+file://{ROOT}"])
 
 
-@pytest.fixture(params=[from_wheel, pytest.param(from_git, marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=[
+        from_wheel,
+        pytest.param(from_git, marks=pytest.mark.slow),
+        pytest.param(on_condas_python_3_14, marks=pytest.mark.slow),
+    ]
+)
 def installed(request, tmp_path):
     require_sandbox()
     request.param(tmp_path)

@@ -1,23 +1,26 @@
 """`bayplan sandbox`, through the command, as people use it."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
 from bayplan.sandbox import boot, toolchain
 from bayplan.sandbox.isolation import KUBELET_SYSCTLS
-from bayplan.sandbox.options import IMAGE, Options
+from bayplan.sandbox.options import DEMO, IMAGE, Options
 from bayplan.sandbox.sandbox import Sandbox
-from testkit.sandbox import one_at_a_time, require_sandbox
-from testkit.waiting import wait_for
+from testkit.sandbox import Node, one_at_a_time, pod, require_sandbox
+from testkit.waiting import stays, wait_for
 
 HOME = toolchain.cache_dir() / "command-sandbox"
 COMMAND = [sys.executable, "-m", "bayplan.cli", "sandbox"]
 HOST_PATHS = ["/etc/bayplan-sandbox-test", "/opt/bayplan-sandbox-test"]
+IDENTITY = ["/etc/hostname", "/etc/machine-id", "/proc/sys/kernel/random/boot_id"]
 ENVIRONMENT = os.environ | {"BAYPLAN_SANDBOX_DIR": str(HOME)}
 
 
@@ -35,6 +38,7 @@ def succeeds(*arguments, stdin=""):
 
 def host_state():
     sysctls = [*KUBELET_SYSCTLS, "net/ipv4/ip_forward", "kernel/hostname"]
+    sysctls += ["fs/file-max", "fs/nr_open", "kernel/core_pattern"]  # systemd's favourites.
     return {
         "cgroups": [f for f, _, _ in os.walk("/sys/fs/cgroup") if "bayplan" in f or "kube" in f],
         "mounts": [m for m in Path("/proc/mounts").read_text().split() if "sandbox" in m],
@@ -42,6 +46,7 @@ def host_state():
         "sysctls": [Path("/proc/sys", name).read_text() for name in sysctls],
         "folders": [os.path.exists(f) for f in (HOME, "/var/lib/kubelet", "/run/containerd")],
         "made": [os.path.exists(folder) for folder in HOST_PATHS],
+        "identity": [f.read_text() for f in map(Path, IDENTITY) if f.exists()],
         "processes": processes_naming(HOME),
     }
 
@@ -54,7 +59,7 @@ def processes_naming(path):
 @pytest.fixture(scope="module")
 def turn():
     require_sandbox()
-    boot.fetch_programs(Options(cluster_network=True), print)
+    boot.fetch_programs(Options(cluster_network=True, cgroup_driver="systemd"), print)
     with one_at_a_time():
         yield
 
@@ -101,6 +106,183 @@ def test_a_session_from_up_to_down_leaves_the_host_as_it_was(before):
     succeeds("down")
     wait_for(lambda: host_state() == before)
     assert "no sandbox is running" in sandbox("exec", "--", "true").stderr
+
+
+@pytest.fixture
+def version(request):
+    """Fetched or built here, where no time limit runs."""
+    require_sandbox()
+    toolchain.program("kubelet", kubernetes=request.param)
+    return request.param
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize(
+    ("count", "version"),
+    [
+        (2, toolchain.NEWEST_KUBERNETES),
+        pytest.param(3, toolchain.NEWEST_KUBERNETES, marks=pytest.mark.slow),
+        pytest.param(2, "1.36.3", marks=pytest.mark.slow),
+        pytest.param(2, "1.34.3", marks=pytest.mark.slow),
+    ],
+    indirect=["version"],
+)
+def test_a_cluster_of_systemd_nodes_does_the_main_job(count, version, before, tmp_path):
+    inventory = tmp_path / "inventory.yaml"
+    stick = "  - {name: example.com/stick, paths: [/dev/stick]}\n"
+    inventory.write_text((DEMO / "inventory.yaml").read_text() + stick)
+    succeeds(
+        *("up", f"--nodes={count}", f"--kubernetes={version}", "--cgroup-driver=systemd"),
+        *("--cluster-network", f"--config={inventory}"),
+    )
+    first, *_, last = nodes = Node(HOME).nodes
+    assert [node.name for node in nodes] == ["sandbox", "sandbox-2", "sandbox-3"][:count]
+
+    the_demos_pods_get_their_hardware(first)
+    a_pod_lands_by_its_device_and_serves_the_other_nodes(first, last)
+    for node in nodes:
+        status = json.loads(succeeds(*on(node), "bayplan", "status", "-o", "json"))
+        assert [each["name"] for each in status["nodes"]] == [each.name for each in nodes]
+
+    pids = [node.pid("orm") for node in (first, last)]
+    succeeds("restart", "orm", "--node", last.name)
+    assert first.pid("orm") == pids[0]
+    assert last.pid("orm") not in (0, pids[1])
+    assert f'"node": "{last.name}"' in succeeds("logs", "orm", "--node", last.name)
+    assert "there are sandbox, sandbox-2" in sandbox("reboot", "nonsense").stderr
+
+    a_node_that_is_cut_off_reaches_nothing_until_it_is_let_back(last)
+    a_reboot_keeps_the_disk_and_the_devices(first, last)
+
+    succeeds("down")
+    wait_for(lambda: host_state() == before)
+
+
+def on(node):
+    return "exec", "--node", node.name, "--"
+
+
+def the_demos_pods_get_their_hardware(cluster):
+    for manifest in ("pods.yaml", "pinned-pod.yaml"):
+        cluster.apply((DEMO / manifest).read_text())
+    for name in ("plugin-pod", "claim-pod", "pinned-pod"):
+        cluster.wait_running(name)
+    for node in cluster.nodes:
+        node.run(["systemctl", "daemon-reload"])
+    cluster.pod_exec("plugin-pod", "true </dev/fuse")
+    cluster.pod_exec("claim-pod", "true </dev/net/tun")
+    assert cluster.pod_exec("pinned-pod", "nproc") == "1"
+    assert ".scope" in cluster.pod_exec("pinned-pod", "cat /proc/self/cgroup")
+
+
+def a_pod_lands_by_its_device_and_serves_the_other_nodes(first, last):
+    succeeds(*on(last), "mknod", "/dev/stick", "c", "240", "0")
+    assert not first.path("/dev/stick").exists()
+    serve = "ls /dev/stick >/tmp/index.html; exec httpd -f -h /tmp"
+    holder = pod("holder", limits={"example.com/stick": 1}, command=serve)
+    holder["metadata"]["labels"] = {"app": "holder"}
+    assert first.run_pod(holder)["spec"]["nodeName"] == last.name
+    first.kubectl("expose", "pod", "holder", "--port=80")
+    fetch = "printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc -w 2 holder.default.svc 80 || true"
+    for node in first.nodes:
+        first.run_pod(pod(node.name, nodeName=node.name))
+        wait_for(lambda name=node.name: "/dev/stick" in first.pod_exec(name, fetch))
+
+
+def a_node_that_is_cut_off_reaches_nothing_until_it_is_let_back(node):
+    def reaches_the_api_server():
+        ask = node.entering(["kubectl", "--request-timeout=1s", "get", "--raw=/version"])
+        return subprocess.run(ask, capture_output=True).returncode == 0
+
+    node.cut_off()
+    stays(lambda: not reaches_the_api_server())
+    node.let_back()
+    wait_for(reaches_the_api_server)
+
+
+def a_reboot_keeps_the_disk_and_the_devices(first, last):
+    def restarts(name):
+        (status,) = first.read_pod(name)["status"]["containerStatuses"]
+        return "running" in status["state"] and status["restartCount"]
+
+    files = ["/run/mark", "/var/lib/mark", "/dev/mark"]
+    last.run(["touch", *files])
+    last.kill()
+    assert f"sandbox reboot {last.name}" in sandbox(*on(last), "true").stderr
+    assert succeeds("logs", "kubelet", "--node", last.name)
+    succeeds("reboot", last.name)
+    assert [last.path(file).exists() for file in files] == [False, True, True]
+    wait_for(lambda: restarts(last.name) == 1, within=60)
+    assert restarts(first.name) == 0
+
+
+@pytest.mark.slow
+def test_a_node_pretends_to_be_a_captured_machine(before, shared_data, tmp_path):
+    with tarfile.open(shared_data / "machines/intel-2s-sriov-vfs.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    inventory = tmp_path / "inventory.yaml"
+    functions = "  - {name: example.com/vf, pci: {vendor: '8086', device: '1520'}}\n"
+    inventory.write_text((DEMO / "inventory.yaml").read_text() + functions)
+    succeeds("up", f"--machine={tmp_path}", f"--config={inventory}")
+    node = Node(HOME)
+
+    def capacity():
+        return node.get("node", "sandbox")["status"]["capacity"]
+
+    def cpus():
+        (status,) = json.loads(node.run(["bayplan", "status", "-o", "json"]))["nodes"]
+        return [cpu for each in status["pods"] for cpu in each["containers"][0]["cpus"]]
+
+    assert capacity()["cpu"] == "24"
+    wait_for(lambda: capacity().get("example.com/vf") == "8")
+    node.run_pod(pod("big", limits={"cpu": 6, "memory": "1Gi"}))
+    wait_for(lambda: len(cpus()) == 6)
+    assert len({cpu % 2 for cpu in cpus()}) == 1  # One NUMA node has the even CPUs.
+
+    more = {"name": "main", "resources": {"limits": {"cpu": "8"}, "requests": {"cpu": "8"}}}
+    patch = json.dumps({"spec": {"containers": [more]}})
+    node.kubectl("patch", "pod", "big", "--subresource=resize", f"--patch={patch}")
+    wait_for(lambda: len(cpus()) == 8)
+
+    def limits():
+        return node.read_pod("big")["status"]["containerStatuses"][0]["resources"]["limits"]
+
+    wait_for(lambda: limits()["cpu"] == "8", within=90)
+
+
+@pytest.mark.parametrize(
+    "harm",
+    ["os.posix_spawnp = fail", "socket.sethostname = fail", "os.posix_spawnp = die"],
+    ids=["a request fails", "it cannot start", "it dies"],
+)
+def test_when_the_first_process_fails_up_shows_why(before, tmp_path, harm):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, socket\n"
+        "def fail(*_, **__): raise NotImplementedError('not in this Python')\n"
+        "def die(*_, **__): os.write(2, b'not in this Python'); os._exit(1)\n"
+        f"if os.getpid() == 1: {harm}\n"
+    )
+    environment = ENVIRONMENT | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run([*COMMAND, "up"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "not in this Python" in done.stderr
+    wait_for(lambda: host_state() == before)
+
+
+@pytest.mark.parametrize(
+    ("option", "complaint"),
+    [
+        ("--nodes=0", "try 1 to 16"),
+        ("--cgroup-driver=none", "cgroupfs or systemd"),
+        ("--machine=/nowhere", "/nowhere does not exist"),
+        ("--machine=/etc", "the folder that holds sys/"),
+    ],
+)
+def test_a_bad_option_is_named(option, complaint):
+    require_sandbox()
+    done = sandbox("up", option)
+    assert done.returncode == 2
+    assert complaint in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

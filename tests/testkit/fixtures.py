@@ -5,9 +5,37 @@ from pathlib import Path
 
 import pytest
 
+from bayplan.sandbox import toolchain
+from bayplan.sandbox.errors import SandboxError
 from testkit.processes import redis_server, short_folder
 
-__all__ = ["api_server", "kube", "redis_url", "shared_data", "short_tmp"]
+__all__ = [
+    "api_server",
+    "kube",
+    "pytest_collection_finish",
+    "redis_url",
+    "shared_data",
+    "short_tmp",
+]
+
+
+def pytest_collection_finish(session):
+    """Build Kubernetes before the first test, in plain sight, if a chosen test will run it."""
+    if session.config.option.collectonly or not any(map(_runs_kubernetes, session.items)):
+        return
+    if toolchain.must_build(version := toolchain.NEWEST_KUBERNETES):
+        say = session.config.pluginmanager.get_plugin("terminalreporter").write_line
+        say(f"These tests run Kubernetes {version}, which is neither on PATH nor in the cache.")
+        try:
+            toolchain.program("kubelet", kubernetes=version, progress=say)
+        except SandboxError as error:
+            pytest.exit(str(error), returncode=2)
+
+
+def _runs_kubernetes(test):
+    if test.path.parent.name == "e2e":
+        return os.geteuid() == 0
+    return "api_server" in test.fixturenames or hasattr(test.module, "running_api_server")
 
 
 def skip_unless_in_ci(reason):

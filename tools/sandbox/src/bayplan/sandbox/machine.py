@@ -14,14 +14,11 @@ from pathlib import Path
 
 from bayplan.common.cpulist import format_cpulist
 from bayplan.hardware.topology import read_machine
-from bayplan.sandbox.errors import SandboxError
 
 NO_CGROUPS = "no-cgroups"
 
 
 def lay_out(capture: Path, folder: Path) -> None:
-    if not (capture / "sys").is_dir():
-        raise SandboxError(f"there is no {capture / 'sys'}; give the folder that holds sys/")
     machine = read_machine(capture)
     shutil.copytree(capture / "sys", folder / "sys", symlinks=True)
     for name in ("sys/fs/cgroup", "proc", NO_CGROUPS):

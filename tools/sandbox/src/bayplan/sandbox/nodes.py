@@ -67,15 +67,22 @@ def reboot(sandbox: Sandbox, *, wait: bool = True) -> None:
     sandbox.control_plane.ask("status")  # No node is ended that could not be started again.
     kill(sandbox)
     power_on(sandbox)
+    resume(sandbox, wait=wait)
+
+
+def resume(sandbox: Sandbox, *, wait: bool) -> None:
+    """Start the daemons that were running when the node was killed."""
     first = ["containerd", "kubelet"]
     for name in first:
-        _resume(sandbox, [name], wait=True)
-    _resume(sandbox, [name for name in sandbox.node.ask("status") if name not in first], wait=wait)
+        _resume_some(sandbox, [name], wait=True)
+    _resume_some(
+        sandbox, [name for name in sandbox.node.ask("status") if name not in first], wait=wait
+    )
     if wait and sandbox.node.ask("status")["kubelet"]["wanted"]:
         sandbox.wait_until(lambda: node_is_ready(sandbox), of="kubelet")
 
 
-def _resume(sandbox: Sandbox, names: list[str], *, wait: bool) -> None:
+def _resume_some(sandbox: Sandbox, names: list[str], *, wait: bool) -> None:
     sandbox.node.ask("resume", names=names)
     for name, daemon in sandbox.node.ask("status").items():
         if wait and name in names and daemon["wanted"]:

@@ -78,6 +78,10 @@ class Options:
         for path in filter(None, [self.config, self.machine, *self.packages]):
             if not path.exists():
                 raise SandboxError(f"{path} does not exist")
+        if self.machine and not (self.machine / "sys").is_dir():
+            raise SandboxError(
+                f"{self.machine} is no capture of a machine; give the folder that holds sys/"
+            )
 
     @property
     def node_names(self) -> list[str]:

@@ -10,11 +10,12 @@ import shlex
 import shutil
 import stat
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from bayplan.sandbox import cgroups, mounts
-from bayplan.sandbox.isolation import Layout
+from bayplan.sandbox.isolation import FIXED_DEVICES, Layout
 
 UNITS = Path("/run/systemd/system")
 SCRIPTS = Path("/run/node")
@@ -51,6 +52,7 @@ _BUS_CONFIG = """\
 def become(layout: Layout, init: list[str]) -> NoReturn:
     """Replace this process with systemd, which runs the command `init`."""
     _hide_the_host(layout)
+    _link_device_numbers()
     _write_units(layout, init)
     for capability in _DROPPED_CAPABILITIES.values():
         mounts.call_libc("prctl", _PR_CAPBSET_DROP, ctypes.c_ulong(capability), 0, 0, 0)
@@ -77,6 +79,17 @@ def _hide_the_host(layout: Layout) -> None:
     on_v2 = (cgroups.ROOT / "cgroup.controllers").exists()
     for folder in (settings, Path("/sys"), *(() if on_v2 else (cgroups.ROOT,))):
         mounts.set_flags(folder, mounts.READ_ONLY)
+
+
+def _link_device_numbers() -> None:
+    """As udev would. runc tells systemd only of devices that have such a link in /dev/char.
+
+    A container loses any other at the next `systemctl daemon-reload`.
+    """
+    Path("/dev/char").mkdir(exist_ok=True)
+    for name in FIXED_DEVICES.keys() - {"kmsg"}:
+        with suppress(FileExistsError):
+            Path("/dev/char/{}:{}".format(*FIXED_DEVICES[name])).symlink_to(f"../{name}")
 
 
 def _write_units(layout: Layout, init: list[str]) -> None:
