@@ -62,9 +62,9 @@ def wrap_runc(link: Path) -> None:
     link.write_text(rf"""#!/bin/sh
 blank='s/("cpu":\{{[^}}]*"cpus":")[^"]*/\1/; s/("cpu":\{{[^}}]*"mems":")[^"]*/\1/'
 for word; do
-  case $before in
-    --bundle) sed -E -i "$blank" "$word/config.json" ;;
-    --resources) sed -E "$blank" | {runc} "$@"; exit ;;
+  case "$before $word" in
+    "--bundle "*) sed -E -i "$blank" "$word/config.json" ;;
+    "--resources -" | *" --resources=-") sed -E "$blank" | {runc} "$@"; exit ;;
   esac
   before=$word
 done
