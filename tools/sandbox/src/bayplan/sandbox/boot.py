@@ -118,8 +118,8 @@ def _lay_out(sandbox: Sandbox, options: Options, progress: Progress) -> None:
         machine.wrap_runc(home / "bin/runc")
     needed = [home, toolchain.cache_dir(), inventory_path(sandbox, options).parent, *sys.path]
     visible = [os.path.abspath(path) for path in needed if isinstance(path, str | Path)]
-    folder = sandbox.control_plane.folder
-    Layout(name=CONTROL_PLANE, folder=folder, logs=home / "logs", visible=visible).save()
+    own = sandbox.control_plane.folder
+    Layout(name=CONTROL_PLANE, folder=own, logs=home / "logs", visible=visible).save()
     for name in options.node_names:
         nodes.lay_out(sandbox, name, options, visible)
 
