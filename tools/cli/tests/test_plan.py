@@ -6,46 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-from bayplan.cli.main import app
-from bayplan.cli.manifests import read_manifests
+from bayplan.cli.plan.manifests import read_manifests
 from bayplan.common.errors import ConfigError
 from testkit.machines import unpack_capture
+from testkit.planning import bayplan, cpus, planned, pod, workload
 
 EXAMPLES = Path(__file__).parents[3] / "examples/plan"
 INVENTORY = ("--config", EXAMPLES / "inventory.yaml")
-
-
-def bayplan(*arguments, stdin=None):
-    done = CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.stdout
-
-
-def planned(manifests, *options, sysroot="example"):
-    text = manifests if isinstance(manifests, str | bytes) else yaml.safe_dump_all(manifests)
-    output = bayplan("plan", "-f", "-", "--sysroot", sysroot, "-o", "json", *options, stdin=text)
-    return {pod["name"]: pod for pod in json.loads(output)["pods"]}
-
-
-def cpus(pods):
-    return {name: pod["containers"][-1]["cpus"] for name, pod in pods.items()}
-
-
-def pod(name="p", cpu=1, limits=None, claims=(), **spec):
-    resources = {"limits": {"cpu": cpu, "memory": "1Gi", **(limits or {})}, "claims": list(claims)}
-    spec = {"containers": [{"name": "main", "resources": resources}], **spec}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
-
-
-def workload(kind, **spec):
-    spec["template"] = {"spec": pod()["spec"]}
-    spec = {"jobTemplate": {"spec": spec}} if kind == "CronJob" else spec
-    return {"kind": kind, "metadata": {"name": "w"}, "spec": spec}
 
 
 def test_topology_as_json():
@@ -241,8 +211,7 @@ def test_real_keys_are_not_taken_for_misspellings():
 
 
 def test_a_workload_that_cannot_be_counted_is_not_left_out_in_silence(tmp_path):
-    workers = {"Worker": workload("Deployment", replicas=2)["spec"]}
-    job = {"apiVersion": "example.com/v1", "kind": "TrainingJob", "spec": {"roles": workers}}
+    job = {"apiVersion": "example.com/v1", "kind": "TrainingJob", "spec": pod()["spec"]}
     file, warnings = tmp_path / "pods.json", []
     file.write_text(json.dumps([pod(), {"kind": "Service"}, job]))
     assert [each.name for each in read_manifests([file], warnings.append)] == ["p"]

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ _ADVICE = {
     r"(?m)^ *(//|/\*)": "start a comment with #",
     "\xa0": "replace the non-breaking space with a plain one",
 }
+_JSON_OPENING = re.compile(r"\s*(?=[{[])")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", re.IGNORECASE)
 
 
@@ -90,14 +92,29 @@ def read_content(path: Path) -> bytes:
     return bytes(content)
 
 
-def parse_values(content: bytes, file: str) -> list[Value]:
-    """`file` is the name that errors give. Raises ConfigError."""
+def parse_values(
+    content: bytes, file: str, *, on_repeated_key: Callable[[str], None] | None = None
+) -> list[Value]:
+    """`file` is the name that errors give. Raises ConfigError.
+
+    With `on_repeated_key`, a key's last value counts, as for kubectl, and that function is told if
+    the values differ. A repeat at the top is still an error, since it is usually a lost `---`.
+    """
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{file} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    text = _decode(content, file)
+    text = decode_text(content, file)
+    if len(stream := json_documents(text)) > 1:
+        # A document marker must begin its line. Later lines keep their numbers where one can.
+        starts = [0, *(start for start, _ in stream[1:]), len(text)]
+        *pieces, last = (text[start:end] for start, end in pairwise(starts))
+        text = "--- ".join([*(each.rstrip(" ").removesuffix("\n") + "\n" for each in pieces), last])
     try:
         events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        return [value for value in _Composer(events, file).documents() if not value.is_null]
+        return [
+            value
+            for value in _Composer(events, file, on_repeated_key).documents()
+            if not value.is_null
+        ]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         # The parser may stumble only on the line after the cause.
@@ -110,7 +127,19 @@ def parse_values(content: bytes, file: str) -> list[Value]:
         raise ConfigError(f"{file} is not text: {str(error).splitlines()[0]}") from None
 
 
-def _decode(content: bytes, file: str) -> str:
+def json_documents(text: str) -> list[tuple[int, int]]:
+    """Where each JSON object or array begins and ends, in text that has nothing else, as jq's."""
+    decoder, found, end = json.JSONDecoder(), [], 0
+    while opening := _JSON_OPENING.match(text, end):
+        try:
+            _, end = decoder.raw_decode(text, opening.end())
+        except (ValueError, RecursionError):
+            return []
+        found.append((opening.end(), end))
+    return [] if text[end:].strip() else found
+
+
+def decode_text(content: bytes, file: str) -> str:
     encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
@@ -129,8 +158,11 @@ def _decode(content: bytes, file: str) -> str:
 class _Composer:
     """Builds values from the parser's events, which lets it stop as soon as a limit is passed."""
 
-    def __init__(self, events: Iterator[Any], file: str) -> None:
+    def __init__(
+        self, events: Iterator[Any], file: str, on_repeated_key: Callable[[str], None] | None
+    ) -> None:
         self._events = events
+        self._on_repeated_key = on_repeated_key
         self._file = file
         self._count = 0
         self._deepest = 0
@@ -154,12 +186,13 @@ class _Composer:
         self._spend(1, depth, line)
         if isinstance(event, yaml.ScalarEvent):
             self._spend(len(event.value) // CHARACTERS_A_VALUE, depth, line)
-            quoted = bool(event.style) or event.tag == "tag:yaml.org,2002:str"
+            tagged = (event.tag or "").startswith("tag:yaml.org,2002:")
+            quoted = event.tag.endswith(":str") if tagged else bool(event.style)
             value = Value(event.value, self._file, line, quoted)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = Value(list(self._children(depth)), self._file, line)
         else:
-            value = Value(self._mapping(self._children(depth)), self._file, line)
+            value = Value(self._mapping(self._children(depth), depth), self._file, line)
         if event.anchor:
             self._anchors[event.anchor] = value, self._count - before, self._deepest - depth
         self._deepest = max(self._deepest, deepest)
@@ -169,15 +202,19 @@ class _Composer:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield self._value(event, depth + 1)
 
-    def _mapping(self, children: Iterator[Value]) -> dict[str, Value]:
+    def _mapping(self, children: Iterator[Value], depth: int) -> dict[str, Value]:
         own: dict[str, Value] = {}
         merged: dict[str, Value] = {}
         for key, value in zip(children, children, strict=True):
             if not isinstance(key.content, str):
                 raise key.error("a key must be text; quote a value that starts with { or [")
             if key.content in own:
-                first = own[key.content].line
-                raise key.error(f"{key.content!r} is already set on line {first}; keep only one")
+                first = own[key.content]
+                repeat = f"{key.content!r} is already set on line {first.line}"
+                if not self._on_repeated_key or depth == 1:
+                    raise key.error(f"{repeat}; keep only one")
+                if first.data() != value.data():
+                    self._on_repeated_key(f"{key.place}: {repeat}; the later value counts")
             if key.content != "<<" or key.quoted:
                 # People look for a value on the line of its key.
                 own[key.content] = Value(value.content, self._file, key.line, value.quoted)

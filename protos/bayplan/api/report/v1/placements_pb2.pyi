@@ -40,6 +40,8 @@ class PlacementsReport(_message.Message):
     PLUGIN_RESOURCES_FIELD_NUMBER: _builtins.int
     NUMA_OFFERS_FIELD_NUMBER: _builtins.int
     CLAIMS_OBSTACLE_FIELD_NUMBER: _builtins.int
+    PREFER_CLOSEST_NUMA_NODES_FIELD_NUMBER: _builtins.int
+    IGNORES_POD_POLICY_FIELD_NUMBER: _builtins.int
     mode: _builtins.str
     """"observe", "annotated", "all" or "claims": the mode in force, which may be less than was asked."""
     topology_policy: _builtins.str
@@ -49,6 +51,9 @@ class PlacementsReport(_message.Message):
     """"nri", "cgroups" or "none"."""
     claims_obstacle: _builtins.str
     """In mode "claims": why the scheduler is offered nothing; empty when it is offered all of those."""
+    prefer_closest_numa_nodes: _builtins.bool
+    """The inventory's preferClosestNumaNodes, and the opposite of its allowPodPolicy."""
+    ignores_pod_policy: _builtins.bool
     @_builtins.property
     def machine(self) -> _types_pb2.Machine: ...
     @_builtins.property
@@ -101,10 +106,12 @@ class PlacementsReport(_message.Message):
         plugin_resources: _abc.Iterable[Global___PluginResource] | None = ...,
         numa_offers: _abc.Iterable[Global___NumaOffer] | None = ...,
         claims_obstacle: _builtins.str = ...,
+        prefer_closest_numa_nodes: _builtins.bool = ...,
+        ignores_pod_policy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable_cpus", b"allocatable_cpus", "allocatable_memory", b"allocatable_memory", "claims_obstacle", b"claims_obstacle", "cpu_options", b"cpu_options", "enforcement", b"enforcement", "machine", b"machine", "mode", b"mode", "numa_offers", b"numa_offers", "plugin_resources", b"plugin_resources", "pods", b"pods", "reserved_cpus", b"reserved_cpus", "shared_cpus", b"shared_cpus", "topology_policy", b"topology_policy", "topology_scope", b"topology_scope", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable_cpus", b"allocatable_cpus", "allocatable_memory", b"allocatable_memory", "claims_obstacle", b"claims_obstacle", "cpu_options", b"cpu_options", "enforcement", b"enforcement", "ignores_pod_policy", b"ignores_pod_policy", "machine", b"machine", "mode", b"mode", "numa_offers", b"numa_offers", "plugin_resources", b"plugin_resources", "pods", b"pods", "prefer_closest_numa_nodes", b"prefer_closest_numa_nodes", "reserved_cpus", b"reserved_cpus", "shared_cpus", b"shared_cpus", "topology_policy", b"topology_policy", "topology_scope", b"topology_scope", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

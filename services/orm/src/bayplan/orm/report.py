@@ -41,6 +41,8 @@ def build_report(
         mode=trouble.mode,
         topology_policy=settings.topology_policy.value,
         topology_scope=settings.topology_scope.value,
+        prefer_closest_numa_nodes=settings.prefer_closest_numa_nodes,
+        ignores_pod_policy=not settings.allow_pod_policy,
         cpu_options=sorted(option.value for option in settings.cpu_options),
         reserved_cpus=sorted(state.reserved_cpus),
         shared_cpus=sorted(state.shared_cpus),

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.commands import devices, doctor, explain, plan, sandbox, status, topology
+from bayplan.cli.commands import align, devices, doctor, explain, plan, sandbox, status, topology
 from bayplan.common.errors import ConfigError
 from bayplan.common.version import VERSION
 
@@ -21,6 +21,7 @@ app.command()(doctor.doctor)
 app.command()(topology.topology)
 app.command()(devices.devices)
 app.command()(plan.plan)
+app.command()(align.align)
 app.add_typer(sandbox.app, name="sandbox")
 
 

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bayplan.cli.access import Access, ContextOption, KubeconfigOption
 from bayplan.cli.commands.topology import ConfigOption, LabelOption, SysrootOption
-from bayplan.cli.output import Format, OutputOption, console, print_data
+from bayplan.cli.output import Format, OutputOption, console, print_data, some, warn
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory.placement import parse_reserved_cpus
 from bayplan.placement import CpuOption, Policy, Scope, Settings
 
 if TYPE_CHECKING:
+    from bayplan.cli.plan.dry_run import PlannedPod
     from bayplan.hardware.topology import Machine
 
 
@@ -38,15 +40,31 @@ def plan(
     cpu_option: Annotated[
         list[CpuOption] | None, typer.Option(help="One of kubelet's static policy options.")
     ] = None,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Try them on the live nodes, with what those hold.")
+    ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit 1 for a refused pod or an unknown resource.")
+    ] = False,
     output: OutputOption = Format.TABLE,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
 ) -> None:
-    """Show where pods would go on this machine, if it were empty, and why. Changes nothing."""
-    from bayplan.cli.dry_run import dry_run
+    """Show where pods would go, and why: on this machine if it were empty, or on the cluster."""
     from bayplan.cli.machine.survey import survey
-    from bayplan.cli.manifests import read_manifests
-    from bayplan.cli.output import warn
-    from bayplan.cli.plan_view import plan_data, plan_view
+    from bayplan.cli.plan.dry_run import dry_run
+    from bayplan.cli.plan.manifests import read_manifests
+    from bayplan.cli.plan.view import plan_data, plan_view
 
+    if cluster:
+        settings_given = topology_policy or topology_scope or reserved_cpus or cpu_option
+        if config or label or settings_given or sysroot != Path("/"):
+            raise ConfigError("with --cluster, each node's own machine and settings are used")
+        access = Access(kubeconfig=kubeconfig, context=context)
+        _finish(_plan_on_cluster(filename, access, output), strict=strict)
+        return
+    if kubeconfig or context:
+        raise ConfigError("--kubeconfig and --context go with --cluster")
     manifests = read_manifests(filename, warn)
     found = survey(sysroot, config, label or ())
     settings = Settings.from_config(found.inventory.placement)
@@ -63,6 +81,35 @@ def plan(
         screen = console()
         for part in plan_view(found, pods, settings, output is Format.WIDE):
             screen.print(part)
+    _finish(pods, strict=strict)
+
+
+def _plan_on_cluster(paths: list[Path], access: Access, output: Format) -> list["PlannedPod"]:
+    from bayplan.cli.plan.cluster import read_cluster
+    from bayplan.cli.plan.fit import plan_on_cluster
+    from bayplan.cli.plan.manifests import manifests_of
+    from bayplan.cli.plan.view import cluster_data, cluster_view
+    from bayplan.cli.plan.workloads import read_objects
+    from bayplan.cli.screen import Screen, run
+
+    credentials = access.credentials()
+    objects = read_objects(paths, warn, credentials.namespace if credentials else "")
+    nodes, facts = run(read_cluster(access, (each.identity.namespace for each in objects)))
+    if facts.unreadable:
+        warn(f"you may not list {', '.join(facts.unreadable)}, so a yes may be wrong")
+    manifests = manifests_of(objects, ", ".join(map(str, paths)), warn, facts.objects)
+    pods = list(plan_on_cluster(manifests, nodes, facts))
+    Screen(output, watch=False).show(cluster_data(pods), cluster_view(pods, output is Format.WIDE))
+    return [pod.planned for pod in pods]
+
+
+def _finish(pods: list["PlannedPod"], *, strict: bool) -> None:
+    refused = [pod.manifest.name for pod in pods if not pod.decision.admitted]
+    unknown = list(dict.fromkeys(name for pod in pods for name in pod.unknown))
+    if strict and (refused or unknown):
+        faults = {"refused": refused, "unknown": unknown}
+        warn("; ".join(f"{what}: {some(names)}" for what, names in faults.items() if names))
+        raise typer.Exit(1)
 
 
 def _reserved(text: str, machine: "Machine") -> frozenset[int]:

@@ -3,20 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from bayplan.cli.dry_run import PlannedPod
 from bayplan.cli.machine.survey import Survey
-from bayplan.cli.output import printable, table
+from bayplan.cli.output import counted, printable, some, table
+from bayplan.cli.plan.dry_run import PlannedPod
 from bayplan.common.cpulist import format_cpulist
 from bayplan.placement import Settings, reserved_cpus
 
+if TYPE_CHECKING:
+    from bayplan.cli.plan.fit import ClusterPod
 
-def plan_data(pods: Sequence[PlannedPod]) -> object:
+
+def plan_data(pods: Sequence[PlannedPod]) -> Any:
     def pod_data(pod: PlannedPod) -> dict[str, object]:
         decision = pod.decision
         return {
@@ -40,9 +44,42 @@ def plan_data(pods: Sequence[PlannedPod]) -> object:
             ],
             "would_fit": decision.would_fit,
             "flags": decision.flags,
+            "unknown": pod.unknown,
         }
 
     return msgspec.to_builtins({"pods": [pod_data(pod) for pod in pods]})
+
+
+def cluster_data(pods: Sequence["ClusterPod"]) -> object:
+    data = plan_data([pod.planned for pod in pods])
+    for entry, pod in zip(data["pods"], pods, strict=True):
+        entry["node"] = pod.node
+        entry["nodes"] = [
+            {"name": name, "fits": fit.ok, "lacking": fit.lacking, "notes": list(fit.notes)}
+            for name, fit in pod.fits.items()
+        ]
+    return data
+
+
+def cluster_view(pods: Sequence["ClusterPod"], wide: bool) -> Iterator[RenderableType]:
+    """Of a workload's replicas it shows the first, and the first that is refused; wide, all."""
+    qualified = len({pod.planned.manifest.pod.metadata.namespace for pod in pods}) > 1
+    rows: list[tuple[str, str, Text]] = []
+    shown = set()
+    for pod in pods:
+        key = id(pod.planned.manifest.pod), bool(pod.node)
+        if wide or key not in shown:
+            name = (_with_namespace(pod.planned) if qualified else pod.planned).manifest.name
+            alike = defaultdict(list)
+            for node, fit in pod.fits.items():
+                alike[not fit.ok, fit.lacking or "; ".join(["yes", *fit.notes])].append(node)
+            for (refused, verdict), nodes in sorted(alike.items(), key=lambda each: each[0][0]):
+                text = Text(printable("no: " * refused + verdict), "red" if refused else "")
+                rows.append((name, some(nodes, None if wide else 5), text))
+        shown.add(key)
+    yield table(["POD", "NODES", "FITS"], rows)
+    placed = sum(bool(pod.node) for pod in pods)
+    yield f"\nTaken in order, {placed} of {counted(len(pods), 'pod')} would be placed."
 
 
 def plan_view(

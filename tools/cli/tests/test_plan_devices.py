@@ -1,0 +1,126 @@
+"""`bayplan plan` with devices on both sockets, by limits and by claims."""
+
+import json
+
+import pytest
+
+from testkit.aligned import CPUS, VF, inventory, unpack_machine
+from testkit.planning import (
+    claim_template,
+    claiming,
+    cpus,
+    invoke,
+    planned,
+    pod,
+    replicated,
+    request,
+)
+
+NUMA_NODE = "resource.kubernetes.io/numaNode"
+ALIGNED = claim_template(
+    "aligned",
+    request("cpus", CPUS, cpu=4, memory="1Gi"),
+    request("vf", "vf.example.com"),
+    constraints=[{"matchAttribute": NUMA_NODE}],
+)
+
+
+@pytest.fixture(scope="module")
+def machine(shared_data, tmp_path_factory):
+    """10 free CPUs and 4 VFs on NUMA node 0; 12 and 4 on node 1."""
+    return unpack_machine(shared_data, tmp_path_factory.mktemp("machine"))
+
+
+@pytest.fixture
+def plan(machine, tmp_path):
+    def run(*manifests, expose="dra", **placement):
+        (config := tmp_path / "inventory.yaml").write_text(inventory(placement, expose=expose))
+        return planned(manifests, "--config", config, sysroot=machine)
+
+    return run
+
+
+def nodes(found):
+    """For each admitted pod: the NUMA nodes of its memory, and of its devices."""
+    containers = (each["containers"][-1] for each in found.values() if each["admitted"])
+    return [(c["memory_nodes"], [d["numa_node"] for d in c["devices"]]) for c in containers]
+
+
+def test_five_pods_of_four_cpus_and_a_vf_fit_as_the_device_plugin_would_choose(plan):
+    pods = replicated(6, pod(cpu=4, limits={VF: 1}))
+    found = plan(pods, expose="device-plugin", topologyPolicy="single-numa-node")
+    assert nodes(found) == [([node], [node]) for node in (1, 0, 1, 0, 1)]
+
+
+def test_a_refusal_names_a_free_device_on_the_other_socket(plan, machine):
+    found = plan(replicated(3, pod(cpu=4, limits={VF: 1})), topologyPolicy="single-numa-node")
+    advice = found["p-2"]["would_fit"][0]
+    assert advice == f"{VF} 0000:05:10.1 on NUMA node 1, instead of the one on node 0"
+    assert (machine / "sys/bus/pci/devices/0000:05:10.1/numa_node").read_text().strip() == "1"
+
+
+def test_an_init_containers_device_goes_to_the_container_after_it(plan):
+    init = {"name": "init", "resources": {"limits": {VF: 8}}}
+    found = plan(pod("a", 1, {VF: 1}, initContainers=[init]), pod("b", 1, {VF: 1}))
+    before, after = (each["devices"] for each in found["a"]["containers"])
+    assert after[0] in before
+    assert found["b"]["reason"] == f"needs 1 of {VF}; the machine has 0 free"
+
+
+def test_claims_align_five_pods_and_give_the_figures_for_the_sixth(plan):
+    found = plan(
+        ALIGNED, replicated(6, claiming("p", "aligned", 4)), pod("plain", 2), mode="claims"
+    )
+    assert nodes(found)[:5] == [([node], [node]) for node in (0, 0, 1, 1, 1)]
+    assert len({cpu for each in cpus(found).values() for cpu in each}) == 20
+    assert found["p-5"]["reason"] == (
+        "claim aligned fits on no one NUMA node: on NUMA node 0, needs 4 CPUs; it has 2 free; "
+        "on NUMA node 1, needs 4 CPUs; it has 0 free"
+    )
+    assert (found["plain"]["admitted"], cpus(found)["plain"]) == (True, [])
+    assert not found["p-0"]["flags"]
+
+
+def test_a_claim_rounds_up_to_cores_spans_nodes_and_has_huge_pages(plan):
+    halves = [request(name, CPUS, cpu=3, hugepages_2Mi="1Gi") for name in "ab"]
+    wide = claim_template("wide", *halves, constraints=[{"distinctAttribute": NUMA_NODE}])
+    pods = replicated(2, claiming("p", "wide", 6))
+    found = plan(wide, pods, mode="claims", cpuOptions=["full-pcpus-only"])
+    assert (len(cpus(found)["p-0"]), nodes(found)) == (8, [([0, 1], [])])
+    assert "claims 8 CPUs but requests fewer" in found["p-0"]["flags"][0]
+    assert "needs 1Gi of hugepages-2Mi; NUMA node 0 has 0 free" in found["p-1"]["reason"]
+
+
+def test_containers_get_the_requests_that_they_name_and_a_later_choice_serves(plan):
+    choices = [
+        {"name": "many", "deviceClassName": "vf.example.com", "count": 9},
+        {"name": "two", "deviceClassName": "vf.example.com", "count": 2},
+    ]
+    template = claim_template(
+        "t", request("cpus", CPUS, cpu=2), {"name": "vf", "firstAvailable": choices}
+    )
+    manifest = claiming("p", "t", 2)
+    manifest["spec"]["containers"] += [
+        {"name": name, "resources": {"claims": [{"name": "own", "request": name}]}}
+        for name in ("cpus", "vf")
+    ]
+    both, only_cpus, only_vf = plan(template, manifest, mode="claims")["p"]["containers"]
+    assert (len(both["cpus"]), len(both["devices"])) == (2, 2)
+    assert (only_cpus["cpus"], only_cpus["devices"]) == (both["cpus"], [])
+    assert (only_vf["cpus"], only_vf["devices"]) == ([], both["devices"])
+
+
+@pytest.mark.parametrize(
+    ("manifest", "complaint"),
+    [
+        (pod(), ""),
+        (pod(cpu=99), "bayplan: refused: p\n"),
+        (pod(limits={"example.com/gpo": 1}), "bayplan: unknown: example.com/gpo\n"),
+        (claiming("p", "absent"), "bayplan: unknown: absent\n"),
+    ],
+)
+def test_strict_fails_on_a_refusal_or_an_unknown_resource(manifest, complaint):
+    command = "plan", "-f", "-", "--sysroot", "example"
+    done = invoke(*command, "--strict", stdin=json.dumps(manifest))
+    assert (done.exit_code, done.stderr) == (int(bool(complaint)), complaint)
+    assert invoke(*command, stdin=json.dumps(manifest)).exit_code == 0

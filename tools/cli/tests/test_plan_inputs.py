@@ -1,0 +1,122 @@
+"""What `bayplan plan` reads: kubectl's and jq's output, charts, and other projects' workloads."""
+
+import cProfile
+import json
+
+import pytest
+import yaml
+
+from bayplan.common.errors import ConfigError
+from testkit.planning import cpus, invoke, planned, pod, replicated, workload
+
+TEMPLATE = {"spec": pod()["spec"]}
+
+
+def complaints(text):
+    return invoke("plan", "-f", "-", "--sysroot", "example", stdin=text).stderr
+
+
+def owned(child, name, kind, owner, **labels):
+    reference = {"kind": kind, "name": owner, "controller": True}
+    return child | {"metadata": {"name": name, "labels": labels, "ownerReferences": [reference]}}
+
+
+def test_what_a_controller_in_the_files_owns_is_counted_once():
+    replica = owned(pod(), "w-abc-1", "ReplicaSet", "w-abc", **{"pod-template-hash": "abc"})
+    replica_set = owned(workload("ReplicaSet", replicas=2), "w-abc", "Deployment", "w")
+    deployment = workload("Deployment", replicas=2)
+    everything = json.dumps({"kind": "List", "items": [replica, deployment, replica_set]})
+    assert list(planned(everything)) == list(planned([replica, deployment])) == ["w-0", "w-1"]
+    assert "a controller in the files: Pod w-abc-1, ReplicaSet w-abc" in complaints(everything)
+    assert list(planned([replica, replica_set])) == ["w-abc-0", "w-abc-1"]
+    assert list(planned([replica])) == ["w-abc-1"]
+
+
+def test_a_pod_that_owns_pods_does_not_stand_for_them():
+    driver, executor = owned(pod(), "a", "Pod", "b"), owned(pod(), "b", "Pod", "a")
+    assert list(planned([driver, executor])) == ["a", "b"]
+
+
+def test_what_has_finished_holds_nothing():
+    done = pod("done", 14) | {"status": {"phase": "Succeeded"}}
+    job = workload("Job") | {"status": {"conditions": [{"type": "Complete", "status": "True"}]}}
+    assert cpus(planned([done, job, pod("live", 2)])) == {"live": [1, 17]}
+    assert "left out as finished: Pod done, Job w" in complaints(json.dumps([done, job]))
+
+
+def test_a_repeated_key_is_taken_as_kubectl_takes_it():
+    service = "kind: Service\nmetadata:\n  labels:\n    a: x\n    a: x\n---\n"
+    assert complaints(service + yaml.safe_dump(pod())) == ""
+    twice = yaml.safe_dump(pod()).replace("cpu: 1", "cpu: 1\n        cpu: 2")
+    assert cpus(planned(twice)) == {"p": [1, 17]}
+    assert "'cpu' is already set on line 11; the later value counts" in complaints(twice)
+    with pytest.raises(ConfigError, match="'apiVersion' is already set on line 1"):
+        planned(yaml.safe_dump(pod("a")) + yaml.safe_dump(pod("b")))
+
+
+@pytest.mark.parametrize(
+    ("indent", "between"), [(2, "\n"), (None, "\n"), (None, ""), ("\t", "\r\n")]
+)
+def test_a_stream_of_json_objects_is_read(indent, between):
+    assert list(planned(between.join(json.dumps(pod(n), indent=indent) for n in "abc"))) == [*"abc"]
+
+
+def test_an_error_in_a_stream_names_its_own_line():
+    with pytest.raises(ConfigError, match="standard input:3: cpu: "):
+        planned("\n".join(json.dumps(each) for each in (pod("a"), pod("b"), pod("c", "many"))))
+
+
+def counted(replicas, **fields):
+    return {"replicas": replicas, "template": TEMPLATE, **fields}
+
+
+GROUP = {"size": 2, "workerTemplate": TEMPLATE}
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "names"),
+    [
+        (
+            "PyTorchJob",
+            {"pytorchReplicaSpecs": {"Master": counted(1), "Worker": counted(2)}},
+            "master-0 worker-0 worker-1",
+        ),
+        ("LeaderWorkerSet", {"replicas": 2, "leaderWorkerTemplate": GROUP}, "0 1 2 3"),
+        (
+            "LeaderWorkerSet",
+            {"replicas": 2, "leaderWorkerTemplate": GROUP | {"leaderTemplate": TEMPLATE}},
+            "leader-0 leader-1 worker-0 worker-1",
+        ),
+        (
+            "JobSet",
+            {"replicatedJobs": [{"replicas": 2, "template": workload("Job", parallelism=2)}]},
+            "0 1 2 3",
+        ),
+        (
+            "RayCluster",
+            {"headGroupSpec": counted(None), "workerGroupSpecs": [counted(2, groupName="gpu")]},
+            "head-0 gpu-0 gpu-1",
+        ),
+        ("Job", {"tasks": [counted(1, name="ps"), counted(1, name="run")]}, "ps-0 run-0"),
+        ("Service", {"template": {"spec": {"containers": [{"image": "x"}]}}}, "0"),
+    ],
+)
+def test_pod_templates_are_found_in_other_kinds(kind, spec, names):
+    custom = {"apiVersion": "example.com/v1", "kind": kind, "metadata": {"name": "w"}, "spec": spec}
+    assert list(planned([custom])) == [f"w-{name}" for name in names.split()]
+
+
+def test_the_work_grows_linearly_with_pods_and_devices(tmp_path):
+    def calls(count):
+        config = tmp_path / "inventory.yaml"
+        resources = [{"name": "example.com/slot", "count": count}]
+        head = {"apiVersion": "bayplan.dev/v1alpha1", "kind": "Inventory"}
+        config.write_text(json.dumps(head | {"resources": resources}))
+        manifest = replicated(count, pod(cpu="1m", limits={"memory": "1Mi", "example.com/slot": 1}))
+        with cProfile.Profile() as profile:
+            found = planned([manifest], "--config", config)
+        assert len({each["containers"][0]["devices"][0]["id"] for each in found.values()}) == count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # Imports.
+    assert calls(200) < 4.2 * calls(50)
