@@ -194,10 +194,10 @@ async def test_a_shortfall_needs_attention_and_says_why(service, sysroot):
         await eventually(lambda: service.faults("a.io/stick"))
         assert service.attention() == []
         sysroot.path("/dev/ttyUSB0").unlink()
-        short = "a.io/stick has {} of the 2 healthy devices that are expected"
+        short = "a.io/stick: it has {} of the 2 healthy devices that are expected"
         await eventually(lambda: service.attention() == [("devices-missing", short.format(1))])
         sysroot.path("/dev/ttyUSB1").unlink()
-        none = f"{short.format(0)}: nothing matches /dev/ttyUSB*"
+        none = f"{short.format(0)}; nothing matches /dev/ttyUSB*"
         await eventually(lambda: service.attention() == [("devices-missing", none)])
         assert service.catalog.value.unmatched["a.io/optional"] == "nothing matches /dev/none"
 

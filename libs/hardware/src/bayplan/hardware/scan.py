@@ -44,6 +44,13 @@ class Entry:
         return len(self.devices or ()) * self.resource.replicas
 
     @property
+    def shortfall(self) -> str:
+        """Empty unless it has fewer healthy devices than `expect`."""
+        working, expected = sum(not each.lost for each in self.devices or ()), self.resource.expect
+        short = f"{working} of the {expected} healthy devices that are expected"
+        return f"it has {short}" if working < expected else ""
+
+    @property
     def why_empty(self) -> str:
         """Why it has no devices; empty if it has some."""
         if self.devices:

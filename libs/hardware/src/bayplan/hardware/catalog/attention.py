@@ -34,12 +34,11 @@ def catalog_attention(catalog: Catalog) -> list[Attention]:
 
 
 def _shortfall(entry: Entry) -> Iterator[Attention]:
-    name, expected = entry.resource.name, entry.resource.expect
+    name = entry.resource.name
     starting = entry.devices is None and not entry.notes and not entry.error
-    working = sum(not device.lost for device in entry.devices or ())
-    if working < expected and not starting:
-        message = f"{name} has {working} of the {expected} healthy devices that are expected"
-        reason = f": {entry.why_empty}" if entry.why_empty else ""
+    if entry.shortfall and not starting:
+        message = f"{name}: {entry.shortfall}"
+        reason = f"; {entry.why_empty}" if entry.why_empty else ""
         yield attention("devices-missing", message + reason, resource=name)
 
 

@@ -105,7 +105,8 @@ def merged(found: Iterable[Entry], in_force: InForce) -> tuple[Catalog, set[str]
 
 
 def _with_cordons(entry: Entry, cordons: Iterable[Cordon]) -> Entry:
-    reasons = {each.id: each.reason for each in cordons if each.resource == entry.resource.name}
+    own = (each for each in cordons if each.resource == entry.resource.name)
+    reasons = {each.id: each.reason or "no reason is given" for each in own}
     if reasons and entry.resource.may_overlap:
         # generic-device-plugin gives each replica of a device an id of its own.
         devices = entry.devices or ()

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -59,15 +60,16 @@ def devices(
     whole = load_configuration(config, device or (), domain)
     inventory = whole.for_node(dict(each.partition("=")[::2] for each in label or ()))
     entries = asyncio.run(scan_once(inventory, sysroot.absolute()))
+    unselected = "its nodeSelector does not match; give labels with --label"
     entries += [
-        Entry(resource, (), ("its nodeSelector does not match; give labels with --label",))
+        Entry(replace(resource, expect=0), (), (unselected,))
         for resource in whole.resources
         if all(resource.name != chosen.name for chosen in inventory.resources)
     ]
     notes = [(e.resource.name, note) for e in entries for note in _notes(e)]
     notes += dict.fromkeys((each.resource.name, each.message) for each in overlaps(entries))
-    rows = [row for entry in entries for row in _rows(entry)]
-    if print_data({"devices": rows}, output):
+    if output in (Format.JSON, Format.YAML):
+        print_data({"devices": [row for entry in entries for row in _rows(entry)]}, output)
         for name, note in notes:
             print(printable(f"{name}: {note}"), file=sys.stderr)
     else:
@@ -104,10 +106,12 @@ def _rows(entry: "Entry") -> list[dict[str, Any]]:
 
 
 def _notes(entry: "Entry") -> list[str]:
-    if entry.error or entry.notes or entry.devices:
-        return list(filter(None, [entry.error, *entry.notes]))
-    looked = f"; it looked in {max(sorted(entry.folders), key=len)}" if entry.folders else ""
-    return [f"its source found nothing{looked}"]
+    from bayplan.hardware.scan import unplaced_warning
+
+    notes = list(filter(None, [entry.error, *entry.notes])) or [entry.why_empty]
+    shortened = [each for each in entry.devices or () if "fullId" in each.attributes]
+    notes += [f"{each.id} stands for {each.attributes['fullId']}" for each in shortened]
+    return list(filter(None, [*notes, unplaced_warning(entry), entry.shortfall]))
 
 
 def _draw(entries: list["Entry"], notes: list[tuple[str, str]], *, wide: bool) -> None:
@@ -122,6 +126,8 @@ def _draw(entries: list["Entry"], notes: list[tuple[str, str]], *, wide: bool) -
 
 
 def _cells(entry: "Entry") -> Iterator[list[object]]:
+    from bayplan.hardware.device import attribute_text
+
     resource = entry.resource
     if not entry.devices:
         nothing = Text("not known" if entry.devices is None else "nothing", "yellow")
@@ -137,5 +143,7 @@ def _cells(entry: "Entry") -> Iterator[list[object]]:
             "-" if device.numa_node is None else device.numa_node,
             Text(printable(device.fault), "red") if device.fault else Text("healthy", "green"),
             " ".join([*paths, *device.cdi_names]) or "-",
-            " ".join(f"{name}={value}" for name, value in device.attributes.items()),
+            " ".join(
+                f"{name}={attribute_text(value)}" for name, value in device.attributes.items()
+            ),
         ]
