@@ -14,5 +14,5 @@ A service loads the inventory and narrows it to its node. The catalog scans each
 (`scan`), probes the devices' health, and does so again after each hot-plug or edit.
 
 `topology` reads CPUs and NUMA nodes, `cdi` reads and writes CDI specs, and `compat/` takes
-generic-device-plugin's configuration.
+generic-device-plugin's configuration. `discover/` writes a first inventory for a machine.
 """

@@ -110,6 +110,13 @@ def read_devices(host: Host, kind: str, folders: Iterable[str] = SPEC_FOLDERS) -
     return list(devices.values())
 
 
+def installed_kinds(host: Host) -> set[str]:
+    """The kinds of the specs in the usual folders."""
+    files = (f"{folder}/{name}" for folder in SPEC_FOLDERS for name in host.names(folder))
+    specs = (file for file in files if file.endswith((".json", ".yaml")))
+    return {kind for file in specs for kind in _declared_kinds(host.path(file))}
+
+
 def _declared_kinds(path: Path) -> set[str]:
     with suppress(OSError), path.open(errors="replace") as file:
         return set(re.findall(r"""\bkind["']?\s*:\s*["']?([-\w.]+/[-\w.]+)""", file.read(1 << 16)))

@@ -8,6 +8,7 @@ from bayplan.common.readiness import Readiness
 from bayplan.common.service import run_service
 from bayplan.dra_driver.service import SERVICE, clean_up, node_server
 from bayplan.dra_driver.settings import Settings
+from bayplan.hardware.discover.page import discovery_pages
 
 
 @asynccontextmanager
@@ -23,7 +24,7 @@ async def _service(settings: Settings, readiness: Readiness) -> AsyncIterator[No
 
 
 def main() -> None:
-    run_service(SERVICE, Settings, _service)
+    run_service(SERVICE, Settings, _service, pages=discovery_pages("dra"))
 
 
 if __name__ == "__main__":

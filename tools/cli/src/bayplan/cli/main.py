@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.commands import align, devices, doctor, explain, plan, sandbox, status, topology
+from bayplan.cli.commands import (
+    align,
+    cordon,
+    devices,
+    discover,
+    doctor,
+    explain,
+    plan,
+    sandbox,
+    status,
+    topology,
+)
 from bayplan.common.errors import ConfigError
 from bayplan.common.version import VERSION
 
@@ -19,7 +30,10 @@ app.command()(status.status)
 app.command()(explain.explain)
 app.command()(doctor.doctor)
 app.command()(topology.topology)
+app.command()(discover.discover)
 app.command()(devices.devices)
+app.command()(cordon.cordon)
+app.command()(cordon.uncordon)
 app.command()(plan.plan)
 app.command()(align.align)
 app.add_typer(sandbox.app, name="sandbox")

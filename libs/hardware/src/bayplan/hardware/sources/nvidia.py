@@ -7,6 +7,7 @@ from bayplan.hardware.host import Host
 
 GPUS = "/proc/driver/nvidia/gpus"
 GPU_NODE = re.compile("/dev/nvidia[0-9]+")
+CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 SLICE_NODES = "/dev/nvidia-caps/"
 """A MIG slice has nodes of its own here, beside those of its GPU."""
 

@@ -1,0 +1,58 @@
+"""What discovery finds. A node's service sends it to the command as JSON."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+
+from bayplan.hardware.device import Door
+
+OPEN_TO_ALL = {"fileMode": "0666"}
+"""Lets a container that is not root open the device node."""
+
+
+class Model(msgspec.Struct, frozen=True):
+    """What to look up in usb.ids or pci.ids."""
+
+    bus: Literal["usb", "pci"]
+    vendor: str
+    product: str
+    own_name: str = ""
+    """What a USB device calls itself."""
+
+
+class Suggestion(msgspec.Struct, frozen=True):
+    name: str
+    """Without a domain."""
+    what: str
+    keys: dict[str, Any]
+    """Its source, and any other keys of the resource."""
+    model: Model | None = None
+    advice: str = ""
+    devices: int = 0
+    gives: tuple[str, ...] = ()
+    """The paths that a container gets with the first of its devices."""
+
+
+class LeftOut(msgspec.Struct, frozen=True):
+    what: str
+    why: str
+    model: Model | None = None
+
+
+class Survey(msgspec.Struct, frozen=True):
+    suggestions: tuple[Suggestion, ...]
+    left_out: tuple[LeftOut, ...]
+    door: Door = "device-plugin"
+    """That of the service which made the survey."""
+
+
+def slug(text: str, otherwise: str) -> str:
+    """Fit to name both a resource and a DeviceClass."""
+    return re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")[:40].rstrip("-") or otherwise
+
+
+def by_path(path: str, **keys: object) -> dict[str, object]:
+    """An entry of `paths` for exactly this file, whatever is in its name."""
+    pattern = re.sub("[\ud800-\udfff]", "?", re.sub(r"[*?\[]", r"[\g<0>]", path))
+    return {"path": pattern, **OPEN_TO_ALL, **keys}

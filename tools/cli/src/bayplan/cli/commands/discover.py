@@ -1,0 +1,90 @@
+"""`bayplan discover`: a first inventory for a machine."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bayplan.cli.access import Access, ContextOption, KubeconfigOption
+from bayplan.cli.completion import node_names
+from bayplan.common.errors import CommandError, ConfigError
+
+if TYPE_CHECKING:
+    from bayplan.hardware.discover.suggestion import Survey
+
+
+class Expose(StrEnum):
+    DEVICE_PLUGIN = "device-plugin"
+    DRA = "dra"
+
+
+def discover(
+    sysroot: Annotated[
+        Path | None, typer.Option(help="Read /dev and /sys under this folder, such as a capture.")
+    ] = None,
+    node: Annotated[
+        str,
+        typer.Option(
+            help="Ask bayplan's service on this node of the cluster.", autocompletion=node_names
+        ),
+    ] = "",
+    domain: Annotated[str, typer.Option(help="The domain of the resources.")] = "example.com",
+    expose: Annotated[
+        Expose | None,
+        typer.Option(help="Without it: dra, if --node can serve it by name; else device-plugin."),
+    ] = None,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+) -> None:
+    """Print an inventory of the devices that a machine could offer."""
+    from bayplan.cli.screen import run
+    from bayplan.hardware.discover.id_databases import IdDatabases
+    from bayplan.hardware.discover.render import render
+    from bayplan.hardware.discover.survey import survey
+    from bayplan.hardware.inventory.resource import parse_resource_name
+
+    try:
+        parse_resource_name(f"{domain}/name")
+    except ValueError as error:
+        raise ConfigError(f"--domain: {error}") from None
+    access, root = Access(kubeconfig=kubeconfig, context=context), sysroot or Path("/")
+    if node and sysroot:
+        raise ConfigError("give either --node or --sysroot")
+    if access.names_a_cluster and not node:
+        raise ConfigError("name the cluster's node with --node NAME")
+    if not node and not ((root / "sys").is_dir() or (root / "dev").is_dir()):
+        raise ConfigError(f"--sysroot: {root} is not a folder that holds a machine's dev or sys")
+    found = run(_from_node(access, node)) if node else survey(root.absolute())
+    text = render(
+        found,
+        machine=f"the node {node}"
+        if node
+        else f"the machine at {root}"
+        if sysroot
+        else "this machine",
+        domain=domain,
+        door=expose.value if expose else found.door,
+        names=IdDatabases([root, Path("/")]),
+    )
+    print(text, end="")
+
+
+async def _from_node(access: Access, node: str) -> "Survey":
+    """The service that answers names its own door, so the better one for the cluster goes first."""
+    import msgspec
+
+    from bayplan.cli.explain.doors import EXTENDED_RESOURCES_SINCE
+    from bayplan.cli.nodes.installation import ask_node
+    from bayplan.common.kube.client import KubeClient
+    from bayplan.hardware.discover.page import PAGE
+    from bayplan.hardware.discover.suggestion import Survey
+
+    if not (credentials := access.credentials()):
+        raise CommandError("no cluster is configured; pass --kubeconfig")
+    async with KubeClient(credentials) as kube:
+        minor = msgspec.json.decode(await kube.request("GET", "/version"))["minor"]
+    services = ["device-plugin", "dra-driver"]
+    if int(minor.rstrip("+") or 0) >= EXTENDED_RESOURCES_SINCE:
+        services.reverse()
+    return msgspec.json.decode(await ask_node(access, node, PAGE, services=services), type=Survey)
