@@ -1,68 +1,38 @@
-"""Small workloads, and `bayplan plan` through the command line's own parser."""
+"""Short ways to ask the planner for a pod, and to read its answer."""
 
-import json
+from dataclasses import replace
 
-import yaml
-from typer.testing import CliRunner
+from bayplan.placement import (
+    ContainerRequest,
+    DeviceLocality,
+    Holdings,
+    PodRequest,
+    Policy,
+    Settings,
+    plan_pod,
+)
+from testkit.machines import GI, uniform_machine
 
-from bayplan.cli.main import app
-
-
-def invoke(*arguments, stdin=None):
-    no_cluster = {"KUBECONFIG": None, "HOME": "/nonexistent", "KUBERNETES_SERVICE_HOST": None}
-    runner = CliRunner(env=no_cluster)
-    return runner.invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
-
-
-def bayplan(*arguments, stdin=None):
-    done = invoke(*arguments, stdin=stdin)
-    assert done.exit_code == 0, done.output
-    return done.stdout
+TWO_NODES = uniform_machine(2, 4)
 
 
-def planned(manifests, *options, sysroot="example"):
-    text = manifests if isinstance(manifests, str | bytes) else yaml.safe_dump_all(manifests)
-    output = bayplan("plan", "-f", "-", "--sysroot", sysroot, "-o", "json", *options, stdin=text)
-    return {pod["name"]: pod for pod in json.loads(output)["pods"]}
+def wants(cpus, gi=1, *, name="main", gpus=(), **fields):
+    devices = tuple(DeviceLocality("example.com/gpu", (node,)) for node in gpus)
+    fields = {"memory": {"memory": gi * GI}, "devices": devices} | fields
+    return ContainerRequest(name=name, cpus=cpus, **fields)
 
 
-def cpus(pods):
-    return {name: pod["containers"][-1]["cpus"] for name, pod in pods.items()}
+def plan(*containers, on=TWO_NODES, held=(), policy=Policy.BEST_EFFORT, asks="", **settings):
+    holdings = held if isinstance(held, Holdings) else Holdings(frozenset(held))
+    request = PodRequest(containers=containers, topology_policy=asks)
+    return plan_pod(on, holdings, request, Settings(topology_policy=policy, **settings))
 
 
-def pod(name="p", cpu=1, limits=None, claims=(), **spec):
-    resources = {"limits": {"cpu": cpu, "memory": "1Gi", **(limits or {})}, "claims": list(claims)}
-    spec = {"containers": [{"name": "main", "resources": resources}], **spec}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+def places(decision):
+    assert decision.admitted, decision.reason
+    return [(list(c.cpus), list(c.memory_nodes)) for c in decision.containers]
 
 
-def workload(kind, **spec):
-    spec["template"] = {"spec": pod()["spec"]}
-    spec = {"jobTemplate": {"spec": spec}} if kind == "CronJob" else spec
-    return {"kind": kind, "metadata": {"name": "w"}, "spec": spec}
-
-
-def replicated(count, one):
-    """A Deployment of the Pod `one`, under its name."""
-    spec = {"replicas": count, "template": {"spec": one["spec"]}}
-    return {
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": one["metadata"],
-        "spec": spec,
-    }
-
-
-def request(name, class_name, count=1, **capacity):
-    amounts = {"capacity": {"requests": capacity}} if capacity else {}
-    return {"name": name, "exactly": {"deviceClassName": class_name, "count": count, **amounts}}
-
-
-def claim_template(name, *requests, constraints=()):
-    spec = {"devices": {"requests": list(requests), "constraints": list(constraints)}}
-    return {"kind": "ResourceClaimTemplate", "metadata": {"name": name}, "spec": {"spec": spec}}
-
-
-def claiming(name, template, cpu=1, **spec):
-    entries = [{"name": "own", "resourceClaimTemplateName": template}]
-    return pod(name, cpu, claims=[{"name": "own"}], resourceClaims=entries, **spec)
+def isolating(machine, *cpus):
+    """The machine, booted with isolcpus set to these."""
+    return replace(machine, cpus=tuple(replace(c, isolated=c.id in cpus) for c in machine.cpus))

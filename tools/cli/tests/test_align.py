@@ -7,7 +7,7 @@ import random
 import pytest
 import yaml
 
-from testkit.planning import claim_template, claiming, invoke, pod, replicated, request
+from testkit.workloads import claim_template, claiming, invoke, pod, replicated, request
 
 INVENTORY = """
 apiVersion: bayplan.dev/v1alpha1

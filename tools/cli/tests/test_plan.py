@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bayplan.cli.plan.manifests import read_manifests
 from bayplan.common.errors import ConfigError
 from testkit.machines import unpack_capture
-from testkit.planning import bayplan, cpus, planned, pod, workload
+from testkit.workloads import bayplan, cpus, planned, pod, workload
 
 EXAMPLES = Path(__file__).parents[3] / "examples/plan"
 INVENTORY = ("--config", EXAMPLES / "inventory.yaml")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from testkit.aligned import CPUS, VF, inventory, unpack_machine
-from testkit.planning import (
+from testkit.workloads import (
     claim_template,
     claiming,
     cpus,

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from bayplan.common.errors import ConfigError
-from testkit.planning import cpus, invoke, planned, pod, replicated, workload
+from testkit.workloads import cpus, invoke, planned, pod, replicated, workload
 
 TEMPLATE = {"spec": pod()["spec"]}
 

@@ -18,7 +18,7 @@ from bayplan.common.reports.view import FRESH, ReportView
 from bayplan.hardware.topology_report import machine_message
 from testkit.informer import report
 from testkit.machines import uniform_machine
-from testkit.planning import claim_template, claiming, pod, replicated, request
+from testkit.workloads import claim_template, claiming, pod, replicated, request
 
 NIC, CPUS = "example.com/nic", "cpus.bayplan.dev"
 HOLDER = {"namespace": "default", "name": "holder"}

@@ -187,7 +187,7 @@ class _Composer:
         if isinstance(event, yaml.ScalarEvent):
             self._spend(len(event.value) // CHARACTERS_A_VALUE, depth, line)
             tagged = (event.tag or "").startswith("tag:yaml.org,2002:")
-            quoted = event.tag.endswith(":str") if tagged else bool(event.style)
+            quoted = str(event.tag).endswith(":str") if tagged else bool(event.style)
             value = Value(event.value, self._file, line, quoted)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = Value(list(self._children(depth)), self._file, line)
