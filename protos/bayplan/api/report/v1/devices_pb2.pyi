@@ -25,21 +25,47 @@ class DevicesReport(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class UnmatchedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DEVICES_FIELD_NUMBER: _builtins.int
     INVENTORY_ERROR_FIELD_NUMBER: _builtins.int
+    UNMATCHED_FIELD_NUMBER: _builtins.int
     inventory_error: _builtins.str
     """Why the inventory file is not in force; empty when it is."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
+    @_builtins.property
+    def unmatched(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The resources of this door that have no device, with the reason."""
+
     def __init__(
         self,
         *,
         devices: _abc.Iterable[Global___Device] | None = ...,
         inventory_error: _builtins.str = ...,
+        unmatched: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "inventory_error", b"inventory_error"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "inventory_error", b"inventory_error", "unmatched", b"unmatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -81,6 +107,7 @@ class Device(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    UNLISTED_IDS_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """The resource's name: example.com/serial."""
     id: _builtins.str
@@ -95,6 +122,10 @@ class Device(_message.Message):
     driver: _builtins.str
     """DRA only."""
     pool: _builtins.str
+    unlisted_ids: _builtins.int
+    """How many more ids of this physical device, all free and of the same health, this entry stands
+    for. It is 0 unless the report would have over 2,048 ids. A held id always has its own entry.
+    """
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Always type=gpu on a GPU; then also uuid, minor, model, memoryBytes and driverVersion where
@@ -114,10 +145,11 @@ class Device(_message.Message):
         attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         driver: _builtins.str = ...,
         pool: _builtins.str = ...,
+        unlisted_ids: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "numa_node", b"numa_node", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "numa_node", b"numa_node", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015

@@ -98,9 +98,9 @@ def _counts(report: HoldingsReport) -> Iterator[Metric]:
         if unit.resource in report.partly_known_resources:
             continue
         place = unit.resource, _label(unit.numa_node)
-        capacity[place] += 1
-        free[place] += unit.free
-        unhealthy[place] += not unit.healthy
+        capacity[place] += unit.count
+        free[place] += unit.count * unit.free
+        unhealthy[place] += unit.count * (not unit.healthy)
     labels = ["resource", "numa_node"]
     yield _family("bayplan_resource_capacity", "Device ids, or exclusive CPUs.", labels, capacity)
     yield _family("bayplan_resource_free", "Those healthy and not held.", labels, free)

@@ -1,12 +1,14 @@
 """Sums over a HoldingsReport."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bayplan.api.report.v1.devices_pb2 import Device
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, HoldingsReport
 from bayplan.api.report.v1.types_pb2 import Machine
 
 DeviceKey = tuple[str, str, str]
+MAX_LISTED_IDS = 2048
+"""A report with more ids than this lets one entry stand for many: see `Device.unlisted_ids`."""
 
 
 def device_key(device: Device | HeldDevice) -> DeviceKey:
@@ -30,6 +32,8 @@ class Unit:
     numa_node: int | None
     healthy: bool
     held: bool
+    count: int = 1
+    """More for the free replicas that a long report does not list."""
 
     @property
     def free(self) -> bool:
@@ -45,7 +49,7 @@ def units(report: HoldingsReport) -> list[Unit]:
         Unit("cpu", node_of.get(cpu), True, cpu in held_cpus)
         for cpu in held_cpus.union(report.allocatable_cpus)
     ]
-    return cpus + [
+    devices = [
         Unit(
             device.resource,
             device.numa_node if device.HasField("numa_node") else None,
@@ -54,3 +58,9 @@ def units(report: HoldingsReport) -> list[Unit]:
         )
         for device in report.devices
     ]
+    unlisted = [
+        replace(unit, held=False, count=device.unlisted_ids)
+        for unit, device in zip(devices, report.devices, strict=True)
+        if device.unlisted_ids
+    ]
+    return cpus + devices + unlisted

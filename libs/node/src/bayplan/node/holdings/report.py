@@ -13,6 +13,7 @@ from bayplan.api.report.v1.holdings_pb2 import (
 )
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, MemoryBlock, PodRef
 from bayplan.common.kube.objects import Key
+from bayplan.hardware.device import device_id_of
 from bayplan.node.claims import WHOLE_CLAIM, includes, requests_used
 from bayplan.node.holdings.counting import device_key
 from bayplan.node.holdings.merge import Holder, Knowledge, MergedNode
@@ -141,7 +142,11 @@ def _plugin_devices(entries: Iterable[v1.ContainerDevices]) -> list[HeldDevice]:
 def _all_devices(node: MergedNode, held: Sequence[HeldDevice]) -> list[Device]:
     claims = node.knowledge.claims
     offered = _plugin_devices(node.totals.devices if node.totals else ())
-    devices = {device_key(d): _bare(d) for d in (*held, *offered)}
+    counted = {
+        (d.resource, d.physical_id) for d in node.knowledge.devices.devices if d.unlisted_ids
+    }
+    listed = [d for d in offered if (d.resource, device_id_of(d.id)) not in counted]
+    devices = {device_key(d): _bare(d) for d in (*held, *listed)}
     for key, device in devices.items():
         if device.driver and device.driver == claims.driver:
             devices[key] = _unhealthy(device, NOT_PUBLISHED)

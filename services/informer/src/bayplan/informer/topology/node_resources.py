@@ -101,11 +101,11 @@ def read_node_resources(reports: Mapping[str, ReportView]) -> NodeResources | No
 
 def _count(devices: Iterable[Device]) -> Counter[Place]:
     """A device on no NUMA node is in no zone, which the scheduler reads as "fits anywhere"."""
-    return Counter(
-        (device.resource, device.numa_node)
-        for device in devices
-        if device.HasField("numa_node") and _DEVICE_RESOURCE.fullmatch(device.resource)
-    )
+    counts = Counter[Place]()
+    for device in devices:
+        if device.HasField("numa_node") and _DEVICE_RESOURCE.fullmatch(device.resource):
+            counts[device.resource, device.numa_node] += 1 + device.unlisted_ids
+    return counts
 
 
 def _memory_capacity(machine: Machine) -> Counter[Place]:

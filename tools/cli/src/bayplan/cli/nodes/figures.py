@@ -66,7 +66,7 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
             ),
         )
         device.names.add(each.id)
-        device.replicas += 1
+        device.replicas += 1 + each.unlisted_ids
         if not each.healthy and not device.cordoned:
             device.fault = device.fault or each.health_reason or "no reason is given"
     readable_id = ReadableIds(node)
