@@ -1,6 +1,7 @@
 """Kubelet's device manager at the wire, for tests and benchmarks that need no node."""
 
 import asyncio
+import base64
 import json
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
@@ -35,6 +36,22 @@ class Connection:
     async def allocate(self, *ids):
         request = wire.AllocateRequest(container_requests=[{"devices_ids": ids}])
         return (await self.stub.Allocate(request, timeout=20)).container_responses[0]
+
+    async def start_container(self, *ids):
+        """Why the plugin refuses, if it does. As kubelet, it asks only a plugin that wants that."""
+        try:
+            if self.options.pre_start_required:
+                request = wire.PreStartContainerRequest(devices_ids=ids)
+                await self.stub.PreStartContainer(request, timeout=20)
+        except grpc.aio.AioRpcError as error:
+            return error.details()
+        return ""
+
+    async def prefer(self, available, size=1):
+        wanted = {"available_deviceIDs": available, "allocation_size": size}
+        request = wire.PreferredAllocationRequest(container_requests=[wanted])
+        reply = await self.stub.GetPreferredAllocation(request, timeout=20)
+        return list(reply.container_responses[0].deviceIDs)
 
 
 class DeviceManager:
@@ -106,10 +123,10 @@ class DeviceManager:
     async def admit(self, name, resource, *ids, uid=None):
         """Allocate for a pod, and record it as kubelet would."""
         response = await (await self.plugin(resource)).allocate(*ids)
-        self.record(name, resource, *ids, uid=uid)
+        self.record(name, resource, *ids, uid=uid, response=response.SerializeToString())
         return response
 
-    def record(self, name, resource, *ids, uid=None):
+    def record(self, name, resource, *ids, uid=None, response=b""):
         self.pods[name] = {"resource_name": resource, "device_ids": ids}
         self._entries.append(
             {
@@ -117,7 +134,7 @@ class DeviceManager:
                 "ContainerName": "main",
                 "ResourceName": resource,
                 "DeviceIDs": {"-1": ids},
-                "AllocResp": "",
+                "AllocResp": base64.b64encode(response).decode(),
             }
         )
         self._write_checkpoint()

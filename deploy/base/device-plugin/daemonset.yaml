@@ -34,9 +34,12 @@ spec:
             - {name: device-info, mountPath: /host/var/run/k8s.cni.cncf.io/devinfo/dp}
             # Its report's socket.
             - {name: run, mountPath: /run/bayplan/device-plugin}
+            # The ORM's report, which says where exclusive CPUs are free.
+            - {name: orm, mountPath: /run/bayplan/orm, readOnly: true}
       volumes:
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}}
         - name: device-info
           hostPath: {path: /var/run/k8s.cni.cncf.io/devinfo/dp, type: DirectoryOrCreate}
         - {name: run, hostPath: {path: /run/bayplan/device-plugin, type: DirectoryOrCreate}}
+        - {name: orm, hostPath: {path: /run/bayplan/orm, type: DirectoryOrCreate}}

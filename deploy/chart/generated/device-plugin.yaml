@@ -94,6 +94,7 @@ objects:
             - {mountPath: /var/lib/kubelet/pod-resources, name: pod-resources, readOnly: true}
             - {mountPath: /host/var/run/k8s.cni.cncf.io/devinfo/dp, name: device-info}
             - {mountPath: /run/bayplan/device-plugin, name: run}
+            - {mountPath: /run/bayplan/orm, name: orm, readOnly: true}
           dnsPolicy: ClusterFirstWithHostNet
           enableServiceLinks: false
           hostNetwork: true
@@ -129,6 +130,8 @@ objects:
             name: device-info
           - hostPath: {path: /run/bayplan/device-plugin, type: DirectoryOrCreate}
             name: run
+          - hostPath: {path: /run/bayplan/orm, type: DirectoryOrCreate}
+            name: orm
       updateStrategy:
         rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
 edits: {}

@@ -133,7 +133,7 @@ class HolderWatch:
             return holder.trouble
         if not device:
             return Trouble("device-lost", UNPLUGGED)
-        if device.fault:
+        if device.lost:
             return Trouble("device-unhealthy", device.fault)
         history = self._ledger.old_nodes.value.get(holder.key, ())
         for container, started in self._containers(holder) if history else ():
@@ -236,13 +236,11 @@ class HolderWatch:
             why = f"device {key.id} of {key.resource}: {reason}"
             if kind == "dead-device-node":
                 yield Eviction(holder.pod_uid, why, min(after, DEAD_SECONDS), cause=kind)
-            elif not device or device.fault:
+            elif not device or device.lost:
                 objection = ""
-                if entry.error:
-                    objection = f"the scan for {key.resource} fails, so the device may be fine"
-                elif not self._seen_healthy.since_last_edit(key):
+                if not self._seen_healthy.since_last_edit(key):
                     objection = (
-                        "the device has not been seen healthy since the inventory was edited, "
+                        "the device has not been seen healthy since its resource was edited, "
                         "so the edit may be at fault"
                     )
                 yield Eviction(holder.pod_uid, why, after, kind, key.resource, objection)

@@ -16,6 +16,8 @@ class Allocation:
     ids: frozenset[str]
     numa_nodes: tuple[tuple[str, int], ...] = field(default=(), compare=False)
     """Each id with each of its NUMA nodes; -1 stands for none."""
+    response: str = field(default="", compare=False)
+    """Allocate's answer, in base64. Kubelet gives it again at every restart of the container."""
 
 
 class _Entry(msgspec.Struct):
@@ -23,6 +25,7 @@ class _Entry(msgspec.Struct):
     ContainerName: str
     ResourceName: str
     DeviceIDs: dict[int, list[str] | None] | None = None
+    AllocResp: str | None = None
 
 
 class _Data(msgspec.Struct):
@@ -50,6 +53,7 @@ def read_allocations(path: Path) -> list[Allocation]:
             entry.ResourceName,
             frozenset(id_ for ids in (entry.DeviceIDs or {}).values() for id_ in ids or ()),
             tuple((id_, n) for n, ids in (entry.DeviceIDs or {}).items() for id_ in ids or ()),
+            entry.AllocResp or "",
         )
         for entry in entries or ()
     ]

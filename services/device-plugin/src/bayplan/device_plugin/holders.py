@@ -6,13 +6,17 @@ nor kubelet's PodResources has known it for a while. It is held again if its pod
 """
 
 import asyncio
+import base64
 import time
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import grpc
 import structlog
+from google.protobuf.message import DecodeError
 
 from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.aio.latest import Latest
@@ -20,37 +24,70 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.files import FileIdentity, identify
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.events import Subject
-from bayplan.common.kube.list_watch import watch_pods
 from bayplan.common.kube.objects import Pod
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.tracing import pod_span
 from bayplan.device_plugin.settings import Settings
+from bayplan.hardware.device import device_id_of
 from bayplan.node.kubelet_checkpoint import read_allocations
 from bayplan.node.ledger.ledger import GONE_SECONDS
+from bayplan.node.ledger.records import DeviceKey
+from bayplan.node.pods import NodePods
+from bayplan.wire.deviceplugin_v1beta1_pb2 import ContainerAllocateResponse
 
 log = structlog.get_logger()
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 10.0
 BACKSTOP_SECONDS = 60.0
 MAX_UNMATCHED = 4096
+STARTING_SECONDS = 120.0
+"""A pod that has no container this long after Allocate is stuck, and no part of a burst."""
 
 
 class Grant(NamedTuple):
+    """The advertised ids of one resource that one container was given."""
+
     resource: str
     ids: frozenset[str]
+
+    @property
+    def keys(self) -> set[DeviceKey]:
+        return {DeviceKey(self.resource, device_id_of(id_)) for id_ in self.ids}
+
+
+@dataclass
+class HeldIds:
+    """The advertised ids of one resource that pods hold."""
+
+    all: set[str] = field(default_factory=set)
+    staying: set[str] = field(default_factory=set)
+    """Those whose pods are not being deleted."""
 
 
 @dataclass
 class Holding:
     grant: Grant
     pod_uid: str = ""
+    """Empty, like `container`, until kubelet's checkpoint has the allocation."""
+    container: str = ""
+    response: str = ""
     pod: Subject | None = None
     """Set while the pod is known to be there."""
     missing_since: float | None = None
+    terminating: bool = False
     ended: bool = False
     allocated_ns: tuple[int, int] | None = None
-    """When Allocate began and ended, until its pod is known."""
+    """When Allocate began and ended, if this process answered it."""
+
+    @cached_property
+    def host_paths(self) -> set[str]:
+        """The device nodes that kubelet gives the container at every start."""
+        try:
+            response = ContainerAllocateResponse.FromString(base64.b64decode(self.response))
+        except (ValueError, DecodeError):
+            return set()
+        return {node.host_path for node in response.devices}
 
 
 class Holders:
@@ -61,10 +98,10 @@ class Holders:
         self._kubelet = KubeletLayout(settings.kubelet_dir)
         self._checkpoint = settings.socket_dir / self._kubelet.device_checkpoint.name
         self._read: FileIdentity | None = None
-        self._pods = client and watch_pods(client, settings.node_name, on_change=self._pod_changed)
-        self._pods_by_uid: dict[str, Pod] = {}
-        self._mirrors: dict[str, Pod] = {}
-        """Kept apart: anyone can write the annotation that names a mirror's pod."""
+        self._reading = asyncio.Lock()
+        self.pods = (
+            NodePods(client, settings.node_name, on_change=self._pod_changed) if client else None
+        )
         self._recorded: dict[tuple[str, str, Grant], Holding] = {}
         self._unmatched: dict[Grant, Holding] = {}
         self._awaited = False
@@ -72,6 +109,25 @@ class Holders:
 
     def __iter__(self) -> Iterator[Holding]:
         return (h for h in (*self._recorded.values(), *self._unmatched.values()) if not h.ended)
+
+    def by_resource(self) -> dict[str, HeldIds]:
+        """It has a value for any name."""
+        held = defaultdict[str, HeldIds](HeldIds)
+        for holding in self:
+            ids = held[holding.grant.resource]
+            ids.all |= holding.grant.ids
+            if not holding.terminating:
+                ids.staying |= holding.grant.ids
+        return held
+
+    def starting(self, resource: str) -> Iterator[Holding]:
+        """The recent allocations whose pods have no container yet."""
+        recent = time.time_ns() - STARTING_SECONDS * 1e9
+        for holding in self:
+            if holding.grant.resource == resource and (holding.allocated_ns or (0,))[0] > recent:
+                pod = self.pods and self.pods.get(holding.pod_uid)
+                if not (pod and pod.started):
+                    yield holding
 
     def allocated(self, grant: Grant, began_ns: int) -> None:
         """Counts as held from this call on. It wakes nothing: kubelet's checkpoint will."""
@@ -86,6 +142,10 @@ class Holders:
         self._awaited = awaited
 
     async def read_checkpoint(self) -> None:
+        async with self._reading:
+            await self._read_if_changed()
+
+    async def _read_if_changed(self) -> None:
         if (identity := identify(self._checkpoint)) in (None, self._read):
             return
         self._read = identity
@@ -96,18 +156,19 @@ class Holders:
             self.known = False
             return
         self.known = True
-        listed = {(a.pod_uid, a.container, Grant(a.resource, a.ids)) for a in allocations}
-        for key in listed - self._recorded.keys():
+        listed = {(a.pod_uid, a.container, Grant(a.resource, a.ids)): a for a in allocations}
+        for key in listed.keys() - self._recorded.keys():
             pod_uid, container, grant = key
-            self._recorded[key] = Holding(grant, pod_uid)
+            holding = self._recorded[key] = Holding(grant, pod_uid, container, listed[key].response)
             if (call := self._unmatched.pop(grant, None)) and call.allocated_ns:
+                holding.allocated_ns = call.allocated_ns
                 _trace(grant, pod_uid, container, *call.allocated_ns)
         self._recorded = {k: h for k, h in self._recorded.items() if k in listed or not h.ended}
 
     async def recheck(self) -> None:
         """Before an edit gives devices up. With no pod watch, no event tells of a pod's return."""
         ended = [holding for holding in self._recorded.values() if holding.ended]
-        if ended and not self._pods and (listed := await self._ask_kubelet()):
+        if ended and not self.pods and (listed := await self._ask_kubelet()):
             owners = _owners(listed)
             for holding in ended:
                 if pod := _owner(holding.grant, owners):
@@ -116,8 +177,8 @@ class Holders:
     async def run(self) -> None:
         async with Supervisor() as tasks:
             tasks.start("kubelet-checkpoint", self._watch_checkpoint)
-            if self._pods:
-                tasks.start("pod-watch", self._pods.run)
+            if self.pods:
+                tasks.start("pod-watch", self.pods.run)
             while True:
                 seen = self._wake.version
                 await self.read_checkpoint()
@@ -127,29 +188,23 @@ class Holders:
 
     async def _watch_checkpoint(self) -> None:
         with FolderWatch([self._checkpoint.parent], backstop=BACKSTOP_SECONDS) as folder:
+            seen = None
             async for _ in folder.changes():
-                if identify(self._checkpoint) != self._read:
+                if (identity := identify(self._checkpoint)) != seen:
+                    seen = identity
                     self._wake.touch()
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if old:
-            self._index_of(old).pop(old.node_uid, None)
-        if new:
-            self._index_of(new)[new.node_uid] = new
-        if not old or not new or old.finished != new.finished:
+        if not old or not new or _stage(old) != _stage(new):
             self._wake.touch()
-
-    def _index_of(self, pod: Pod) -> dict[str, Pod]:
-        return self._pods_by_uid if pod.node_uid == pod.metadata.uid else self._mirrors
 
     async def _review(self) -> float | None:
         """Returns how soon to look again, if no event comes first."""
         doubtful = []
         for holding in (*self._recorded.values(), *self._unmatched.values()):
-            if pod := self._pods_by_uid.get(holding.pod_uid) or self._mirrors.get(holding.pod_uid):
-                name, namespace, uid = pod.metadata.name, pod.metadata.namespace, pod.metadata.uid
-                holding.pod = Subject(name=name, namespace=namespace, uid=uid)
-                holding.ended, holding.missing_since = pod.finished, None
+            if pod := self.pods and self.pods.get(holding.pod_uid):
+                holding.pod, holding.missing_since = Subject.of(pod), None
+                holding.terminating, holding.ended = _stage(pod)
             elif holding.ended:
                 continue
             elif self._awaited or (holding.pod_uid and (not holding.pod or holding.pod.uid)):
@@ -163,7 +218,7 @@ class Holders:
             self._unmatched |= {grant: Holding(grant, pod=pod) for grant, pod in listed.items()}
         owners, now = _owners(listed), time.monotonic()
         # Kubelet does not list what init containers hold, so its word alone is not enough.
-        unheard = self._pods and not self._pods.connected.value
+        unheard = self.pods and not self.pods.connected.value
         for holding in doubtful:
             holding.pod = _owner(holding.grant, owners)
             may_be_there = holding.pod or (unheard and holding.pod_uid)
@@ -187,6 +242,11 @@ class Holders:
             for container in pod.containers
             for devices in container.devices
         }
+
+
+def _stage(pod: Pod) -> tuple[bool, bool]:
+    """Whether it is being deleted, and whether it has finished."""
+    return bool(pod.metadata.deletion_timestamp), pod.finished
 
 
 def _owners(listed: dict[Grant, Subject]) -> dict[tuple[str, str], Subject]:

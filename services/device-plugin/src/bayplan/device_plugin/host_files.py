@@ -1,8 +1,11 @@
-"""Files that others read about our devices: CDI specs, and device-info files for Multus."""
+"""Files that others read about our devices: CDI specs, and device-info files for Multus.
+
+They stay when the service stops, since containers restart without it. Only `--cleanup` removes all.
+"""
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +14,24 @@ import structlog
 import xxhash
 
 from bayplan.common.files import write_atomically
+from bayplan.device_plugin.holders import HeldIds
 from bayplan.hardware import cdi
-from bayplan.hardware.device import Device, device_id_of, replica_ids
+from bayplan.hardware.device import Device, device_id_of
 from bayplan.hardware.host import Host
-from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.sources.device_nodes import nodes_at
+from bayplan.hardware.sources.sysfs import PCI_ADDRESS
 
 log = structlog.get_logger()
 CDI_KIND = "device-plugin.bayplan.dev/device"
 DEVICE_INFO_FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 _SPEC_PREFIX = "bayplan-device-plugin_"
+_INFO_NAME = re.compile(rf"(.+)-{PCI_ADDRESS.pattern}(::[0-9]+)?-device\.json")
+_MARKER_PREFIX = ".bayplan_"
+"""Other plugins write device-info files too. An empty file beside them marks each name of ours."""
 
 
 class HostFiles:
-    """The methods block. Files stay when the service stops, since containers restart without it."""
+    """The methods that write or remove files block."""
 
     def __init__(self, sysroot: Path, cdi_root: Path, *, always_cdi: bool) -> None:
         host = Host(sysroot)
@@ -32,39 +39,72 @@ class HostFiles:
         self._always_cdi = always_cdi
         self._specs = host.path(str(cdi_root))
         self._infos = host.path(DEVICE_INFO_FOLDER)
-        self._written = set(self._specs.glob(f"{_SPEC_PREFIX}*.json"))
+        self._current: dict[str, set[Path]] = {}
+        """By resource: the files of the devices that it has now."""
+        self._existing = set(self._specs.glob(f"{_SPEC_PREFIX}*.json"))
+        for marker in self._infos.glob(f"{_MARKER_PREFIX}*"):
+            self._existing |= {marker, *self._infos_of(marker.name.removeprefix(_MARKER_PREFIX))}
 
     def write(
-        self, resource: Resource, devices: Sequence[Device], withheld: Collection[str]
-    ) -> list[Device]:
-        """The devices as kubelet should get them: a CDI name replaces the nodes where it must."""
-        for id_ in withheld:
-            # Its new nodes are another's, and its old ones may be: a restart must get neither.
-            if (path := self._spec_path(resource.name, id_)) in self._written:
-                with suppress(OSError):
-                    path.unlink()
-        for device in devices:
-            if device.attributes.get("pciBusID") == device.id:
-                self._write_info(resource, device)
-        return [
-            self._through_cdi(resource, d) if self.needs_cdi(d) and d.id not in withheld else d
-            for d in devices
-        ]
+        self,
+        resource: str,
+        devices: Mapping[str, Device],
+        withheld: Mapping[str, str],
+        held: Collection[str],
+    ) -> dict[str, Device]:
+        """Gives the devices as kubelet should get them: a CDI name replaces nodes where it must.
 
-    def keep_only(self, ids: Mapping[str, Collection[str]]) -> None:
-        """Remove the files of all but these advertised ids, by resource."""
-        if not self._written:
-            return
-        wanted = {
-            path
-            for name, each in ids.items()
-            for id_ in each
-            for path in (self._spec_path(name, device_id_of(id_)), self._info_path(name, id_))
+        A device that is unplugged or withheld loses its spec. The spec names a path, and whatever
+        is at that path now may be a stranger's device, so no container may start with it.
+        """
+        if resource not in self._current:
+            self._existing |= self._infos_of(resource.replace("/", "-"))
+        before, self._current[resource] = self._current.get(resource, set()), set()
+        self.write_infos(resource, devices)
+        replicas = {id_: devices[each] for id_ in held if (each := device_id_of(id_)) in devices}
+        self.write_infos(resource, replicas)
+        given = {
+            id_: replace(device, fault=withheld[id_])
+            if id_ in withheld
+            else self._with_spec(resource, device)
+            for id_, device in devices.items()
         }
-        for path in self._written - wanted:
+        self.remove(before - self._current[resource])
+        return given
+
+    def write_infos(self, resource: str, devices: Mapping[str, Device]) -> None:
+        """By advertised id. A replica gets its file only when it is handed out."""
+        names = {"pciBusID": "pci-address", "pfBusID": "pf-pci-address", "rdma": "rdma-device"}
+        for id_, device in devices.items():
+            if (known := device.attributes).get("pciBusID") != device.id:
+                continue
+            pci = {key: known[name] for name, key in names.items() if name in known}
+            info = json.dumps({"type": "pci", "version": "1.1.0", "pci": pci}).encode()
+            files = {self._marker_path(resource): b"", self._info_path(resource, id_): info}
+            try:
+                for path, content in files.items():
+                    if not path.exists() or path.read_bytes() != content:
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        write_atomically(path, content, mode=0o444, durable=False)
+                    self._keep(resource, path)
+            except OSError as error:
+                log.warning("a device-info file was not written", id=id_, error=str(error))
+                return
+
+    def unused(self, resources: Collection[str], held: Mapping[str, HeldIds]) -> set[Path]:
+        """All files but those of these resources' devices, and of what pods hold of any other."""
+        wanted = set[Path]().union(*(self._current.get(name, ()) for name in resources))
+        for name in held.keys() - resources if self._existing - wanted else ():
+            for id_ in held[name].all:
+                spec, info = self._spec_path(name, device_id_of(id_)), self._info_path(name, id_)
+                wanted |= {spec, info, self._marker_path(name)}
+        return self._existing - wanted
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        for path in paths:
             with suppress(OSError):
-                path.unlink()
-        self._written &= wanted
+                path.unlink(missing_ok=True)
+                self._existing.discard(path)
 
     def needs_cdi(self, device: Device) -> bool:
         return any(
@@ -72,8 +112,11 @@ class HostFiles:
             for node in device.nodes
         )
 
-    def _through_cdi(self, resource: Resource, device: Device) -> Device:
-        name, path = _cdi_name(resource.name, device.id), self._spec_path(resource.name, device.id)
+    def _with_spec(self, resource: str, device: Device) -> Device:
+        name, path = _cdi_name(resource, device.id), self._spec_path(resource, device.id)
+        # A pod may still have the name from before an edit, or from a run with --cdi.
+        if not (self.needs_cdi(device) or (device.nodes and path in self._existing)):
+            return device
         # Kubelet takes a folder of nodes, as generic-device-plugin gives them; CDI does not.
         host = Host(self._sysroot)
         nodes = tuple(
@@ -87,29 +130,27 @@ class HostFiles:
             cdi.write_spec(path, cdi.build_spec(CDI_KIND, {name: edits}))
         except OSError as error:
             return replace(device, fault=f"cannot write its CDI spec {path}: {error.strerror}")
-        self._written.add(path)
+        self._keep(resource, path)
+        if not self.needs_cdi(device):
+            return device
         return replace(device, nodes=(), cdi_names=(*device.cdi_names, f"{CDI_KIND}={name}"))
 
-    def _write_info(self, resource: Resource, device: Device) -> None:
-        names = {"pciBusID": "pci-address", "pfBusID": "pf-pci-address", "rdma": "rdma-device"}
-        pci = {key: device.attributes[a] for a, key in names.items() if a in device.attributes}
-        content = json.dumps({"type": "pci", "version": "1.1.0", "pci": pci}).encode()
-        for id_ in replica_ids(device.id, resource.replicas):
-            path = self._info_path(resource.name, id_)
-            try:
-                if not path.exists() or path.read_bytes() != content:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    write_atomically(path, content, mode=0o444, durable=False)
-                self._written.add(path)
-            except OSError as error:
-                log.warning("a device-info file was not written", path=path, error=error.strerror)
-                return
+    def _keep(self, resource: str, path: Path) -> None:
+        self._existing.add(path)
+        self._current.setdefault(resource, set()).add(path)
+
+    def _infos_of(self, prefix: str) -> set[Path]:
+        found = self._infos.glob(f"{prefix}-*")
+        return {p for p in found if (name := _INFO_NAME.fullmatch(p.name)) and name[1] == prefix}
 
     def _spec_path(self, resource: str, device_id: str) -> Path:
         return self._specs / f"{_SPEC_PREFIX}{_cdi_name(resource, device_id)}.json"
 
     def _info_path(self, resource: str, id_: str) -> Path:
         return self._infos / f"{resource}-{id_}-device.json".replace("/", "-")
+
+    def _marker_path(self, resource: str) -> Path:
+        return self._infos / f"{_MARKER_PREFIX}{resource}".replace("/", "-")
 
 
 def _cdi_name(resource: str, device_id: str) -> str:

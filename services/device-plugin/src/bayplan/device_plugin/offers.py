@@ -1,19 +1,20 @@
-"""From a resource's devices and their holders to the list that kubelet gets. No I/O."""
+"""From a resource's devices and their holders to kubelet's list, and to the report. No I/O."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 from bayplan.api.report.v1 import devices_pb2
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
-from bayplan.device_plugin.listing import DeviceList
-from bayplan.hardware.catalog import Entry
-from bayplan.hardware.device import Device, device_id_of, replica_ids
+from bayplan.device_plugin.holders import HeldIds
+from bayplan.device_plugin.listing import AdvertisedIds
+from bayplan.hardware.catalog import Catalog, Entry
+from bayplan.hardware.device import Device, device_id_of
 from bayplan.hardware.host import Host
 from bayplan.hardware.scan import completed
 from bayplan.hardware.sources.count import Count
-
-GONE = "it was unplugged, or is no longer in the inventory"
+from bayplan.node.holder_watch import UNPLUGGED
 
 
 def keeping_held(entry: Entry, held: Collection[str]) -> Entry:
@@ -31,53 +32,78 @@ def keeping_held(entry: Entry, held: Collection[str]) -> Entry:
     )
 
 
-def advertised(
-    devices: Sequence[Device], replicas: int, withheld: Mapping[str, str], held: Collection[str]
-) -> DeviceList:
-    """An id that a pod holds stays in the list, unhealthy, after its device has gone."""
-    listed = {
-        id_: replace(device, fault=withheld[device.id]) if device.id in withheld else device
-        for device in devices
-        for id_ in replica_ids(device.id, replicas)
+def with_holders(ids: AdvertisedIds, cordons: Mapping[str, str], held: HeldIds) -> AdvertisedIds:
+    """The list for kubelet, whose only way to keep an id from new pods is to call it unhealthy."""
+    # An id that a pod holds stays in the list after its device has gone.
+    exceptions = {
+        id_: Device(id=device_id_of(id_), fault=UNPLUGGED)
+        for id_ in sorted(held.all)
+        if id_ not in ids
     }
-    gone = {
-        id_: Device(id=device_id_of(id_), fault=GONE) for id_ in sorted(held) if id_ not in listed
+    cordoned = {
+        id_: replace(device, fault=f"it is cordoned: {reason}".removesuffix(": "))
+        for id_, reason in cordons.items()
+        if (device := ids.devices.get(id_)) and device.healthy
     }
-    for id_ in _crowded_out(listed, replicas, held):
-        fault = f"pods still hold replicas beyond the {replicas} that it now has"
-        listed[id_] = replace(listed[id_], fault=listed[id_].fault or fault)
-    try:
-        return DeviceList(listed | gone)
-    except ValueError:
-        return DeviceList(listed)  # Ids that another plugin left behind need not fit.
+    # A held one stays healthy, or kubelet would fail its pod after a reboot.
+    exceptions |= {
+        id_: ids[id_]
+        for id_ in sorted(held.staying)
+        if device_id_of(id_) in cordoned and id_ in ids
+    }
+    for id_ in _crowded_out(ids, held.all):
+        fault = f"pods still hold replicas beyond the {ids.replicas} that it now has"
+        exceptions[id_] = replace(ids[id_], fault=ids[id_].fault or fault)
+    devices = {**ids.devices, **cordoned} if cordoned else ids.devices
+    return AdvertisedIds(devices, ids.replicas, exceptions)
 
 
-def _crowded_out(listed: Collection[str], replicas: int, held: Collection[str]) -> Iterator[str]:
+def _crowded_out(ids: AdvertisedIds, held: Collection[str]) -> Iterator[str]:
     """After `replicas` was lowered: a free id for each held one that is no longer listed."""
-    beyond = Counter(device_id_of(id_) for id_ in held if id_ not in listed)
+    beyond = Counter(device_id_of(id_) for id_ in held if id_ not in ids)
     for device_id, count in beyond.items():
-        if device_id not in listed:
-            continue
-        ids = replica_ids(device_id, replicas)
-        free = [id_ for id_ in ids if id_ not in held]
-        # With too many holders already, kubelet must not pass on the id of one that ends.
-        yield from free[-count:] if len(free) >= count else ids
+        if device_id in ids:
+            free = list(islice(_free(ids, device_id, held), count))
+            # With too many holders already, kubelet must not pass on the id of one that ends.
+            yield from free if len(free) == count else ids.of_device(device_id)
 
 
-def reported(resource: str, devices: DeviceList) -> list[devices_pb2.Device]:
-    return [
-        devices_pb2.Device(
-            resource=resource,
-            id=id_,
-            physical_id=device.id,
-            door=DOOR_DEVICE_PLUGIN,
-            healthy=device.healthy,
-            health_reason=device.fault,
-            numa_node=device.numa_node,
-            attributes={
-                name: str(value).lower() if isinstance(value, bool) else str(value)
-                for name, value in device.attributes.items()
-            },
-        )
-        for id_, device in devices.devices.items()
-    ]
+def _free(ids: AdvertisedIds, device_id: str, taken: Collection[str]) -> Iterator[str]:
+    """The last first: those are the least likely to be handed out soon."""
+    return (id_ for id_ in ids.of_device(device_id, reverse=True) if id_ not in taken)
+
+
+def devices_report(
+    catalog: Catalog, lists: Mapping[str, AdvertisedIds], held: Mapping[str, Collection[str]] | None
+) -> devices_pb2.DevicesReport:
+    """Every id has an entry. If `held` is given, one entry stands for a device's free replicas."""
+    report = devices_pb2.DevicesReport(inventory_error=catalog.error, unmatched=catalog.unmatched)
+    for name, ids in lists.items():
+        for id_, unlisted in (
+            dict.fromkeys(ids, 0).items() if held is None else _few(ids, held[name])
+        ):
+            device = ids[id_]
+            report.devices.add(
+                resource=name,
+                id=id_,
+                physical_id=device.id,
+                door=DOOR_DEVICE_PLUGIN,
+                healthy=device.healthy,
+                health_reason=device.fault,
+                numa_node=device.numa_node,
+                attributes={
+                    key: str(value).lower() if isinstance(value, bool) else str(value)
+                    for key, value in device.attributes.items()
+                },
+                unlisted_ids=unlisted,
+            )
+    return report
+
+
+def _few(ids: AdvertisedIds, held: Collection[str]) -> Iterator[tuple[str, int]]:
+    named = {id_ for id_ in (*held, *ids.exceptions) if id_ in ids}
+    yield from ((id_, 0) for id_ in sorted(named))
+    counts = Counter(device_id_of(id_) for id_ in named if ids.is_replica(id_))
+    for device_id in ids.devices:
+        if last := next(_free(ids, device_id, named), None):
+            yield last, ids.replicas - counts[device_id] - 1

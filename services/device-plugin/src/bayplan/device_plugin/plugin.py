@@ -21,7 +21,7 @@ from bayplan.common.files import FileIdentity, identify, is_served
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.device_plugin import metrics
 from bayplan.device_plugin.listing import DeviceList
-from bayplan.device_plugin.server import OPTIONS, OnAllocate, Server
+from bayplan.device_plugin.server import BeforeStart, OnAllocate, RoomForCpus, Server
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory.resource import parse_resource_name
 from bayplan.wire import deviceplugin_v1beta1_pb2 as wire
@@ -52,6 +52,9 @@ class Plugin:
         self.socket_watcher = socket_watcher
         self.registered = Latest(False)
         """True while kubelet watches the list."""
+        self.cpu_room: RoomForCpus | None = None
+        """Set it before the plugin runs, to prefer the NUMA nodes where CPUs are free."""
+        self._before_start = Latest[BeforeStart | None](None)
         self._socket_dir = socket_dir
         self._kubelet_socket = kubelet_socket or socket_dir / "kubelet.sock"
         self._on_allocate = on_allocate
@@ -81,6 +84,19 @@ class Plugin:
         self._list.set(devices)
         if self._server:
             self._server.update(devices)
+
+    @property
+    def checks_starts(self) -> bool:
+        return self._before_start.value is not None
+
+    def check_starts(self, before_start: BeforeStart) -> None:
+        """From now on no container with these devices starts unless this plugin allows it.
+
+        Kubelet reads that option only at a registration, so a running plugin registers again.
+        """
+        if not self.checks_starts:
+            self._server = None  # Later lists must reach kubelet only with the option.
+            self._before_start.set(before_start)
 
     def clean_old_state(self) -> None:
         """Remove this resource's sockets that nothing listens on, and nothing else."""
@@ -115,13 +131,21 @@ class Plugin:
     async def _attend(self, kubelet: FileIdentity) -> str:
         """Serve and register, then say why that no longer holds."""
         address = self._socket_dir / f"{self._prefix}{secrets.token_hex(3)}.sock"
-        server = Server(address, self._list.value or DeviceList({}), on_allocate=self._on_allocate)
+        options = self._before_start.version
+        server = Server(
+            address,
+            self._list.value or DeviceList({}),
+            on_allocate=self._on_allocate,
+            before_start=self._before_start.value,
+            cpu_room=self.cpu_room,
+        )
         self._server = server
         try:
             async with server.serving() as ours:
                 return await first_of(
                     self._replaced(address, ours, "its socket was removed or replaced"),
                     self._replaced(self._kubelet_socket, kubelet, "kubelet restarted"),
+                    self._options_changed(options),
                     self._stay_registered(server),
                 )
         finally:
@@ -131,13 +155,17 @@ class Plugin:
         await self.socket_watcher.changed(path, known)
         return meaning
 
+    async def _options_changed(self, since: int) -> str:
+        await self._before_start.changed(since)
+        return "kubelet must now ask before a container starts"
+
     async def _stay_registered(self, server: Server) -> str:
         untouched = server.streams.version
         request = wire.RegisterRequest(
             version="v1beta1",
             endpoint=server.address.name,
             resource_name=self.resource_name,
-            options=OPTIONS,
+            options=server.options,
         )
         async with unix_channel(self._kubelet_socket) as channel:
             await RegistrationStub(channel).Register(request, timeout=REGISTER_SECONDS)

@@ -4,7 +4,9 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from bayplan.device_plugin.listing import AdvertisedIds
 from bayplan.hardware.device import Device
 
 _LEVELS: tuple[Callable[[Device], Hashable], ...] = (
@@ -14,25 +16,32 @@ _LEVELS: tuple[Callable[[Device], Hashable], ...] = (
 
 
 def prefer(
-    devices: Mapping[str, Device], available: Iterable[str], required: Sequence[str], size: int
+    devices: Mapping[str, Device],
+    available: Iterable[str],
+    required: Sequence[str],
+    size: int,
+    cpu_room: Mapping[int, float] | None = None,
 ) -> list[str]:
     """Distinct physical devices, on one NUMA node and PCIe root, and the least shared of them.
 
+    Of NUMA nodes that would do equally well, it takes the one with most `cpu_room`.
     Never fails, because an error would reject the pod; kubelet tops up a short answer.
     """
     chosen = list(dict.fromkeys(required))
     offered = set(available).difference(chosen)
-    holders = Counter(_physical(each) for id_, each in devices.items() if id_ not in offered)
+    holders = Counter[Hashable]()
     mine = [devices[id_] for id_ in chosen if id_ in devices]
     # Each round has at most one replica of each device, and is used up before the next.
     rounds: defaultdict[int, list[str]] = defaultdict(list)
     times = dict(Counter(map(_physical, mine)))
-    for id_, device in devices.items():
-        if id_ in offered and device.healthy:
-            key = _physical(device)
-            times[key] = number = times.get(key, 0) + 1
+    for id_, device in devices.pairs() if isinstance(devices, AdvertisedIds) else devices.items():
+        key = _physical(device)
+        if id_ not in offered:
+            holders[key] += 1
+        elif device.healthy and (number := times.get(key, 0) + 1) <= size:
+            times[key] = number
             rounds[number].append(id_)
-    choice = _Choice(devices, holders, mine)
+    choice = _Choice(devices, holders, mine, cpu_room or {})
     for number in sorted(rounds):
         if len(chosen) >= size:
             break
@@ -51,6 +60,8 @@ class _Choice:
     devices: Mapping[str, Device]
     holders: Mapping[Hashable, int]
     mine: Sequence[Device]
+    cpu_room: Mapping[Any, float]
+    """By NUMA node. A PCIe root has none."""
 
     def closest(
         self, ids: list[str], need: int, levels: Sequence[Callable[[Device], Hashable]]
@@ -66,12 +77,11 @@ class _Choice:
         near = set(map(levels[0], self.mine))
         picked: list[str] = []
 
-        def rank(place: Hashable) -> tuple[bool, bool, int, int]:
+        def rank(place: Hashable) -> tuple[bool, int, int, float, int]:
             group, lacking = groups[place], need - len(picked)
-            if len(group) < lacking:
-                return place not in near, True, -len(group), 0
-            sharing = sum(heapq.nsmallest(lacking, map(self._sharing, group)))
-            return place not in near, False, sharing, len(group)
+            missing, room = max(lacking - len(group), 0), self.cpu_room.get(place, 0)
+            sharing = 0 if missing else sum(heapq.nsmallest(lacking, map(self._sharing, group)))
+            return place not in near, missing, sharing, -room, len(group)
 
         while groups and len(picked) < need:
             best = groups.pop(min(groups, key=rank))

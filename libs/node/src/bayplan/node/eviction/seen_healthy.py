@@ -1,7 +1,7 @@
-"""Which held devices have been healthy under the inventory's present sources and probes.
+"""Which held devices have been healthy under their resource's present source and probe.
 
-A mistyped vendor or probe makes devices look lost on every node at once. Only a device that
-fails while the inventory stays as it is may cost a pod.
+A mistyped vendor or probe makes devices look lost on every node at once. So only a device that
+fails while its resource stays as it is may cost a pod.
 """
 
 import asyncio
@@ -27,8 +27,9 @@ class SeenHealthy:
         self._saved: dict[str, dict[str, str]] = {}
         """By resource and id, for the resources that evict."""
         self._seen: dict[DeviceKey, str] = {}
+        """The digest of its resource when the device was last healthy."""
+        self._digests: dict[str, str] = {}
         self._entries: Mapping[str, Entry] = {}
-        self._digest = ""
 
     async def load(self) -> None:
         try:
@@ -44,19 +45,19 @@ class SeenHealthy:
 
     def note(self, held: Mapping[DeviceKey, Device | None], entries: Mapping[str, Entry]) -> None:
         if entries is not self._entries:
-            # Of all resources: a new one can take another's devices.
-            scanned = [each.resource for each in entries.values() if each.devices is not None]
-            text = ascii([(each.source_digest, each.probe) for each in scanned])
-            self._entries, self._digest = entries, xxhash.xxh3_64_hexdigest(text.encode())
-        if not held:
-            return  # At the start, before the door knows its holders.
-        self._seen = {
-            key: self._digest if device and device.healthy else self._seen.get(key, "")
+            self._entries = entries
+            self._digests = {name: _digest(entry) for name, entry in entries.items()}
+        # A resource may be missing for a while at a start, and so may all holders.
+        waiting = {key: seen for key, seen in self._seen.items() if key.resource not in entries}
+        self._seen = (waiting if held else self._seen) | {
+            key: self._digests[key.resource]
+            if device and device.healthy
+            else self._seen.get(key, "")
             for key, device in held.items()
         }
 
     def since_last_edit(self, key: DeviceKey) -> bool:
-        return self._seen.get(key) == self._digest
+        return self._seen.get(key) == self._digests[key.resource]
 
     async def save(self) -> None:
         wanted = defaultdict[str, dict[str, str]](dict)
@@ -71,3 +72,8 @@ class SeenHealthy:
                 await to_thread_whole(lambda: self._file.save(self._saved))
             except OSError as error:
                 log.warning("cannot record which devices are healthy", error=str(error))
+
+
+def _digest(entry: Entry) -> str:
+    text = ascii((entry.resource.source_digest, entry.resource.probe))
+    return xxhash.xxh3_64_hexdigest(text.encode())

@@ -1,0 +1,294 @@
+"""Keeps kubelet's lists in step with the catalog, the ledger and the holders."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import structlog
+
+from bayplan.common.aio.latest import Latest, any_changed, versions_of
+from bayplan.common.reports.writer import Reporter
+from bayplan.device_plugin import metrics
+from bayplan.device_plugin.cpu_room import CpuRoom
+from bayplan.device_plugin.holders import Grant, HeldIds, Holders, Holding
+from bayplan.device_plugin.host_files import HostFiles
+from bayplan.device_plugin.listing import AdvertisedIds, DeviceList
+from bayplan.device_plugin.manager import PluginManager
+from bayplan.device_plugin.offers import devices_report, keeping_held, with_holders
+from bayplan.device_plugin.server import AllocationError
+from bayplan.hardware.catalog import Catalog, Entry
+from bayplan.hardware.catalog.attention import catalog_attention
+from bayplan.hardware.device import Device, device_id_of, kept_apart
+from bayplan.hardware.inventory.resource import Resource
+from bayplan.node.holder_watch import UNPLUGGED, Holder, HolderWatch, Trouble
+from bayplan.node.holdings.counting import MAX_LISTED_IDS
+from bayplan.node.ledger.ledger import DoorClosedError, Ledger
+from bayplan.node.ledger.records import DeviceKey, Use, offer_of
+
+log = structlog.get_logger()
+REFRESH_SECONDS = 60.0
+"""How often files are checked, and a failed write tried again."""
+LAST_LIST_SECONDS = 1.0
+
+
+@dataclass
+class _Served:
+    """One resource, as it was when its files were last written."""
+
+    entry: Entry
+    withheld: Mapping[str, str]
+    found: Mapping[str, Device]
+    """By id, as the catalog has them: with the nodes that CDI names stand for in `ids`."""
+    ids: AdvertisedIds
+    """As if no pod held any."""
+
+
+@dataclass(kw_only=True)
+class Controller:
+    catalog: Latest[Catalog]
+    ledger: Ledger
+    holders: Holders
+    watch: HolderWatch
+    manager: PluginManager
+    files: HostFiles
+    cpu_room: CpuRoom
+    reporter: Reporter
+    _resources: list[Resource] = field(default_factory=list)
+    _entries: dict[str, Entry] = field(default_factory=dict)
+    _served: dict[str, _Served] = field(default_factory=dict)
+    _retired_at: dict[str, float] = field(default_factory=dict)
+    _reported: object = None
+
+    async def run(self) -> None:
+        refresh = False
+        while True:
+            seen = versions_of(self.catalog, self.ledger.withheld, self.holders.changes)
+            await self.step(refresh=refresh)
+            pause = LAST_LIST_SECONDS if self._retired_at else REFRESH_SECONDS
+            refresh = not await any_changed(seen, within=pause)
+
+    async def step(self, *, refresh: bool = False) -> None:
+        """From the inventory's devices to the lists that kubelet allocates from."""
+        resources = [entry.resource for entry in self.catalog.value.entries.values()]
+        if resources != self._resources:
+            self._resources = resources
+            await self.holders.recheck()
+
+        # 1. Tell the ledger what is held and offered. An await between the two would let an
+        # Allocate through that the ledger does not know of.
+        catalog, held = self.catalog.value, self.tell_ledger()
+        entries = {
+            name: keeping_held(entry, held[name].all)
+            for name, entry in catalog.entries.items()
+            if entry.devices is not None
+        }
+        if entries != self._entries or not entries:
+            await self.ledger.offer(self._offers(entries))
+            self._entries = entries
+
+        for name, entry in entries.items():
+            # 2. Write the CDI specs first: kubelet may start a container as soon as it has a list.
+            served = await self._write_files(entry, held[name], refresh=refresh)
+            # 3. Register the resource, with `_allocate` to answer Allocate, and send its list.
+            self._register(served, held[name])
+            self._send(name, with_holders(served.ids, entry.cordons, held[name]))
+
+        # 4. Wind down the resources that have left the inventory.
+        for name in self.manager.plugins.keys() - entries.keys():
+            await self._retire(name, held[name])
+        if self.holders.known and (unused := self.files.unused(entries.keys(), held)):
+            await asyncio.to_thread(self.files.remove, unused)
+
+        # 5. Tell pods and operators.
+        self._report(catalog, held)
+        self.watch.update(self._watched(catalog), entries)
+        self.holders.set_awaited(self.ledger.is_waiting or self._a_list_awaits_holders(held))
+
+    async def _allocate(self, name: str, devices: Mapping[str, Device]) -> None:
+        """Has the last word on one container's ids, which kubelet's list may no longer allow."""
+        began, ids = time.time_ns(), [device.id for device in devices.values()]
+        if served := self._served.get(name):
+            for id_ in served.entry.cordons.keys() & ids:
+                raise AllocationError(f"{id_} of {name} is cordoned")
+            if len(ids) > 1:
+                self._check_paths(name, [served.found[id_] for id_ in ids if id_ in served.found])
+        try:
+            await self.ledger.check([DeviceKey(name, id_) for id_ in ids])
+        except DoorClosedError as error:
+            raise AllocationError(str(error)) from None
+        self.holders.allocated(Grant(name, frozenset(devices)), began)
+        self.files.write_infos(name, {i: d for i, d in devices.items() if i != d.id})
+        metrics.ALLOCATIONS.labels(name).inc()
+
+    async def _before_start(self, name: str, ids: Sequence[str]) -> None:
+        """Kubelet gives each restart the paths of the first start, whatever is at them now."""
+        await self.holders.read_checkpoint()
+        if not (served := self._served.get(name)):
+            return  # It has left the inventory, and the ledger keeps its paths for its holders.
+        for id_ in map(device_id_of, ids):
+            if reason := served.withheld.get(id_) if id_ in served.found else UNPLUGGED:
+                raise AllocationError(f"device {id_} of {name}: {reason}")
+        for holding in self.holders:
+            if holding.grant == (name, frozenset(ids)) and (moved := self._moved(holding)):
+                raise AllocationError(f"a device of {name} has moved: {moved.reason}")
+
+    def tell_ledger(self) -> dict[str, HeldIds]:
+        """Returns the ids that are held, by resource; it has a value for any name."""
+        pods: dict[DeviceKey, set[str]] = {}
+        for holding in self.holders:
+            for key in holding.grant.keys:
+                pods.setdefault(key, set()).add(holding.pod_uid)
+        uses = (Use(*key, holders=frozenset(uids)) for key, uids in pods.items())
+        self.ledger.hold(uses if self.holders.known else None)
+        return self.holders.by_resource()
+
+    def _offers(self, entries: Mapping[str, Entry]) -> Iterator[Use]:
+        for entry in entries.values():
+            for device in entry.devices or ():
+                # A restarted container gets the same paths, unless CDI or a symlink stands between.
+                nodes = () if self.files.needs_cdi(device) else device.nodes
+                pinned = device.hardware.intersection(node.host_path for node in nodes)
+                if pinned == device.hardware:
+                    pinned = device.hardware  # One set, not two, for each of thousands of devices.
+                yield offer_of(entry.resource, device, pinned=pinned)
+
+    async def _write_files(self, entry: Entry, held: HeldIds, *, refresh: bool) -> _Served:
+        name = entry.resource.name
+        reasons = self.ledger.withheld.value
+        withheld = {key.id: why for key, why in reasons.items() if key.resource == name}
+        served = self._served.get(name)
+        if refresh or not served or (served.entry, served.withheld) != (entry, withheld):
+            found = {device.id: device for device in entry.devices or ()}
+            given = await asyncio.to_thread(self.files.write, name, found, withheld, held.all)
+            served = _Served(entry, withheld, found, AdvertisedIds(given, entry.resource.replicas))
+            self._served[name] = served
+            if (plugin := self.manager.plugins.get(name)) and self._may_move(served):
+                plugin.check_starts(partial(self._before_start, name))
+        return served
+
+    def _register(self, served: _Served, held: HeldIds) -> None:
+        name = served.entry.resource.name
+        self._retired_at.pop(name, None)
+        if name not in self.manager.plugins:
+            self.manager.add_plugin(name, on_allocate=partial(self._allocate, name))
+            plugin = self.manager.plugins[name]
+            plugin.cpu_room = partial(self.cpu_room.by_numa_node, name)
+            # Of a device that was unplugged before this process began, nothing else is known.
+            if self._may_move(served) or any(device_id_of(i) not in served.found for i in held.all):
+                plugin.check_starts(partial(self._before_start, name))
+
+    def _may_move(self, served: _Served) -> bool:
+        """Whether kubelet is given the paths of a device that is known by more than its path."""
+        is_generic = served.entry.resource.may_overlap
+        return any(
+            device.numbers
+            and device.nodes
+            and not self.files.needs_cdi(device)
+            and not (
+                (is_generic or "path" in device.attributes)
+                and device.hardware <= {node.host_path for node in device.nodes}
+            )
+            for device in served.found.values()
+        )
+
+    def _moved(self, holding: Holding) -> Trouble | None:
+        """For a holder that kubelet gives a path which its devices have left."""
+        name = holding.grant.resource
+        served, plugin = self._served.get(name), self.manager.plugins.get(name)
+        if not (served and plugin and plugin.checks_starts and holding.host_paths):
+            return None
+        devices = [served.found.get(key.id) for key in holding.grant.keys]
+        if not all(device and not device.lost for device in devices):
+            return None
+        paths = {node.host_path for device in filter(None, devices) for node in device.nodes}
+        # An edit may add paths or take some away, but only a move does both.
+        if not (left := holding.host_paths - paths) or paths <= holding.host_paths:
+            return None
+        reason = (
+            f"it is no longer at {min(left)}, which kubelet gives this pod for life; "
+            "the pod must be replaced, unless it gets its devices through CDI"
+        )
+        return Trouble("dead-device-node", reason)
+
+    def _check_paths(self, name: str, devices: list[Device]) -> None:
+        """A device's CDI spec is the same for every container, so its paths cannot give way."""
+        if not any(map(self.files.needs_cdi, devices)):
+            return
+        for device, moved in zip(devices, kept_apart(devices), strict=True):
+            for node in set(device.nodes) - set(moved.nodes):
+                raise AllocationError(
+                    f"two devices of {name} want {node.container_path}, and CDI cannot give one "
+                    "container both; end containerPath with / to make it a folder, or use DRA"
+                )
+
+    def _send(self, name: str, ids: AdvertisedIds) -> None:
+        plugin = self.manager.plugins[name]
+        if (before := plugin.devices) and before.ids == ids:
+            return
+        try:
+            devices = DeviceList(ids)
+        except (
+            ValueError
+        ):  # Held ids that another plugin left behind need not fit kubelet's limits.
+            ours = {id_: each for id_, each in ids.exceptions.items() if ids.is_replica(id_)}
+            devices = DeviceList(ids := replace(ids, exceptions=ours))
+        plugin.update(devices)
+        unhealthy = sum(count for device, count in ids.counted() if not device.healthy)
+        healthy = len(ids) - unhealthy
+        if not before or before.serialised != devices.serialised:
+            faults = [(device.id, device.fault) for device, _ in ids.counted() if device.fault]
+            some = dict(faults[:10])
+            log.info("devices", resource=name, healthy=healthy, unhealthy=unhealthy, faults=some)
+        metrics.DEVICES.labels(name, "healthy").set(healthy)
+        metrics.DEVICES.labels(name, "unhealthy").set(unhealthy)
+
+    async def _retire(self, name: str, held: HeldIds) -> None:
+        """Kubelet remembers a silent resource for five minutes, so it first gets an empty list."""
+        self._served.pop(name, None)
+        self._send(name, with_holders(AdvertisedIds(), {}, held))
+        now = time.monotonic()
+        if not held.all and now - self._retired_at.setdefault(name, now) >= LAST_LIST_SECONDS:
+            await self.manager.remove_plugin(name)
+            del self._retired_at[name]
+            for health in ("healthy", "unhealthy"):
+                metrics.DEVICES.remove(name, health)
+            with suppress(KeyError):
+                metrics.REGISTERED.remove(name)
+
+    def _lists(self) -> dict[str, AdvertisedIds]:
+        return {name: p.devices.ids for name, p in self.manager.plugins.items() if p.devices}
+
+    def _report(self, catalog: Catalog, held: Mapping[str, HeldIds]) -> None:
+        lists = self._lists()
+        is_short = sum(map(len, lists.values())) > MAX_LISTED_IDS
+        # A report that lists every id does not depend on the holders.
+        named = {name: held[name].all for name in lists} if is_short else None
+        if self._reported != (inputs := (catalog, lists, named)):
+            self._reported = inputs
+            self.reporter.set_attention("catalog", catalog_attention(catalog))
+            self.reporter.publish(devices_report(catalog, lists, named))
+
+    def _watched(self, catalog: Catalog) -> Iterator[Holder]:
+        retired = Trouble("device-lost", UNPLUGGED)
+        for holding in self.holders:
+            name = holding.grant.resource
+            if name not in self.manager.plugins:
+                continue  # It is another plugin's.
+            trouble = self._moved(holding) if name in catalog.entries else retired
+            for key in holding.grant.keys:
+                yield Holder(
+                    key=key,
+                    pod_uid=holding.pod_uid,
+                    pod=holding.pod,
+                    containers=frozenset([holding.container] if holding.container else ()),
+                    trouble=trouble,
+                )
+
+    def _a_list_awaits_holders(self, held: Mapping[str, HeldIds]) -> bool:
+        return any(
+            ids.exceptions or any(id_ in ids and not ids[id_].healthy for id_ in held[name].all)
+            for name, ids in self._lists().items()
+        )

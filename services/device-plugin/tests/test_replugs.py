@@ -1,0 +1,253 @@
+"""Sticks that are unplugged and come back under other numbers, while pods hold them."""
+
+import time
+import uuid
+
+import grpc
+import pytest
+from prometheus_client import REGISTRY
+
+from bayplan.common.reports.reader import read_report
+from bayplan.hardware.inventory.cordons import Cordon
+from bayplan.node import holder_watch
+from bayplan.node.eviction import evictor
+from testkit.evicting import PretendNode
+from testkit.waiting import eventually, stays_async
+
+NAME = "example.com/stick"
+BY_ID = f"name: {NAME}, paths: [/dev/by-id/*]"
+A, B = "by-id/A", "by-id/B"
+
+
+class Sticks:
+    def __init__(self, machine):
+        self.machine, self.at = machine, {}
+
+    def plug(self, stick, minor, tty=None):
+        self.at[stick] = f"/dev/{tty or f'ttyUSB{minor}'}"
+        self.machine.node(self.at[stick], 188, minor)
+        self.machine.link(f"/dev/{stick}", self.at[stick])
+
+    def unplug(self, stick):
+        for path in (f"/dev/{stick}", self.at.pop(stick)):
+            self.machine.path(path).unlink()
+
+
+@pytest.fixture
+def sticks(machine):
+    return Sticks(machine)
+
+
+@pytest.fixture
+def node(api_server, tmp_path, monkeypatch):
+    monkeypatch.setattr(holder_watch, "STATUS_SECONDS", 0)
+    monkeypatch.setattr(holder_watch, "DEAD_SECONDS", 0)
+    monkeypatch.setattr(evictor, "POLL_SECONDS", 0.05)
+    node = PretendNode(api_server, tmp_path)
+    node.flags = f"--node-name={node.name}", f"--kubeconfig={node.kubeconfig}"
+    return node
+
+
+async def attention(service):
+    view = await read_report(service.folder / "run", "device-plugin")
+    assert view.report
+    return {(each.kind, each.pod.name): each.message for each in view.report.attention}
+
+
+async def needs(service, *wanted):
+    async def same():
+        found = await attention(service)
+        assert found.keys() == set(wanted)
+        return [found]
+
+    return (await eventually(same))[0]
+
+
+def specs(machine):
+    return [path.read_text() for path in machine.path("/var/run/cdi").glob("*.json")]
+
+
+@pytest.mark.parametrize("tty", ["ttyUSB0", "another-name"])
+@pytest.mark.parametrize("while_down", [False, True])
+async def test_numbers_that_a_container_can_reach_are_kept_from_other_pods(
+    kubelet, sticks, service, while_down, tty
+):
+    def replug():
+        sticks.unplug(A)
+        sticks.plug(B, 0, tty)
+        sticks.plug(A, 1)
+
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running():
+        await kubelet.admit("first", NAME, A)
+        if not while_down:
+            replug()
+            await kubelet.sees(NAME, {A: True, B: False})
+    if while_down:
+        replug()
+    async with service.running():
+        await kubelet.sees(NAME, {A: True, B: False})
+        await stays_async(lambda: not kubelet.current(NAME).health[B], during=0.3)
+        with pytest.raises(grpc.RpcError, match=r"holds by-id/A .* may still have c188:0"):
+            await kubelet.current(NAME).allocate(B)
+        kubelet.end_pod("first")
+        await kubelet.sees(NAME, {A: True, B: True})
+
+
+async def test_an_unplugged_device_has_no_spec_until_it_is_back(kubelet, machine, sticks, service):
+    sticks.plug(A, 0)
+    service.edit(f"name: {NAME}, paths: {{path: /dev/by-id/*, fileMode: 0666}}")
+    async with service.running():
+        await kubelet.admit("hub", NAME, A)
+        assert "/dev/ttyUSB0" in specs(machine)[0]
+        sticks.unplug(A)
+        await kubelet.sees(NAME, {A: False})
+        assert not specs(machine)
+        sticks.plug(A, 1)
+        await kubelet.sees(NAME, {A: True})
+        assert "/dev/ttyUSB1" in specs(machine)[0]
+    sticks.unplug(A)
+    async with service.running():
+        assert not specs(machine)
+
+
+async def test_without_cdi_no_container_starts_on_a_path_that_its_stick_has_left(
+    kubelet, machine, service
+):
+    id_ = "1a86-7523-A"
+    service.edit(f"name: {NAME}, usb: {{vendor: 1a86, nodes: tty}}")
+    async with service.running():
+        await kubelet.sees(NAME, {})
+        machine.plug("1-1", 1, serial="A", below=["ttyUSB0/tty/ttyUSB0"])
+        await kubelet.sees(NAME, {id_: True})
+        await kubelet.admit("hub", NAME, id_)
+        assert not await kubelet.current(NAME).start_container(id_)
+        machine.unplug("1-1", "/dev/bus/usb/001/001", "/dev/ttyUSB0")
+        machine.plug("1-2", 2, ids="dead:beef", below=["ttyUSB0/tty/ttyUSB0"])
+    async with service.running():
+        await kubelet.sees(NAME, {id_: False})
+        assert "unplugged" in await kubelet.current(NAME).start_container(id_)
+        machine.plug("1-1", 3, serial="A", below=["ttyUSB1/tty/ttyUSB1"])
+        await kubelet.sees(NAME, {id_: True})
+        assert "no longer at /dev/ttyUSB0" in await kubelet.current(NAME).start_container(id_)
+        await needs(service, ("dead-device-node", "hub"))
+        machine.unplug("1-1", "/dev/bus/usb/001/003", "/dev/ttyUSB1")
+        machine.unplug("1-2", "/dev/bus/usb/001/002", "/dev/ttyUSB0")
+        await kubelet.sees(NAME, {id_: False})
+        machine.plug("1-1", 4, serial="A", below=["ttyUSB0/tty/ttyUSB0"])
+        await kubelet.sees(NAME, {id_: True})
+        assert not await kubelet.current(NAME).start_container(id_)
+
+
+async def test_a_device_that_is_only_its_path_needs_no_plugin_to_restart(kubelet, machine, service):
+    machine.node("/dev/fuse", 10, 229)
+    service.edit(f"name: {NAME}, paths: /dev/fuse")
+    async with service.running():
+        assert not (await kubelet.plugin(NAME)).options.pre_start_required
+
+
+async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, sticks, service):
+    def count():
+        labels = {"resource": NAME, "kind": "dead-device-node"}
+        return REGISTRY.get_sample_value("bayplan_holder_troubles_total", labels) or 0
+
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    before, told = count(), []
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub"))
+        for _ in range(2):
+            sticks.unplug(A)
+            await needs(service, ("device-lost", "hub"))
+            sticks.plug(A, 0)
+            await needs(service)
+            told += ["DeviceUnhealthy", "DeviceRecovered"]
+        sticks.unplug(A)
+        await needs(service, ("device-lost", "hub"))
+        sticks.plug(B, 0)
+        sticks.plug(A, 1)
+        await needs(service, ("dead-device-node", "hub"), ("device-unhealthy", ""))
+        await kubelet.sees(NAME, {A: True, B: False})
+
+        node.start_container("hub", time.time() + 3)
+        await needs(service)
+        await kubelet.sees(NAME, {A: True, B: True})
+        told += ["DeviceUnhealthy", "DeadDeviceNode", "DeviceRecovered"]
+        await eventually(lambda: node.reasons("hub") == told)
+    assert count() == before + 1
+
+
+async def test_on_loss_spares_a_flap_and_evicts_a_dead_node_at_once(node, kubelet, sticks, service):
+    node.grant_eviction()
+    sticks.plug(A, 0)
+    service.edit(f"{BY_ID}, onLoss: {{action: evict, after: 1h}}")
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub"))
+        sticks.unplug(A)
+        await needs(service, ("device-lost", "hub"))
+        sticks.plug(A, 0)
+        await stays_async(lambda: not node.is_evicted("hub"), during=0.5)
+        sticks.unplug(A)
+        sticks.plug(A, 1)
+        await eventually(lambda: node.is_evicted("hub"))
+
+
+@pytest.mark.parametrize(
+    "mistake", ["paths: /dev/typo/*", "paths: /dev/by-id/*, probe: {command: 'false'}"]
+)
+async def test_a_bad_edit_evicts_nobody_and_a_real_loss_does_across_a_restart(
+    node, kubelet, sticks, service, mistake
+):
+    node.grant_eviction()
+    name = f"example.com/{uuid.uuid4()}"
+    good, bad = (
+        f"name: {name}, onLoss: {{action: evict, after: 0s}}, {source}"
+        for source in ("paths: /dev/by-id/*", mistake)
+    )
+
+    async def blocked():
+        return "edit may be at fault" in (await attention(service)).get(
+            ("eviction-blocked", "hub"), ""
+        )
+
+    sticks.plug(A, 0)
+    service.edit(good)
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", name, A, uid=node.add_pod("hub"))
+        service.edit(bad)
+        await eventually(blocked)
+    async with service.running(*node.flags):
+        await eventually(blocked)
+        service.edit(good)
+        await needs(service)
+    assert not node.is_evicted("hub")
+    sticks.unplug(A)
+    async with service.running(*node.flags):
+        await eventually(lambda: node.is_evicted("hub"))
+
+
+async def test_a_cordon_keeps_new_pods_off_and_leaves_the_holder_alone(
+    node, kubelet, sticks, service
+):
+    def annotate(annotations):
+        metadata = {"name": node.name, "annotations": annotations}
+        node.call("PUT", f"/api/v1/nodes/{node.name}", {"metadata": metadata})
+
+    sticks.plug(A, 0)
+    service.edit(f"{BY_ID}, replicas: 2, expect: 2")
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub"))
+        annotate(Cordon(NAME, A, "it drops frames").annotation)
+        await kubelet.sees(NAME, {A: True, f"{A}::1": False})
+        said = await needs(service, ("device-cordoned", ""), ("devices-missing", ""))
+        assert "it drops frames" in said["device-cordoned", ""]
+        plugin = kubelet.current(NAME)
+        assert not await plugin.start_container(A)
+        with pytest.raises(grpc.RpcError, match="cordoned"):
+            await plugin.allocate(A)
+        node.call("DELETE", f"{node.pods_path}/hub")
+        await kubelet.sees(NAME, {A: False, f"{A}::1": False})
+        annotate({})
+        await kubelet.sees(NAME, {A: True, f"{A}::1": True})
+    assert not node.events("hub")
