@@ -1,104 +1,226 @@
-"""Each fault is a context manager: entering does the harm, and leaving ends it."""
+"""Each fault is a function that does its harm, lets it last, and ends it.
+
+They run side by side. Their pauses are the schedule itself: how long each fault lasts.
+"""
 
 import os
+import shutil
 import signal
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
+from bayplan.sandbox import nodes
+from bayplan.sandbox.errors import SandboxError, run
 from bayplan.sandbox.options import SERVICES
-from chaos.stage import DEVICES, STATE, plug
+from bayplan.sandbox.sandbox import CONTROL_PLANE_DAEMONS
+from chaos.checker import START_SECONDS
+from chaos.containers import running_containers
+from chaos.stage import EVICT_AFTER, INVENTORY, NODE_SERVICES, STATE, mount_state
+from chaos.sticks import STRANGER
 
 STATEFUL = ("device-plugin", "dra-driver", "orm")
 KUBERNETES = ("containerd", "apiserver", "kubelet")
+BAD_EDITS = (
+    INVENTORY.replace("expose:", "exposed:"),
+    INVENTORY.replace("  mode: all", "\tmode: all"),
+    INVENTORY.replace(
+        "  mode: all", "  mode: all\n  cpuOptions: [full-pcpus-only, distribute-cpus-across-cores]"
+    ),
+    "",
+)
+STALE_SECONDS = 22
+"""Long enough for a node's reports in Redis to go stale."""
 
 
-@contextmanager
-def killed(name, node, random):
+def _last(random):
+    time.sleep(random.uniform(0.3, 3))
+
+
+def kill(name, stage, node, random):
     node.signal(name, signal.SIGKILL)
-    yield
 
 
-@contextmanager
-def frozen(name, node, random):
+def freeze(name, stage, node, random):
     pid = node.signal(name, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
+    _last(random)
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGCONT)
 
 
-@contextmanager
-def away(name, node, random):
+def restart(name, stage, node, random):
     node.ask("stop", name=name, grace=random.choice([0, 3]))
-    try:
-        yield
-    finally:
-        node.start(name)
+    _last(random)
+    node.start(name)
 
 
-@contextmanager
-def redis_flushed(node, random):
-    node.run(["redis-cli", "flushall"])
-    yield
+def flush_redis(stage, node, random):
+    run(node.control_plane.entering([f"{node.home}/bin/redis-cli", "flushall"]))
 
 
-@contextmanager
-def state_full(node, random):
+def fill_state(stage, node, random):
     filler = node.path(f"{STATE}/filler")
     with suppress(OSError), filler.open("wb", buffering=0) as file:
         while True:
             file.write(bytes(1 << 16))
-    try:
-        yield
-    finally:
-        filler.unlink()
+    _last(random)
+    filler.unlink()
 
 
-@contextmanager
-def state_read_only(node, random):
+def make_state_read_only(stage, node, random):
     # The kernel refuses while a file is open for writing.
     remount = f"until mount -o remount,ro {STATE}; do sleep 0.01; done"
-    node.run(["timeout", "10", "sh", "-c", remount])
-    try:
-        yield
-    finally:
-        node.run(["mount", "-o", "remount,rw", STATE])
+    node.run(["timeout", "20", "sh", "-c", remount])
+    _last(random)
+    node.run(["mount", "-o", "remount,rw", STATE])
 
 
-@contextmanager
-def checkpoint_damaged(node, random):
+def damage_checkpoint(stage, node, random):
     """Cut short or overwritten. The services are killed too, so that they read it."""
     pids = [node.signal(name, signal.SIGSTOP) for name in STATEFUL]
-    files = sorted(path for path in node.path(STATE).rglob("*.json") if path.stat().st_size)
-    with random.choice(files).open("r+b") as file:
+    state = node.path(STATE)
+    victim = random.choice(sorted(p for p in state.rglob("*.json") if p.stat().st_size > 42))
+    stage.note(f"{node.name}: damaging {victim.relative_to(state)}")
+    with victim.open("r+b") as file:
         file.seek(random.randrange(40, os.fstat(file.fileno()).st_size - 1))
         file.truncate() if random.random() < 0.5 else file.write(b"\0\xff")
     for pid in pids:
         os.kill(pid, signal.SIGKILL)
-    yield
 
 
-@contextmanager
-def unplugged(node, random):
-    name = random.choice(DEVICES)
-    node.path(f"/dev/chaos/{name}").unlink()
-    try:
-        yield
-    finally:
-        plug(node, name)
+def edit_badly(stage, node, random):
+    """One service is killed too, so that it starts on the bad file, which stays all round."""
+    stage.cluster.inventory.write_text(random.choice(BAD_EDITS))
+    node.signal(random.choice(STATEFUL), signal.SIGKILL)
 
 
+def undo_edit(stage):
+    stage.cluster.inventory.write_text(INVENTORY)
+
+
+def unplug(stage, node, random):
+    """For a moment, or for long enough that its holder is evicted."""
+    sticks = stage.sticks[node.name]
+    name, _ = _a_held_stick(stage, node, random)
+    sticks.unplug(name)
+    time.sleep(random.choice([0.3, EVICT_AFTER + 1.5]))
+    sticks.plug(name)
+
+
+def swap(stage, node, random):
+    """Two sticks come back in the other order, so each has the other's number."""
+    sticks = stage.sticks[node.name]
+    first, _ = _a_held_stick(stage, node, random)
+    second = random.choice([name for name in sticks.names if name != first])
+    pair = [name for _, name in sorted(sticks.now.items()) if name in (first, second)]
+    for name in pair:
+        sticks.unplug(name)
+    time.sleep(random.choice([0, 0.5]))
+    for name in reversed(pair):
+        sticks.plug(name)
+
+
+def plug_in_stranger(stage, node, random):
+    """The stranger gets the stick's number, and then the holder's container restarts."""
+    sticks = stage.sticks[node.name]
+    name, holder = _a_held_stick(stage, node, random)
+    sticks.replace(name, by=STRANGER)
+    time.sleep(START_SECONDS)
+    if holder:
+        _crash(stage, node, holder)
+    time.sleep(3.5)  # Kubelet takes up to 3 s to restart it.
+    sticks.plug(name)
+    sticks.unplug(STRANGER)
+
+
+def _a_held_stick(stage, node, random):
+    """With the container that reaches it; or else any stick."""
+    sticks = stage.sticks[node.name]
+    holders = {minor: each for each in running_containers(node) for minor in each.minors}
+    minor = random.choice(sorted(holders.keys() & sticks.now.keys() or sticks.now))
+    return sticks.now[minor], holders.get(minor)
+
+
+def crash_container(stage, node, random):
+    """One that holds hardware, if any does."""
+    running = sorted(running_containers(node), key=lambda each: each.pod)
+    if choices := [each for each in running if each.minors or each.exclusive] or running:
+        _crash(stage, node, random.choice(choices))
+
+
+def _crash(stage, node, container):
+    stage.note(f"{node.name}: killing the container of {container.pod}")
+    with suppress(SandboxError, OSError):  # It has ended meanwhile.
+        node.run(["sh", "-c", f"kill -KILL {container.process.name}"])
+
+
+def cut_power(seconds, stage, node, random):
+    # The state's file system is in memory, so it is held open here and copied back.
+    state = os.open(node.path(STATE), os.O_RDONLY)
+    node.kill()
+    time.sleep(seconds)
+    nodes.power_on(node)
+    mount_state(node)
+    shutil.copytree(f"/proc/self/fd/{state}", node.path(STATE), dirs_exist_ok=True)
+    os.close(state)
+    nodes.resume(node, wait=False)
+
+
+def cut_off(seconds, stage, node, random):
+    node.cut_off()
+    time.sleep(seconds)
+    node.let_back()
+
+
+def reload_systemd(stage, node, random):
+    node.run(["systemctl", "daemon-reload"])
+
+
+@dataclass(frozen=True)
+class Fault:
+    strike: Callable
+    touches: set
+    """Faults that touch the same thing on the same node never overlap."""
+    cards: int = 6
+    """How often it comes up in a deck. Those that hold up a round for long come up least."""
+    undo: Callable | None = None
+    """Called only after the views have agreed, because they must agree in spite of the fault."""
+
+    def claims(self, node):
+        """What it takes for itself, if it strikes that node."""
+        return {each if each in _CLUSTER_WIDE else (node, each) for each in self.touches}
+
+
+# With the inventory file bad and its last good copy damaged, a service rightly exits.
+_CLUSTER_WIDE = {*CONTROL_PLANE_DAEMONS, "inventory"}
+_WHOLE_NODE = {*NODE_SERVICES, "containerd", "kubelet", "state", "link", "systemd", "containers"}
 FAULTS = {
-    **{f"kill {name}": (partial(killed, name), {name}) for name in SERVICES},
-    **{f"freeze {name}": (partial(frozen, name), {name}) for name in SERVICES},
-    **{f"restart {name}": (partial(away, name), {name}) for name in KUBERNETES},
-    "flush redis": (redis_flushed, {"redis"}),
-    "stall redis": (partial(frozen, "redis"), {"redis"}),
-    "remove redis": (partial(away, "redis"), {"redis"}),
-    "fill the state folder": (state_full, {"state"}),
-    "make the state folder read-only": (state_read_only, {"state"}),
-    "damage a checkpoint": (checkpoint_damaged, {"state", *STATEFUL}),
-    "unplug a device": (unplugged, {"devices"}),
+    **{f"kill {name}": Fault(partial(kill, name), {name}) for name in SERVICES},
+    **{f"freeze {name}": Fault(partial(freeze, name), {name}) for name in SERVICES},
+    "restart containerd": Fault(partial(restart, "containerd"), {"containerd"}, 4),
+    "restart kubelet": Fault(partial(restart, "kubelet"), {"kubelet"}, 4),
+    "restart apiserver": Fault(partial(restart, "apiserver"), {"apiserver"}, 1),
+    "flush redis": Fault(flush_redis, {"redis"}, 3),
+    "stall redis": Fault(partial(freeze, "redis"), {"redis"}, 3),
+    "restart redis": Fault(partial(restart, "redis"), {"redis"}, 3),
+    "fill the state folder": Fault(fill_state, {"state"}),
+    "make the state folder read-only": Fault(make_state_read_only, {"state"}),
+    "damage a checkpoint": Fault(damage_checkpoint, {"state", "inventory", *STATEFUL}, 3),
+    "make a bad edit": Fault(edit_badly, {"inventory", *STATEFUL}, 3, undo_edit),
+    "unplug a stick": Fault(unplug, {"sticks"}),
+    "swap two sticks' numbers": Fault(swap, {"sticks"}, 8),
+    "plug in a stranger": Fault(plug_in_stranger, {"sticks"}),
+    "crash a container": Fault(crash_container, {"containers"}, 12),
+    "reload systemd": Fault(reload_systemd, {"systemd"}, 8),
+    "reboot a node": Fault(partial(cut_power, 0), _WHOLE_NODE, 1),
+    "kill a node": Fault(partial(cut_power, 4), _WHOLE_NODE, 1),
+    "cut a node off": Fault(partial(cut_off, 4), {"link"}, 3),
+    "cut a node off for long": Fault(partial(cut_off, STALE_SECONDS), {"link"}, 1),
 }
-"""By name: the fault, and what it touches. Faults that touch the same thing never overlap."""
+
+
+def possible_nodes(name, node_names):
+    """The first node shares the control plane's network, so it cannot be cut off."""
+    return node_names[1:] if FAULTS[name].touches == {"link"} else node_names

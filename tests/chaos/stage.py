@@ -1,27 +1,40 @@
-"""The node that faults are thrown at, and the pods that come and go on it."""
+"""The cluster that faults are thrown at, and the pods that come and go on it."""
 
 import itertools
-import os
-import stat
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 
 from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import SERVICES
+from chaos.sticks import Sticks
+from testkit import aligned
+from testkit.evicting import eviction_rights
 from testkit.sandbox import pod, running_sandbox
 
 STATE = "/var/lib/bayplan"
 PODS = "/api/v1/namespaces/default/pods"
-LOCAL_MAJOR = 240  # Set aside for local use, so no driver is behind these nodes.
-PLUGGED = [f"plugged{n}" for n in range(3)]
-CLAIMED = [f"claimed{n}" for n in range(3)]
-DEVICES = PLUGGED + CLAIMED
-INVENTORY = """
+DEPLOYMENTS = "/apis/apps/v1/namespaces/default/deployments"
+NODE_SERVICES = [service for service in SERVICES if service != "informer"]
+PINNING_NODE, CLAIMS_NODE = "sandbox", "sandbox-2"
+EVICT_AFTER = 2
+INVENTORY = f"""
 apiVersion: bayplan.dev/v1alpha1
 kind: Inventory
-placement: {mode: all, reservedCpus: "0"}
+placement:
+  mode: all
+  reservedCpus: "0"
+  onRefusal: {{action: evict, after: {EVICT_AFTER}s}}
+  overrides:
+    - nodeSelector: {{kubernetes.io/hostname: {CLAIMS_NODE}}}
+      mode: claims
 resources:
-  - {name: example.com/plugged, paths: [/dev/chaos/plugged*]}
-  - {name: example.com/claimed, paths: [/dev/chaos/claimed*], expose: dra}
+  - name: example.com/plugged
+    paths: [{{path: /dev/chaos/by-id/plugged*, containerPath: /dev/stick, fileMode: "0666"}}]
+    onLoss: {{action: evict, after: {EVICT_AFTER}s}}
+  - name: example.com/claimed
+    expose: dra
+    paths: [{{path: /dev/chaos/by-id/claimed*, containerPath: /dev/stick, fileMode: "0666"}}]
+    onLoss: {{action: evict, after: {EVICT_AFTER}s}}
 """
 TEMPLATE = """
 apiVersion: resource.k8s.io/v1
@@ -32,47 +45,114 @@ spec:
     devices:
       requests: [{name: one, exactly: {deviceClassName: claimed.example.com}}]
 """
-KINDS = ("shared", "plugged", "claimed", "pinned")
+KINDS = ("shared", "plugged", "claimed", "named", "pinned", "aligned")
+"""A named pod asks for a DRA device as an extended resource; an aligned one claims a CPU."""
+RESOURCE_OF = {"plugged": "plugged", "claimed": "claimed", "named": "claimed"}
+CPU_KINDS = ("pinned", "aligned")
+DEPLOYED_KINDS = ("plugged", "named", "pinned")
+"""Each also has a Deployment, because only a pod with a controller is ever evicted."""
 _numbers = itertools.count()
 
 
+class Stage:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.nodes = cluster.nodes
+        self.logs = cluster.home / "logs"
+        self.sticks = {n.name: Sticks(n, at, self.note) for at, n in enumerate(self.nodes, 1)}
+        self.deployments = set()
+
+    def note(self, text):
+        """Into chaos.log, which is kept beside the services' logs and has their clock."""
+        with (self.logs / "chaos.log").open("a") as log:
+            log.write(f"{datetime.now(UTC).isoformat(timespec='milliseconds')} {text}\n")
+
+    def pods(self):
+        """None while the API server is away."""
+        return (self.cluster.cluster.read(PODS) or {}).get("items")
+
+    def deploy(self, kinds):
+        """A new Deployment of each kind, in place of those before."""
+        manifests = [deployment(kind) for kind in kinds]
+        before, self.deployments = self.deployments, {m["metadata"]["name"] for m in manifests}
+        for name in before:
+            self.cluster.cluster.call("DELETE", f"{DEPLOYMENTS}/{name}").raise_for_status()
+        for manifest in manifests:
+            self.cluster.cluster.call("POST", DEPLOYMENTS, manifest).raise_for_status()
+
+
 @contextmanager
-def staged_node():
-    with running_sandbox(inventory=INVENTORY, services=[]) as node:
-        # A small file system of its own, which can be filled or made read-only.
-        node.run(["sh", "-c", f"mkdir -p {STATE} && mount -t tmpfs -o size=4m tmpfs {STATE}"])
-        node.path("/dev/chaos").mkdir()
-        for name in DEVICES:
-            plug(node, name)
-        for service in SERVICES:
+def staged_cluster():
+    # Kubelet would otherwise wait for minutes before it restarted a container once more.
+    prompt = {"crashLoopBackOff": {"maxContainerRestartPeriod": "2s"}}
+    options = {"nodes": 2, "cgroup_driver": "systemd", "kubelet_config": prompt}
+    with running_sandbox(inventory=INVENTORY, services=[], logs="chaos", **options) as cluster:
+        stage = Stage(cluster)
+        instances = [(cluster, "informer"), *itertools.product(stage.nodes, NODE_SERVICES)]
+        cluster.cluster.grant_rights(SERVICES)
+        for manifests in (eviction_rights(), TEMPLATE, aligned.template("cpu", cpus=1, vf=False)):
+            cluster.apply(manifests)
+        for node in stage.nodes:
+            mount_state(node)
+        for node, service in instances:
             node.start_service(service, wait=False)
-        for service in SERVICES:
+        for node, service in instances:
             node.wait_ready(service)
-        node.apply(TEMPLATE)
-        yield node
+        yield stage
 
 
-def plug(node, name):
-    number = os.makedev(LOCAL_MAJOR, DEVICES.index(name))
-    os.mknod(node.path(f"/dev/chaos/{name}"), stat.S_IFCHR | 0o600, number)
+def mount_state(node):
+    """A small file system of its own, which can be filled or made read-only."""
+    node.run(["sh", "-c", f"mkdir -p {STATE} && mount -t tmpfs -o size=4m tmpfs {STATE}"])
 
 
-def new_pod(kind):
+def new_pod(kind, node=""):
     """Its name starts with its kind, which is how the checker knows what it should have."""
-    limits = {"plugged": {"example.com/plugged": 1}, "pinned": {"cpu": 1, "memory": "32Mi"}}
-    manifest = pod(f"{kind}-{next(_numbers)}", limits=limits.get(kind))
+    name = f"{kind}-{next(_numbers)}"
+    node = PINNING_NODE if kind == "pinned" else node
+    where = {"nodeSelector": {"kubernetes.io/hostname": node}} if node else {}
+    if kind == "aligned":
+        return aligned.claiming(name, "cpu", 1, **where)
+    limits = {
+        "plugged": {"example.com/plugged": 1},
+        "named": {"example.com/claimed": 1},
+        "pinned": {"cpu": 1, "memory": "32Mi"},
+    }
+    manifest = pod(name, limits=limits.get(kind), **where)
     if kind == "claimed":
         manifest["spec"]["resourceClaims"] = [{"name": "c", "resourceClaimTemplateName": "claimed"}]
         manifest["spec"]["containers"][0]["resources"]["claims"] = [{"name": "c"}]
     return manifest
 
 
-def churn(node, random, *, population=9):
-    """One step: delete a pod or make one. More are wanted than fit, so holders change hands."""
+def deployment(kind):
+    name = f"{kind}-deployed-{next(_numbers)}"
+    labels = {"app": name}
+    template = {"metadata": {"labels": labels}, "spec": new_pod(kind)["spec"]}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": name},
+        "spec": {"selector": {"matchLabels": labels}, "template": template},
+    }
+
+
+def is_deployed(found_pod):
+    return "ownerReferences" in found_pod["metadata"]
+
+
+def churn(stage, random, *, population=14):
+    """One step: delete a pod or make one. More are wanted than fit, so holders change hands.
+
+    It leaves pods with labels alone: those are the Deployments' and the probes.
+    """
+    alive = [
+        each["metadata"]["name"]
+        for each in stage.pods() or ()
+        if "labels" not in each["metadata"] and "deletionTimestamp" not in each["metadata"]
+    ]
     with suppress(SandboxError):  # The API server may be down.
-        listed = (node.cluster.read(PODS) or {}).get("items", [])
-        alive = [p["metadata"]["name"] for p in listed if "deletionTimestamp" not in p["metadata"]]
         if len(alive) >= population:
-            node.cluster.call("DELETE", f"{PODS}/{random.choice(alive)}")
+            stage.cluster.cluster.call("DELETE", f"{PODS}/{random.choice(alive)}")
         else:
-            node.cluster.call("POST", PODS, new_pod(random.choice(KINDS)))
+            stage.cluster.cluster.call("POST", PODS, new_pod(random.choice(KINDS)))

@@ -1,41 +1,46 @@
 """A short schedule of faults, and proof that the checker that judges it can fail."""
 
 import os
+import signal
 import stat
+from random import Random
 
 import pytest
 
-from bayplan.sandbox.cgroups import ROOT as CGROUPS
 from chaos import schedule
-from chaos.checker import BUNDLES, Checker, differing_views, disagreements, running_containers
+from chaos.checker import LOOP_EVICTIONS, Checker, Evictions
+from chaos.containers import cgroup_of, running_containers
 from chaos.faults import FAULTS
-from chaos.stage import DEVICES, KINDS, LOCAL_MAJOR, new_pod, staged_node
+from chaos.stage import KINDS, PINNING_NODE, PODS, new_pod, staged_cluster
+from chaos.sticks import LOCAL_MAJOR, STRANGER
+from chaos.views import differing_views, unready
 from testkit.waiting import wait_for
+
+LENGTHY = ("restart apiserver", "kill a node", "cut a node off for long")
 
 
 @pytest.fixture(scope="module")
-def node():
-    with staged_node() as node:
-        yield node
+def stage():
+    with staged_cluster() as stage:
+        yield stage
 
 
-def test_the_checker_catches_each_kind_of_harm(node):
-    names = [node.run_pod(new_pod(k))["metadata"]["name"] for k in ("pinned", "plugged", "claimed")]
-    wait_for(lambda: not disagreements(node))
-    checker = Checker(node)
+def test_the_checker_catches_each_kind_of_harm(stage):
+    node, checker = stage.cluster, Checker(stage)
+    pods = [new_pod(kind, PINNING_NODE) for kind in ("pinned", "plugged", "claimed")]
+    names = [node.create_pod(each)["metadata"]["name"] for each in pods]
+    for name in names:
+        node.wait_running(name, within=120)
     assert checker.violations() == []
+    wait_for(lambda: not differing_views(checker))
     found = {container.kind: container for container in running_containers(node)}
-
-    def pid(kind):
-        return node.path(f"{BUNDLES}/{found[kind].id}/init.pid").read_text()
 
     def complaints():
         return "\n".join(checker.violations())
 
     def move(kind, cpus):
-        group = node.path(f"/proc/{pid(kind)}/cpuset").read_text().strip()
-        root = CGROUPS / "cpuset" if (CGROUPS / "cpuset").exists() else CGROUPS
-        (root / group[1:] / "cpuset.cpus").write_text(",".join(map(str, cpus)))
+        group = cgroup_of(found[kind].process, "cpuset")
+        (group / "cpuset.cpus").write_text(",".join(map(str, cpus)))
 
     node.stop("orm")  # It would repair the damage.
     try:
@@ -43,28 +48,74 @@ def test_the_checker_catches_each_kind_of_harm(node):
         assert "both run on exclusive CPU" in complaints()
         move("pinned", [0])
         assert "lost its CPUs" in complaints()
-        assert disagreements(node) == ["not ready: orm"]
-        assert any("status says" in each for each in differing_views(node))
+        assert unready(stage) == ["orm on sandbox is not ready"]
+        assert any("status says" in each for each in differing_views(checker))
 
-        (theirs,), (own,) = found["plugged"].devices, found["claimed"].devices
-        node.path(f"/proc/{pid('claimed')}/root/dev/chaos/{own}").unlink()
-        assert "has the devices set()" in complaints()
-        number = DEVICES.index(theirs)
-        stolen = node.path(f"/proc/{pid('claimed')}/root/dev/chaos/{theirs}")
-        os.mknod(stolen, stat.S_IFCHR, os.makedev(LOCAL_MAJOR, number))
-        for allow in (CGROUPS / "devices").rglob(f"{found['claimed'].id}/devices.allow"):
-            allow.write_text(f"c {LOCAL_MAJOR}:{number} rw")
-        assert "both hold" in complaints()
+        sticks = stage.sticks[PINNING_NODE]
+        plugin = node.signal(
+            "device-plugin", signal.SIGSTOP
+        )  # It would tell of the dead device node.
+        (own,) = checker.own_stick[found["plugged"].pod]
+        sticks.replace(own, by=STRANGER)
+        unsaid = differing_views(checker)
+        sticks.replace(STRANGER, by=own)
+        os.kill(plugin, signal.SIGCONT)
+        assert any("status does not say so" in each for each in unsaid), unsaid
+
+        (theirs,), thief = found["plugged"].minors, found["claimed"]
+        (thief.process / "root/dev/stick").unlink()
+        assert "has the device numbers set()" in complaints()
+        os.mknod(thief.process / "root/dev/x", stat.S_IFCHR, os.makedev(LOCAL_MAJOR, theirs))
+        for allow in cgroup_of(thief.process, "devices").glob("devices.allow"):
+            allow.write_text(f"c {LOCAL_MAJOR}:{theirs} rw")
+        assert "both reach device number" in complaints()
+        checker = Checker(stage)  # To this one, the thief has only just started.
+        assert f"{thief.pod} started on plugged1" in complaints()
     finally:
         node.start("orm")
         node.delete_pods(*names)
-        node.wait_ready("orm")
+        wait_for(lambda: not unready(stage))
 
 
-@pytest.mark.timeout(420)
-def test_every_kind_of_fault_leaves_the_rules_intact(node):
-    # How soon the views agree is a speed target, which `make chaos` holds.
-    outcome = schedule.run(node, seed=1, count=len(FAULTS) + 8, settle_within=60)
+def test_the_checker_catches_a_loop_of_evictions(stage):
+    evictions = Evictions(stage)
+    stage.deploy(["shared"])
+
+    def bound():
+        pods = [each for each in stage.pods() if "deletionTimestamp" not in each["metadata"]]
+        return pods and all(each["spec"].get("nodeName") for each in pods)
+
+    # It is a loop once one node has seen so many.
+    for _ in range(len(stage.nodes) * LOOP_EVICTIONS):
+        wait_for(bound)
+        if found := evictions.violations():
+            break
+        stage.cluster.cluster.call("DELETE", PODS)
+    stage.deploy([])
+    wait_for(lambda: not stage.pods())
+    assert "is evicted in a loop" in "".join(found)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_short_schedule_has_every_fault_and_none_that_clash(seed):
+    rounds = list(schedule.rounds(Random(seed), len(FAULTS), ["first", "second"]))
+    assert sorted(name for targets in rounds for name, _ in targets) == sorted(FAULTS)
+    for targets in rounds:
+        claims = [each for name, node in targets for each in FAULTS[name].claims(node)]
+        assert len(claims) == len(set(claims))
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        pytest.param([name for name in FAULTS if name not in LENGTHY], id="brief"),
+        pytest.param(list(FAULTS), id="all", marks=pytest.mark.slow),
+    ],
+)
+def test_faults_leave_the_rules_intact(stage, kinds):
+    outcome = schedule.run(stage, seed=1, count=len(kinds), kinds=kinds)
+    stage.cluster.delete_pods(*(each["metadata"]["name"] for each in stage.pods()))
     assert outcome.violations == []
-    assert outcome.faults.keys() == FAULTS.keys()
+    assert outcome.faults.keys() == set(kinds)
     assert outcome.containers.keys() == set(KINDS)

@@ -10,6 +10,7 @@ import pytest
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.common.rpc.server import serve_unix
 from bayplan.podresources import get_v1_client, get_v1alpha1_client
+from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
 from bayplan.wire import deviceplugin_v1beta1_pb2 as plugin_api
 from bayplan.wire import podresources_v1_pb2 as v1
 from bayplan.wire import podresources_v1alpha1_pb2 as v1alpha1
@@ -22,9 +23,10 @@ KUBELETS = "/var/lib/kubelet/pod-resources/kubelet.sock"
 OURS = "/run/bayplan/pod-resources/kubelet.sock"
 PLUGINS = "/var/lib/kubelet/device-plugins"
 LIST = v1.ListPodResourcesRequest()
+OLDER = [pytest.param(version, marks=pytest.mark.slow) for version in ("1.34.3", "1.30.3")]
 
 
-@pytest.fixture(scope="module", params=["1.34.3", pytest.param("1.30.3", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[NEWEST_KUBERNETES, *OLDER])
 def node(request):
     with running_sandbox(
         services=["podresources"],

@@ -32,6 +32,7 @@ def sandbox(*arguments, stdin=""):
 
 def succeeds(*arguments, stdin=""):
     done = sandbox(*arguments, stdin=stdin)
+    print("$ bayplan sandbox", *arguments, f"\n{done.stdout[-2000:]}")
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -120,8 +121,7 @@ def version(request):
 @pytest.mark.parametrize(
     ("count", "version"),
     [
-        (2, toolchain.NEWEST_KUBERNETES),
-        pytest.param(3, toolchain.NEWEST_KUBERNETES, marks=pytest.mark.slow),
+        (3, toolchain.NEWEST_KUBERNETES),
         pytest.param(2, "1.36.3", marks=pytest.mark.slow),
         pytest.param(2, "1.34.3", marks=pytest.mark.slow),
     ],
@@ -140,9 +140,10 @@ def test_a_cluster_of_systemd_nodes_does_the_main_job(count, version, before, tm
 
     the_demos_pods_get_their_hardware(first)
     a_pod_lands_by_its_device_and_serves_the_other_nodes(first, last)
-    for node in nodes:
-        status = json.loads(succeeds(*on(node), "bayplan", "status", "-o", "json"))
-        assert [each["name"] for each in status["nodes"]] == [each.name for each in nodes]
+    status = json.loads(succeeds(*on(last), "bayplan", "status", "-o", "json"))
+    assert [each["name"] for each in status["nodes"]] == [each.name for each in nodes]
+    assert "holder" in [each["name"] for each in status["nodes"][-1]["pods"]]
+    assert set(succeeds(*on(first), "bayplan", "status").split()) >= {each.name for each in nodes}
 
     pids = [node.pid("orm") for node in (first, last)]
     succeeds("restart", "orm", "--node", last.name)

@@ -167,9 +167,14 @@ class Node(Sandbox):
 
 @contextmanager
 def running_sandbox(
-    *, inventory=EMPTY_INVENTORY, services=SERVICES, kubernetes=NEWEST_KUBERNETES, **options
+    *,
+    inventory=EMPTY_INVENTORY,
+    services=SERVICES,
+    kubernetes=NEWEST_KUBERNETES,
+    logs="",
+    **options,
 ):
-    """Takes the fields of `Options`. The logs are kept afterwards, in a folder that it names."""
+    """Takes the fields of `Options`. The logs are kept, under `logs` or the services' names."""
     require_sandbox()
     node = Node(toolchain.cache_dir() / "test-sandbox")
     with short_folder() as folder:
@@ -185,7 +190,7 @@ def running_sandbox(
             try:
                 yield node
             finally:
-                kept = toolchain.cache_dir() / "test-logs" / ("+".join(services) or "none")
+                kept = toolchain.cache_dir() / "test-logs" / (logs or "+".join(services) or "none")
                 shutil.rmtree(kept, ignore_errors=True)
                 shutil.copytree(node.home / "logs", kept)
                 print(f"The sandbox's logs are in {kept}", file=sys.stderr)

@@ -1,0 +1,107 @@
+"""What the containers really have, read from the runtime's bundles, /proc and cgroups."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from bayplan.sandbox.cgroups import ROOT as CGROUPS
+from bayplan.sandbox.errors import SandboxError
+from chaos.stage import CPU_KINDS
+from chaos.sticks import LOCAL_MAJOR
+
+BUNDLES = "run/containerd/io.containerd.runtime.v2.task/k8s.io"
+CREATED = "run/containerd/io.containerd.grpc.v1.cri/containers"
+"""The runtime makes a folder here as it creates a container, and looks up its devices."""
+RESERVED_CPU = 0
+
+
+@dataclass(frozen=True)
+class Container:
+    id: str
+    node: str
+    pod: str
+    created: float
+    process: Path
+    """Its folder in the node's /proc."""
+    cpus: frozenset
+    minors: frozenset
+    """The numbers of the sticks that it has a device node for, and is allowed to open."""
+    throttled: bool = field(compare=False)
+
+    def __str__(self):
+        return (
+            f"{self.pod} runs container {self.id[:12]}, created at second {self.created % 60:.2f}, "
+            f"with CPUs {sorted(self.cpus)} and numbers {sorted(self.minors)}"
+        )
+
+    @property
+    def kind(self):
+        return self.pod.partition("-")[0]
+
+    @property
+    def exclusive(self):
+        """The shared pool always has the reserved CPU, and an exclusive set never does."""
+        alone = self.kind in CPU_KINDS and RESERVED_CPU not in self.cpus
+        return self.cpus if alone else frozenset()
+
+
+def running_containers(*nodes):
+    """Those that ran, unchanged, through two readings: so they all ran at one moment."""
+    return _read_all(nodes) & _read_all(nodes)
+
+
+def _read_all(nodes):
+    found = set()
+    for node in nodes:
+        with suppress(SandboxError, OSError):  # The node is down.
+            root = node.path("/")
+            for bundle in (root / BUNDLES).glob("*"):
+                with suppress(OSError, ValueError):  # It is starting or ending.
+                    found.add(_read(node.name, root, bundle))
+    return found - {None}
+
+
+def cgroup_of(process, controller):
+    groups = dict(line.split(":", 2)[1:] for line in (process / "cgroup").read_text().splitlines())
+    named = next((names for names in groups if controller in names.split(",")), "")
+    return CGROUPS / named / groups[named][1:]
+
+
+@lru_cache(maxsize=1024)
+def _annotations(bundle):
+    return json.loads((bundle / "config.json").read_text())["annotations"]
+
+
+def _read(node, root, bundle):
+    annotations = _annotations(bundle)
+    if annotations["io.kubernetes.cri.container-type"] != "container":
+        return None
+    process = root / "proc" / (bundle / "init.pid").read_text().strip()
+    status = dict(line.split(":\t", 1) for line in (process / "status").read_text().splitlines())
+    if status["Name"] != "sh" or bundle.name not in (process / "cgroup").read_text():
+        return None
+    mask = int(status["Cpus_allowed"].replace(",", ""), 16)
+    files = [*(process / "root/dev").glob("*"), *(process / "root/dev/chaos").rglob("*")]
+    numbers = {file.lstat().st_rdev for file in files}
+    minors = {os.minor(number) for number in numbers if os.major(number) == LOCAL_MAJOR}
+    cpu = cgroup_of(process, "cpu")
+    if (CGROUPS / "devices").exists():
+        rules = (cgroup_of(process, "devices") / "devices.list").read_text()
+        minors = {minor for minor in minors if f"c {LOCAL_MAJOR}:{minor} rw" in rules}
+        throttled = int((cpu / "cpu.cfs_quota_us").read_text()) > 0
+    else:  # On cgroup v2 the device rules are a BPF program, which cannot be read back.
+        throttled = not (cpu / "cpu.max").read_text().startswith("max")
+    (process / "root/dev/null").stat()  # It was still alive, so the listing above was whole.
+    return Container(
+        id=bundle.name,
+        node=node,
+        pod=annotations["io.kubernetes.cri.sandbox-name"],
+        created=(root / CREATED / bundle.name).stat().st_mtime,
+        process=process,
+        cpus=frozenset(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1),
+        minors=frozenset(minors),
+        throttled=throttled,
+    )
