@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from bayplan.sandbox import toolchain
+from bayplan.sandbox.errors import SandboxError
 
 NEWEST = toolchain.NEWEST_KUBERNETES
 PROGRAMS = "kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl"
@@ -37,6 +38,15 @@ def test_another_release_on_path_will_not_do(put_on_path):
     put_on_path(PROGRAMS, f"echo Kubernetes v{NEWEST}0")
     assert toolchain.must_build(NEWEST)
     assert not toolchain.must_build(toolchain.KUBERNETES)
+
+
+@pytest.mark.parametrize("name", ["jaeger", "containerd"])
+def test_any_other_build_is_announced(put_on_path, name):
+    put_on_path("go", '[ "$1" = version ] && echo go1.26 || { echo no modules here; exit 1; }')
+    said = []
+    with pytest.raises(SandboxError, match="no modules here"):
+        toolchain.program(name, containerd="2", progress=said.append)
+    assert said[-1].startswith(f"Building {name} v")
 
 
 def test_pytest_says_before_any_test_what_it_must_build(put_on_path, tmp_path):

@@ -62,9 +62,15 @@ def _apt(*packages: str, debian_suite: str = "") -> Callable[[Path], None]:
     return partial(fetch.from_apt, list(packages), debian_suite=debian_suite)
 
 
-def _go(module: str, version: str, *commands: str) -> Callable[[Path], None]:
-    paths = [f"{module}/cmd/{command}" for command in commands]
-    return lambda into: fetch.from_go(paths, version, into, program("go"))
+def _go(
+    module: str, version: str, commands: tuple[str, ...], progress: Callable[[str], None]
+) -> Callable[[Path], None]:
+    def build(into: Path) -> None:
+        progress(f"Building {commands[0]} {version} with Go. It takes several minutes of CPU time")
+        paths = [f"{module}/cmd/{command}" for command in commands]
+        fetch.from_go(paths, version, into, program("go"))
+
+    return build
 
 
 def _needs_build(kubernetes: str) -> bool:
@@ -95,7 +101,8 @@ def must_build(kubernetes: str) -> bool:
 
 def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) -> list[_Bundle]:
     runtime = ("containerd", "containerd-shim-runc-v2", "ctr")
-    built_runtime = _go("github.com/containerd/containerd/v2", CONTAINERD_2, *runtime)
+    built_runtime = _go("github.com/containerd/containerd/v2", CONTAINERD_2, runtime, progress)
+    built_jaeger = _go("github.com/jaegertracing/jaeger", JAEGER, ("jaeger",), progress)
     return [
         _kubernetes(kubernetes, progress),
         _Bundle("containerd-2", runtime, (built_runtime,), suitable=r" v?2\.")
@@ -135,7 +142,7 @@ def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) 
             (_apt("systemd", "dbus-daemon"),),
             suitable=r"^systemd \d",
         ),
-        _Bundle("jaeger", ("jaeger",), (_go("github.com/jaegertracing/jaeger", JAEGER, "jaeger"),)),
+        _Bundle("jaeger", ("jaeger",), (built_jaeger,)),
         _Bundle("jaeger-ui", ("jaeger-all-in-one",), (_conda("jaeger-all-in-one"),)),
         _Bundle("go", ("go",), (_conda("go-nocgo>=1.25"),), ("version",), r"go1\.(2[4-9]|[3-9]\d)"),
         _Bundle("kustomize", ("kustomize",), (_conda("kustomize>=5"),), ("version",), r"^v?5\."),
