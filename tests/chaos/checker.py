@@ -10,6 +10,7 @@ from chaos.stage import RESOURCE_OF, is_deployed
 
 START_SECONDS = 1 * PATIENCE
 """A replug this soon before a container's creation may have come after its device was chosen."""
+SERVICE_OF = {"plugged": "device-plugin", "claimed": "dra-driver"}
 LOOP_EVICTIONS, LOOP_SECONDS = 5, 40
 """More than eviction's back-off allows, even if its checkpoint is damaged once on the way."""
 
@@ -17,8 +18,10 @@ LOOP_EVICTIONS, LOOP_SECONDS = 5, 40
 class Checker:
     def __init__(self, stage):
         self.stage = stage
-        self.orm_away = set()
-        """On these nodes, a container that starts may overlap an exclusive CPU."""
+        self.struck = {}
+        """When each fault of this round began, by the node and the daemon that it touches."""
+        self.unwatched_starts = 0
+        """Containers that started on a stick's old number, while no service could see it move."""
         self.seen = {}
         self.own_stick = {}
         """By pod: those that it may have been given, going by the numbers of its containers."""
@@ -32,7 +35,7 @@ class Checker:
             if not before:
                 self.stage.note(f"{now.node}: {now}")
                 found += self._wrong_stick(now)
-                if now.node in self.orm_away:
+                if self.struck.keys() & {(now.node, "orm"), (now.node, "containerd")}:
                     self._excused.add(now.id)
             elif before.exclusive and before.cpus != now.cpus:
                 found.append(f"{now.pod} lost its CPUs: {set(before.cpus)} became {set(now.cpus)}")
@@ -53,16 +56,22 @@ class Checker:
         """It must start on a stick of its resource, and on the same one as its pod did before."""
         sticks = self.stage.sticks[new.node]
         for minor in new.minors:
-            there = sticks.at(minor, since=new.created - START_SECONDS)
-            fitting = {name for name in sticks.names if name.startswith(RESOURCE_OF[new.kind])}
-            if own := there & self.own_stick.get(new.pod, fitting):
+            resource = RESOURCE_OF[new.kind]
+            fitting = {name for name in sticks.names if name.startswith(resource)}
+            fitting = self.own_stick.get(new.pod, fitting)
+            recently = new.created - START_SECONDS
+            # A CDI spec stays as it is while the service that writes it is stopped.
+            went = self.struck.get((new.node, SERVICE_OF[resource]), new.created)
+            there = sticks.at(minor, since=recently)
+            if own := fitting & sticks.at(minor, since=min(went - START_SECONDS, recently)):
                 self.own_stick[new.pod] = own
+                self.unwatched_starts += bool(there and not there & own)
             elif there:
                 yield f"{new.pod} started on {' or '.join(sorted(there))}, which is not its own"
 
     def close_window(self):
-        """The ORM has resynchronised: nothing is excused any more."""
-        self.orm_away = set()
+        """The services are back and have resynchronised: nothing is excused any more."""
+        self.struck = {}
         self._excused.clear()
 
 

@@ -37,6 +37,7 @@ class Outcome:
     settle_seconds: list = field(default_factory=list)
     containers: Counter = field(default_factory=Counter)
     evictions: Counter = field(default_factory=Counter)
+    unwatched_starts: int = 0
     violations: list = field(default_factory=list)
 
 
@@ -131,6 +132,7 @@ def run(
         if keep_going or not outcome.violations:
             note(ending.needless_evictions(stage))
             note(ending.leaks(stage))
+    outcome.unwatched_starts = checker.unwatched_starts
     outcome.containers.update(container.kind for container in checker.seen.values())
     for (name, _), times in evictions.times.items():
         outcome.evictions[name.partition("-")[0]] += len(times)
@@ -140,14 +142,12 @@ def run(
 def _strike(checker, targets, seed):
     """Returns when every fault is over. Each begins at its own moment in the first two seconds."""
     stage = checker.stage
-    checker.orm_away = {
-        node for name, node in targets if FAULTS[name].touches & {"orm", "containerd"}
-    }
 
     def strike(name, node):
         random = Random(f"{seed}/{name}/{node}")
         time.sleep(random.uniform(0, 2))
         stage.note(f"{node}: {name} begins")
+        checker.struck |= {(node, each): time.time() for each in FAULTS[name].touches}
         FAULTS[name].strike(stage, stage.cluster.on(node), random)
         stage.note(f"{node}: {name} ends")
 
