@@ -44,7 +44,7 @@ def test_every_flag_is_described(service):
     command = [sys.executable, "-m", "bayplan.common.launch", service, "--help"]
     usage = subprocess.check_output(command, text=True)
     flags = set(re.findall(r"^  (--[\w-]+)", usage, re.MULTILINE)) - {"--version"}
-    pages = guide_and_reference(service) + guide_and_reference("architecture")
+    pages = guide_and_reference(service) + guide_and_reference("services")
     assert "--node-name" in flags
     assert flags - set(re.findall(r"--[\w-]+", pages)) == set()
 
