@@ -108,6 +108,24 @@ async def test_the_state_of_the_hardware_never_stops_a_start(service, sysroot):
     assert [kind for kind, _ in service.attention()] == kinds
 
 
+async def test_a_device_that_both_doors_match_is_offered_by_the_earlier_resource(service, sysroot):
+    probed = service.settings.state_dir / "probed"
+    by_dra = (
+        f"name: a.io/zigbee, paths: /dev/zigbee, expose: dra, probe: {{command: [touch, {probed}]}}"
+    )
+    service.edit(by_dra, STICKS)
+    both_healthy = {"ttyUSB0": "", "ttyUSB1": ""}
+    async with service.running():
+        await eventually(lambda: service.faults("a.io/stick") == both_healthy)
+        sysroot.link("/dev/zigbee", "ttyUSB1")
+        await eventually(lambda: "a.io/zigbee" in service.faults("a.io/stick")["ttyUSB1"])
+        assert list(service.catalog.value.entries) == ["a.io/stick"]
+        assert [kind for kind, _ in service.attention()] == ["device-unhealthy"]
+        service.edit(STICKS, by_dra)
+        await eventually(lambda: service.faults("a.io/stick") == both_healthy)
+    assert not probed.exists()
+
+
 async def test_a_probe_that_hangs_holds_up_only_its_own_device(service, sysroot):
     probe = "probe: {command: [sh, -c, 'test {id} != ttyUSB0 || sleep 1000'], timeout: 1000s}"
     stuck = "probe: {command: [sleep, 1000], timeout: 1000s}"

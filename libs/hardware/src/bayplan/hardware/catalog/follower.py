@@ -1,4 +1,4 @@
-"""Keeps one resource's entry current: scan, probe, wait for a reason, and again."""
+"""Keeps one resource's entry current: scans, probes, waits for a change, and repeats."""
 
 import asyncio
 import time
@@ -41,14 +41,27 @@ def with_faults(entry: Entry, faults: Mapping[str, str], *, still_works: bool = 
 
 
 class Follower:
+    """Calls `changed` whenever `entry` changes.
+
+    A resource that this service does not offer is only scanned: the service that offers it runs
+    its probe and its source's `watch`.
+    """
+
     def __init__(
-        self, resource: Resource, sysroot: Path, around: Surroundings, changed: Callable[[], None]
+        self,
+        resource: Resource,
+        sysroot: Path,
+        around: Surroundings,
+        changed: Callable[[], None],
+        *,
+        offered: bool,
     ) -> None:
         self.resource = resource
+        self._offered = offered
         self.entry: Entry | None = None
         """None until there is something to show."""
         self.stale = Latest(None)
-        """Touch it to bring another scan."""
+        """Touching it causes another scan."""
         self._sysroot = sysroot
         self._around = around
         self._changed = changed
@@ -61,19 +74,22 @@ class Follower:
         self._earlier: tuple[Device, ...] = ()
         self._memory: dict[str, Any] = {}
 
-        self._prober = Prober(resource.probe) if resource.probe else None
+        self._prober = Prober(resource.probe) if resource.probe and offered else None
         self._verdicts: Latest[dict[str, str]] = Latest({})
         self._in_first_probe: set[str] = set()
         self._probed: set[str] = set()
 
     def succeed(self, old: "Follower") -> None:
-        """Takes over after an edit, which must not make a false zero or change any id."""
+        """Takes over from the follower of this resource as it was before an edit.
+
+        The edit must not make the devices vanish for a moment, or change their ids.
+        """
         self._patient_until = time.monotonic() + SCAN_SECONDS
         if old.resource.source == self.resource.source:
             self._news, self._earlier, self._memory = old._news, old._earlier, old._memory
             self._scanning = old._scanning
         if self._prober:
-            # Until the new probe has answered, the old one's word stands.
+            # The old probe's results stand until the new probe has answered.
             passed = dict.fromkeys((device.id for device in old._found.devices or ()), "")
             self._verdicts.set(dict(old._verdicts.value) if old._prober else passed)
 
@@ -111,7 +127,7 @@ class Follower:
         )
 
     def _awaits_first_news(self, found: Entry) -> bool:
-        """After an edit, the old devices stay shown while the source cannot tell yet."""
+        """Whether to go on showing the devices from before an edit: the source cannot tell yet."""
         unknown = found.devices is None and not found.error
         return unknown and not self.entry and time.monotonic() < self._patient_until
 
@@ -134,7 +150,7 @@ class Follower:
 
     def _show(self, found: Entry) -> None:
         if found.devices is None and self._found.devices is not None:
-            # Devices that can no longer be looked at are not known to be gone.
+            # The scan failed, which does not mean that the devices are gone. Holders keep them.
             fault = found.why_empty
             kept = (each.with_fault(fault, still_works=True) for each in self._found.devices)
             found = replace(found, devices=tuple(kept))
@@ -182,7 +198,7 @@ class Follower:
                 await asyncio.sleep(0.05)  # Verdicts that come together are shown together.
 
     async def _follow_news(self) -> None:
-        if isinstance(source := self.resource.source, Watching):
+        if self._offered and isinstance(source := self.resource.source, Watching):
             async for news in source.watch(self._around):
                 self._news = news
                 self.stale.touch()

@@ -1,7 +1,7 @@
 """The devices of one door, kept current through hot-plug, probes and edits of the inventory."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,8 +19,9 @@ from bayplan.hardware.catalog.probes import Prober
 from bayplan.hardware.device import Door
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.cordons import Cordon
-from bayplan.hardware.inventory.limits import MAX_IDS, total_problem
+from bayplan.hardware.inventory.limits import MAX_IDS, Fixed, total_problem
 from bayplan.hardware.inventory.live import InForce
+from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.scan import Entry, overlaps, scan_inventory, unplaced_warning
 from bayplan.hardware.source import Surroundings
 
@@ -78,13 +79,14 @@ async def scan_once(inventory: Inventory, sysroot: Path) -> list[Entry]:
     return [await probed(e) for e in await asyncio.to_thread(scan_inventory, inventory, sysroot)]
 
 
-def merged(found: Iterable[Entry], in_force: InForce) -> tuple[Catalog, set[str]]:
-    """One catalog of the resources' own entries, and the problems that are worth logging.
+def merged(found: Sequence[Entry], in_force: InForce, door: Door) -> tuple[Catalog, set[str]]:
+    """The catalog of one door, and the problems that are worth logging.
 
     Where resources clash over a device, or over the limit of ids, the earlier in the file wins.
+    So `found` also has entries of the other door, in the file's order.
     """
     entries, ids = {}, 0
-    for entry in found:
+    for entry in (each for each in found if each.resource.expose == door):
         if ids + entry.id_count > MAX_IDS:
             entry = replace(entry, devices=None, error=total_problem(entry.resource), too_long=True)
         ids += entry.id_count
@@ -92,8 +94,9 @@ def merged(found: Iterable[Entry], in_force: InForce) -> tuple[Catalog, set[str]
     errors = [entry.error for entry in entries.values()]
     warnings = [unplaced_warning(entry) for entry in entries.values()]
     clashes: dict[str, dict[str, str]] = {}
-    for overlap in overlaps(entries.values()):
-        clashes.setdefault(overlap.resource.name, {})[overlap.device_id] = overlap.message
+    for overlap in overlaps(entries.get(each.resource.name, each) for each in found):
+        if overlap.resource.expose == door:
+            clashes.setdefault(overlap.resource.name, {})[overlap.device_id] = overlap.message
     for name, messages in clashes.items():
         if entries[name].resource.may_overlap:
             warnings.append(min(messages.values()))
@@ -115,9 +118,18 @@ def _with_cordons(entry: Entry, cordons: Iterable[Cordon]) -> Entry:
     return replace(entry, cordons=reasons) if reasons != entry.cordons else entry
 
 
+def _to_follow(resources: Sequence[Resource], door: Door) -> list[Resource]:
+    """The door's own, and those of the other door that could win a device from one of them."""
+    with_hardware = [each for each in resources if not isinstance(each.source, Fixed)]
+    while with_hardware and with_hardware[-1].expose != door:
+        with_hardware.pop()
+    rivals = {each.name for each in with_hardware}
+    return [each for each in resources if each.expose == door or each.name in rivals]
+
+
 @dataclass
 class _Followers:
-    """Runs a follower for each resource of the door, and tells them of changes on the host."""
+    """Runs a follower for each resource of `_to_follow`, and tells them of changes on the host."""
 
     inventory: Latest[InForce]
     door: Door
@@ -132,6 +144,7 @@ class _Followers:
         self.ready = Latest(False)
         self._running: dict[str, tuple[Follower, asyncio.Task[None]]] = {}
         self._in_force = self.inventory.value
+        self._found: dict[str, Entry] = {}
         self._hears_kernel = False
         self._said: set[str] = set()
 
@@ -151,32 +164,37 @@ class _Followers:
         """Resources that did not change keep their followers, and so their health."""
         self._in_force = self.inventory.value
         before, self._running = self._running, {}
-        for resource in self._in_force.inventory.resources:
-            if resource.expose != self.door:
-                continue
-            if resource.name in before and before[resource.name][0].resource == resource:
+        for resource in _to_follow(self._in_force.inventory.resources, self.door):
+            old = before[resource.name][0] if resource.name in before else None
+            if old and old.resource == resource:
                 self._running[resource.name] = before.pop(resource.name)
-            else:
-                follower = Follower(resource, self.sysroot, self.around, self._publish)
-                if resource.name in before:
-                    follower.succeed(before[resource.name][0])
-                self._running[resource.name] = follower, self.tasks.start("catalog", follower.run)
+                continue
+            offered = resource.expose == self.door
+            follower = Follower(resource, self.sysroot, self.around, self._publish, offered=offered)
+            if old and old.resource.expose == resource.expose:
+                follower.succeed(old)
+            self._running[resource.name] = follower, self.tasks.start("catalog", follower.run)
         self._publish()
         for _, task in before.values():
             task.cancel()
 
     def _publish(self) -> None:
         followers = [follower for follower, _ in self._running.values()]
-        shown = self.catalog.value.entries
-        # An edited resource shows its old devices until its first scan is done.
-        found = [e.entry or shown.get(e.resource.name) or Entry(e.resource) for e in followers]
-        current, problems = merged(found, self._in_force)
+        self._found = {each.resource.name: self._entry_of(each) for each in followers}
+        current, problems = merged(list(self._found.values()), self._in_force, self.door)
         for problem in problems - self._said:
             log.warning("a resource has a problem", problem=problem)
         self._said = problems
         self._watch(followers)
         self.catalog.set(current)
         self.ready.set(all(each.entry for each in followers))
+
+    def _entry_of(self, follower: Follower) -> Entry:
+        """An edited resource keeps its old devices until its first scan is done."""
+        resource = follower.resource
+        old = self._found.get(resource.name)
+        kept = old if old and old.resource.expose == resource.expose else Entry(resource)
+        return follower.entry or kept
 
     def _watch(self, followers: list[Follower]) -> None:
         wanted = {folder for each in followers if each.entry for folder in each.entry.folders}
