@@ -96,6 +96,20 @@ def test_what_a_spec_gives_to_every_device_must_be_there_too(gpus):
     assert fault(deviceNodes=numbered) == "/dev/nvidia-uvm is now c508:0, not c510:0"
 
 
+def test_a_driver_upgrade_keeps_new_pods_off_but_costs_no_holder_its_gpu(gpus):
+    """A pod cannot see the host's libraries, but it can see which driver is loaded."""
+    device = {"name": "0", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia0"}]}}
+    edits = {"mounts": [{"hostPath": "/usr/lib64/libnvidia-ml.so.550.54.14"}]}
+    spec = {"cdiVersion": "0.5.0", "kind": KIND, "devices": [device], "containerEdits": edits}
+    gpus.write("/etc/cdi/a.json", json.dumps(spec))
+    gpus.write("/sys/module/nvidia/version", "550.54.14")
+    assert faults(gpus, GPUS) == {"0": ""}
+    gpus.write("/sys/module/nvidia/version", "570.86.10")
+    [gpu] = gpus.scan(GPUS).devices
+    assert gpu.fault.endswith("the libraries of driver 550.54.14, but 570.86.10 is loaded")
+    assert not gpu.lost
+
+
 def test_a_card_that_two_specs_name_is_healthy_once(gpus):
     gpus.cdi_spec("/etc/cdi/a.json", KIND, {"GPU-a": ["/dev/nvidia0"], "GPU-b": ["/dev/nvidia1"]})
     gpus.cdi_spec("/run/cdi/b.json", KIND, {"0": ["/dev/nvidia0", "/dev/dri/card0"]})

@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar
 from bayplan.hardware.cdi import SPEC_FOLDERS, SpecDevice, parse_kind, read_devices
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.host import Host
-from bayplan.hardware.sources.cdi_health import named_twice, why_stale
+from bayplan.hardware.sources.cdi_health import named_twice, why_libraries_are_stale, why_stale
 from bayplan.hardware.sources.fields import AbsolutePath
 from bayplan.hardware.sources.sysfs import nodes_locality
 
@@ -46,17 +46,21 @@ class Cdi:
                 chosen.append((_best_name(same, faults), same))
         faults |= named_twice(host, [each for each, _ in chosen if not faults[each.name]])
         for device, same in chosen:
-            # A node that several devices list, as MIG slices list their GPU, belongs to none but
-            # the one that the others only add to: the whole GPU.
+            # Each MIG slice lists its GPU's device node beside its own. Such a node belongs to the
+            # device whose nodes all the others include, which is the whole GPU, or else to none.
             nodes = device.node_paths
             own = sorted(path for path in nodes if all(nodes <= other for other in users[path]))
-            yield _device(host, device, same, own).with_fault(faults[device.name])
+            fault = faults[device.name]
+            libraries = "" if fault else why_libraries_are_stale(host, device)
+            yield _device(host, device, same, own).with_fault(
+                fault or libraries, still_works=bool(libraries)
+            )
 
 
 def _best_name(aliases: list[SpecDevice], faults: dict[str, str]) -> SpecDevice:
     """A UUID is the longest of a device's names, and the one that survives a renumbering.
 
-    Of two, the spec of a card that has since been replaced has the one that no longer works.
+    Two UUIDs for one device node mean that the card was replaced; the one without a fault wins.
     """
     return max(aliases, key=lambda each: (len(each.name), not faults[each.name], each.name))
 

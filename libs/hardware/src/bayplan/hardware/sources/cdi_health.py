@@ -14,10 +14,16 @@ from bayplan.hardware.sources.sysfs import nodes_locality
 
 
 def why_stale(host: Host, device: SpecDevice) -> str:
-    """Why a container would not start with it, or would get another card; empty if it is fine."""
-    reason = (
-        _node_problem(host, device) or _mount_problem(host, device) or _gpu_problem(host, device)
-    )
+    """Why its device nodes are gone, or lead to another card; empty if they are fine."""
+    return _out_of_date(device, _node_problem(host, device) or _gpu_problem(host, device))
+
+
+def why_libraries_are_stale(host: Host, device: SpecDevice) -> str:
+    """Why a new container could not use it. One that runs keeps the libraries that it has."""
+    return _out_of_date(device, _mount_problem(host, device) or _version_problem(host, device))
+
+
+def _out_of_date(device: SpecDevice, reason: str) -> str:
     return f"{device.file} is out of date: {reason}" if reason else ""
 
 
@@ -37,10 +43,19 @@ def _node_problem(host: Host, device: SpecDevice) -> str:
 
 
 def _mount_problem(host: Host, device: SpecDevice) -> str:
-    """A service that sees none of the mounts is not looking at the host's own folders."""
+    """Judged only if some mount is there: a pod is not usually shown the host's libraries."""
     paths = [path for path in device.needed_mounts if path.startswith("/")]
     missing = [path for path in paths if is_missing(host, path)]
     return f"{missing[0]} does not exist" if missing and any(map(host.stat, paths)) else ""
+
+
+def _version_problem(host: Host, device: SpecDevice) -> str:
+    """NVIDIA's libraries work only with their own version of the driver, which a pod can see."""
+    for path in device.needed_mounts:
+        library = nvidia.VERSIONED_LIBRARY.search(path)
+        if library and (loaded := host.read(nvidia.DRIVER_VERSION)) not in ("", library[1]):
+            return f"it has the libraries of driver {library[1]}, but {loaded} is loaded"
+    return ""
 
 
 def _gpu_problem(host: Host, device: SpecDevice) -> str:

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says in /proc. It puts nothing in sysfs that ties a node to its GPU."""
+"""What NVIDIA's driver says in /proc. It puts nothing in sysfs that ties /dev/nvidiaN to a GPU."""
 
 import re
 from typing import NamedTuple
@@ -6,6 +6,8 @@ from typing import NamedTuple
 from bayplan.hardware.host import Host
 
 GPUS = "/proc/driver/nvidia/gpus"
+DRIVER_VERSION = "/sys/module/nvidia/version"
+VERSIONED_LIBRARY = re.compile(r"/libnvidia-ml\.so\.([0-9]+(?:\.[0-9]+)+)$")
 GPU_NODE = re.compile("/dev/nvidia[0-9]+")
 CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 SLICE_NODES = "/dev/nvidia-caps/"

@@ -15,7 +15,7 @@ from bayplan.hardware.cdi import SpecDevice, parse_kind, read_devices
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.source import NotKnownYetError, Surroundings
-from bayplan.hardware.sources.cdi_health import why_stale
+from bayplan.hardware.sources.cdi_health import why_libraries_are_stale, why_stale
 from bayplan.hardware.sources.fields import AbsolutePath
 from bayplan.hardware.sources.sysfs import PCI_DEVICES, locality
 
@@ -59,7 +59,7 @@ class Nvml:
 
     async def watch(self, surroundings: Surroundings) -> AsyncIterator[_Events]:
         latest: dict[str, tuple[int, float]] = {}
-        # An Xid from before an edit has no time here, and so would never pass.
+        # Forget any Xid from before an edit: its time is lost, so it would never expire.
         yield (said := _Events())
         while True:
             xids = self._xids()
@@ -164,10 +164,11 @@ class Nvml:
             fault="; ".join(filter(None, faults)),
             hardware=frozenset([f"pci:{address}", node]),
         )
-        if device.healthy and events.broken:
-            fault = f"NVML's events cannot be read: {events.broken}"
-            return device.with_fault(fault, still_works=True)
-        return device
+        if device.fault:
+            return device
+        unwatched = events.broken and f"NVML's events cannot be read: {events.broken}"
+        fault = why_libraries_are_stale(host, names[0]) or unwatched
+        return device.with_fault(fault, still_works=bool(fault))
 
 
 def _address_of(handle: Any) -> int | None:
