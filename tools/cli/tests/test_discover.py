@@ -144,6 +144,15 @@ def test_what_the_node_itself_needs_is_never_offered(machine):
         assert reason in text.partition("# Left out:")[2]
 
 
+def test_a_device_that_is_unhealthy_now_is_offered_with_the_reason(machine):
+    machine.touch("/dev/vfio/vfio", "/dev/vfio/7")
+    machine.pci("0000:21:00.0", driver="vfio-pci", group=7, **{"class": "0x030000"})
+    machine.pci("0000:21:00.1", driver="snd_hda_intel", group=7, **{"class": "0x040300"})
+    text = bayplan("discover", f"--sysroot={machine.root}")
+    assert "  # A GPU, for a virtual machine (8086:1520).\n" in text
+    assert "  # 0000:21:00.0 is unhealthy: its IOMMU group 7 cannot be opened while" in text
+
+
 def test_a_device_cannot_write_into_the_inventory_through_its_name(machine):
     name = "x\n  - name: a.io/disk\u2028    paths: /dev/sda\x1b[2J"
     plug(machine, 1, name=name, serial="a: [b'\n#", below=["tty/ttyACM0"])
@@ -158,8 +167,7 @@ def test_a_device_cannot_write_into_the_inventory_through_its_name(machine):
     assert "\x1b" not in text
 
 
-def test_a_captured_machines_vfs(shared_data, tmp_path, monkeypatch):
-    monkeypatch.setattr("bayplan.common.logs.configure_logging", lambda *_: None)
+def test_a_captured_machines_vfs(shared_data, tmp_path):
     with tarfile.open(shared_data / "machines/intel-2s-sriov-vfs.tar.gz") as archive:
         archive.extractall(tmp_path, (e for e in archive if "/pci" in e.name), filter="data")
     machine = Sysroot(next(tmp_path.glob("**/sys")).parent)

@@ -17,15 +17,14 @@ class IdDatabases:
         """The first of `roots` that has a database supplies it."""
         self._texts = {bus: _read(roots, f"{bus}.ids") for bus in ("usb", "pci")}
 
-    def describe(self, model: Model) -> str:
-        """Such as "Silicon Labs CP210x UART Bridge (10c4:ea60)"; at least the ids."""
+    def name_of(self, model: Model) -> str:
+        """Such as "Silicon Labs CP210x UART Bridge". Empty if nothing names it."""
         vendor, product = re.escape(model.vendor), re.escape(model.product)
         # A vendor's line is followed by a line for each product, which begins with a tab.
         block = re.search(rf"(?m)^{vendor} +(.*)((?:\n[\t#].*)*)", self._texts[model.bus])
         listed = block and re.search(rf"(?m)^\t{product} +(.*)", block[2])
         name = " ".join(each[1].strip() for each in (block, listed) if each)
-        names = dict.fromkeys(filter(None, [model.own_name, name]))
-        return f"{', '.join(names)} ({model.vendor}:{model.product})".lstrip()
+        return ", ".join(dict.fromkeys(filter(None, [model.own_name, name])))
 
 
 def _read(roots: Sequence[Path], name: str) -> str:

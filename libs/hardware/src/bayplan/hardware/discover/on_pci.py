@@ -13,6 +13,7 @@ from bayplan.hardware.discover.suggestion import (
 )
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources import nvidia
+from bayplan.hardware.sources.device_nodes import natural
 from bayplan.hardware.sources.pci_function import Function, functions
 from bayplan.hardware.sources.uplink import uplinks
 
@@ -47,7 +48,7 @@ def suggest(host: Host) -> Iterator[Suggestion | LeftOut]:
 
 
 def node_paths(host: Host) -> set[str]:
-    """The device nodes that `suggest` has judged."""
+    """The device nodes of PCI functions, which `in_dev` must not suggest again."""
     return {path for function in functions(host) for path in function.device_nodes().values()}
 
 
@@ -58,7 +59,7 @@ def _described_by_vendor(host: Host) -> Iterator[Suggestion]:
         if class_ == "gpu" and vendor.count(".") == 1 and vendor != "bayplan.dev":
             name = slug(f"{vendor.partition('.')[0]}-gpu", "gpu")
             yield Suggestion(name, f"The GPUs in the CDI spec of {kind}", {"cdi": {"kind": kind}})
-    if gpus := sorted(gpu.node for gpu in nvidia.gpus(host)):
+    if gpus := sorted((gpu.node for gpu in nvidia.gpus(host)), key=natural):
         control = [by_path(path, shared=True) for path in nvidia.CONTROL_NODES if host.stat(path)]
         yield Suggestion(
             "nvidia-gpu",
@@ -73,7 +74,8 @@ def _model(function: Function) -> Model:
 
 
 def _left_out(function: Function, why: str) -> LeftOut:
-    return LeftOut(" ".join([function.address, *function.interfaces[:1]]), why, _model(function))
+    what = " ".join([function.address, *function.interfaces[:1]])
+    return LeftOut(what, why, _model(function), f"pci:{function.address}")
 
 
 def _selecting(function: Function, **keys: object) -> dict[str, object]:

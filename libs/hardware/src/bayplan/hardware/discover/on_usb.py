@@ -49,7 +49,7 @@ def suggest(host: Host) -> Iterator[Suggestion | LeftOut]:
 
 
 def node_paths(host: Host) -> set[str]:
-    """The serial ports and video nodes that `suggest` has judged."""
+    """The serial ports and video nodes of USB devices, which `in_dev` must not suggest again."""
     return {
         path
         for device in attached(host)

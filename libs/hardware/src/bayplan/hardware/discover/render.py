@@ -9,6 +9,7 @@ from bayplan.hardware.device import Door
 from bayplan.hardware.discover.id_databases import IdDatabases
 from bayplan.hardware.discover.suggestion import Model, Suggestion, Survey
 
+MAX_FAULTS = 3
 _HEADER = """\
 # What {machine} could offer. Delete what you do not want, and rename the rest as you like.
 # `fileMode` lets a container that is not root open its device. It needs CDI in the runtime, which
@@ -29,7 +30,10 @@ _ABOUT_THE_DOOR = {
 
 def render(survey: Survey, *, machine: str, domain: str, door: Door, names: IdDatabases) -> str:
     def called(what: str, model: Model | None) -> str:
-        return f"{what}: {names.describe(model)}" if model else what
+        if not model:
+            return what
+        name = names.name_of(model)
+        return f"{what}{f': {name}' if name else ''} ({model.vendor}:{model.product})"
 
     lines = ["resources:" if survey.suggestions else "resources: []  # Nothing was found."]
     for each in survey.suggestions:
@@ -44,8 +48,9 @@ def render(survey: Survey, *, machine: str, domain: str, door: Door, names: IdDa
 def _resource(suggestion: Suggestion, name: str, title: str, door: Door) -> Iterator[str]:
     found = f" There are {suggestion.devices}." if suggestion.devices > 1 else ""
     gets = f"The container gets {', '.join(suggestion.gives)}." if suggestion.gives else ""
+    faults = (f"{each}." for each in suggestion.faults[:MAX_FAULTS])
     yield ""
-    for comment in filter(None, [f"{title}.{found}", suggestion.advice, gets]):
+    for comment in filter(None, [f"{title}.{found}", suggestion.advice, gets, *faults]):
         yield f"  # {_one_line(comment)}"
     yield f"  # In the container's spec:  resources: {{limits: {{{name}: 1}}}}"
     yield f"  - name: {name}"

@@ -32,23 +32,27 @@ class Suggestion(msgspec.Struct, frozen=True):
     devices: int = 0
     gives: tuple[str, ...] = ()
     """The paths that a container gets with the first of its devices."""
+    faults: tuple[str, ...] = ()
+    """A line for each of its devices that is unhealthy now."""
 
 
 class LeftOut(msgspec.Struct, frozen=True):
     what: str
     why: str
     model: Model | None = None
+    hardware: str = ""
+    """As in `Device.hardware`. It is not left out after all if some suggestion has this."""
 
 
 class Survey(msgspec.Struct, frozen=True):
     suggestions: tuple[Suggestion, ...]
     left_out: tuple[LeftOut, ...]
     door: Door = "device-plugin"
-    """That of the service which made the survey."""
+    """The door of the service that made the survey."""
 
 
 def slug(text: str, otherwise: str) -> str:
-    """Fit to name both a resource and a DeviceClass."""
+    """The text as a name that is valid for both a resource and a DeviceClass."""
     return re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")[:40].rstrip("-") or otherwise
 
 

@@ -37,13 +37,14 @@ def survey(sysroot: Path, door: Door = "device-plugin") -> Survey:
             numbered = (f"{suggestion.name}-{number}" for number in itertools.count(2))
             name = next(n for n in itertools.chain([suggestion.name], numbered) if n not in kept)
             gives = tuple(node.container_path for node in devices[0].nodes)
+            faults = tuple(f"{e.id} is unhealthy: {e.fault}" for e in devices if e.fault)
             kept[name] = msgspec.structs.replace(
-                suggestion, name=name, devices=len(devices), gives=gives
+                suggestion, name=name, devices=len(devices), gives=gives, faults=faults
             )
     left_out = (
         msgspec.structs.replace(each, what=as_text(each.what))
         for each in found
-        if isinstance(each, LeftOut) and f"pci:{each.what.split()[0]}" not in taken
+        if isinstance(each, LeftOut) and each.hardware not in taken
     )
     return Survey(tuple(kept.values()), tuple(left_out), door)
 

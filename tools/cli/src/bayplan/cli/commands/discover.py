@@ -32,7 +32,7 @@ def discover(
     domain: Annotated[str, typer.Option(help="The domain of the resources.")] = "example.com",
     expose: Annotated[
         Expose | None,
-        typer.Option(help="Without it: dra, if --node can serve it by name; else device-plugin."),
+        typer.Option(help="Default: dra with --node on Kubernetes 1.36+, else device-plugin."),
     ] = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
@@ -56,13 +56,10 @@ def discover(
     if not node and not ((root / "sys").is_dir() or (root / "dev").is_dir()):
         raise ConfigError(f"--sysroot: {root} is not a folder that holds a machine's dev or sys")
     found = run(_from_node(access, node)) if node else survey(root.absolute())
+    machine = f"the machine at {root}" if sysroot else "this machine"
     text = render(
         found,
-        machine=f"the node {node}"
-        if node
-        else f"the machine at {root}"
-        if sysroot
-        else "this machine",
+        machine=f"the node {node}" if node else machine,
         domain=domain,
         door=expose.value if expose else found.door,
         names=IdDatabases([root, Path("/")]),
@@ -71,20 +68,21 @@ def discover(
 
 
 async def _from_node(access: Access, node: str) -> "Survey":
-    """The service that answers names its own door, so the better one for the cluster goes first."""
+    """The survey recommends the door of the service that answers, so the better is asked first."""
     import msgspec
 
     from bayplan.cli.explain.doors import EXTENDED_RESOURCES_SINCE
     from bayplan.cli.nodes.installation import ask_node
     from bayplan.common.kube.client import KubeClient
+    from bayplan.dra.api import minor_version
     from bayplan.hardware.discover.page import PAGE
     from bayplan.hardware.discover.suggestion import Survey
 
     if not (credentials := access.credentials()):
         raise CommandError("no cluster is configured; pass --kubeconfig")
     async with KubeClient(credentials) as kube:
-        minor = msgspec.json.decode(await kube.request("GET", "/version"))["minor"]
+        minor = await minor_version(kube)
     services = ["device-plugin", "dra-driver"]
-    if int(minor.rstrip("+") or 0) >= EXTENDED_RESOURCES_SINCE:
+    if minor >= EXTENDED_RESOURCES_SINCE:
         services.reverse()
     return msgspec.json.decode(await ask_node(access, node, PAGE, services=services), type=Survey)
