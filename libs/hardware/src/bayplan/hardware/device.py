@@ -61,8 +61,8 @@ class Device:
     still_works: bool = False
     """The fault keeps new pods off the device, but one that holds it has lost nothing."""
     numbers: frozenset[str] = frozenset()
-    """The kernel's numbers for the nodes of `hardware` that a container gets: c188:0. The scan
-    fills this in."""
+    """The major and minor (c188:0) of each device node in `hardware` that a container gets. A
+    source leaves it empty, and the scan fills it in."""
 
     @property
     def healthy(self) -> bool:
@@ -83,7 +83,7 @@ class Device:
 
 
 def short_id(name: str) -> str:
-    """The name if it will do as an id; else its end, which tells most, and a hash of it all."""
+    """The name, if kubelet takes it as an id. Otherwise its end and a hash of the whole name."""
     raw = name.encode(errors="surrogateescape")
     if len(name) <= MAX_ID_LENGTH and re.fullmatch("[!-~]+", name) and not _REPLICA.search(name):
         return name

@@ -72,7 +72,7 @@ class Host:
             with suppress(OSError):
                 target = posixpath.join(folder, os.readlink(self._root + real))
                 if not real.startswith("/sys/"):
-                    self.folders.add(folder)  # The link may be turned elsewhere.
+                    self.folders.add(folder)  # Watch it, in case the link is replaced.
                 real = self.resolve(target, links=links - 1) if links else real
             self._real_paths[path] = real
         return self._real_paths[path]
@@ -138,9 +138,11 @@ class Host:
 
     @cached_property
     def _proc_root(self) -> str:
-        """A pod on the host's network needs no mount of /proc: its own has the drivers and routes.
+        """Where /proc is read: under the sysroot, or this process's own.
 
-        The kernel has one sysfs for each network namespace, which tells such a pod from a capture.
+        A pod on the host's network needs no mount of the host's /proc, since its own shows the same
+        drivers and routes. It is recognised by its /sys being the sysroot's: the kernel has one
+        sysfs for each network namespace. A capture must never be mixed with this machine's /proc.
         """
         with suppress(OSError):
             if os.path.samefile(f"{self._root}/sys", "/sys"):

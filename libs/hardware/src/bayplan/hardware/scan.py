@@ -158,7 +158,7 @@ def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
 
 
 def completed(device: Device, resource: Resource, host: Host) -> Device:
-    """A source's device, with all that holds for every source."""
+    """Adds what any source's device gets: a valid id, the resource's keys, and basic faults."""
     id_, paths = short_id(device.id), [node.host_path for node in device.nodes]
     hardware = device.hardware or frozenset(map(host.resolve, paths))
     given = {host.resolve(node) for path in paths for node in nodes_at(host, path)}

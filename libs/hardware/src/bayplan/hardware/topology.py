@@ -75,7 +75,7 @@ class Machine:
     cpu_model: str = ""
     cpu_vendor: str = ""
     nodes_share_cpus: bool = False
-    """Several nodes list the same CPUs, as emulated ones do (numa=fake). The lowest has them."""
+    """Several NUMA nodes list the same CPUs (numa=fake). The lowest of them is given the CPUs."""
 
     @cached_property
     def cpu_by_id(self) -> Mapping[int, Cpu]:
@@ -96,7 +96,7 @@ class Machine:
 
     @cached_property
     def node_cpus(self) -> Mapping[int | None, frozenset[int]]:
-        """Only nodes that have CPUs. The key None has the CPUs that are in no node."""
+        """Only NUMA nodes that have CPUs. The key None has the CPUs that are in no NUMA node."""
         return self._cpus_by("numa_node")
 
     @cached_property
@@ -159,7 +159,7 @@ def read_machine(sysroot: Path = Path("/")) -> Machine:
 def _read_nodes(
     sysroot: Path, online: Mapping[int, Path]
 ) -> tuple[tuple[NumaNode, ...], dict[int, frozenset[int]]]:
-    """The nodes, and the CPUs of each. A kernel without NUMA has one node with everything."""
+    """The NUMA nodes, and the CPUs of each. A kernel without NUMA has one, with everything."""
     parent = sysroot / "sys/devices/system/node"
     folders = _numbered(parent, "node")
     if not folders:
@@ -193,7 +193,7 @@ def _read_nodes(
 def _node_members(
     nodes: Mapping[int, Path], online: Mapping[int, Path]
 ) -> dict[int, frozenset[int]]:
-    """From the nodes' lists or masks, else from links either way, else all in the first node."""
+    """The CPUs of each NUMA node: from its list or mask, or else from sysfs's symlinks."""
 
     def linked(id_: int, folder: Path) -> frozenset[int]:
         inward = (cpu for cpu, path in online.items() if id_ in _numbered(path, "node"))

@@ -10,11 +10,11 @@ from bayplan.hardware.catalog.live import Catalog
 from bayplan.hardware.scan import Entry, unplaced_warning
 
 MAX_UNHEALTHY = 20
-"""Of one resource, named one by one. Any more are counted in one item."""
+"""How many unhealthy devices of one resource are named. The rest are counted in one item."""
 
 
 def catalog_attention(catalog: Catalog) -> list[Attention]:
-    """About the file, the resources and the devices. What a pod has lost is not known here."""
+    """About the file, the resources and the devices. The services add what concerns a pod."""
     items = []
     if error := catalog.in_force.error:
         items.append(attention("inventory-refused", f"{error}; the last good one is in force"))

@@ -1,4 +1,4 @@
-"""The kernel's news of sysfs, which inotify does not cover: uevents and link changes."""
+"""Changes in sysfs, which inotify does not report: uevents and changes of network links."""
 
 import asyncio
 import socket
@@ -9,7 +9,7 @@ import structlog
 
 log = structlog.get_logger()
 _NETLINK_ROUTE, _NETLINK_KOBJECT_UEVENT = 0, 15
-_FIRST_GROUP = 1  # Links for the one, the kernel's own events for the other.
+_FIRST_GROUP = 1  # RTMGRP_LINK for the first protocol, the kernel's uevents for the second.
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def kernel_events(changed: Callable[[], None]) -> Iterator[None]:
     loop = asyncio.get_running_loop()
 
     def drain(listener: socket.socket) -> None:
-        # An overflow is an error too, and is news like any other.
+        # It ends with an error: nothing is left, or the queue overflowed. Both mean a change.
         with suppress(OSError):
             while listener.recv(1):
                 pass

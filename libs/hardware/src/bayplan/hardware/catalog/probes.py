@@ -15,7 +15,7 @@ AT_ONCE = 8
 
 
 class Prober:
-    """Faults leave the node in reports, so they quote neither the command nor its output."""
+    """A fault is published, so it never quotes the command or its output, which may be secret."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
@@ -49,7 +49,7 @@ class Prober:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-                # One that is stuck in a driver cannot die yet, and another would only join it.
+                # A process stuck in a driver outlives SIGKILL. Start no second one beside it.
                 self._unkillable[device.id] = process
                 with suppress(TimeoutError):
                     await asyncio.wait_for(process.wait(), 1)
@@ -81,7 +81,7 @@ class _Children:
         return process
 
     def reap_orphans(self) -> None:
-        """Stops at a zombie that other code is about to wait for, which would lose its status."""
+        """Waits for the zombies that probes left, but for none that other code will wait for."""
         if os.getpid() != 1 or self._starting:
             return
         awaited = {each.pid for each in self._probes if each.returncode is None}

@@ -134,8 +134,8 @@ class Resource(ResourceKeys):
     @cached_property
     def source_digest(self) -> str:
         """Changes with any edit of the source's keys."""
-        # Ledgers store it. So a key that is added to a source stays out of the source's repr, and
-        # counts only where it is set.
+        # Ledgers store it, so an upgrade must not change it. A key that a later release adds to a
+        # source is therefore declared with repr=False, and counts here only where it is set.
         keys = fields(self.source) if is_dataclass(self.source) else ()
         added = [
             f"{key.name}={value!a}"

@@ -64,7 +64,7 @@ class Count:
         return [Device(id=id_, env={f"{self.prefix}-{{index}}": id_}) for id_ in chosen]
 
     async def watch(self, surroundings: Surroundings) -> AsyncIterator[Counter[str]]:
-        """A missing or still empty NodeInfo is not a zero: the last counts stand."""
+        """Yields the counts by type. While the NodeInfo is missing or empty, nothing changes."""
         if self.number != "nodeinfo" or not surroundings.client:
             return
         from bayplan.common.kube.list_watch import ListWatch

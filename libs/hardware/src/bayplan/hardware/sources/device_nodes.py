@@ -60,7 +60,7 @@ def is_missing(host: Host, path: str) -> bool:
         return False
     if path.startswith("/dev/") and host.has_real_dev:
         return True
-    # A pod's mounts make folders on the way to them, but no files.
+    # A folder that holds only folders may just be the way to one of this pod's mounts.
     folder = posixpath.dirname(path)
     beside = (host.stat(f"{folder}/{name}") for name in host.names(folder))
     return any(status and not stat.S_ISDIR(status.st_mode) for status in beside)

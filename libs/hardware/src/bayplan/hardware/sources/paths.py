@@ -67,7 +67,7 @@ def _devices(host: Host, members: Sequence[Member]) -> Iterator[Device]:
     if not (found := [(member, paths) for member, paths in found if paths]):
         host.note(f"nothing matches {' or '.join(member.path for member in members)}")
         return
-    # The lead gives each device its id, so it should be the member that is surest to be there.
+    # One member, the lead, gives each device its id. Take the one that is surest to be there.
     lead, leads = min(found, key=lambda each: (each[0].shared, each[0].mount, each[0].optional))
     partners = [
         (member, {key: [path] for key, path in leads.items()})

@@ -134,7 +134,7 @@ class Function:
         return ""
 
     def link_fault(self) -> str:
-        """A VF has its PF's link. An interface that waits, switched off, for a pod is fine."""
+        """A VF has its PF's link. Any other interface may be switched off until a pod takes it."""
         host, parent = self.host, self.parent
         folders = (parent or self).interface_folders
         for folder in folders:

@@ -20,7 +20,7 @@ class Locality(NamedTuple):
 
 
 def locality(host: Host, folder: str) -> Locality:
-    """That of the nearest PCI device at or above a sysfs folder. A USB device has no bus id."""
+    """Where the nearest PCI device at or above a sysfs folder is. USB gets no pciBusID."""
     parts = host.resolve(folder).split("/")
     depths = [depth for depth, part in enumerate(parts) if PCI_ADDRESS.fullmatch(part)]
     if not depths:
@@ -35,7 +35,7 @@ def locality(host: Host, folder: str) -> Locality:
 
 
 def nodes_locality(host: Host, paths: Iterable[str]) -> Locality:
-    """That of the first device node that has one. Control nodes, such as /dev/kfd, have none.
+    """The locality of the first device node that has one. Control nodes (/dev/kfd) have none.
 
     A device that spans NUMA nodes is on none.
     """

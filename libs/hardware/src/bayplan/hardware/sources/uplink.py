@@ -29,7 +29,7 @@ def _with_default_route(host: Host) -> Iterator[str]:
         if len(row) > 7 and row[1] == row[7] == "00000000" and row[0] != "*":
             yield row[0]
     for row in _table(host, "ipv6_route"):
-        # The kernel's own last resort, which rejects, is a default route through lo.
+        # The kernel always lists a default route through lo, which only rejects packets.
         if len(row) == 10 and row[1] == "00" and row[9] != "lo":
             yield row[9]
 

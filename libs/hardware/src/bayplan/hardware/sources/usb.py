@@ -43,7 +43,8 @@ class Usb(Access):
         earlier = {name: device for device in host.earlier for name in device.hardware}
         for each in matches:
             by_port, by_serial = self._id(each, f"port-{each.port}"), self._id(each, each.serial)
-            # A twin's coming or going must not rename a device. Each plug gets a new raw node.
+            # A device keeps its id while it stays plugged in, even if another with its serial comes
+            # or goes. The same raw node means the same plug, since each plug gets a new one.
             same = earlier.get(each.node)
             if same and f"usb:{each.port}" in same.hardware:
                 kept = [id_ for id_ in (by_port, by_serial) if short_id(id_) == same.id]
@@ -103,7 +104,8 @@ class Usb(Access):
         )
 
     def _fault(self, host: Host, device: UsbDevice, paths: list[str]) -> str:
-        # A driver binds a moment after the plug; until then the raw node must not take its path.
+        # A driver binds a moment after the plug. Until then the only node is the raw one, which
+        # must not be given as the containerPath that is meant for the driver's node.
         drivers = ["driver's" if kind == "all" else kind for kind in self.nodes if kind != "usb"]
         pinned = self.container_path and not self.container_path.endswith("/")
         if not paths or (pinned and self.nodes[0] != "usb" and paths == [device.node]):

@@ -95,6 +95,6 @@ def attached(host: Host) -> list[UsbDevice]:
         )
         if vendor and product and bus.isdecimal() and number.isdecimal():
             device = UsbDevice(port, vendor.lower(), product.lower(), serial, int(bus), int(number))
-            host.stat(device.node)  # Its folder is where a plug shows first.
+            host.stat(device.node)  # Has its folder watched, where a plug shows first.
             found.append(device)
     return found
