@@ -112,6 +112,7 @@ def test_what_kubelet_would_not_pin_is_left_alone(align):
     finished = pod("c", 2) | {"status": {"phase": "Succeeded"}}
     text = yaml.safe_dump_all([pod("a", "1500m"), burstable, finished, claiming("d", "elsewhere")])
     assert align(text) == text
+    assert "nothing changed" in align.warnings
     assert "its pod is Burstable, not Guaranteed" in align.warnings
     assert "elsewhere is not in the file, and may have CPUs" in align.warnings
 
@@ -124,6 +125,7 @@ def test_only_devices_on_numa_nodes_are_matched_and_only_dra_ones_move(align):
     assert [each["name"] for each in devices_of(template)["requests"]] == ["cpus", "stick", "vf"]
     assert devices_of(template)["constraints"] == [{"requests": ["cpus", "vf"], **MATCH}]
     assert "example.com/fuse is not known as a DRA resource" in align.warnings
+    assert "example.com/stick is not known to be on a NUMA node" in align.warnings
 
 
 def test_a_containers_own_claim_on_a_device_of_bayplans_joins_the_new_one(align):
@@ -188,6 +190,54 @@ def test_anchors_change_only_what_is_aligned(align):
     assert changed["x-spare"] == original["x-spare"]
     assert changed["spec"]["initContainers"] == original["spec"]["initContainers"]
     assert [len(devices_of(each)["requests"]) for each in templates] == [2, 2, 2, 1, 1]
+
+
+SHARED_TEMPLATE = """\
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata: {name: j, namespace: "1e3"}
+spec:
+  pytorchReplicaSpecs:
+    Master:
+      template: &pod
+        spec:
+          volumes: [{name: "y", secret: {defaultMode: 0644, optional: yes}}]
+          containers:
+            - name: main
+              resources: {limits: {cpu: 2, memory: 1Gi}}
+              args:
+                - "0644"
+                - |+
+                  run
+
+    Worker:
+      template: *pod
+"""
+
+
+def test_what_is_written_out_again_means_the_same_to_kubectl(align):
+    text = align(SHARED_TEMPLATE)
+    (original,), (changed, *_) = documents(SHARED_TEMPLATE), documents(text)
+    for role, each in changed["spec"]["pytorchReplicaSpecs"].items():
+        spec = each["template"]["spec"]
+        assert spec.pop("resourceClaims")[0]["resourceClaimTemplateName"].startswith(
+            f"j-{role.lower()}-main-"
+        )
+        del spec["containers"][0]["resources"]["claims"]
+    assert changed == original
+    # PyYAML reads these two as text even without quotes, but kubectl does not.
+    assert ("name: 'y'" in text, "namespace: '1e3'" in text) == (True, True)
+
+
+def test_a_pods_only_container_claims_the_pod_level_resources(align):
+    whole = {"limits": {"cpu": 4, "memory": "2Gi"}}
+    changed, template = documents(align([pod(containers=[{"name": "a"}], resources=whole)]))
+    assert changed["spec"]["containers"][0]["resources"] == {"claims": [{"name": "a-aligned"}]}
+    (request,) = devices_of(template)["requests"]
+    assert request["exactly"]["capacity"]["requests"] == {"cpu": "4", "memory": "2Gi"}
+    two = [pod(containers=[{"name": "a"}, {"name": "b"}], resources=whole)]
+    assert documents(align(two)) == two
+    assert "say in its containers which has the pod's CPUs" in align.warnings
 
 
 def test_any_layout_gives_the_same_objects(align):

@@ -66,6 +66,13 @@ def test_an_error_in_a_stream_names_its_own_line():
         planned("\n".join(json.dumps(each) for each in (pod("a"), pod("b"), pod("c", "many"))))
 
 
+def test_a_folder_stands_for_its_manifests(tmp_path):
+    for name in ("b.yml", "a.json", "README.md"):
+        (tmp_path / name).write_text(json.dumps(pod(name[0])))
+    done = invoke("plan", "-f", tmp_path, "--sysroot", "example", "-o", "json")
+    assert [each["name"] for each in json.loads(done.stdout)["pods"]] == ["a", "b"]
+
+
 def counted(replicas, **fields):
     return {"replicas": replicas, "template": TEMPLATE, **fields}
 

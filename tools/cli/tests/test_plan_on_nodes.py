@@ -112,6 +112,7 @@ TAINTED = {"taints": [{"key": "gpu", "value": "true", "effect": "NoSchedule"}]}
     [
         ({"nodeSelector": {"rack": "7"}}, {}, ""),
         ({"nodeSelector": {"rack": "8"}}, {}, "it lacks the label rack=8"),
+        ({"nodeName": "b"}, {}, "the pod's nodeName is b"),
         (affinity("Gt", "6"), {}, ""),
         (affinity("NotIn", "7"), {}, "it does not match the pod's node affinity"),
         ({}, {"unschedulable": True}, "it is cordoned"),

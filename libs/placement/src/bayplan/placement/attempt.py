@@ -1,7 +1,6 @@
 """One try at placing all of a pod's containers, under fixed settings."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,13 +10,11 @@ from bayplan.placement import grants, wording
 from bayplan.placement.alignment import nodes_near
 from bayplan.placement.capacity import Capacity, ordinary_cpus, why_no_memory
 from bayplan.placement.choice import Choice, Chooser, memory_amounts
-from bayplan.placement.cpus import take_reusing, threads_per_core, whole_cores
+from bayplan.placement.cpus import threads_per_core
 from bayplan.placement.decision import (
-    Alternative,
     ContainerPlacement,
     Decision,
     Holdings,
-    MemoryShare,
 )
 from bayplan.placement.request import (
     CPU,
@@ -25,17 +22,11 @@ from bayplan.placement.request import (
     ContainerRequest,
     DeviceLocality,
     Hint,
-    Nodes,
     peak,
 )
-from bayplan.placement.search import Amount, Search
+from bayplan.placement.search import Search
 from bayplan.placement.settings import CpuOption, Scope, Settings
-
-
-class _RefusedError(Exception):
-    def __init__(self, *reasons: str, alternatives: tuple[Alternative, ...] = ()) -> None:
-        self.reasons = reasons
-        self.alternatives = alternatives
+from bayplan.placement.taking import RefusedError, Taker
 
 
 class Attempt:
@@ -57,6 +48,7 @@ class Attempt:
         self._search = Search(machine, prefer_closest=settings.prefer_closest_numa_nodes)
         empty = Capacity.of(machine, settings)
         self._chooser = Chooser(machine, settings.topology_policy, empty, self._search)
+        self._take = Taker(machine, settings, self._search, self._chooser)
         self._free = empty.without(holdings.cpus, holdings.memory)
         self._ordinary = ordinary_cpus(machine)
         self._full_cores = CpuOption.FULL_CORES in settings.cpu_options
@@ -71,14 +63,14 @@ class Attempt:
         for index, container in enumerate(self.containers):
             if placement := self._keep(container, index):
                 self._placed[index] = placement
-                self._settled |= self._nodes_of(placement.cpus).union(placement.memory_nodes)
+                self._settled |= self._take.nodes_of(placement.cpus).union(placement.memory_nodes)
         for index, container in sorted(enumerate(self.containers), key=lambda c: not c[1].grants):
             self._flag_split_devices(container, index)
             try:
                 if index not in self._placed and container.needs_a_place:
                     place = self._place_granted if container.grants else self._place
                     self._placed[index] = place(container, index)
-            except _RefusedError as refusal:
+            except RefusedError as refusal:
                 self.culprit = container
                 whole = self._whole_pod and not container.grants
                 subject = "the pod" if whole else f"container {container.name}"
@@ -90,7 +82,7 @@ class Attempt:
         shared = [reason for placement in placements for reason in placement.reasons]
         return self._decision(True, "; ".join(given or shared[:1]), placements)
 
-    def refuse(self, reason: str, refusal: _RefusedError | None = None) -> Decision:
+    def refuse(self, reason: str, refusal: RefusedError | None = None) -> Decision:
         placements = tuple(
             _placement(c, reasons=refusal.reasons, alternatives=refusal.alternatives)
             if refusal and c is self.culprit
@@ -179,7 +171,7 @@ class Attempt:
         amounts = memory_amounts(container.memory, free)
         if any(amount.on(nodes or self._search.usable) < amount.need for amount in amounts):
             return None
-        memory_nodes, memory = self._take_memory(amounts, self._nodes_of(cpus), nodes)
+        memory_nodes, memory = self._take.memory(amounts, self._take.nodes_of(cpus), nodes)
         return _placement(
             container,
             cpus=tuple(sorted(cpus)),
@@ -193,7 +185,7 @@ class Attempt:
         free = self._free_for(index)
         free = replace(free, cpus=free.cpus & grants.claimable_cpus(machine, settings))
         if lacking := list(grants.shortages(machine, container.grants, free)):
-            raise _RefusedError(*lacking)
+            raise RefusedError(*lacking)
         reusable = self._pod_cpus | container.current_cpus
         cpus = grants.take_granted_cpus(machine, settings, container.grants, free.cpus, reusable)
         self._check_shared_pool(cpus, free)
@@ -203,7 +195,7 @@ class Attempt:
         self, container: ContainerRequest, cpus: frozenset[int], verb: str
     ) -> ContainerPlacement:
         nodes = frozenset(grant.numa_node for grant in container.grants)
-        memory_nodes = () if why_no_memory(self.machine) else self._with_memory(nodes)
+        memory_nodes = () if why_no_memory(self.machine) else self._take.with_memory(nodes)
         near = (nodes_near(self.machine, device, self._search) for device in container.devices)
         return _placement(
             container,
@@ -233,11 +225,10 @@ class Attempt:
             choice = self._choose(container, free, reusable, devices)
             free = replace(free, cpus=choice.cpus)
         alignment = choice.alignment
-        cpus = self._take_cpus(container, choice, free.cpus, self._whole(reusable & free.cpus))
+        cpus = self._take.cpus(container, choice, free.cpus, self._take.whole(reusable & free.cpus))
         self._check_shared_pool(cpus, free)
-        memory_nodes, memory = self._take_memory(
-            memory_amounts(container.memory, free), self._nodes_of(cpus), alignment.nodes_of(MEMORY)
-        )
+        amounts, chosen = memory_amounts(container.memory, free), alignment.nodes_of(MEMORY)
+        memory_nodes, memory = self._take.memory(amounts, self._take.nodes_of(cpus), chosen)
         notes = [] if container.cpus else [wording.why_no_cpus(container)]
         if reused := cpus & pod_cpus:
             notes.append(f"reuses {wording.numbered('CPU', reused)} within the pod")
@@ -287,8 +278,8 @@ class Attempt:
         The kind that the pod already holds comes first. Otherwise a single CPU is best isolated,
         and several are best where the kernel balances threads between them.
         """
-        kinds = [self._whole(free & self._ordinary)]
-        if request.cpus and (isolated := self._whole(free - self._ordinary)):
+        kinds = [self._take.whole(free & self._ordinary)]
+        if request.cpus and (isolated := self._take.whole(free - self._ordinary)):
             kinds.insert(0 if request.cpus == 1 else 1, isolated)
         return sorted(kinds, key=reusable.isdisjoint)
 
@@ -310,7 +301,7 @@ class Attempt:
         choices = []
         for cpus in kinds:
             held = Counter(
-                self.machine.cpu_by_id[c].numa_node for c in self._whole(reusable & cpus)
+                self.machine.cpu_by_id[c].numa_node for c in self._take.whole(reusable & cpus)
             )
             homes = sorted(self._search.usable & held.keys(), key=lambda node: (-held[node], node))
             choice = self._chooser.choose(
@@ -324,7 +315,7 @@ class Attempt:
         self.by_policy = True
         closest = max(choices, key=lambda each: len(each.cpus))
         reasons = *closest.reasons, *self._isolation_note(request, closest.cpus)
-        raise _RefusedError(*reasons, alternatives=closest.alternatives)
+        raise RefusedError(*reasons, alternatives=closest.alternatives)
 
     def _isolation_note(self, request: ContainerRequest, counted: frozenset[int]) -> list[str]:
         """For a refusal whose figures leave out free CPUs of the other kind."""
@@ -339,7 +330,7 @@ class Attempt:
         """Refuse what no policy could place."""
         needs = f"needs {wording.size_of(CPU, request.cpus)}"
         if self._full_cores and request.cpus % (threads := threads_per_core(self.machine)):
-            raise _RefusedError(needs, f"{CpuOption.FULL_CORES} gives whole cores of {threads}")
+            raise RefusedError(needs, f"{CpuOption.FULL_CORES} gives whole cores of {threads}")
         if request.cpus > len(free.cpus):
             has = f"the machine has {len(free.cpus)} free{' on whole cores' * self._full_cores}"
             online = self.machine.cpu_ids
@@ -347,84 +338,18 @@ class Attempt:
             reserved = len(online - self._chooser.empty.cpus)
             figures = f"of {len(online)}, other pods hold {held} and it reserves {reserved}"
             note = self._isolation_note(request, free.cpus)
-            raise _RefusedError(needs, f"{has} ({figures})", *note)
+            raise RefusedError(needs, f"{has} ({figures})", *note)
         for amount in memory_amounts(request.memory, free):
             if amount.on(self._search.usable) < amount.need:
-                raise _RefusedError(*wording.shortage(amount, self._search))
+                raise RefusedError(*wording.shortage(amount, self._search))
 
     def _check_shared_pool(self, cpus: frozenset[int], free: Capacity) -> None:
         left = self._ordinary - self.holdings.cpus - self._pod_cpus - cpus
         if cpus & self._ordinary and not left:
-            raise _RefusedError(
+            raise RefusedError(
                 f"needs {wording.size_of(CPU, len(cpus))}; the machine has {len(free.cpus)} free",
                 "at least one must stay in the shared pool",
             )
-
-    def _take_cpus(
-        self,
-        container: ContainerRequest,
-        choice: Choice,
-        available: frozenset[int],
-        reusable: frozenset[int],
-    ) -> frozenset[int]:
-        """From the chosen nodes first, then from the others, and last those that are in none."""
-        count, options = container.cpus, self.settings.cpu_options
-        near = self._cpus_on(choice.alignment.nodes_of(CPU))
-        stray = self.machine.node_cpus.get(None, frozenset())
-        pools = [near, available - near - stray, stray]
-        # A container that is resized stays on its CPUs, and equal shares are the operator's choice.
-        most = near & self._cpus_on(
-            self._chooser.nodes_with_most(container.devices or choice.beside)
-        )
-        spread = CpuOption.ACROSS_NUMA in options and len(most & available) < count
-        if not (container.current_cpus or spread):
-            pools.insert(0, most)
-        taken: frozenset[int] = frozenset()
-        for each in pools:
-            pool = each & available - taken
-            if wanted := min(count - len(taken), len(pool)):
-                taken |= take_reusing(self.machine, pool, wanted, options, reusable & pool)
-        if self._whole(taken) != taken:
-            raise _RefusedError(
-                f"needs {wording.size_of(CPU, count)}",
-                f"{CpuOption.FULL_CORES} gives whole cores, and no free ones add up to that",
-            )
-        return taken
-
-    def _take_memory(
-        self, amounts: Sequence[Amount], cpu_nodes: Nodes, chosen: Nodes
-    ) -> tuple[tuple[int, ...], tuple[MemoryShare, ...]]:
-        """On the chosen nodes and those of the CPUs, and on as few more as it takes."""
-        if not amounts:
-            return (), ()
-        search = self._search
-        nodes = cpu_nodes | chosen & search.usable
-        if any(amount.on(nodes) < amount.need for amount in amounts):
-            width = search.narrowest_width(amounts, nodes) or len(search.usable)
-            nodes = search.best(amounts, width, nodes, search.usable) or search.usable
-        # The kernel gives a process pages from its own node first, so the account does too.
-        order = sorted(nodes, key=lambda node: (node not in cpu_nodes, node))
-        shares = []
-        for amount in amounts:
-            left = amount.need
-            for node in order:
-                if size := min(left, amount.on([node])):
-                    shares.append(MemoryShare(amount.name, node, size))
-                    left -= size
-        return self._with_memory(nodes), tuple(shares)
-
-    def _whole(self, cpus: frozenset[int]) -> frozenset[int]:
-        """Under full-pcpus-only, those of the CPUs that make whole cores; otherwise all of them."""
-        return whole_cores(self.machine, cpus) if self._full_cores else cpus
-
-    def _with_memory(self, nodes: Nodes) -> tuple[int, ...]:
-        return tuple(n.id for n in self.machine.numa_nodes if n.memory_bytes and n.id in nodes)
-
-    def _cpus_on(self, nodes: Nodes) -> frozenset[int]:
-        return frozenset[int]().union(*(self.machine.node_cpus.get(node, ()) for node in nodes))
-
-    def _nodes_of(self, cpus: Iterable[int]) -> Nodes:
-        return self._search.usable & {self.machine.cpu_by_id[cpu].numa_node for cpu in cpus}
 
 
 def _shared(request: ContainerRequest) -> ContainerPlacement:

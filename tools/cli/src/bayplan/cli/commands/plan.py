@@ -23,7 +23,7 @@ def plan(
     filename: Annotated[
         list[Path],
         typer.Option(
-            "--filename", "-f", metavar="FILE", help="Pods or workloads; - is standard input."
+            "--filename", "-f", metavar="FILE", help="Workloads, or a folder; - is standard input."
         ),
     ],
     sysroot: SysrootOption = Path("/"),
@@ -89,7 +89,7 @@ def _plan_on_cluster(paths: list[Path], access: Access, output: Format) -> list[
     from bayplan.cli.plan.fit import plan_on_cluster
     from bayplan.cli.plan.manifests import manifests_of
     from bayplan.cli.plan.view import cluster_data, cluster_view
-    from bayplan.cli.plan.workloads import read_objects
+    from bayplan.cli.plan.workloads import names_of, read_objects
     from bayplan.cli.screen import Screen, run
 
     credentials = access.credentials()
@@ -97,7 +97,7 @@ def _plan_on_cluster(paths: list[Path], access: Access, output: Format) -> list[
     nodes, facts = run(read_cluster(access, (each.identity.namespace for each in objects)))
     if facts.unreadable:
         warn(f"you may not list {', '.join(facts.unreadable)}, so a yes may be wrong")
-    manifests = manifests_of(objects, ", ".join(map(str, paths)), warn, facts.objects)
+    manifests = manifests_of(objects, names_of(paths), warn, facts.objects)
     pods = list(plan_on_cluster(manifests, nodes, facts))
     Screen(output, watch=False).show(cluster_data(pods), cluster_view(pods, output is Format.WIDE))
     return [pod.planned for pod in pods]

@@ -8,6 +8,7 @@ Terms:
 
 `workloads` finds the pod templates in the files, and `manifests` reads them. `dry_run` gives each
 pod in turn its claims and devices (`devices`), then asks the planner that the ORM uses for its
-CPUs. The simulated node is an empty machine, or a live one as its reports describe it (`fit`).
+CPUs. The simulated node is an empty machine, or a live one as its reports describe it
+(`live_node`); `fit` tries pods on all of those.
 `align` rewrites the same workloads to claim their CPUs, changing only those lines (`patching`).
 """

@@ -13,15 +13,16 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import xxhash
+from msgspec import structs
 
 from bayplan.cli.plan.dry_run import IMPLICIT_RESOURCE
 from bayplan.cli.plan.manifests import Manifest, read_manifest
-from bayplan.cli.plan.patching import patch_yaml
+from bayplan.cli.plan.patching import data_of, patch_yaml
 from bayplan.cli.plan.workloads import Identity, Object, Template, Warn, objects_in, workloads_in
 from bayplan.common.documents import decode_text, json_documents, parse_values
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import Json
-from bayplan.common.kube.objects import Container
+from bayplan.common.kube.objects import Container, Resources
 from bayplan.common.quantity import millis, units
 from bayplan.placement.grants import CLAIMS_DRIVER, NUMA_NODE_ATTRIBUTE, capacity_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY
@@ -45,7 +46,7 @@ def align(content: bytes, file: str, find_resources: FindResources, warn: Warn) 
     documents = parse_values(content, file, on_repeated_key=warn)
     text, objects = decode_text(content, file), objects_in(documents)
     as_json = json_documents(text)
-    old = [json.loads(text[start:end]) for start, end in as_json] or [d.data() for d in documents]
+    old = [json.loads(text[start:end]) for start, end in as_json] or [*map(data_of, documents)]
     old = [each for each in old if each is not None]
     new, added = deepcopy(old), [list[Json]() for _ in old]
     aligner = _Aligner(objects, new, find_resources, warn)
@@ -53,18 +54,15 @@ def align(content: bytes, file: str, find_resources: FindResources, warn: Warn) 
         made = [each for template in templates for each in aligner.align(workload, template)]
         *around, last = workload.location
         (_at(new, around) if around else added[int(last)]).extend(made)
+    everything = [each for data, more in zip(new, added, strict=True) for each in (data, *more)]
     if new == old:
+        warn(f"{file}: nothing changed; no container there has whole CPUs that it could claim")
         aligned = text
     elif as_json:
-        everything = (each for data, more in zip(new, added, strict=True) for each in (data, *more))
         aligned = "".join(json.dumps(d, indent=2, ensure_ascii=False) + "\n" for d in everything)
     else:
         aligned = patch_yaml(text.removesuffix("\n") + "\n", old, new, added)
-        _check(
-            aligned,
-            [each for data, more in zip(new, added, strict=True) for each in (data, *more)],
-            file,
-        )
+        _check(aligned, everything, file)
     return aligned.replace("\n", "\r\n") if b"\r\n" in content else aligned
 
 
@@ -105,11 +103,18 @@ class _Aligner:
         written = [*(spec.get("initContainers") or ()), *spec["containers"]]
         pairs = list(zip((*pod.spec.init_containers, *pod.spec.containers), written, strict=True))
         init = [(c, w) for c, w in pairs[: len(pod.spec.init_containers)] if not c.restart_policy]
+        lasting = [pair for pair in pairs if pair not in init]
+        if pod.spec.resources and not any(CPU in c.resources.requested for c, _ in lasting):
+            if len(lasting) == 1:
+                lasting = [(_with_pod_resources(c, pod.spec.resources), w) for c, w in lasting]
+            elif CPU in pod.spec.resources.requested:
+                self.warn(f"{template.value.place}: say in its containers which has the pod's CPUs")
         made = []
-        for container, data in pairs:
+        for container, data in lasting:
             subject = f"{template.value.place}: container {container.name}"
-            if (container, data) in init or not self._is_to_align(manifest, container, subject):
+            if not self._is_to_align(manifest, container, subject):
                 continue
+            data["resources"] = data.get("resources") or {}
             entry = _unused(_label(f"{container.name[:50]}-aligned"), spec.get("resourceClaims"))
             devices = self._claim_for(manifest, container, data, spec, subject)
             for other, other_data in init:
@@ -171,7 +176,9 @@ class _Aligner:
                 {"count": count} if count > 1 else {}
             )
             devices["requests"].append({"name": request, "exactly": exactly})
-            anywhere |= set() if resource.on_numa_nodes else {request}
+            if not resource.on_numa_nodes:
+                self.warn(f"{subject}: {name} is not known to be on a NUMA node, so any will do")
+                anywhere.add(request)
             _remove_resource(data, name)
         for use in container.resources.claims:
             if not self._merge_claim(manifest, use.name, devices, data, spec):
@@ -231,6 +238,15 @@ class _Aligner:
                     _remove_resource(data, name)
                     _add(data["resources"], "claims", {"name": entry, "request": request["name"]})
                     break
+
+
+def _with_pod_resources(container: Container, whole: Resources) -> Container:
+    """A pod's only container may use all that the pod asks for."""
+    own = container.resources
+    merged = structs.replace(
+        own, requests={**whole.requests, **own.requests}, limits={**whole.limits, **own.limits}
+    )
+    return structs.replace(container, resources=merged)
 
 
 def _claim_template(workload: Object, parts: list[str], devices: Json) -> Json:

@@ -14,7 +14,7 @@ from bayplan.cli.plan.values import (
     text,
     texts,
 )
-from bayplan.cli.plan.workloads import Identity, Object, Warn, read_objects, workloads_in
+from bayplan.cli.plan.workloads import Identity, Object, Warn, names_of, read_objects, workloads_in
 from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.objects import ClaimUse, Container, Metadata, Pod, PodSpec, Resources
@@ -74,7 +74,7 @@ class Manifest:
 def read_manifests(paths: Iterable[Path], warn: Warn = lambda message: None) -> list[Manifest]:
     """In order, with workloads expanded to their replicas. The path "-" is standard input."""
     paths = list(paths)
-    return manifests_of(read_objects(paths, warn), ", ".join(map(str, paths)), warn)
+    return manifests_of(read_objects(paths, warn), names_of(paths), warn)
 
 
 def manifests_of(

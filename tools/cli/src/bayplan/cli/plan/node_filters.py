@@ -12,6 +12,8 @@ _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 def objections(pod_spec: Value, name: str, labels: Mapping[str, str], spec: Json) -> Iterator[str]:
     """Why the pod may not go to a node with this name, these labels and this Node spec."""
+    if (named := text(get(pod_spec, "nodeName"))) not in ("", name):
+        yield f"the pod's nodeName is {named}"
     for key, value in mapping(get(pod_spec, "nodeSelector")).items():
         if labels.get(key) != text(value):
             yield f"it lacks the label {key}={text(value)}"

@@ -4,7 +4,6 @@ The parser's events say where each value is. Old and new data are compared from 
 each difference becomes the smallest edit: a key removed, a key or an item added, a value replaced.
 """
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,27 @@ from typing import Any
 
 import yaml
 
+from bayplan.common.documents import Value
+
 _NO_FOLDING = 1 << 30
 _DOCUMENT_MARKER = re.compile(r"^(---|\.\.\.)(\s|$)", re.MULTILINE)
+_MAYBE_NOT_TEXT = re.compile(r"[-+]?\.?[0-9][0-9a-fA-FxXoO._+-]*|y|n|yes|no|on|off", re.IGNORECASE)
+"""Unquoted, kubectl may read these as numbers or booleans: 0644, 1e3, y."""
+
+
+class _Unquoted(str):
+    """Such a word that had no quotes, and must not gain any when it is written out again."""
+
+
+def data_of(value: Value) -> Any:
+    """As `value.data()`, in a form that `patch_yaml` can write without changing its meaning."""
+    if isinstance(value.content, dict):
+        return {key: data_of(item) for key, item in value.content.items()}
+    if isinstance(value.content, list):
+        return [data_of(item) for item in value.content]
+    data = value.data()
+    is_word = isinstance(data, str) and not value.quoted and _MAYBE_NOT_TEXT.fullmatch(data)
+    return _Unquoted(data) if is_word else data
 
 
 @dataclass
@@ -62,7 +80,9 @@ def _documents(text: str) -> Iterator[_Span]:
             # The end of a block is noticed only after the comments that follow it.
             found.end = _end(event) if found.is_flow else found.children[-1].end
         elif getattr(event, "style", None) in ("|", ">"):
-            found.end = len(text[: found.end].rstrip("\n"))
+            # With |+, the blank lines at the end are part of the value.
+            keeps = event.value.endswith("\n\n")
+            found.end = found.end - 1 if keeps else len(text[: found.end].rstrip("\n"))
         return found
 
     events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -165,21 +185,22 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, _Unquoted):
+            tag = self.resolve(yaml.ScalarNode, data, (True, False))  # type: ignore[no-untyped-call]
+            return yaml.ScalarNode(tag, str(data))
+        if isinstance(data, str) and _MAYBE_NOT_TEXT.fullmatch(data):
+            return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, data, style="'")
+        if isinstance(data, str) and "\n" in data:
+            return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, data, style='"')
+        return super().represent_data(data)
+
 
 def _block(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=_NO_FOLDING, allow_unicode=True)
 
 
 def _flow(data: Any) -> str:
-    if not isinstance(data, dict | list):
-        return json.dumps(data, ensure_ascii=False)
-    flow = yaml.dump(
-        data,
-        None,
-        _Dumper,
-        default_flow_style=True,
-        sort_keys=False,
-        width=_NO_FOLDING,
-        allow_unicode=True,
-    )
-    return flow.strip()
+    """On one line. A scalar is dumped inside a list, since alone it would end the document."""
+    options: dict[str, Any] = {"sort_keys": False, "width": _NO_FOLDING, "allow_unicode": True}
+    return str(yaml.dump([data], None, _Dumper, default_flow_style=True, **options)).strip()[1:-1]

@@ -70,7 +70,19 @@ def read_file(path: Path) -> tuple[bytes, str]:
     return read_content(path), str(path)
 
 
+def names_of(paths: Iterable[Path]) -> str:
+    return ", ".join("standard input" if path == Path("-") else str(path) for path in paths)
+
+
+def _files_in(path: Path) -> list[Path]:
+    """A folder stands for the manifests directly in it, as for kubectl."""
+    if path == Path("-") or not path.is_dir():
+        return [path]
+    return sorted(each for each in path.glob("*") if each.suffix in (".yaml", ".yml", ".json"))
+
+
 def read_objects(paths: Iterable[Path], warn: Warn, namespace: str = "") -> list[Object]:
+    paths = [file for path in paths for file in _files_in(path)]
     files = (parse_values(*read_file(path), on_repeated_key=warn) for path in paths)
     found = objects_in([document for documents in files for document in documents])
     return [replace(each, default_namespace=namespace) for each in found]
