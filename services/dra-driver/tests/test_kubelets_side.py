@@ -24,7 +24,7 @@ from bayplan.wire import (
 from bayplan.wire import pluginregistration_v1_pb2 as registration
 from bayplan.wire.pluginregistration_v1_pb2_grpc import RegistrationStub
 from testkit.dra import DRIVER, SERIAL, serial, uid_of, wire_claims
-from testkit.waiting import eventually
+from testkit.waiting import eventually, stays_async
 
 POD_UID = "0b8f6f0e-5d1c-4c59-9d0a-3f1b2c4d5e6f"
 
@@ -90,6 +90,7 @@ async def test_the_surviving_instance_keeps_its_sockets_and_takes_over(rig, ids,
 
         survivor = rig.sockets(ids[1 - leaver])
         await eventually(lambda: served(survivor))
+        await stays_async(lambda: served(survivor), during=0.3)
         assert set(rig.folder.glob("k/**/*.sock")) == {survivor.endpoint, survivor.registration}
         (rig.dev / "ttyS2").touch()
         await rig.until_published(*map(serial, range(3)))

@@ -86,10 +86,10 @@ class Driver(Protocol):
         """For kubelet, by device: why it is unhealthy, or an empty string."""
 
     def devices(self, features: Features) -> Iterable[SliceDevice]:
-        """In the order in which the scheduler should try them."""
+        """Every device, in the order in which the scheduler should try them."""
 
     def classes(self) -> Sequence[DeviceClass]:
-        """A driver with none is idle: it is ready on any cluster, even one without DRA."""
+        """The DeviceClasses to create. With none, it is ready even on a cluster without DRA."""
 
     async def prepare(
         self, claims: Sequence[Ref]
@@ -97,4 +97,4 @@ class Driver(Protocol):
         """An outcome for each claim, by UID. Kubelet repeats calls, so it must be idempotent."""
 
     async def unprepare(self, claims: Sequence[Ref]) -> Mapping[str, RefusedError | None]:
-        """Likewise. The claim may be gone from the API server, and an unknown one succeeds."""
+        """An error or None for each claim, by UID. A claim that is unknown or deleted succeeds."""

@@ -25,6 +25,7 @@ from bayplan.dra.publish.classes import ClassPublisher
 from bayplan.dra.publish.publisher import SlicePublisher
 
 log = structlog.get_logger()
+REGISTRATION_SECONDS = 3.0
 
 
 class Helper:
@@ -100,8 +101,11 @@ class Helper:
         log.info("cleaned up", slices=await slices.withdraw())
 
     async def _publish(self, driver: Driver, leading: Latest[bool]) -> None:
-        """Starts afresh whenever the cluster's best version of the API changes."""
+        """Publishes slices and classes, and starts afresh when the API's best version changes."""
         await leading.until(bool)
+        # A pod that is scheduled before kubelet knows the driver waits a minute for the next try.
+        if self._sockets.layout.pod_resources_socket.exists() and not self.registered.value:
+            await self.registered.changed(self.registered.version, within=REGISTRATION_SECONDS)
         kube, problems = self._kube, self.problems
         while True:
             seen, api = self.discovery.api.version, self.discovery.api.value

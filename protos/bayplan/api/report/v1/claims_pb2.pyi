@@ -26,11 +26,32 @@ class ClaimsReport(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class UnmatchedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DRIVER_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     CLAIMS_FIELD_NUMBER: _builtins.int
     INVENTORY_ERROR_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    UNMATCHED_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
     inventory_error: _builtins.str
     """Why the inventory file is not in force; empty when it is."""
@@ -42,6 +63,10 @@ class ClaimsReport(_message.Message):
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What else the operator should see to: DRA is off, a DeviceClass is someone else's, and so on."""
 
+    @_builtins.property
+    def unmatched(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Each resource that has no device on this node, with the reason."""
+
     def __init__(
         self,
         *,
@@ -50,10 +75,11 @@ class ClaimsReport(_message.Message):
         claims: _abc.Iterable[Global___PreparedClaim] | None = ...,
         inventory_error: _builtins.str = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
+        unmatched: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "devices", b"devices", "driver", b"driver", "inventory_error", b"inventory_error", "problems", b"problems"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "devices", b"devices", "driver", b"driver", "inventory_error", b"inventory_error", "problems", b"problems", "unmatched", b"unmatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

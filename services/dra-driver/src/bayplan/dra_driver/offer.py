@@ -41,13 +41,19 @@ class Offered:
     """Why it is unhealthy: its own fault, a failed clean-up, or the reason that it is withheld."""
     withheld: str = ""
     """Why not even its holders may have its device nodes: another device's holder has them."""
-    cordon: str = ""
+    cordon: str | None = None
     """Why an operator took it out of service. Its holders keep it."""
 
     @property
     def obstacle(self) -> str:
         """Why no new claim may have it; empty when one may."""
-        return self.fault or (self.cordon and f"it is cordoned: {self.cordon}")
+        cordoned = "" if self.cordon is None else f"it is cordoned: {self.cordon}".rstrip(": ")
+        return self.fault or cordoned
+
+    @property
+    def loss(self) -> str:
+        """Why its holders cannot rely on it; empty when they can."""
+        return self.withheld if self.device.still_works else self.fault
 
     @property
     def key(self) -> DeviceKey:
@@ -87,7 +93,7 @@ def device_name(resource: str, device_id: str) -> str:
 
 
 def replica_name(name: str, number: int) -> str:
-    """The first is the device's own name, so a change of `replicas` renames nothing."""
+    """A replica's name. The first has the device's own, so changing `replicas` renames nothing."""
     return f"{name}-r{number}" if number else name
 
 
@@ -101,7 +107,7 @@ def physical_name(name: str) -> str:
 
 
 def attribute_text(text: str) -> str:
-    """Text that is too long keeps its beginning, and stays distinct."""
+    """The text, cut to the API's limit if need be. It then ends in a hash, to stay distinct."""
     raw = text.encode(errors="replace")
     if len(raw) <= MAX_TEXT_BYTES:
         return raw.decode()
@@ -117,7 +123,7 @@ def build_offer(
     held: Collection[str] = (),
     before: Offer | None = None,
 ) -> Offer:
-    """`held` has physical names; those of `before` that the catalog has lost become retired."""
+    """The offer for this catalog. A `held` device that is only in `before` becomes retired."""
     devices: dict[str, Offered] = {}
     problems: dict[str, None] = {}
     for entry in catalog.entries.values():
@@ -141,6 +147,7 @@ def build_offer(
                 attributes=attributes,
                 fault=device.fault or unclean.get(key) or closed,
                 withheld=closed,
+                cordon=entry.cordons.get(device.id),
             )
     gone = (before.find(name) for name in held if name not in devices) if before else ()
     origins = {
@@ -152,7 +159,7 @@ def build_offer(
 
 
 def _attributes(resource: Resource, device: Device) -> Iterator[tuple[str, Attribute]]:
-    """Most needed first, since only so many fit."""
+    """The device's attributes, most needed first, since only so many fit."""
     yield RESOURCE_ATTRIBUTE, resource.name
     yield "id", device.id
     if device.numa_node is not None and device.numa_node >= 0:

@@ -1,5 +1,6 @@
 """The driver as the kit, and a program that embeds it, sees it."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,10 +36,11 @@ class NodeServer:
     async def prepare(
         self, claims: Sequence[Ref]
     ) -> dict[str, tuple[PreparedDevice, ...] | RefusedError]:
-        """One entry for each claim, by UID. Idempotent; the report has them when it returns."""
+        """One entry for each claim, by UID. Idempotent."""
         began = time.time_ns()
         call = await self._preparer.prepare(claims)
-        self._events.prepared(call, began)
+        # Logs and traces wait until the reply has gone out.
+        asyncio.get_running_loop().call_soon(self._events.prepared, call, began)
         given = {uid: self._given(call.records.get(uid)) for uid in call.claims}
         return given | {uid: RefusedError(error) for uid, error in call.errors.items()}
 
@@ -46,7 +48,7 @@ class NodeServer:
         """One entry for each claim, by UID. An unknown claim succeeds."""
         began = time.time_ns()
         call = await self._preparer.unprepare(claims)
-        self._events.unprepared(call, began)
+        asyncio.get_running_loop().call_soon(self._events.unprepared, call, began)
         errors = {uid: RefusedError(error) for uid, error in call.errors.items()}
         return {uid: errors.get(uid) for uid in call.claims}
 

@@ -54,7 +54,7 @@ async def node_server(
         kube = await enter(_client(settings))
         helper = _helper(kube, settings)
         parse = (lambda _: inventory) if inventory else None
-        in_force = await enter(live_inventory("dra-driver", settings, kube, parse=parse))
+        in_force = await enter(live_inventory(SERVICE, settings, kube, parse=parse))
         devices = await enter(catalog(in_force, "dra", settings, kube))
         pods = PodSources(kube, KubeletLayout(settings.kubelet_dir).pod_resources_socket, node)
         ledger = await enter(door_ledger(settings, "dra", live_pods=pods.live_pods))
@@ -67,7 +67,6 @@ async def node_server(
         except OSError as error:
             raise ConfigError(f"cannot use the driver's folders: {error}") from None
         report = ClaimsReporter(reporter, helper, prepared, devices)
-        prepared.on_change = report.publish
 
         preparer = Preparer(
             helper=helper,

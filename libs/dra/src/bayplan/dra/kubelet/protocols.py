@@ -112,10 +112,10 @@ class _Node130(_Plugin):
 
 class _Health(_Adapter):
     async def NodeWatchResources(self, request: Any, context: Context) -> AsyncIterator[Any]:
-        """A stream begins by calling the healthy devices unknown, to have their pods looked at.
+        """Streams each device's health, and begins by calling the healthy ones unknown.
 
-        After a reboot kubelet tries to prepare before the driver is there, and then waits 60 to
-        90 s. But it syncs a pod at once when the health of one of its devices changes.
+        After a reboot kubelet tries to prepare before the driver is there, and then waits 60 to 90
+        s. But it syncs a pod at once when the health of one of its devices changes.
         """
         yield self._reply(self.driver.health.value, otherwise="UNKNOWN")
         await asyncio.sleep(UNKNOWN_SECONDS)

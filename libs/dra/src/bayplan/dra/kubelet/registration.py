@@ -72,7 +72,7 @@ class Registration:
         return wire.RegistrationStatusResponse()
 
     async def serve(self) -> None:
-        """The endpoint first: kubelet dials it as soon as it sees the registration socket."""
+        """Serves both sockets. The endpoint comes first, since kubelet dials it at registration."""
         registration = {wire.DESCRIPTOR.services_by_name["Registration"]: self}
         sockets, readiness = self._sockets, self._readiness
 

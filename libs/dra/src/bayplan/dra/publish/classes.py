@@ -55,7 +55,10 @@ class ClassPublisher:
             return f"DeviceClass {wanted.name} cannot be created: {error}"
 
     async def _ensure(self, wanted: DeviceClass) -> str:
-        """An operator may add selectors and parameters to a class, and they stay."""
+        """Creates the class if it is missing, and gives what is wrong with it, if anything.
+
+        Selectors and parameters that an operator has added are left as they are.
+        """
         selector = {"cel": {"expression": wanted.selector}}
         found = await self._kube.find(self._classes, wanted.name, AnyObject)
         if found is None:
@@ -77,7 +80,7 @@ class ClassPublisher:
         return await self._keep_name(found, wanted.extended_resource)
 
     async def _keep_name(self, found: AnyObject, name: str) -> str:
-        """A name that an operator set is theirs, and is never changed or removed."""
+        """Sets or removes the class's extended resource name, unless an operator set that name."""
         current, ours = found.spec.get(_FIELD, ""), NAMED_LABEL in found.metadata.labels
         if current == name or (current and not ours):
             return await self._leftover_zero(name) if name and current == name else ""
@@ -104,7 +107,7 @@ class ClassPublisher:
         return await self._leftover_zero(name) if name else ""
 
     async def _cluster_keeps_names(self, found: AnyObject, name: str) -> bool:
-        """A dry run without the label: a server that lacks the feature drops the field."""
+        """Whether DRAExtendedResource is on: in a dry run, a server without it drops the field."""
         try:
             reply = await self._kube.request(
                 "PATCH",
@@ -122,7 +125,7 @@ class ClassPublisher:
         return _FIELD in json.loads(reply)["spec"]
 
     async def _class_named(self, name: str) -> str:
-        """Of two classes with one name the newer wins, which would take it from another driver."""
+        """The class that has this extended resource name. A newer class would take it away."""
         classes = (await self._kube.list_all(self._classes, AnyObject)).items
         return next((c.metadata.name for c in classes if c.spec.get(_FIELD) == name), "")
 

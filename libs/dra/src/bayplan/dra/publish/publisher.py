@@ -55,7 +55,10 @@ class _Slice(KubeObject, frozen=True, kw_only=True):
 
 
 class SlicePublisher:
-    """The watch only wakes it. It decides on a fresh list, so it never trips on its own writes."""
+    """Writes one node's slices.
+
+    Each round compares with a fresh list, since a watch may not show the last round's writes yet.
+    """
 
     def __init__(
         self, kube: KubeClient, api: ResourceApi, problems: Problems, *, name: str, pool: str
@@ -187,7 +190,7 @@ class SlicePublisher:
             self._features = None
 
     async def _probe(self) -> Features:
-        """A dry run shows which optional fields the server keeps; no API lists its gates."""
+        """Finds the cluster's features by which fields a dry run keeps. No API lists them."""
         minor = await minor_version(self._kube)
         shareable = SliceDevice(name="probe", capacity={"a": Capacity(2)}, shareable=True)
         kept = await self._dry_run(replace(shareable, taints=(Taint("probe"),)))

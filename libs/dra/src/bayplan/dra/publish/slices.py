@@ -76,14 +76,14 @@ def shrinks(old: Json, new: Json) -> bool:
 
 
 def fingerprint(content: Json) -> int:
-    """Equal for equal content, whenever the server says that its taints were added."""
+    """A hash of a slice's content, without the times that the server adds to taints."""
     return xxhash.xxh3_64_intdigest(
         msgspec.json.encode(keeping_taint_times(content, {}), order="sorted")
     )
 
 
 def keeping_taint_times(wanted: Json, stored: Json) -> Json:
-    """The server stamps each taint that has no time, and a toleration counts from that stamp."""
+    """`wanted`, with each taint's time from `stored`, since a toleration counts from that time."""
     times = {
         (entry["name"], taint["key"]): taint.get("timeAdded")
         for entry in stored.get("devices", ())

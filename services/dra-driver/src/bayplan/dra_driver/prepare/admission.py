@@ -9,7 +9,7 @@ from bayplan.common.kube.objects import Pod
 from bayplan.dra.claims import AllocatedDevice, RefusedError
 from bayplan.dra_driver.offer import REPLICAS_CAPACITY, Offer, Offered
 from bayplan.dra_driver.prepare.parameters import takes_parameters, typed_parameters
-from bayplan.dra_driver.state.records import Grant, Holder, Record, grant_of
+from bayplan.dra_driver.state.records import ClaimGrant, Grant, Record, grant_of
 from bayplan.node.claims import includes, requests_used
 from bayplan.node.ledger.records import DeviceKey
 
@@ -37,7 +37,10 @@ def grants_for(devices: Sequence[AllocatedDevice], offer: Offer) -> tuple[Grant,
 
 
 def _parameters(allocation: AllocatedDevice, offered: Offered, *, has_taker: bool) -> Any:
-    """Every entry must be valid. The strongest wins whole: the claim's last, else the class's."""
+    """The parameters for this device: the claim's last entry, else the class's last.
+
+    Raises RefusedError if any entry is not valid.
+    """
     if allocation.admin:
         return None
     if not takes_parameters(offered.resource):
@@ -60,25 +63,25 @@ def _parameters(allocation: AllocatedDevice, offered: Offered, *, has_taker: boo
 def check_free(
     record: Record,
     offer: Offer,
-    holders_of: Callable[[str], Iterable[Holder]],
+    holders_of: Callable[[str], Iterable[ClaimGrant]],
     unsaved: Iterable[Record],
 ) -> list[DeviceKey]:
     """The claim's devices. Raises RefusedError unless each has room beside its holders, among
     whom are the `unsaved` claims that the same call has admitted.
     """
-    others = [Holder(each, grant) for each in unsaved for grant in each.grants]
+    others = [ClaimGrant(each, grant) for each in unsaved for grant in each.grants]
     keys = []
     for grant in record.grants:
         if not (offered := offer.devices.get(name := grant.physical_name)):
             raise RefusedError(f"device {grant.device} is no longer offered")
         rivals = [each for each in others if each.grant.physical_name == name]
         _check_room(grant, offered, [*holders_of(name), *rivals])
-        others.append(Holder(record, grant))
+        others.append(ClaimGrant(record, grant))
         keys.append(offered.key)
     return keys
 
 
-def _check_room(grant: Grant, offered: Offered, holders: Iterable[Holder]) -> None:
+def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -> None:
     if grant.admin:
         return
     if offered.obstacle:
@@ -109,7 +112,10 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[Holder]) -> No
 
 
 def with_neighbours(records: Sequence[Record], pod: Pod | None) -> list[Record]:
-    """Fills in `beside`. Without the pod, all of the devices are taken to meet in one container."""
+    """The records, with each grant's `beside` set to the devices that share a container with it.
+
+    Without the pod, all of the devices are taken to meet in one container.
+    """
     grants = [(record.claim.name, grant) for record in records for grant in record.grants]
     containers = [
         {g.device for claim, g in grants if includes(used.get(claim, ()), g.request)}

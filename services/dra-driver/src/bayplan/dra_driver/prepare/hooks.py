@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import structlog
 
 from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.threads import in_own_thread
 from bayplan.common.errors import describe
 from bayplan.common.files import file_lock
 from bayplan.dra.claims import RefusedError
@@ -94,7 +96,7 @@ class Hooks:
         candidates = [each for each in offer.devices.values() if has_hooks(each.resource)]
         for resource in self._inventory.value.inventory.resources:
             if resource.expose != "dra" and has_hooks(resource):
-                entry = await asyncio.to_thread(scan_resource, resource, self._sysroot)
+                entry = await in_own_thread(partial(scan_resource, resource, self._sysroot))
                 candidates += [
                     Offered(name=grant.device, resource=resource, device=device, attributes={})
                     for device in entry.devices or ()

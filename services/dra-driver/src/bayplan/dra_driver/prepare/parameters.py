@@ -45,7 +45,7 @@ def _is_deeper(value: object, levels: int) -> bool:
 
 
 def _unknown_keys(value: object, shape: Any, *, ignored: tuple[str, ...] = ()) -> Iterator[str]:
-    """msgspec skips them in a dataclass, which would turn a misspelt key into a silent default."""
+    """Names each key that the schema lacks. msgspec would skip it, and use a default in silence."""
     if isinstance(value, dict) and hasattr(shape, "fields"):
         fields = {field.encode_name: field.type for field in shape.fields}
         for key, item in value.items():

@@ -62,28 +62,35 @@ class Preparer:
     """The UIDs of the claims that are being prepared, whose specs are yet to be written."""
 
     async def prepare(self, claims: Sequence[Ref]) -> Call:
-        """From kubelet's call to the CDI specs. A repeated call redoes only the hooks and the
-        specs, which a reboot undoes.
+        """From kubelet's call to the CDI specs.
+
+        Kubelet repeats the call after a reboot, so a claim that is already recorded has its hooks
+        run and its spec written again.
         """
+        # 1. Read what the scheduler allocated, and find those devices on this node.
         call = await self._read(claims)
         if not call.records:
             return call
         pod = await self._pod_of(call)
+        has_hooks = any(grant.hooked for grant in call.grants)
         with call.failing(*call.records), self._busy_with(call):
+            # 2. A claim that was allocated anew gives up the devices that it had before.
             await self._release_earlier_allocations(call)
             async with self.hooks.exclusive(call.grants):
                 async with self.prepared.locked(), AsyncExitStack() as admitted:
                     await self.recovery.complete()
+                    # 3. Refuse each claim whose devices another claim, or the other door, holds.
                     new = await self._admit(call, admitted)
                     self._note_neighbours(call, pod)
-                    if has_hooks := any(grant.hooked for grant in call.grants):
+                    # 4. Sync the records, then write the specs, unless a hook must add to them.
+                    if has_hooks:
                         await self.prepared.save(call.records.values())
                     else:
                         await self._save_with_specs(call)
                 if has_hooks:
                     with call.failing(*call.records):
                         await self._run_hooks_and_save(call)
-                # No container can be using a claim that this very call recorded.
+                # 5. Undo each new claim that failed on the way. No container can be using it yet.
                 stored = self.prepared.records
                 await self._undo([stored[uid] for uid in new & call.errors.keys() & stored.keys()])
         return call
@@ -92,18 +99,20 @@ class Preparer:
         """From local state alone. A failed clean-up withholds the device but lets the pod go."""
         call, stored = Call(claims), self.prepared.records
         with call.failing(*call.claims):
-            # Again, if another instance changed a record between the look and the release.
+            # Hooks run with the store unlocked, so another instance may change a record meanwhile.
             while True:
                 async with self.prepared.locked():
-                    held = [stored[uid] for uid in call.claims if uid in stored]
-                if not (held := [record for record in held if not record.cleanup_error]):
-                    break
-                call.records |= {record.uid: record for record in held}
-                await self.release(held)
+                    found = filter(None, map(stored.get, call.claims))
+                    held = {record.uid: record for record in found if not record.cleanup_error}
+                    call.records |= held
+                    if not any(grant.hooked for each in held.values() for grant in each.grants):
+                        await self.prepared.remove(held.keys())
+                        break
+                await self.release(held.values())
         return call
 
     async def release(self, records: Collection[Record]) -> None:
-        """Passes over a record that has changed since the caller read it. Raises OSError."""
+        """Frees these claims' devices, unless a record has changed meanwhile. Raises OSError."""
         async with self.hooks.exclusive(grant for record in records for grant in record.grants):
             await self._undo(records)
 
@@ -137,7 +146,7 @@ class Preparer:
         return call
 
     async def _pod_of(self, call: Call) -> Pod | None:
-        """Kubelet prepares for one pod at a time: the one that all of the claims are reserved for.
+        """The pod that kubelet is starting: the one that all of the claims are reserved for.
 
         It is needed only to tell which of several devices meet in a container.
         """
@@ -269,7 +278,7 @@ def _left_unclean(record: Record, failures: Mapping[str, RefusedError]) -> Recor
 
 
 def _carrying_over(old: Record, new: Record) -> Record:
-    """What was worked out once stays, so that a repeated call changes nothing."""
+    """`new`, with the neighbours and hook variables of `old`, so that its spec stays the same."""
     earlier = {grant.device: grant for grant in old.grants}
     return replace(
         new,

@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 
 class Recovery:
-    """Three sources each know of claims that the others may not.
+    """Finds the prepared claims that have no record, in three places.
 
     The CDI specs name the devices that they give; `PreparedClaims` has read them by now. Kubelet
     knows claims that were deleted while in use. The API server knows the rest, and alone has all
@@ -32,7 +32,10 @@ class Recovery:
         self._pods = pods
 
     async def complete(self) -> None:
-        """Call it with the lock held. Raises NoAnswerError, and then changes nothing."""
+        """Restores the records, if any may be lost. Call it with the store locked.
+
+        Raises NoAnswerError, and then changes nothing.
+        """
         if not self._prepared.incomplete:
             return
         stored = self._prepared.records

@@ -101,7 +101,7 @@ class Repair:
             metrics.REPAIRS.labels("reclaimed").inc()
 
     async def _unused(self, records: list[Record]) -> list[Record]:
-        """Those that neither the API server nor kubelet knows a pod of."""
+        """The records that neither the API server nor kubelet knows a pod of."""
         watched = self._pods.watched
         if records and not watched.connected.value:
             raise NoAnswerError("the API server has not said which pods this node has")

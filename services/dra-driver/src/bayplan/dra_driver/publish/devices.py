@@ -72,7 +72,7 @@ class Publication:
             yield SliceDevice(name=name, attributes={RESOURCE_ATTRIBUTE: ""}, taints=(LOST,))
 
     def _entries(self, offered: Offered, form: Form, features: Features) -> Iterator[SliceDevice]:
-        taints = (UNHEALTHY,) if offered.fault else (CORDONED,) if offered.cordon else ()
+        taints = (UNHEALTHY,) if offered.fault else (CORDONED,) if offered.obstacle else ()
         for entry in form.entries:
             shareable = bool(entry.default)
             has_capacity = shareable or (offered.replicas > 1 and features.shared_counters)
@@ -90,14 +90,14 @@ class Publication:
         return [holder.grant for holder in self._prepared.holders(name)]
 
     def _update(self) -> None:
-        """Most claims change neither the slices nor the health, and must not wake their writers."""
+        """Recomputes health and `changed`. Most claims alter neither, and so wake no writer."""
         prepared, offer = self._prepared, self._prepared.offer.value
-        health = {name: each.fault for name, each in offer.devices.items()}
+        health = {name: each.loss for name, each in offer.devices.items()}
         health |= {grant.device: fault for grant, fault in prepared.absent()}
         shared: list[SliceEntry] = []
         for name in filter(offer.devices.__contains__, prepared.held_devices()):
             offered, held = offer.devices[name], held_entries(self._grants(name))
-            health |= dict.fromkeys(held, offered.fault)
+            health |= dict.fromkeys(held, offered.loss)
             if offered.replicas > 1 or held != {name: SliceEntry(name)}:
                 shared += held.values()
         self.health.set(health)

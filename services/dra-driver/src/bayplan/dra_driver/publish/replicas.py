@@ -80,9 +80,9 @@ def held_entries(grants: Iterable[Grant]) -> dict[str, SliceEntry]:
 
 
 def _bundles(name: str, replicas: int) -> Iterator[SliceEntry]:
-    """Smallest first, and enough of each size to take all the replicas.
+    """The bundles, smallest first, with enough of each size to take all the replicas.
 
-    The default is more than fits, so a claim that names no amount never gets one.
+    A bundle's default amount is more than fits, so a claim that names no amount never gets one.
     """
     step = -(-replicas // BUNDLE_SIZES)
     for rank, size in enumerate([*range(step, replicas, step), replicas], start=1):

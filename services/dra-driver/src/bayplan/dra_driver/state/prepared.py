@@ -4,7 +4,7 @@ A record is on disk before anything is done to its devices, and is removed only 
 is undone. So a kill at any point leaves at worst a record, which a repeated call finishes with.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.offer import build_offer, physical_name
-from bayplan.dra_driver.state.records import Grant, Holder, Record, grant_of
+from bayplan.dra_driver.state.records import ClaimGrant, Grant, Record, grant_of
 from bayplan.dra_driver.state.specs import SpecEntry, Specs
 from bayplan.dra_driver.state.store import ClaimStore
 from bayplan.hardware.catalog import Catalog
@@ -36,7 +36,7 @@ class PreparedClaims:
         self._specs = specs
         self._catalog = catalog
         self._ledger = ledger
-        self._holders: dict[str, dict[tuple[str, int], Holder]] = {}
+        self._holders: dict[str, dict[tuple[str, int], ClaimGrant]] = {}
         """By physical name, then by the claim's UID and the grant's position."""
         self._uses: dict[str, Use] = {}
         self._unclean: Latest[Mapping[DeviceKey, str]] = Latest({})
@@ -47,8 +47,6 @@ class PreparedClaims:
         self.folders = folder, specs.root
         self.offer = Latest(build_offer(catalog.value, withheld={}))
         self.changed = Latest(None)
-        self.on_change: Callable[[], None] = lambda: None
-        """Called before the call that made the change returns, unlike the waiters of `changed`."""
 
     @property
     def incomplete(self) -> bool:
@@ -59,7 +57,7 @@ class PreparedClaims:
         """Their physical names."""
         return self._holders.keys()
 
-    def holders(self, physical_name: str) -> Collection[Holder]:
+    def holders(self, physical_name: str) -> Collection[ClaimGrant]:
         return self._holders.get(physical_name, {}).values()
 
     def absent(self) -> list[tuple[Grant, str]]:
@@ -85,7 +83,7 @@ class PreparedClaims:
         return Record(claim=claim, grants=grants, partial=True)
 
     async def load(self) -> None:
-        """A folder that can be read but not written is no reason not to start."""
+        """Reads the records at start-up. This succeeds on a read-only disk too."""
         async with self._store.locked():
             with suppress(OSError):
                 await self._adopt_orphan_specs()
@@ -121,8 +119,10 @@ class PreparedClaims:
         self._announce()
         return written
 
-    async def remove(self, uids: Collection[str], *, leaving: Collection[Record]) -> None:
+    async def remove(self, uids: Collection[str], *, leaving: Collection[Record] = ()) -> None:
         """The specs, then the records. `leaving` replaces those whose clean-up failed."""
+        if not uids:
+            return
         removed = set(uids) - {record.uid for record in leaving}
         await self._store.save(leaving, remove=removed, first=lambda: self._specs.remove(uids))
 
@@ -170,7 +170,10 @@ class PreparedClaims:
         )
 
     async def _adopt_orphan_specs(self) -> None:
-        """A spec is written after its record and removed before it, so its record was lost."""
+        """Makes a partial record for each CDI spec that has none.
+
+        A spec is written after its record and removed before it, so that record was lost.
+        """
         known = set(self.records)
 
         def read() -> dict[str, list[SpecEntry]]:
@@ -193,14 +196,15 @@ class PreparedClaims:
             self._ledger.hold(None if self.incomplete else self._uses.values())
             metrics.CLAIMS.set(len(self.records))
             self.changed.touch()
-            self.on_change()
 
     def _index(self, uid: str, old: Record | None, new: Record | None) -> None:
         self._changes += 1
         before, after = (record.grants if record else () for record in (old, new))
         for position, grant in enumerate(before):
             del self._holders[grant.physical_name][uid, position]
-        for position, holder in enumerate([Holder(new, grant) for grant in after] if new else ()):
+        for position, holder in enumerate(
+            [ClaimGrant(new, grant) for grant in after] if new else ()
+        ):
             self._holders.setdefault(holder.grant.physical_name, {})[uid, position] = holder
         for name in {grant.physical_name for grant in (*before, *after)}:
             holders = self.holders(name)

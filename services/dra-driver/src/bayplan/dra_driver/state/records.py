@@ -61,7 +61,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {grant.device for grant in self.grants}
 
     def is_of_allocation(self, other: "Record") -> bool:
-        """A claim can be allocated anew, under the same UID, without having been unprepared."""
+        """Whether both have the same devices. A claim can be allocated anew under the same UID."""
 
         def slots(record: Record) -> set[tuple[str, bool, str]]:
             return {(g.device, g.admin, "" if g.admin else g.share_id) for g in record.grants}
@@ -69,7 +69,9 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return not self.cleanup_error and slots(self) == slots(other)
 
 
-class Holder(NamedTuple):
+class ClaimGrant(NamedTuple):
+    """One holder of a device: a grant, with the claim that has it."""
+
     record: Record
     grant: Grant
 

@@ -102,7 +102,7 @@ class ClaimStore:
         self._stamp = stamp
 
     async def mark_complete(self) -> None:
-        """Until this call a damaged file stays beside the others, so a restart still sees it."""
+        """Moves the damaged files away. Until then a restart sees them, and recovers again."""
 
         def tidy() -> None:
             self._set_aside.mkdir(exist_ok=True)

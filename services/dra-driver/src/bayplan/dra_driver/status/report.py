@@ -1,18 +1,22 @@
 """The driver's report, kept in serialised parts: a Prepare encodes only its own claim."""
 
 from collections import Counter
+from itertools import count, islice
 
 from bayplan.api.report.v1 import types_pb2
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport
-from bayplan.common.aio.latest import Latest, changes_of
+from bayplan.common.aio.latest import Latest, changes_of, versions_of
 from bayplan.common.reports.attention import attention
 from bayplan.common.reports.writer import Reporter
 from bayplan.dra.helper import Helper
 from bayplan.dra_driver import metrics
-from bayplan.dra_driver.offer import Offered
+from bayplan.dra_driver.offer import Offered, replica_name
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Record
 from bayplan.hardware.catalog import Catalog
+from bayplan.hardware.catalog.attention import catalog_attention
+from bayplan.hardware.device import attribute_text
+from bayplan.node.holdings.counting import MAX_LISTED_IDS
 
 
 class ClaimsReporter:
@@ -24,14 +28,19 @@ class ClaimsReporter:
         self._prepared = prepared
         self._catalog = catalog
         self._node = b""
+        self._devices: dict[str, bytes] = {}
+        self._held: dict[str, list[str]] = {}
+        """The held entries of each device whose part depends on them."""
+        self._compact = False
         self._claims: dict[str, tuple[Record, bytes]] = {}
-        self._describe_node()
 
     async def run(self) -> None:
-        async for _ in changes_of(
-            self._prepared.offer, self._catalog, self._helper.problems.by_topic
-        ):
-            self._describe_node()
+        of_node = self._prepared.offer, self._catalog, self._helper.problems.by_topic
+        described = None
+        async for _ in changes_of(self._prepared.changed, *of_node):
+            if described != (described := versions_of(*of_node)):
+                self._describe_node()
+            self.publish()
 
     def publish(self) -> None:
         self._claims = {
@@ -41,9 +50,12 @@ class ClaimsReporter:
             for uid, record in self._prepared.records.items()
             if not record.cleanup_error
         }
-        report = ClaimsReport.FromString(
-            b"".join([self._node, *(encoded for _, encoded in self._claims.values())])
-        )
+        for name, before in self._held.items():
+            held = sorted({holder.grant.device for holder in self._prepared.holders(name)})
+            if held != before and (offered := self._prepared.offer.value.devices.get(name)):
+                self._held[name], self._devices[name] = held, self._device(offered, held)
+        claims = (encoded for _, encoded in self._claims.values())
+        report = ClaimsReport.FromString(b"".join([self._node, *self._devices.values(), *claims]))
         # A device that has gone stays in the report for as long as a claim holds it.
         for grant, fault in self._prepared.absent():
             report.devices.add(
@@ -58,23 +70,29 @@ class ClaimsReporter:
         self._reporter.publish(report)
 
     def _describe_node(self) -> None:
-        """With no DRA resource nothing is amiss, so the driver can ship to any cluster."""
+        """Encodes the devices and problems. With no DRA resource there can be no problem."""
         offer, catalog = self._prepared.offer.value, self._catalog.value
         self._helper.problems.set("attributes", *offer.problems)
         problems = list(self._helper.problems) if catalog.entries else []
         report = ClaimsReport(
-            driver=self._helper.name, inventory_error=catalog.error, problems=problems
+            driver=self._helper.name,
+            inventory_error=catalog.error,
+            problems=problems,
+            unmatched=catalog.unmatched,
         )
-        for each in offer.devices.values():
-            self._add_device(report, each)
         self._node = report.SerializeToString(deterministic=True)
+        self._compact = sum(each.replicas for each in offer.devices.values()) > MAX_LISTED_IDS
+        self._devices = {name: self._device(each, []) for name, each in offer.devices.items()}
+        self._held = {
+            n: [] for n, d in offer.devices.items() if d.replicas > 1 or d.obstacle != d.loss
+        }
+        self._reporter.set_attention("catalog", catalog_attention(catalog))
         self._reporter.set_attention("driver", (attention("service-degraded", p) for p in problems))
         metrics.PROBLEMS.set(len(problems))
         metrics.DEVICES.clear()
         counts = Counter((each.resource.name, not each.fault) for each in offer.devices.values())
-        for (resource, healthy), count in counts.items():
-            metrics.DEVICES.labels(resource, str(healthy).lower()).set(count)
-        self.publish()
+        for (resource, healthy), number in counts.items():
+            metrics.DEVICES.labels(resource, str(healthy).lower()).set(number)
 
     def _claim(self, record: Record) -> tuple[Record, bytes]:
         report, ref = ClaimsReport(), record.claim
@@ -93,21 +111,27 @@ class ClaimsReporter:
             )
         return record, report.SerializeToString()
 
-    def _add_device(self, report: ClaimsReport, offered: Offered) -> None:
-        attributes = {
-            name: str(value).lower() if isinstance(value, bool) else str(value)
-            for name, value in offered.device.attributes.items()
-        }
-        for name in offered.replica_names:
+    def _device(self, offered: Offered, held: list[str]) -> bytes:
+        """An id for each replica; in a compact report, only the held ones and one that is free."""
+        report, free = ClaimsReport(), max(offered.replicas - len(held), 0)
+        names = (replica_name(offered.name, number) for number in count())
+        spare = list(
+            islice((n for n in names if n not in held), min(free, 1) if self._compact else free)
+        )
+        attributes = {name: attribute_text(v) for name, v in offered.device.attributes.items()}
+        for name in sorted([*held, *spare], key=lambda name: (len(name), name)):
+            fault = offered.loss if name in held else offered.obstacle
             report.devices.add(
                 resource=offered.resource.name,
                 id=name,
                 physical_id=offered.device.id,
                 door=types_pb2.DOOR_DRA,
-                healthy=not offered.fault,
-                health_reason=offered.fault,
+                healthy=not fault,
+                health_reason=fault,
                 numa_node=offered.device.numa_node,
                 attributes=attributes,
                 driver=self._helper.name,
                 pool=self._helper.pool,
+                unlisted_ids=free - len(spare) if spare[:1] == [name] else 0,
             )
+        return report.SerializeToString(deterministic=True)
