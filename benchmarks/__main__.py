@@ -29,11 +29,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     parser.add_argument("--generic-device-plugin", type=Path, metavar="BINARY")
+    parser.add_argument("--dra-example-driver", type=Path, metavar="BINARY")
     parser.add_argument("--quick", action="store_true", help="only show that they run")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"no benchmark {min(unknown)}; there are {', '.join(known)}")
-    options = Options(arguments.generic_device_plugin, arguments.quick)
+    options = Options(**{k: v for k, v in vars(arguments).items() if k != "names"})
     results = []
     for name in arguments.names or known:
         for result in importlib.import_module(f"benchmarks.{PREFIX}{name}").measure(options):

@@ -4,23 +4,28 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import AsyncExitStack
+from pathlib import Path
 from statistics import median
 from typing import Any
 
-from bayplan.common.files import write_atomically
+from bayplan.common.files import is_served, write_atomically
 from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.credentials import load_credentials
+from bayplan.common.kubelet.layout import KubeletLayout
+from bayplan.common.rpc.channel import unix_channel
+from bayplan.dra.kubelet.sockets import Sockets
 from bayplan.dra_driver.offer import device_name
 from benchmarks.harness import Options, Result, memory_mib
 from testkit.api_server import ApiServer, running_api_server
 from testkit.dra import API, SERIAL, Instance, Rig
 from testkit.dra_process import driver_process
-from testkit.processes import redis_server, short_folder
+from testkit.processes import redis_server, running, short_folder
 from testkit.sandbox import one_at_a_time
 from testkit.waiting import eventually
 
 BATCH = 32
 FEW = 10
+PEER = "gpu.example.com"
 PAUSE_SECONDS = 0.01
 """Before each timed step, so that none pays for the background work of the one before."""
 
@@ -32,7 +37,7 @@ def measure(options: Options) -> Iterator[Result]:
         redis_server() as redis,
         asyncio.Runner() as runner,
     ):
-        results = _measure(api, redis.url, quick=options.quick)
+        results = _measure(api, redis.url, options)
 
         async def next_result() -> Result | None:
             return await anext(results, None)
@@ -44,7 +49,7 @@ def measure(options: Options) -> Iterator[Result]:
 class _Node:
     """A driver that has a device for each held claim, and BATCH more."""
 
-    def __init__(self, rig: Rig, driver: Instance, devices: list[str]) -> None:
+    def __init__(self, rig: Rig, driver: Instance, devices: list[Json]) -> None:
         self.rig, self.driver, self.devices = rig, driver, devices
 
     async def claims(self, count: int) -> list[Json]:
@@ -55,19 +60,23 @@ class _Node:
         for claim in await self.claims(count):
             await self.driver.prepare(claim)
 
-    async def prepare_ms(self, claims: list[Json]) -> float:
-        """A first Prepare, which records the claims and writes their specs."""
-        taken, replies = await _timed(self.driver.prepare_all(*claims))
+    async def cycle_ms(self, claims: list[Json]) -> tuple[float, float]:
+        """A first Prepare, which records the claims and writes their specs, and its Unprepare."""
+        preparing, replies = await _timed(self.driver.prepare_all(*claims))
         assert all(reply.devices and not reply.error for reply in replies), replies
-        await self.driver.unprepare(*claims)
-        return taken
+        unpreparing, _ = await _timed(self.driver.unprepare(*claims))
+        return preparing, unpreparing
+
+    async def prepare_ms(self, claims: list[Json]) -> float:
+        return (await self.cycle_ms(claims))[0]
 
     def resident(self, name: str, at_most: float | None = None) -> Result:
         size = memory_mib(self.driver.process.pid)
         return Result(name=f"dra: resident, {name}", measured=size, unit="MiB", at_most=at_most)
 
 
-async def _measure(api: ApiServer, redis_url: str, *, quick: bool) -> AsyncIterator[Result]:
+async def _measure(api: ApiServer, redis_url: str, options: Options) -> AsyncIterator[Result]:
+    quick = options.quick
     rounds, many = (3, 20) if quick else (200, 1000)
     async with AsyncExitStack() as stack:
         kube = await stack.enter_async_context(KubeClient(load_credentials(api.kubeconfig)))
@@ -75,15 +84,18 @@ async def _measure(api: ApiServer, redis_url: str, *, quick: bool) -> AsyncItera
         async def start(held: int) -> _Node:
             rig = Rig(api, kube, stack.enter_context(short_folder()))
             await rig.set_up(ports=held + BATCH)
-            running = driver_process(rig, f"--redis-url={redis_url}")
-            driver = await stack.enter_async_context(running)
+            process = driver_process(rig, f"--redis-url={redis_url}")
+            driver = await stack.enter_async_context(process)
             devices = [device_name(SERIAL["name"], f"ttyS{n}") for n in range(held + BATCH)]
             await rig.until_published(*devices)
-            node = _Node(rig, driver, devices)
+            node = _Node(rig, driver, [{"device": name} for name in devices])
             await node.hold(held)
             return node
 
         small = await start(FEW)
+        if options.dra_example_driver:
+            for result in await _beside_peer(small, options.dra_example_driver, rounds):
+                yield result
         batch = await small.claims(BATCH)
         async with KubeClient(load_credentials(small.rig.kubeconfig)) as account:
 
@@ -115,6 +127,46 @@ async def _measure(api: ApiServer, redis_url: str, *, quick: bool) -> AsyncItera
         name = f"{BATCH} claims in one Prepare, {many:,} more in their namespace"
         yield await _batch(large, crowded, name, rounds // 6 or 1)
         yield large.resident(f"{many:,} devices and claims")
+
+
+async def _start_peer(binary: Path, rig: Rig, stack: AsyncExitStack) -> _Node:
+    """On the same node, disk and account. Its rate limit would flatter us, so that is raised."""
+    sockets = Sockets(KubeletLayout(rig.folder / "peer"), PEER)
+    sockets.make_folders()
+    flags = {
+        "node-name": rig.name,
+        "kubeconfig": rig.kubeconfig,
+        "kube-api-qps": 10_000,
+        "kube-api-burst": 10_000,
+        "num-devices": FEW + BATCH,
+        "cdi-root": rig.folder / "peer/cdi",
+        "kubelet-plugins-directory-path": sockets.layout.plugins,
+        "kubelet-registrar-directory-path": sockets.layout.plugins_registry,
+    }
+    command = [binary, *(f"--{name}={value}" for name, value in flags.items())]
+    stack.enter_context(running(command, log=rig.folder / "peer.log"))
+    await eventually(lambda: is_served(sockets.endpoint))
+    driver = Instance(sockets, await stack.enter_async_context(unix_channel(sockets.endpoint)))
+    peer = _Node(rig, driver, [{"driver": PEER, "device": f"gpu-{n}"} for n in range(FEW + BATCH)])
+    await peer.hold(FEW)
+    return peer
+
+
+async def _beside_peer(ours: _Node, binary: Path, rounds: int) -> list[Result]:
+    rig = ours.rig
+    async with AsyncExitStack() as stack:
+        peer = await _start_peer(binary, rig, stack)
+        claim, peers = [await rig.claim(node.devices[0]) for node in (ours, peer)]
+        cycles = [
+            (await ours.cycle_ms([claim]), await peer.cycle_ms([peers])) for _ in range(rounds)
+        ]
+    await rig.kube.request(
+        "DELETE", API.slices.path(), query={"fieldSelector": f"spec.driver={PEER}"}
+    )
+    return [
+        _ratio(name, [(a[step], b[step]) for a, b in cycles], "dra-example-driver", at_most=1.2)
+        for step, name in enumerate(("first Prepare p50", "Unprepare p50"))
+    ]
 
 
 async def _batch(node: _Node, claims: list[Json], name: str, rounds: int) -> Result:

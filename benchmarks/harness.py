@@ -10,6 +10,8 @@ from pathlib import Path
 class Options:
     generic_device_plugin: Path | None = None
     """The peer's binary. Without it, the rows that compare with it are left out."""
+    dra_example_driver: Path | None = None
+    """Likewise, for dra-example-kubeletplugin from kubernetes-sigs/dra-example-driver."""
     quick: bool = False
     """Few samples and small sizes: shows that a benchmark runs, and nothing about speed."""
 
