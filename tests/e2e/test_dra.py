@@ -17,8 +17,12 @@ from testkit.sandbox import pod, running_sandbox
 from testkit.waiting import wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples/dra"
-GATES = ("DRADeviceTaints", "DRAConsumableCapacity", "ResourceHealthStatus")
 SERIAL = {"name": "example.com/serial", "paths": ["/dev/ttyDRA*"], "env": {"PORT": "{path}"}}
+FIXED = {
+    "name": "example.com/fixed",
+    "paths": [{"path": "/dev/fixedDRA*", "containerPath": "/dev/port"}],
+    "env": {"PORT": "{path}"},
+}
 SHARED = {
     "name": "example.com/shared",
     "count": 1,
@@ -31,16 +35,17 @@ RECORDS = f"/var/lib/bayplan/dra-driver/{DRIVER}/claims"
 @pytest.fixture(scope="module")
 def node():
     inventory = yaml.safe_load((EXAMPLES / "inventory.yaml").read_text())
-    inventory["resources"] += [each | {"expose": "dra"} for each in (SERIAL, SHARED)]
+    inventory["resources"] += [each | {"expose": "dra"} for each in (SERIAL, FIXED, SHARED)]
     with running_sandbox(
         inventory=json.dumps(inventory),
         services=["dra-driver"],
-        feature_gates=dict.fromkeys(GATES, True),
         service_arguments={"dra-driver": ["--instance-id=first", "--reclaim-after=2s"]},
         packages=[EXAMPLES / "simulated"],
     ) as node:
         for number, minor in enumerate((3, 5, 7, 8)):
             os.mknod(node.path(f"/dev/ttyDRA{number}"), stat.S_IFCHR | 0o666, os.makedev(1, minor))
+        for minor in range(3):
+            os.mknod(node.path(f"/dev/fixedDRA{minor}"), stat.S_IFCHR, os.makedev(240, minor))
         wait_for(lambda: len(published(node, "serial")) == 4)
         yield node
 
@@ -50,7 +55,7 @@ def slices(node):
 
 
 def published(node, kind):
-    devices = (device for each in slices(node) for device in each["spec"]["devices"])
+    devices = (device for each in slices(node) for device in each["spec"].get("devices", ()))
     return [device for device in devices if device["name"].startswith(kind)]
 
 
@@ -123,6 +128,35 @@ def test_lists_shared_claims_and_several_claims_in_a_container(node):
     node.delete_pods("sharer")
 
 
+def test_each_container_gets_all_that_it_asks_for_in_its_limits_and_no_more(node):
+    manifest = pod("limited", limits={"deviceclass.resource.kubernetes.io/fixed.example.com": 2})
+    [main] = containers = manifest["spec"]["containers"]
+    containers.append(main | {"name": "other", "resources": {"limits": {FIXED["name"]: 1}}})
+    node.run_pod(manifest)
+
+    def minors(container):
+        found = node.pod_exec("limited", "stat -c %T /dev/port*", container=container).split()
+        paths = env_of(node, "limited", container)["PORT"].split(",")
+        assert paths == [f"/dev/fixedDRA{minor}" for minor in found]
+        return found
+
+    two, one = minors("main"), minors("other")
+    assert (len(two), sorted(two + one)) == (2, ["0", "1", "2"])
+    node.delete_pods("limited")
+
+
+@pytest.mark.parametrize("amount", [{"count": 2}, {"capacity": {"requests": {"replicas": "2"}}}])
+def test_both_replicas_of_a_device_can_be_had_by_count_or_by_amount(node, amount):
+    name = f"pair-{min(amount)}"
+    claim(node, name, exactly=wanting("shared") | amount)
+    node.run_pod(pod(name, claims=[name]))
+    node.create_pod(pod(f"{name}-rival", limits={SHARED["name"]: 1}))
+    wait_for(lambda: f"{name}-rival" in dict(events(node, "FailedScheduling")))
+    node.delete_pods(name)
+    node.wait_running(f"{name}-rival")
+    node.delete_pods(f"{name}-rival")
+
+
 def test_admin_access_reaches_a_device_that_is_in_use(node):
     node.kubectl("label", "namespace", "default", *(f"{k}={v}" for k, v in ADMIN_LABEL.items()))
     port = wanting("serial", "ttyDRA2")
@@ -134,8 +168,8 @@ def test_admin_access_reaches_a_device_that_is_in_use(node):
 
 
 def test_replicas_are_capacity_and_a_fault_is_a_taint(node):
-    [device] = published(node, "shared")
-    assert device["capacity"]["replicas"]["value"] == "2"
+    sizes = [each["capacity"]["replicas"]["value"] for each in published(node, "shared")]
+    assert sizes == ["1", "1", "2"]
     names = ["share-0", "share-1", "share-2"]
     for name in names:
         claim(node, name, exactly=wanting("shared"))
@@ -236,11 +270,15 @@ def test_a_rolling_update_fails_no_pod(node):
 
 
 def test_the_manuals_pod_and_program(node, tmp_path):
-    page = (EXAMPLES.parents[1] / "docs/dra-driver.md").read_text()
-    inventory, manifests, program = re.findall("```(?:yaml|python)\n(.*?)```", page, re.DOTALL)
-    node.apply(manifests)
-    node.wait_running("terminal")
-    assert env_of(node, "terminal")["PORT"] == node.pod_exec("terminal", "ls /dev/ttyDRA*")
+    docs = EXAMPLES.parents[1] / "docs"
+    pages = "".join(
+        (docs / page).read_text() for page in ("dra-driver.md", "reference/dra-driver.md")
+    )
+    inventory, *manifests, program = re.findall("```(?:yaml|python)\n(.*?)```", pages, re.DOTALL)
+    node.apply("---\n".join(manifests))
+    for name in ("console", "terminal"):
+        node.wait_running(name)
+        assert env_of(node, name)["PORT"] == node.pod_exec(name, "ls /dev/ttyDRA*")
 
     (tmp_path / "inventory.yaml").write_text(inventory.replace("ttyUSB", "ttyDRA"))
     for instance in node.ask("status").keys() & {"dra-driver", "second"}:

@@ -1,6 +1,7 @@
-"""A real pod gets its device from the releases before DRA was stable."""
+"""A real pod gets its device from older releases, each with its own DRA."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -29,10 +30,11 @@ def node(version):
         yield node
 
 
-def claim_and_pod(name):
-    requests = [{"name": "r", "deviceClassName": "nic.example.com"}]
+def claim_and_pod(name, api="v1beta1"):
+    wanted = {"deviceClassName": "nic.example.com"}
+    requests = [{"name": "r"} | (wanted if api == "v1beta1" else {"exactly": wanted})]
     claim = {
-        "apiVersion": "resource.k8s.io/v1beta1",
+        "apiVersion": f"resource.k8s.io/{api}",
         "kind": "ResourceClaim",
         "metadata": {"name": name},
         "spec": {"devices": {"requests": requests}},
@@ -51,6 +53,25 @@ def test_the_beta_api_also_after_a_rolling_update(node, registrations):
     assert node.pod_exec("nic", READ_DEVICE) == "3"
     node.delete_pods("nic")
     assert not os.listdir(node.path("/run/cdi"))
+
+
+def test_on_1_34_with_consumable_capacity_every_replica_serves_a_pod():
+    """Its scheduler passes over a whole slice when the first device in it is full."""
+    with running_sandbox(
+        inventory=inventory_text({"name": "example.com/nic", "count": 2, "replicas": 2}),
+        services=["dra-driver"],
+        kubernetes="1.34.3",
+        feature_gates={"DRAConsumableCapacity": True},
+    ) as node:
+        wait_for(lambda: node.get("deviceclasses")["items"])
+        names = [f"nic-{number}" for number in range(4)]
+        node.apply([each for name in names for each in claim_and_pod(name, "v1")])
+        for name in names:
+            node.wait_running(name)
+        claims = node.get("resourceclaims")["items"]
+        results = [each["status"]["allocation"]["devices"]["results"][0] for each in claims]
+        assert all("shareID" in each for each in results)
+        assert list(Counter(each["device"] for each in results).values()) == [2, 2]
 
 
 @pytest.mark.parametrize("version", ["1.30.3"])

@@ -285,7 +285,7 @@ def test_the_schema_takes_every_key_and_catches_slips():
         assert not validator.is_valid(yaml.safe_load(inventory_text(slip))), slip
 
 
-@pytest.mark.parametrize("page", ["inventory.md", "migrating.md"])
+@pytest.mark.parametrize("page", ["inventory.md", "migrating.md", "reference/migrating.md"])
 def test_the_manuals_examples_are_valid(load, page):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
