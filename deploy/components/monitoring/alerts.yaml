@@ -17,9 +17,10 @@ groups:
             {{ $labels.job }} on {{ $labels.node }} refused the inventory and keeps the last good
             one. Its log has the reason.
       - alert: BayplanDeviceUnhealthy
-        # The first metric names the resource, but only podresources has it.
+        # The first metric names the resource, but only podresources has it, and it counts a
+        # cordoned device too.
         expr: >-
-          bayplan_resource_unhealthy > 0
+          (bayplan_resource_unhealthy > 0 unless on (node) bayplan_attention{kind="device-cordoned"} > 0)
           or on (node) sum by (node) (bayplan_attention{kind=~"device-lost|device-unhealthy"}) > 0
         for: 10m
         labels: {severity: warning}
@@ -27,6 +28,22 @@ groups:
           summary: >-
             {{ $value }} of {{ or $labels.resource "the devices" }} on {{ $labels.node }} are
             unhealthy.
+      - alert: BayplanDeviceStillCordoned
+        # A cordon is an operator's own doing, but is easily forgotten.
+        expr: sum by (node) (bayplan_attention{kind="device-cordoned"}) > 0
+        for: 24h
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            A device on {{ $labels.node }} has been cordoned for a day; run bayplan status.
+      - alert: BayplanReportStale
+        expr: bayplan_podresources_source_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            podresources on {{ $labels.node }} cannot reach {{ $labels.source }}, so who holds what
+            may be out of date.
       - alert: BayplanPodRefused
         expr: bayplan_attention{kind="pod-refused"} > 0
         for: 5m
@@ -35,7 +52,7 @@ groups:
           summary: >-
             {{ $value }} pods on {{ $labels.node }} are refused their CPUs or memory; run bayplan status.
       - alert: BayplanNeedsAttention
-        # Every kind that has no alert of its own. A cordon is an operator's own doing.
+        # Every kind that has no alert of its own.
         expr: >-
           bayplan_attention{kind!~"pod-refused|device-(lost|unhealthy|cordoned)|inventory-refused"} > 0
         for: 10m

@@ -1,4 +1,7 @@
+import json
 import random
+import subprocess
+import sys
 import uuid
 
 import pytest
@@ -57,3 +60,19 @@ def test_every_service_samples_the_same_pods_at_the_asked_ratio(record, monkeypa
     first = sampled()
     assert 200 < len(first) < 300
     assert sampled() == first
+
+
+def test_every_log_line_about_a_pod_has_the_same_keys():
+    """In a process of its own, since logging can be set up only once."""
+    script = f"""
+import structlog
+from bayplan.common import logs, tracing
+logs.configure_logging("test")
+with tracing.pod_span("work", "{UID}", pod="ml/a"):
+    structlog.get_logger().info("inside its span")
+structlog.get_logger().info("outside", pod="ml/a", pod_uid="{UID}")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    lines = map(json.loads, done.stderr.splitlines())
+    keys = [(line["pod"], line["pod_uid"], line["trace_id"]) for line in lines]
+    assert keys == [("ml/a", UID, uuid.UUID(UID).hex)] * 2

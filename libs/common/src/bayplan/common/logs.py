@@ -6,6 +6,15 @@ import sys
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from bayplan.common.tracing import pod_trace_id
+
+
+def _add_trace_id(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
+    """One search for the trace id finds every line about a pod, also those outside its spans."""
+    if uid := event.get("pod_uid"):
+        event["trace_id"] = pod_trace_id(uid)
+    return event
+
 
 def configure_logging(service: str, level: str = "info") -> None:
     """Send this process's logs, its libraries' included, to standard error."""
@@ -16,6 +25,7 @@ def configure_logging(service: str, level: str = "info") -> None:
 
     describe: list[Processor] = [
         structlog.contextvars.merge_contextvars,
+        _add_trace_id,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
     ]

@@ -43,12 +43,14 @@ def pod_span(
     pod_uid: str,
     attributes: Mapping[str, AttributeValue] | None = None,
     *,
+    pod: str = "",
     start_ns: int | None = None,
     end_ns: int | None = None,
 ) -> Iterator[trace.Span]:
-    """A span in the pod's trace, linked to the caller's. Logs inside carry the trace id.
+    """A span in the pod's trace, linked to the caller's. Logs inside name the pod.
 
-    The times, in Unix nanoseconds, record work whose pod became known only afterwards.
+    `pod` is its namespace/name, where known. The times, in Unix nanoseconds, record work whose pod
+    became known only afterwards.
     """
     trace_id = pod_trace_id(pod_uid)
     caller = trace.get_current_span().get_span_context()
@@ -62,8 +64,9 @@ def pod_span(
         start_time=start_ns,
     )
     wanted_trace_id.reset(wanted)
+    log_keys = {"trace_id": trace_id, "pod_uid": pod_uid} | ({"pod": pod} if pod else {})
     try:
-        with trace.use_span(span), structlog.contextvars.bound_contextvars(trace_id=trace_id):
+        with trace.use_span(span), structlog.contextvars.bound_contextvars(**log_keys):
             yield span
     finally:
         span.end(end_ns)

@@ -162,7 +162,7 @@ class Holders:
             holding = self._recorded[key] = Holding(grant, pod_uid, container, listed[key].response)
             if (call := self._unmatched.pop(grant, None)) and call.allocated_ns:
                 holding.allocated_ns = call.allocated_ns
-                _trace(grant, pod_uid, container, *call.allocated_ns)
+                _trace(holding, self.pods.get(pod_uid) if self.pods else None, *call.allocated_ns)
         self._recorded = {k: h for k, h in self._recorded.items() if k in listed or not h.ended}
 
     async def recheck(self) -> None:
@@ -257,15 +257,16 @@ def _owner(grant: Grant, owners: dict[tuple[str, str], Subject]) -> Subject | No
     return next(filter(None, (owners.get((grant.resource, id_)) for id_ in grant.ids)), None)
 
 
-def _trace(grant: Grant, pod_uid: str, container: str, began_ns: int, ended_ns: int) -> None:
+def _trace(holding: Holding, pod: Pod | None, began_ns: int, ended_ns: int) -> None:
+    grant, container = holding.grant, holding.container
     ids = sorted(grant.ids)
     attributes: dict[str, str | list[str]] = {
         "k8s.container.name": container,
         "bayplan.resource": grant.resource,
         "bayplan.device.ids": ids,
     }
-    name = "device-plugin.allocate"
-    with pod_span(name, pod_uid, attributes, start_ns=began_ns, end_ns=ended_ns):
-        log.info(
-            "allocated", resource=grant.resource, ids=ids, pod_uid=pod_uid, container=container
-        )
+    name, pod_name = "device-plugin.allocate", "/".join(pod.key) if pod else ""
+    with pod_span(
+        name, holding.pod_uid, attributes, pod=pod_name, start_ns=began_ns, end_ns=ended_ns
+    ):
+        log.info("allocated", resource=grant.resource, ids=ids, container=container)

@@ -251,6 +251,10 @@ class Node(KubeObject, frozen=True):
     status: NodeStatus = field(default_factory=NodeStatus)
 
     @property
+    def is_ready(self) -> bool:
+        return any((each.type, each.status) == ("Ready", "True") for each in self.status.conditions)
+
+    @property
     def owner_reference(self) -> dict[str, Any]:
         """For an object that should be deleted with the node."""
         name, uid = self.metadata.name, self.metadata.uid

@@ -26,6 +26,8 @@ Kind = Literal[
     "report-stale",
 ]
 ATTENTION = Gauge("bayplan_attention", "Things that an operator would act on.", ["kind"])
+NODE_NOT_READY = ATTENTION.labels("node-not-ready")
+"""Set by the watch of the service's own Node. It is in no report, since readers have the Node."""
 
 
 def attention(
@@ -38,4 +40,5 @@ def count_attention(items: Iterable[Attention]) -> None:
     """Set the gauge. Every kind has a value, so that an alert sees trouble end."""
     counts = Counter(item.kind for item in items)
     for kind in get_args(Kind):
-        ATTENTION.labels(kind).set(counts[kind])
+        if kind != "node-not-ready":
+            ATTENTION.labels(kind).set(counts[kind])

@@ -6,6 +6,7 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.list_watch import watch_node
+from bayplan.common.reports.attention import NODE_NOT_READY
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.inventory.cordons import Cordon, cordons_in
 from bayplan.hardware.inventory.saved import SavedCopy
@@ -57,6 +58,7 @@ class OwnNode:
             tasks.start("node-watch", nodes.run)
             async for _ in nodes.objects.watch():
                 if node := nodes.get(self._name):
+                    NODE_NOT_READY.set(not node.is_ready)
                     self.labels.set(node.metadata.labels)
                     self.cordons.set(tuple(sorted(cordons_in(node.metadata.annotations).values())))
                 self._answered.set(nodes.synced.value)

@@ -66,23 +66,26 @@ class ClaimEvents:
         metrics.OPERATIONS.labels(operation, "error" if error else "ok").inc()
         grants = record.grants if record else ()
         devices = [grant.device for grant in grants]
+        ids = [grant.physical_id for grant in grants]
         attributes: dict[str, AttributeValue] = {
             "bayplan.claim": str(claim),
             "bayplan.claim.uid": claim.uid,
             "bayplan.device.ids": devices,
-            "bayplan.device.physical_ids": [grant.physical_id for grant in grants],
+            "bayplan.device.physical_ids": ids,
         }
 
         def say() -> None:
             if error:
                 log.warning(f"cannot {operation}", claim=str(claim), error=error)
             else:
-                log.info(f"{operation}d", claim=str(claim), devices=devices)
+                log.info(f"{operation}d", claim=str(claim), devices=devices, ids=ids)
 
         end_ns = time.time_ns()
         for pod in pods:
             name = f"dra-driver.{operation}"
-            with pod_span(name, pod.uid, attributes, start_ns=start_ns, end_ns=end_ns) as span:
+            with pod_span(
+                name, pod.uid, attributes, pod=str(pod), start_ns=start_ns, end_ns=end_ns
+            ) as span:
                 if error:
                     span.set_status(StatusCode.ERROR, error)
                 say()

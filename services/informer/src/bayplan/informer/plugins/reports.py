@@ -144,6 +144,7 @@ async def _trace_holdings(context: PluginContext) -> None:
                         f"{d.resource}={d.id}" for c in held.containers for d in c.devices
                     ],
                 }
-                with pod_span("informer.holdings", uid, attributes):
-                    log.debug("learnt a pod's holdings", node=context.node_name, pod=held.pod.name)
+                name = f"{held.pod.namespace}/{held.pod.name}"
+                with pod_span("informer.holdings", uid, attributes, pod=name):
+                    log.debug("learnt a pod's holdings", node=context.node_name)
         told = now

@@ -59,7 +59,7 @@ def _node_message(node: Node, replica: str) -> api.NodeState:
         annotations=node.metadata.annotations,
         capacity=_quantities(node.status.capacity),
         allocatable=_quantities(node.status.allocatable),
-        ready=any(c.type == "Ready" and c.status == "True" for c in node.status.conditions),
+        ready=node.is_ready,
         replica=replica,
     )
 
