@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from typing import get_args
 
 import msgspec
 import pytest
@@ -11,9 +12,11 @@ from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
+from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.cli.doctor import backends, cluster, host, reports, visit
 from bayplan.cli.doctor.findings import Finding, collate
-from bayplan.cli.nodes.installation import ServicePod
+from bayplan.cli.nodes.direct import with_silent_services
+from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.errors import CommandError
 from bayplan.common.inspection.host import Host, examine_host
@@ -21,7 +24,8 @@ from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.resources import PODS
-from bayplan.common.reports.view import NODE_SERVICES, STALE, ReportView
+from bayplan.common.reports.attention import Kind, attention
+from bayplan.common.reports.view import FRESH, NODE_SERVICES, STALE, ReportView
 from bayplan.common.rpc.server import serve_tcp, serve_unix
 from bayplan.wire import cri_v1_pb2 as cri
 from testkit.api_server import running_api_server
@@ -217,7 +221,45 @@ def test_a_node_that_is_not_ready_is_blamed_and_neither_its_services_nor_redis()
     views = dict.fromkeys(NODE_SERVICES, ReportView(STALE))
     node = NodeReports("n", views, NodeState(name="n", ready=False))
     assert troubles(node) == [("fault", "the node is NotReady: it is down or cut off")]
-    assert list(backends.check_reports_arrive([node], None)) == []
+    assert list(backends.check_reports_arrive([node], [node])) == []
+
+
+def test_a_service_that_answers_while_the_informer_lacks_its_report_points_to_redis():
+    informed, asked = NodeReports("n1", {}), node_reports(devices=DevicesReport())
+    (found,) = backends.check_reports_arrive([informed], [asked])
+    assert (found.check, found.level, found.nodes) == ("redis", "fault", ("n1",))
+    assert found.message.endswith("do not reach the informer: device-plugin")
+
+
+@pytest.mark.parametrize("kind", [k for k in get_args(Kind) if k != "node-not-ready"])
+def test_every_kind_that_a_service_reports_is_a_finding_with_a_fix(kind):
+    view = ReportView(FRESH, Report(attention=[attention(kind, "so it goes")]))
+    found = next(reports.check_attention(NodeReports("n1", {"device-plugin": view}), "ns"))
+    assert (found.kind, found.message) == (kind, "so it goes")
+    assert found.level in ("warning", "fault")
+    assert found.fix
+
+
+async def test_a_service_that_crashes_is_named_with_its_last_line(api_server, kube):
+    """Its last report says that the last good inventory is in force, which is no longer so."""
+    api_server.grant_rights([])
+    manifest = pod("crashing", nodeName="crashed")
+    labels = {"app.kubernetes.io/name": "bayplan-device-plugin"}
+    manifest["metadata"] |= {"namespace": "bayplan-system", "labels": labels}
+    await kube.create(PODS, manifest)
+    status = {"name": "main", "image": "", "imageID": "", "ready": False, "restartCount": 3}
+    status["state"] = {"waiting": {"reason": "CrashLoopBackOff"}}
+    status["lastState"] = {"terminated": {"exitCode": 2, "message": "...\nline 3: unknown key\n"}}
+    where = {"namespace": "bayplan-system", "subresource": "status"}
+    await kube.patch(PODS, "crashing", {"status": {"containerStatuses": [status]}}, **where)
+    pods = (await Installation(kube, "bayplan-system").service_pods("crashed"))["crashed"]
+    await kube.delete(PODS, "crashing", namespace="bayplan-system")
+
+    cause = "its pod crashing is not running: CrashLoopBackOff; it exited 2: line 3: unknown key"
+    last = ReportView(STALE, Report(devices={"inventory_error": "line 3"}))
+    for view, what in ((ReportView(), "gives no report"), (last, "has stopped reporting")):
+        node = with_silent_services(NodeReports("crashed", {"device-plugin": view}), pods)
+        assert troubles(node) == [("fault", f"device-plugin {what}: {cause}")]
 
 
 def test_a_refused_pod_is_a_warning_that_leads_to_explain():

@@ -24,9 +24,17 @@ def test_every_kind_of_attention_and_every_check_is_described():
     assert set(get_args(Check)) - first_column("reference/cli.md") == set()
 
 
+def test_every_alert_is_described():
+    rules = (DOCS.parent / "deploy/components/monitoring/alerts.yaml").read_text()
+    alerts = set(re.findall(r"alert: (\w+)", rules))
+    assert alerts
+    assert alerts - first_column("reference/troubleshooting.md") == set()
+
+
 def test_the_two_queries_give_their_answers_in_prometheus(tmp_path):
     """The pod "old" had accel0 for ten hours, and then "new" took it over."""
-    text = (DOCS / "observability.md").read_text()
+    pages = (DOCS / "observability.md", DOCS / "reference/observability.md")
+    text = "".join(page.read_text() for page in pages)
     who, how_busy = re.findall(r"```promql\n(.*?)```", text, re.DOTALL)
 
     def device(number, node="gpu-7"):

@@ -4,13 +4,15 @@ import uuid
 
 import pytest
 
+from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
-from bayplan.cli.explain.gathering import look_up
+from bayplan.api.report.v1.placements_pb2 import PodPlacement
+from bayplan.cli.explain.gathering import explain_among, look_up
 from bayplan.cli.explain.owners import Target
 from bayplan.cli.explain.story import explain_pod
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.resources import PODS, Resource
-from testkit.holdings import node_reports
+from testkit.holdings import node_reports, placement, placements
 from testkit.sandbox import pod
 
 STICK = "example.com/stick"
@@ -116,3 +118,39 @@ async def test_an_owner_with_no_pod_says_why(namespace):
     }.items():
         with pytest.raises(CommandError, match=message):
             await namespace.explain(target)
+
+
+def cpu_node(name, *pods):
+    """The ORM has CPUs 2-7 to give out."""
+    allocatable = {"cpu": "8", "memory": "16Gi"}
+    state = NodeState(name=name, ready=True, has_synced=True, allocatable=allocatable)
+    return node_reports(name, placements=placements(*pods), holdings=HoldingsReport(), state=state)
+
+
+async def waiting_pod(namespace, **spec):
+    manifest = pod("new", limits={"cpu": 4, "memory": "1Gi"}, **spec)
+    manifest["metadata"]["namespace"] = namespace.name
+    await namespace.kube.create(PODS, manifest)
+    return await look_up(namespace.kube, namespace.name, Target.parse("new"))
+
+
+async def test_a_refused_pod_is_told_the_nodes_that_have_room(namespace):
+    facts = await waiting_pod(namespace, nodeName="n1")
+    refusal = PodPlacement(pod={"namespace": namespace.name, "name": "new"}, reason="no room")
+    hog = placement("hog", [4, 5, 6, 7], node=1)
+    nodes = [cpu_node("n1", hog, refusal), cpu_node("n2"), cpu_node("n3", hog)]
+    story = await explain_among(namespace.kube, facts, nodes)
+    assert [each.fits for each in story.nodes] == [False, True, False]
+    assert "needs 4 CPUs" in story.nodes[2].lacking
+    assert story.would_fit[0].startswith("a new pod, on n2: delete it and create it again")
+
+
+async def test_an_unscheduled_pod_is_told_what_each_node_lacks(namespace):
+    facts = await waiting_pod(namespace, nodeSelector={"pool": "fast"})
+    nodes = [cpu_node("n1"), cpu_node("n2")]
+    story = await explain_among(namespace.kube, facts, nodes)
+    assert {each.lacking for each in story.nodes} == {"it lacks the label pool=fast"}
+    assert story.would_fit == []
+    nodes[1].state.labels["pool"] = "fast"
+    story = await explain_among(namespace.kube, facts, nodes)
+    assert story.would_fit[0].startswith("the same pod, on n2; if it stays Pending")

@@ -30,6 +30,7 @@ from bayplan.common.errors import CommandError
 from bayplan.common.reports.attention import attention
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, STALE, ReportView
 from bayplan.common.version import VERSION
+from bayplan.hardware.device import short_id
 from bayplan.informer.client import Informer
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import (
@@ -169,6 +170,51 @@ def test_what_a_service_says_is_not_derived_a_second_time():
     assert (figures["unhealthy"], figures["cordoned"], figures["free"]) == (2, 1, 0)
 
 
+def test_a_refused_inventory_is_one_item_whoever_reports_it():
+    def saying(words):
+        return Report(attention=[attention("inventory-refused", words)])
+
+    assert kinds(reporting(device_plugin=saying("so"), orm=saying("thus"))) == ["inventory-refused"]
+
+
+def test_the_orms_notes_need_no_attention_where_nothing_is_to_be_pinned():
+    assert kinds(node_reports(placements=placements(mode="annotated", warnings=["no NRI"]))) == []
+
+
+def test_a_device_is_named_once_in_a_row(shown):
+    items = [
+        attention(
+            "device-cordoned", "x1 of a.com/x is cordoned: noisy", resource="a.com/x", id="x1"
+        ),
+        attention("device-unhealthy", "x10 is too hot", resource="a.com/x", id="x1"),
+    ]
+    text = shown(cluster_view([reporting(dra_driver=Report(attention=items))], None, wide=False))
+    assert "device-cordoned n1 x1 of a.com/x is cordoned: noisy\n" in text
+    assert "device-unhealthy n1 a.com/x x1: x10 is too hot\n" in text
+
+
+def test_a_long_name_keeps_its_readable_beginning(shown):
+    name = "usb-ITead_Sonoff_Zigbee_Plus_0c4f1d8e5a29ec11a5c76f7840c9ce8d-if00-port0"
+    stick = {"resource": "a.com/x", "id": short_id(name), "physical_id": short_id(name)}
+    known = stick | {"healthy": True, "attributes": {"fullId": name}}
+    node = node_reports(holdings=HoldingsReport(devices=[known], pods=[holder("a", stick)]))
+    text = shown(cluster_view([node], None, wide=False))
+    assert f"a.com/x: {short_id(name)} (usb-ITead_Sonoff_Zigbee_Plus_...)\n" in text
+
+
+def test_a_resource_that_matches_nothing_is_shown_with_0_and_the_reason(shown):
+    node = node_reports(
+        devices=DevicesReport(unmatched={"a.com/x": "no /dev/x"}),
+        claims=ClaimsReport(unmatched={"a.com/y": "no /dev/y"}),
+    )
+    figures = status_data([node], None)["nodes"][0]["resources"]
+    assert [(each["total"], each["reason"]) for each in figures] == [
+        (0, "no /dev/x"),
+        (0, "no /dev/y"),
+    ]
+    assert "a.com/y matches nothing: no /dev/y" in shown(cluster_view([node], None, wide=False))
+
+
 def test_a_node_that_is_not_ready_is_one_item_and_not_four(shown):
     views = dict.fromkeys(NODE_SERVICES, ReportView(STALE))
     down, up = (NodeReports("n", views, NodeState(name="n", ready=r)) for r in (False, True))
@@ -274,7 +320,7 @@ async def test_stale_and_missing_reports_are_marked(busy, shown):
 
     text = shown(node_view(await eventually(marked), None, wide=False))
     assert "STALE: orm" in text
-    assert "orm is stale: what is shown is its last word" in text
+    assert "orm is stale: what is shown is its last report" in text
 
     alone = node_reports(placements=placements(placement("trainer", [4])))
     text = shown(node_view(alone, None, wide=False))

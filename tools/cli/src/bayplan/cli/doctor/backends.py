@@ -42,22 +42,29 @@ async def check_redis(url: str, password_file: Path | None) -> Finding:
 
 
 def check_reports_arrive(
-    informed: Sequence[NodeReports], here: NodeReports | None
+    informed: Sequence[NodeReports], asked: Sequence[NodeReports]
 ) -> Iterator[Finding]:
-    """Reports reach the informer through Redis alone, so a fresh one proves the whole way."""
+    """Reports reach the informer through Redis alone, so a fresh one proves the whole way.
+
+    `asked` has the same nodes, with what those that were asked said themselves.
+    """
     informed = [node for node in informed if node.ready is not False]
     if any(node.unknown for node in informed):
         problem = "the informer has no Redis, so it cannot read the nodes' reports"
         fix = "add the component redis to your overlay, or set redis.enabled in the chart"
         yield Finding("redis", "warning", problem, fix)
         return
-    mirrored = next((node for node in informed if here and node.name == here.name), None)
-    if here and mirrored:
-        lost = [s for s in _fresh(here) if s not in _fresh(mirrored)]
-        if lost:
-            problem = f"these run, and their reports do not reach the informer: {', '.join(lost)}"
-            yield Finding("redis", "fault", problem, REDIS_FIX, (here.name,))
-            return
+    arrived = {node.name: _fresh(node) for node in informed}
+    lost = {
+        node.name: services
+        for node in asked
+        if (services := [s for s in _fresh(node) if s not in arrived.get(node.name, [s])])
+    }
+    for name, services in lost.items():
+        problem = f"these run, and their reports do not reach the informer: {', '.join(services)}"
+        yield Finding("redis", "fault", problem, REDIS_FIX, (name,))
+    if lost:
+        return
     if any(map(_fresh, informed)):
         yield Finding("redis", "ok", "reports reach the informer")
     elif any(node.stale for node in informed):

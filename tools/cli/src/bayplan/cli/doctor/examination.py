@@ -12,7 +12,7 @@ from bayplan.cli.access import Access
 from bayplan.cli.doctor import backends, cluster, host, reports, rights
 from bayplan.cli.doctor.findings import Check, Finding, collate
 from bayplan.cli.doctor.visit import visit
-from bayplan.cli.nodes.direct import all_of
+from bayplan.cli.nodes.direct import all_of, with_silent_services
 from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.cli.nodes.reading import Look, look_at_cluster
 from bayplan.cli.nodes.reports import NodeReports
@@ -84,7 +84,7 @@ async def examine(patient: Patient) -> list[Finding]:
                 installation = Installation(kube, await system_namespace(kube))
                 look = await look_at_cluster(installation, patient.access)
                 nodes = await _gather(installation, look, patient, here)
-                findings += _check_reading(look, installation.namespace, here)
+                findings += _check_reading(look, installation.namespace, nodes)
                 findings += [each async for each in _examine_cluster(installation, look, nodes)]
     elif not here or patient.visits or patient.visits_all:
         advice = "no cluster is configured; pass --kubeconfig"
@@ -107,7 +107,8 @@ async def _gather(
     nodes = {node.name: node for node in look.nodes}
     if here:  # A node's sockets know better than the informer, which knows more.
         known = nodes.get(here.reports.name, here.reports)
-        nodes[known.name] = replace(here.reports, state=known.state, pods=known.pods)
+        own = replace(here.reports, state=known.state, pods=known.pods)
+        nodes[known.name] = with_silent_services(own, look.service_pods.get(known.name, {}))
     if unknown := patient.visits - nodes.keys():
         raise CommandError(f"--node: no node named {min(unknown)} is known")
     service_pods = look.service_pods
@@ -158,10 +159,10 @@ async def _visited(
         return replace(facts, findings=[Finding("nodes", "fault", f"not examined: {error}", fix)])
 
 
-def _check_reading(look: Look, namespace: str, here: _NodeFacts | None) -> Iterator[Finding]:
+def _check_reading(look: Look, namespace: str, nodes: Sequence[_NodeFacts]) -> Iterator[Finding]:
     if look.informer_error is None:
         yield Finding("informer", "ok", f"it knows {counted(len(look.informed), 'node')}")
-        yield from backends.check_reports_arrive(look.informed, here.reports if here else None)
+        yield from backends.check_reports_arrive(look.informed, [node.reports for node in nodes])
     elif isinstance(look.informer_error, NotDeployedError):
         yield Finding("informer", "skipped", "it is not deployed, so each node is asked directly")
     else:
@@ -170,7 +171,7 @@ def _check_reading(look: Look, namespace: str, here: _NodeFacts | None) -> Itera
     if look.error:
         fix = "get the rights that the manual's page on the command lists"
         yield Finding("services", "fault", f"the nodes cannot be asked: {look.error}", fix)
-    elif not (here or look.nodes) and isinstance(look.informer_error, NotDeployedError):
+    elif not nodes and isinstance(look.informer_error, NotDeployedError):
         fix = "install bayplan; if it is in another namespace, set BAYPLAN_NAMESPACE"
         yield Finding("services", "warning", f"namespace {namespace} has no pod of bayplan", fix)
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from bayplan.cli.doctor.findings import Check, Finding, Level
 from bayplan.cli.doctor.host import NRI_FIX
-from bayplan.cli.nodes.attention import Item, needing_attention
+from bayplan.cli.nodes.attention import Item, needing_attention, uncordon_command
+from bayplan.cli.nodes.installation import NAME_LABEL
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
 from bayplan.common.quantity import parse_quantity
@@ -19,9 +20,10 @@ _FIXES = {
     "inventory-refused": "correct the file; the last good inventory stays in force until then",
     "device-lost": "plug it in again, or delete the pod so that it gets another",
     "device-unhealthy": "mend or replace it; `bayplan cordon` keeps new pods off it meanwhile",
-    "device-cordoned": "when it is mended: bayplan uncordon NODE RESOURCE ID",
     "devices-missing": "check the hardware, or lower `expect`; `bayplan discover --node` lists it",
     "dead-device-node": "delete the pod, or let `onLoss: {action: evict}` do that",
+    "locality-unknown": "check the firmware's or the hypervisor's NUMA settings",
+    "eviction-blocked": "remove that obstacle, or delete the pod yourself",
 }
 _SOURCES: dict[str, tuple[Check, str]] = {
     "kubelet": (
@@ -48,18 +50,25 @@ def check_attention(node: NodeReports, namespace: str) -> Iterator[Finding]:
 
 def _finding(item: Item, namespace: str) -> Finding:
     check: Check = "pods" if item.pod else "nodes" if item.kind == "node-not-ready" else "services"
-    logs = f"see why: kubectl -n {namespace} logs daemonset/bayplan-{item.service}"
-    pod_namespace, _, pod = item.pod.partition("/")
-    fix = _FIXES.get(item.kind) or (
-        f"see why: bayplan explain {pod} -n {pod_namespace}" if pod else logs
-    )
+    fix = _fix(item, namespace)
     if item.kind == "report-stale" and item.service not in NODE_SERVICES:
         check, fix = _SOURCES.get(item.service, (check, "check the node's way to the API server"))
     # The ORM also warns of settings, with which pods still start.
     degraded = item.kind == "service-degraded" and item.service != "orm"
     level: Level = "fault" if degraded or item.kind in _FAULTS else "warning"
-    message = f"{item.subject}: {item.message}" if item.subject else item.message
-    return Finding(check, level, message, fix, kind=item.kind)
+    return Finding(check, level, item.sentence, fix, kind=item.kind)
+
+
+def _fix(item: Item, namespace: str) -> str:
+    if item.kind in _FIXES:
+        return _FIXES[item.kind]
+    if item.kind == "device-cordoned":
+        return f"when it is mended: {uncordon_command(item.node, item.resource, item.id)}"
+    if item.pod:
+        pod_namespace, _, pod = item.pod.partition("/")
+        return f"see why: bayplan explain {pod} -n {pod_namespace}"
+    # Of a DaemonSet, kubectl would show the log of one pod, and prefer a healthy one.
+    return f"see why: kubectl -n {namespace} logs --prefix -l {NAME_LABEL}=bayplan-{item.service}"
 
 
 def check_kubelet_contact(node: NodeReports) -> Iterator[Finding]:
@@ -136,6 +145,6 @@ def check_enforcement(node: NodeReports, *, nri_listens: bool) -> Iterator[Findi
         problem = "the ORM has no NRI connection: containers start unpinned, and none is refused"
         if nri_listens:
             fix = "NRI is on, so its settings are not the cause; read the ORM's log"
-            yield Finding("nri", "fault", problem, fix)
         else:
-            yield Finding("nri", "fault", problem, NRI_FIX)
+            fix = f"if NRI is off, which --node tells, {NRI_FIX}; otherwise read the ORM's log"
+        yield Finding("nri", "fault", problem, fix)

@@ -4,5 +4,5 @@
 DeviceClasses and slices (`dra_objects`) and the nodes' reports. `story` turns them into an
 Explanation with no further I/O, and `view` prints it. An *obstacle* is one reason why the pod does
 not run, with what would remove it: `obstacles` finds them, helped by `doors`, `selectors`, `stock`
-and `alignment`.
+and `alignment`. `elsewhere` names the nodes that have room.
 """

@@ -6,14 +6,16 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from bayplan.cli.access import Access
+from bayplan.cli.explain.elsewhere import NodeFit
 from bayplan.cli.explain.lookup import PodFacts, facts_about, find_pod, pod_in_reports
 from bayplan.cli.explain.owners import Target, find_workload
-from bayplan.cli.explain.story import Explanation, explain_pod, is_refused
+from bayplan.cli.explain.story import Explanation, explain_pod, waits_for_room
 from bayplan.cli.nodes.reading import read_nodes
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import has_sockets
 from bayplan.cli.output import warn
-from bayplan.common.errors import CommandError
+from bayplan.cli.plan.fit import fits_of
+from bayplan.common.errors import CommandError, ConfigError
 from bayplan.common.kube.client import ApiError, KubeClient
 
 WATCH_PAUSE_SECONDS = 0.5
@@ -51,15 +53,36 @@ async def look_up(kube: KubeClient, namespace: str | None, target: Target) -> Po
     return replace(await facts_about(kube, workload.pods[0]), workload=workload)
 
 
+async def explain_among(
+    kube: KubeClient, facts: PodFacts, nodes: Sequence[NodeReports]
+) -> Explanation:
+    """A pod that waits for room is also tried on each node whose pods are known."""
+    known = [node for node in nodes if node.state.has_synced or node.ready is False]
+    if not (known and waits_for_room(facts.pod, nodes)):
+        return explain_pod(facts, nodes)
+    try:
+        tried = await fits_of(kube, facts.pod.key, known)
+    except (ApiError, ConfigError) as error:
+        return _with_caveat(explain_pod(facts, nodes), f"it was tried on no node: {error}")
+    fits = [
+        NodeFit(name=name, fits=fit.ok, lacking=fit.lacking, notes=list(fit.notes))
+        for name, fit in tried.items()
+    ]
+    return explain_pod(facts, nodes, fits)
+
+
+def _with_caveat(story: Explanation, caveat: str) -> Explanation:
+    return replace(story, caveats=[caveat, *story.caveats])
+
+
 async def _with_cluster(
     access: Access, kube: KubeClient, target: Target, facts: PodFacts, watch: bool
 ) -> AsyncIterator[Explanation]:
     if not watch:
         try:
-            yield explain_pod(facts, await _nodes_that_matter(access, facts))
+            yield await explain_among(kube, facts, await _nodes_that_matter(access, facts))
         except CommandError as error:
-            story = explain_pod(facts, [])
-            yield replace(story, caveats=[f"what it holds is unknown: {error}", *story.caveats])
+            yield _with_caveat(explain_pod(facts, []), f"what it holds is unknown: {error}")
         return
     # A workload's next pod may land anywhere.
     only = "" if facts.workload or facts.pod.status.phase == "Pending" else facts.pod.spec.node_name
@@ -70,7 +93,7 @@ async def _with_cluster(
             if not facts.workload:
                 raise
             continue  # It is between two pods.
-        yield explain_pod(facts, nodes)
+        yield await explain_among(kube, facts, nodes)
         await asyncio.sleep(WATCH_PAUSE_SECONDS)
 
 
@@ -82,4 +105,4 @@ async def _nodes_that_matter(access: Access, facts: PodFacts) -> Sequence[NodeRe
             return await anext(looks)
 
     nodes = await read(own := facts.pod.spec.node_name)
-    return await read("") if own and nodes and is_refused(facts.pod, nodes[0]) else nodes
+    return await read("") if own and waits_for_room(facts.pod, nodes) else nodes

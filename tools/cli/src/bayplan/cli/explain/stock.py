@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 
 from bayplan.cli.explain.dra_objects import PublishedDevice
-from bayplan.cli.nodes.attention import pod_name
+from bayplan.cli.nodes.attention import pod_name, uncordon_command
 from bayplan.cli.nodes.figures import PhysicalDevice, physical_devices, unmatched
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.requests import unrequested
@@ -33,7 +33,7 @@ class Stock:
     total: Fraction
     free: Fraction
     unhealthy: int = 0
-    cordoned: int = 0
+    cordoned: Sequence[PhysicalDevice] = ()
     holders: Counter[str] = field(default_factory=Counter)
 
 
@@ -63,7 +63,7 @@ def device_stock(node: NodeReports, devices: Sequence[PhysicalDevice]) -> Stock:
         total=Fraction(sum(device.replicas for device in devices)),
         free=Fraction(sum(device.free for device in devices)),
         unhealthy=sum(device.replicas for device in devices if device.fault),
-        cordoned=sum(device.replicas for device in devices if device.cordoned),
+        cordoned=[device for device in devices if device.cordoned],
         holders=Counter(pod_name(pod) for device in devices for pod in device.holders),
     )
 
@@ -106,15 +106,17 @@ def shortage(resource: str, amount: Fraction, stocks: Sequence[Stock | None]) ->
     free, name = figure(resource, best.free), best.node.name
     cause = f"{need}; the most that is free is {free} of {figure(resource, best.total)}, on {name}"
     cause += f"; {best.unhealthy} unhealthy" * bool(best.unhealthy)
-    cause += f"; {best.cordoned} cordoned" * bool(best.cordoned)
+    cordoned = sum(device.replicas for device in best.cordoned)
+    cause += f"; {cordoned} cordoned" * bool(cordoned)
     if best.holders:
         cause += f"; held by {some(f'{pod} ({n})' for pod, n in best.holders.most_common())}"
     if best.free:
         advice = f"{free} of {resource}, on {name}"
-    elif amount <= best.total - best.unhealthy - best.cordoned:
+    elif amount <= best.total - best.unhealthy - cordoned:
         advice = f"the same request, once {name} has {figure(resource, amount)} free"
     elif amount <= best.total - best.unhealthy:
-        advice = f"the same request, after `bayplan uncordon {name} ...`"
+        command = uncordon_command(name, best.cordoned[0].resource, best.cordoned[0].id)
+        advice = f"the same request, after `{command}`"
     else:
         advice = ""
     return Obstacle(cause, advice, frozenset(pod for stock in up for pod in stock.holders))

@@ -1,12 +1,17 @@
 """One pod's story, as `bayplan explain -o json` gives it. No I/O."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PodPlacement
 from bayplan.api.report.v1.types_pb2 import PodRef
 from bayplan.cli.explain.alignment import NumaFigures, numa_figures
+from bayplan.cli.explain.elsewhere import (
+    NodeFit,
+    room_that_the_scheduler_passes_over,
+    way_to_another_node,
+)
 from bayplan.cli.explain.lookup import Claim, PodFacts
 from bayplan.cli.explain.obstacles import (
     cpus_in_the_way,
@@ -25,6 +30,10 @@ from bayplan.common.tracing import pod_trace_id
 from bayplan.node.claims import requests_used
 
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+_AFTER_A_REBOOT = (
+    "a new pod, since kubelet never tries this one again; with `expose: dra` in the inventory, "
+    "a pod waits for its device instead, also after a reboot"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +42,8 @@ class ExplainedDevice:
     id: str
     physical_id: str
     """The id that `bayplan devices` prints."""
+    full_id: str
+    """The whole name, where that id is only its end."""
     numa_nodes: list[int]
     claim: str
     problem: str
@@ -90,22 +101,28 @@ class Explanation:
     would_fit: list[str]
     manifests: list[str]
     """YAML to use in place of what the pod has."""
+    nodes: list[NodeFit]
+    """For a pod that waits for room: whether each node has it."""
     numa_figures: list[NumaFigures]
     caveats: list[str]
     trace_id: str
 
 
-def explain_pod(facts: PodFacts, nodes: Sequence[NodeReports]) -> Explanation:
+def explain_pod(
+    facts: PodFacts, nodes: Sequence[NodeReports], fits: Sequence[NodeFit] = ()
+) -> Explanation:
     pod, workload = facts.pod, facts.workload
     node = next((each for each in nodes if each.name == pod.spec.node_name), None)
-    placement, refused = _placement(pod, node), is_refused(pod, node)
+    placement, refused = _placement(pod, node), _is_refused(pod, node)
     unscheduled = not pod.spec.node_name and not pod.finished
     obstacles = [Obstacle(placement.reason), *cpus_in_the_way(node)] if refused and node else []
     # The runtime and the events repeat the ORM's refusal.
     repeated = placement.reason[:60] if refused else None
-    obstacles += (Obstacle(c) for c in _complaints(facts) if not (repeated and repeated in c))
+    obstacles += (each for each in _complaints(facts) if not (repeated and repeated in each.cause))
+    elsewhere = way_to_another_node(pod, fits) if refused else ""
     if unscheduled:
-        obstacles += scheduling_obstacles(facts, nodes)
+        obstacles += (found := list(scheduling_obstacles(facts, nodes)))
+        elsewhere = "" if found else room_that_the_scheduler_passes_over(fits)
     if stuck := deadlock(facts.rollout, obstacles):
         obstacles.insert(0, stuck)
     caveats = [*placement.flags, *(node.caveats if node else ())]
@@ -125,15 +142,23 @@ def explain_pod(facts: PodFacts, nodes: Sequence[NodeReports]) -> Explanation:
         containers=list(_containers(facts, placement, node or NodeReports("", {}))),
         attention=_once(_attention(pod, node)),
         obstacles=_once(obstacle.cause for obstacle in obstacles),
-        would_fit=_once([*(o.would_fit for o in obstacles), *placement.would_fit]),
+        would_fit=_once([elsewhere, *(o.would_fit for o in obstacles), *placement.would_fit]),
         manifests=_once(obstacle.manifest for obstacle in obstacles),
+        nodes=list(fits),
         numa_figures=numa_figures(needs_on_one_numa_node(facts), nodes) if unscheduled else [],
         caveats=_once(caveats),
         trace_id=pod_trace_id(pod.node_uid) if pod.node_uid else "",
     )
 
 
-def is_refused(pod: Pod, node: NodeReports | None) -> bool:
+def waits_for_room(pod: Pod, nodes: Sequence[NodeReports]) -> bool:
+    """Whether it has no node yet, or its node has refused it."""
+    if not pod.spec.node_name:
+        return not pod.finished
+    return any(_is_refused(pod, node) for node in nodes if node.name == pod.spec.node_name)
+
+
+def _is_refused(pod: Pod, node: NodeReports | None) -> bool:
     placement = _placement(pod, node)
     return placement.HasField("pod") and not placement.admitted and not pod.finished
 
@@ -163,8 +188,7 @@ def _attention(pod: Pod, node: NodeReports | None) -> Iterator[str]:
     """What `status` lists of the pod. A refusal is among the obstacles."""
     for item in needing_attention([node] if node else []):
         if item.pod == "/".join(pod.key) and item.kind != "pod-refused":
-            device = f"{item.resource} {item.id}: " * bool(item.id)
-            yield f"{item.kind}: {device}{item.message}"
+            yield f"{item.kind}: {replace(item, pod='').sentence}"
 
 
 def _blind_spots(nodes: Sequence[NodeReports]) -> Iterator[str]:
@@ -173,17 +197,21 @@ def _blind_spots(nodes: Sequence[NodeReports]) -> Iterator[str]:
         yield f"the figures of {names} may be wrong; `bayplan status` says why"
 
 
-def _complaints(facts: PodFacts) -> Iterator[str]:
+def _complaints(facts: PodFacts) -> Iterator[Obstacle]:
+    """What kubelet and the scheduler say."""
     status = facts.pod.status
     if status.phase == "Failed" and status.reason:
-        yield f"kubelet: {status.reason}: {status.message}"
+        advice = _AFTER_A_REBOOT * (status.reason == "UnexpectedAdmissionError")
+        yield Obstacle(f"kubelet: {status.reason}: {status.message}", advice)
     for condition in status.conditions:
         if (condition.type, condition.status) == ("PodScheduled", "False"):
-            yield f"the scheduler: {condition.message or condition.reason}"
+            # The rest of the message is about the evictions that the scheduler considered.
+            message = condition.message.partition(" preemption: ")[0]
+            yield Obstacle(f"the scheduler: {message or condition.reason}")
     for container in (*status.init_container_statuses, *status.container_statuses):
         if (waiting := container.state.get("waiting")) and waiting.reason not in _ORDINARY_WAITS:
-            yield f"container {container.name}: {waiting.reason}: {waiting.message}"
-    yield from facts.warnings
+            yield Obstacle(f"container {container.name}: {waiting.reason}: {waiting.message}")
+    yield from map(Obstacle, facts.warnings)
 
 
 def _containers(
@@ -194,17 +222,19 @@ def _containers(
     specs = {each.name: each for each in (*pod.spec.init_containers, *pod.spec.containers)}
     plans = {each.name: each for each in placement.containers}
     held = {each.name: each for each in holdings.containers}
-    faults = {(device.resource, device.id): device.fault for device in physical_devices(node)}
+    known = {(device.resource, device.id): device for device in physical_devices(node)}
     readable_id = ReadableIds(node)
 
     def device(each: HeldDevice) -> ExplainedDevice:
+        physical = known.get((each.resource, readable_id(each)))
         return ExplainedDevice(
             resource=each.resource,
             id=each.id,
             physical_id=readable_id(each),
+            full_id=physical.full_id if physical else "",
             numa_nodes=list(each.numa_nodes),
             claim=each.claim,
-            problem=faults.get((each.resource, readable_id(each)), ""),
+            problem=physical.fault if physical else "",
             container_unknown=each.container_unknown,
         )
 

@@ -1,6 +1,6 @@
 """An explanation, for people."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import RenderableType
@@ -8,6 +8,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from bayplan.cli.explain.alignment import NumaFigures
+from bayplan.cli.explain.elsewhere import NodeFit
 from bayplan.cli.explain.stock import figure
 from bayplan.cli.explain.story import ExplainedContainer, ExplainedDevice, Explanation
 from bayplan.cli.output import counted, printable, some, table
@@ -36,6 +37,8 @@ def explanation_view(story: Explanation, wide: bool = False) -> Iterator[Rendera
             "Note": story.caveats,
         }
     )
+    if any(each.name != story.node for each in story.nodes):
+        yield from _fit_table(story.nodes, wide)
     if story.numa_figures:
         yield from _numa_table(story.numa_figures, wide)
     for manifest in story.manifests:
@@ -53,6 +56,18 @@ def _workload(story: Explanation) -> Iterator[RenderableType]:
     others = (f"{p.name} ({p.state}{f' on {p.node}' * bool(p.node)})" for p in story.siblings)
     yield from _rows({"Shown": [story.name], "Others": [some(others)]} if story.siblings else {})
     yield ""
+
+
+def _fit_table(fits: Sequence[NodeFit], wide: bool) -> Iterator[RenderableType]:
+    """Nodes with room come first, and those with the same answer share a row."""
+    alike = defaultdict(list)
+    for each in sorted(fits, key=lambda each: (not each.fits, each.name)):
+        answer = "; ".join(["yes", *each.notes]) if each.fits else f"no: {each.lacking}"
+        alike[answer].append(each.name)
+    rows = [(some(names, None if wide else 3), answer) for answer, names in alike.items()]
+    yield Padding(table(["NODE", "FITS"], rows[: None if wide else ROWS_SHOWN]), (1, 0, 0, 2))
+    if not wide and (more := sum(map(len, list(alike.values())[ROWS_SHOWN:]))):
+        yield Text(f"  and {counted(more, 'more node')}, which -o wide lists", "dim")
 
 
 def _numa_table(figures: Sequence[NumaFigures], wide: bool) -> Iterator[RenderableType]:
@@ -114,6 +129,7 @@ def _got(container: ExplainedContainer, *, started: bool) -> list[str]:
 
 def _device(device: ExplainedDevice) -> str:
     text = f"{device.resource} {device.physical_id}"
+    text += f" ({device.full_id})" * bool(device.full_id)
     text += f" on {_nodes(device.numa_nodes)}" * bool(device.numa_nodes)
     text += f", through claim {device.claim}" * bool(device.claim)
     text += ", unless that is another container's" * device.container_unknown

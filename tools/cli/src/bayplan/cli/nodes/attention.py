@@ -4,6 +4,8 @@ Each service reports its own trouble. This adds what no service can say of itsel
 stopped, or that its node has), and what the reports of an older release only imply.
 """
 
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import get_args
@@ -12,10 +14,12 @@ from bayplan.api.report.v1.types_pb2 import PodRef
 from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.attention import Kind
-from bayplan.common.reports.view import NODE_SERVICES
+from bayplan.common.reports.view import NODE_SERVICES, STALE
 
 _FIRST: tuple[Kind, ...] = ("node-not-ready", "report-stale", "inventory-refused")
 """These are often the cause of the others."""
+_OF_A_RUNNING_SERVICE: tuple[Kind, ...] = ("inventory-refused", "service-degraded")
+"""These say how a service carries on, which is untrue once it has stopped."""
 _ORDER = list(dict.fromkeys([*_FIRST, *get_args(Kind)]))
 
 
@@ -32,15 +36,23 @@ class Item:
     """The service that says it, or that it is about."""
 
     @property
-    def subject(self) -> str:
-        device = " ".join(filter(None, [self.resource, self.id]))
-        return ", ".join(filter(None, [self.pod, device]))
+    def sentence(self) -> str:
+        """The message, after those of its pod, resource and id that it does not name itself."""
+        words = set(re.findall(r"[^\s,;]*[^\s,;:]", self.message))
+        device = " ".join(each for each in (self.resource, self.id) if each and each not in words)
+        subject = ", ".join(filter(None, [self.pod, device]))
+        return f"{subject}: {self.message}" if subject else self.message
 
 
 def needing_attention(nodes: Iterable[NodeReports]) -> list[Item]:
-    """Likely causes first. What both doors report is listed once."""
-    items = dict.fromkeys(item for node in nodes for item in _of_node(node))
-    return sorted(items, key=lambda item: (_rank(item.kind), item.node, item.subject))
+    """Likely causes first."""
+    items = (item for node in nodes for item in _of_node(node))
+    return sorted(items, key=lambda i: (_rank(i.kind), i.node, i.pod, i.resource, i.id))
+
+
+def uncordon_command(node: str, resource: str, id_: str) -> str:
+    # A shortened id can begin with a dash.
+    return shlex.join(["bayplan", "uncordon", *["--"] * id_.startswith("-"), node, resource, id_])
 
 
 def pod_name(pod: PodRef) -> str:
@@ -63,9 +75,13 @@ def _of_node(node: NodeReports) -> Iterator[Item]:
         for name in NODE_SERVICES
         for each in node.report(name).attention
     ]
-    yield from reported
     said = {_topic(item) for item in reported}
-    yield from (item for item in _implied(node) if _topic(item) not in said)
+    once: dict[Item | str, Item] = {}
+    for item in (*reported, *(each for each in _implied(node) if _topic(each) not in said)):
+        if item.kind not in _OF_A_RUNNING_SERVICE or node.view(item.service).freshness != STALE:
+            # Several services read the inventory, and each has its own words for a refusal.
+            once.setdefault(item.kind if item.kind == "inventory-refused" else item, item)
+    yield from once.values()
 
 
 def _topic(item: Item) -> tuple[str, ...]:
@@ -82,6 +98,8 @@ def _silences(node: NodeReports) -> Iterator[Item]:
     for name in node.stale:
         if name in NODE_SERVICES:
             message = f"{name} has stopped reporting"
+            if name in node.silences and not node.view(name).report:
+                message = f"{name} gives no report"
         elif name in node.silences:
             message = f"{name} cannot be asked who holds devices"
         else:
@@ -99,13 +117,15 @@ def _implied(node: NodeReports) -> Iterator[Item]:
         ("device-plugin", node.report("device-plugin").devices.inventory_error),
         ("dra-driver", claims.inventory_error),
     ):
-        if error:
+        # The field also holds a source's errors, which a newer service reports as what they are.
+        if error and not node.report(service).attention:
             yield item("inventory-refused", service, f"the inventory was refused: {error}")
     for problem in claims.problems:
         yield item("service-degraded", "dra-driver", f"the DRA driver: {problem}")
     reported = {each.message for each in node.report("orm").attention}
-    for warning in dict.fromkeys([*node.orm.warnings, node.orm.claims_obstacle]):
-        if warning and not any(warning in message for message in reported):
+    # Where nothing is to be pinned, the ORM's warnings are only notes.
+    for warning in node.orm.warnings if node.orm.pods or node.orm.mode in ("all", "claims") else ():
+        if not any(warning in message for message in reported):
             yield item("service-degraded", "orm", f"the ORM: {warning}")
     for placement in node.orm.pods:
         if not placement.admitted:

@@ -42,7 +42,7 @@ class ClusterObjects:
             labels=found.metadata.labels,
             capacity=_texts(found.status.capacity),
             allocatable=_texts(found.status.allocatable),
-            ready=any((c.type, c.status) == ("Ready", "True") for c in found.status.conditions),
+            ready=found.is_ready,
             pods=map(pod_message, pods),
         )
         return replace(node, state=state, pods=pods)
@@ -78,7 +78,7 @@ async def ask_services(
             report = Report.FromString(await installation.ask(pods[service], "report"))
             views[service] = ReportView(FRESH, report)
         except (NoAnswerError, DecodeError) as error:
-            silences[service] = str(error)
+            silences[service] = pods[service].trouble or f"{error}{pods[service].last_words}"
 
     await all_of(map(ask, pods))
     node = replace(node, views=views, silences=silences)
@@ -90,6 +90,17 @@ async def ask_services(
         return replace(node, kubelet=msgspec.msgpack.decode(page, type=KubeletAnswers))
     except (NoAnswerError, msgspec.DecodeError) as error:
         return replace(node, silences=silences | {"kubelet": str(error)})
+
+
+def with_silent_services(node: NodeReports, pods: Mapping[str, ServicePod]) -> NodeReports:
+    """To the informer, a service that has never reported looks like one that is not deployed."""
+    silences = {
+        service: pod.trouble or f"its pod runs, but no report arrives{pod.last_words}"
+        for service, pod in pods.items()
+        if node.view(service).freshness != FRESH
+    }
+    views = {service: ReportView(STALE, node.view(service).report) for service in silences}
+    return replace(node, views={**node.views, **views}, silences={**node.silences, **silences})
 
 
 async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -1,7 +1,7 @@
 """A node's devices and resources, counted: how many there are, and how many are held. No I/O."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bayplan.api.report.v1.holdings_pb2 import HeldDevice
 from bayplan.api.report.v1.types_pb2 import DOOR_DRA, Door, PodRef
@@ -16,6 +16,8 @@ class PhysicalDevice:
     resource: str
     id: str
     """The id that `bayplan devices` prints."""
+    full_id: str = ""
+    """The whole name, where that id is only its end."""
     door: Door.ValueType
     numa_node: int | None
     names: set[str] = field(default_factory=set)
@@ -60,6 +62,7 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
             PhysicalDevice(
                 resource=each.resource,
                 id=id_,
+                full_id=each.attributes.get("fullId", ""),
                 door=each.door,
                 numa_node=each.numa_node if each.HasField("numa_node") else None,
                 cordoned=(each.resource, id_) in cordons,
@@ -97,12 +100,14 @@ def resource_figures(node: NodeReports) -> list[ResourceFigures]:
     figures = {name: _counted(node, name, devices) for name, devices in by_resource.items()}
     for name, reason in unmatched(node).items():
         figures.setdefault(name, ResourceFigures(name=name, total=0, held=0, free=0, reason=reason))
-    return [*_cpus(node), *(figures[name] for name in sorted(figures))]
+    listed = [*_cpus(node), *(figures[name] for name in sorted(figures))]
+    return [replace(each, free=0) for each in listed] if node.ready is False else listed
 
 
 def unmatched(node: NodeReports) -> dict[str, str]:
     """The inventory's resources that have no device on this node, each with the reason."""
-    return {}
+    doors = node.report("device-plugin").devices, node.report("dra-driver").claims
+    return {name: reason for door in doors for name, reason in door.unmatched.items()}
 
 
 def exclusive_cpus(node: NodeReports) -> tuple[set[int], set[int]]:

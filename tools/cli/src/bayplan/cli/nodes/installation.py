@@ -50,12 +50,26 @@ class ServicePod:
     @property
     def trouble(self) -> str:
         """Why its container does not run; empty if it does."""
-        statuses = self.pod.status.get("containerStatuses") or [{}]
-        state = statuses[0].get("state", {})
+        state = self._container_status.get("state", {})
         if "running" in state:
             return ""
         reason = next((each.get("reason") for each in state.values()), None)
-        return str(reason or self.pod.status.get("phase", "Pending"))
+        reason = reason or self.pod.status.get("phase", "Pending")
+        return f"its pod {self.pod.metadata.name} is not running: {reason}{self.last_words}"
+
+    @property
+    def last_words(self) -> str:
+        """To append to a sentence: the last line of a container that failed and is not ready."""
+        status = self._container_status
+        ends = (status.get(each, {}).get("terminated") for each in ("state", "lastState"))
+        if status.get("ready") or not (end := next(filter(None, ends), None)):
+            return ""
+        line = end.get("message", "").strip().rpartition("\n")[2][:500] or end.get("reason", "")
+        return f"; it exited {end['exitCode']}: {line}" if end.get("exitCode") else ""
+
+    @property
+    def _container_status(self) -> dict[str, Any]:
+        return dict((self.pod.status.get("containerStatuses") or [{}])[0])
 
 
 class Installation:
@@ -83,7 +97,7 @@ class Installation:
     async def ask(self, pod: ServicePod, page: str, *, within: float = DEADLINE_SECONDS) -> bytes:
         """Raises NoAnswerError for that service's trouble, else CommandError or ApiError."""
         if pod.trouble:
-            raise NoAnswerError(f"its pod is not running: {pod.trouble}")
+            raise NoAnswerError(pod.trouble)
         if not (port := pod.pod.metadata.annotations.get(PORT_ANNOTATION, "")).isdecimal():
             raise NoAnswerError(f"its pod names no port in the annotation {PORT_ANNOTATION}")
         headers = {"Authorization": f"Bearer {await self._token(pod.node)}"}

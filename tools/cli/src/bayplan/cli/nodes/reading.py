@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.cli.access import Access
-from bayplan.cli.nodes.direct import all_of, ask_services, cluster_objects
+from bayplan.cli.nodes.direct import all_of, ask_services, cluster_objects, with_silent_services
 from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import follow_this_node, has_sockets, read_this_node
@@ -32,7 +32,7 @@ class Look:
     """What the informer alone said."""
     informer_error: UnreachableError | None = None
     service_pods: Mapping[str, Mapping[str, ServicePod]] = field(default_factory=dict)
-    """Found only if some node had to be asked."""
+    """Looked for only if some node lacks a fresh report."""
     error: Exception | None = None
     """Why the nodes themselves could not be asked."""
 
@@ -52,7 +52,7 @@ async def read_nodes(
         yield list(look.nodes)
         if not watch:
             return
-        if look.informer_error or any(node.is_incomplete for node in look.informed):
+        if look.informer_error or look.nodes != look.informed:
             changes = _poll(installation, access, name)
         else:
             changes = _watch_informer(installation, access, name)
@@ -66,7 +66,7 @@ async def look_at_cluster(installation: Installation, access: Access, name: str 
         async with _informer(installation, access) as informer:
             informed = from_informer(await informer.nodes(name))
         look = Look(nodes=informed, informed=informed)
-        if not any(node.is_incomplete for node in informed):
+        if not any(node.unknown or node.stale or node.missing for node in informed):
             return look
     except UnreachableError as error:
         look = Look(nodes=(), informer_error=error)
@@ -74,6 +74,16 @@ async def look_at_cluster(installation: Installation, access: Access, name: str 
         look = replace(look, service_pods=await installation.service_pods(name))
     except ApiError as error:
         look = replace(look, error=error)
+    if look.informer_error or any(
+        node.is_incomplete or (node.name in look.service_pods and not node.knows_holders)
+        for node in look.informed
+    ):
+        return await _ask_nodes(installation, access, name, look)
+    nodes = [with_silent_services(n, look.service_pods.get(n.name, {})) for n in look.informed]
+    return replace(look, nodes=nodes, error=None)
+
+
+async def _ask_nodes(installation: Installation, access: Access, name: str, look: Look) -> Look:
     objects = await cluster_objects(installation.kube, name)
     names = {*look.service_pods, *(objects.nodes if look.service_pods else ())}
     nodes = {each: NodeReports(each, {}) for each in names} | {n.name: n for n in look.informed}
@@ -85,10 +95,10 @@ async def look_at_cluster(installation: Installation, access: Access, name: str 
             local[here.name] = nodes[here.name] = objects.describe(here)
 
     async def completed(node: NodeReports) -> NodeReports:
-        pods = look.service_pods.get(node.name)
+        pods = look.service_pods.get(node.name, {})
         if pods and not node.knows_holders and node.name not in local:
             return await ask_services(installation, objects.describe(node), pods)
-        return objects.describe(node)
+        return with_silent_services(objects.describe(node), pods)
 
     try:
         return replace(look, nodes=await all_of(completed(nodes[each]) for each in sorted(nodes)))

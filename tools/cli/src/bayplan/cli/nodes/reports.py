@@ -98,8 +98,8 @@ class NodeReports:
         if self.ready is False:
             return ["the node is NotReady, so what is shown of it may be out of date"]
         caveats = [
-            f"{name} is stale: what is shown is its last word"
-            if name not in self.silences
+            f"{name} is stale: what is shown is its last report"
+            if name not in self.silences or self.view(name).report
             else f"{name} does not answer, so what it knows is missing"
             for name in self.stale
         ]

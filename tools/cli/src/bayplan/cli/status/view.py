@@ -1,7 +1,7 @@
 """What `bayplan status` shows to people. All outside text passes through `printable`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from rich.console import RenderableType
@@ -12,6 +12,7 @@ from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.nodes.attention import Item, pod_name
 from bayplan.cli.nodes.figures import (
+    PhysicalDevice,
     ReadableIds,
     ResourceFigures,
     physical_devices,
@@ -89,16 +90,9 @@ def _attention(items: Sequence[Item], wide: bool) -> Iterator[RenderableType]:
     for kind, of_kind in groupby(items, key=lambda item: item.kind):
         nodes_of = defaultdict(list)  # What many nodes have in common is said once.
         for item in of_kind:
-            nodes_of[item.subject, item.message].append(item.node)
+            nodes_of[item.sentence].append(item.node)
         label = Text(printable(kind), "bold red")
-        lines = [
-            (
-                label,
-                some(nodes, None if wide else 2),
-                f"{subject}: {message}" if subject else message,
-            )
-            for (subject, message), nodes in nodes_of.items()
-        ]
+        lines = [(label, some(on, None if wide else 2), what) for what, on in nodes_of.items()]
         rows += lines if wide else lines[:ITEMS_OF_A_KIND]
         if not wide and (more := len(lines[ITEMS_OF_A_KIND:])):
             rows.append((label, "", f"and {more} more, which -o wide lists"))
@@ -182,6 +176,9 @@ def _holders(nodes: Sequence[NodeReports], namespace: str | None, wide: bool) ->
 
 def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[Sequence[str]]:
     readable_id = ReadableIds(node)
+    hints = {
+        (device.resource, device.id): _lost_beginning(device) for device in physical_devices(node)
+    }
     placements = {(pod_name(each.pod), each.pod.uid): each for each in node.orm.pods}
     for pod in pods_in(node, namespace):
         placement = placements.get((pod_name(pod.pod), pod.pod.uid))
@@ -195,7 +192,7 @@ def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterat
                     node.name,
                     "refused" if refused else _cpus(container, placement, wide),
                     format_cpulist(container.memory_nodes) or ("-" if refused else "any"),
-                    _devices(container, readable_id, wide) or "-",
+                    _devices(container, readable_id, hints, wide) or "-",
                     pod.pod.uid or "-",
                 )
 
@@ -209,10 +206,24 @@ def _cpus(container: ContainerHoldings, placement: PodPlacement | None, wide: bo
     return format_cpulist(container.cpus) + source
 
 
-def _devices(container: ContainerHoldings, readable_id: ReadableIds, wide: bool) -> str:
+def _lost_beginning(device: PhysicalDevice) -> str:
+    """A long name's id is its end and a hash, but its beginning says what the device is."""
+    if not device.full_id:
+        return ""
+    beginning = device.full_id.removesuffix(device.id.rpartition("-")[0])
+    return f"{beginning}..." if beginning != device.full_id else beginning
+
+
+def _devices(
+    container: ContainerHoldings,
+    readable_id: ReadableIds,
+    hints: Mapping[tuple[str, str], str],
+    wide: bool,
+) -> str:
     by_resource: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
     for device in container.devices:
-        facts = [f"claim {device.claim}"] if wide and device.claim else []
+        facts = [hint] if (hint := hints.get((device.resource, readable_id(device)))) else []
+        facts += [f"claim {device.claim}"] * bool(wide and device.claim)
         facts += [f"NUMA {format_cpulist(device.numa_nodes)}"] * bool(wide and device.numa_nodes)
         facts += ["perhaps another container's"] * device.container_unknown
         by_resource[device.resource][readable_id(device), ", ".join(facts)] += 1
