@@ -4,7 +4,7 @@ READY := .venv/.ready
 # uv trusts the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test test-slow test-numa unit lint format protos chart pins bench chaos images push
+.PHONY: demo test test-slow test-numa unit lint format protos chart pins bench chaos images push release test-release
 
 ## A real node, the five services and three pods. Without root, the parts that need none.
 demo: $(READY)
@@ -34,6 +34,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/python protos/generate.py --check
 	"$$($(BIN)/python -m bayplan.sandbox.toolchain buf)" lint protos
+	"$$($(BIN)/python -m bayplan.sandbox.toolchain actionlint)" .github/workflows/*.yaml
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only .
@@ -59,13 +60,21 @@ chaos: $(READY)
 bench: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ARGS)
 
-## The five images. docs/deploying.md lists the variables: BASE, ARCH, PACKAGES and others.
+## The five images. docs/reference/images.md lists the variables: BASE, ARCH, PACKAGES and others.
 images: $(READY)
 	@build-support/images build
 
 ## make push REGISTRY=registry.example.com/you: builds, pushes, and points deploy/ at the images.
 push: $(READY)
 	@build-support/images push
+
+## make release REGISTRY=...: images for amd64 and arm64, the chart, a manifest, the wheel and SBOMs.
+release: $(READY)
+	@build-support/release
+
+## A release to a registry on loopback, pulled by a sandbox; the arm64 services under QEMU. Needs root.
+test-release: $(READY)
+	$(BIN)/pytest -m slow tests/e2e/test_release.py $(ARGS)
 
 $(READY): requirements.txt pyproject.toml
 	@echo "Installing bayplan and its dependencies into .venv"

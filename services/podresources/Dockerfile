@@ -1,12 +1,12 @@
-# Built by `make images`. BASE needs Python 3.11, a shell, libstdc++, and glibc 2.28 or later.
-ARG BASE=python:3.11-slim-bookworm
+# Built by `make images`, on the image of build-support/common.Dockerfile.
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
+ARG COMMON=localhost/bayplan-common
 
-FROM ${BASE} AS unpacked
-COPY bayplan-podresources.pex /service.pex
-RUN PEX_TOOLS=1 python3.11 /service.pex venv --compile --rm all /opt/bayplan
+FROM --platform=${BUILDPLATFORM} ${BASE} AS compiled
+COPY compile.py /
+COPY packages /layer/opt/bayplan/lib/python3.11/site-packages
+RUN ["python3.11", "/compile.py"]
 
-FROM ${BASE}
-COPY --from=unpacked /opt/bayplan /opt/bayplan
-# Besides testing the image, this leaves the standard library's bytecode, which a pod cannot write.
-RUN /opt/bayplan/bin/python -m bayplan.podresources --version
-ENTRYPOINT ["/opt/bayplan/bin/python", "-m", "bayplan.podresources"]
+FROM ${COMMON}
+COPY --from=compiled /layer /
+ENTRYPOINT ["/opt/bayplan/bin/python", "-m", "bayplan.common.launch", "podresources"]

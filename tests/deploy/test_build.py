@@ -1,10 +1,13 @@
-"""What Pants puts in each PEX, and what it redoes after a change."""
+"""What goes into each image and each PEX, and what Pants redoes after a change."""
 
 import json
+import platform
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 
 import pytest
 
@@ -28,20 +31,78 @@ def pants(*arguments):
 
 
 @pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    """The images' build contexts."""
+    folder = tmp_path_factory.mktemp("staged")
+    done = run("build-support/stage", folder, platform.machine(), *SERVICES)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+def distributions(folder):
+    names = (each.stem.split("-") for each in folder.glob("packages/*.dist-info"))
+    return {name.lower().replace("_", "-"): version for name, version in names}
+
+
+def pins():
+    return dict(re.findall(r"(?m)^([\w.-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_an_image_holds_one_service_and_only_its_pinned_dependencies(service, staged):
+    packages = {
+        each.name.replace("_", "-") for each in staged.glob(f"{service}/packages/bayplan/*")
+    }
+    assert packages & {*SERVICES, "cli", "sandbox"} == {service}
+
+    common, own = distributions(staged / "common"), distributions(staged / service)
+    assert "grpcio" in common
+    assert not common.keys() & own.keys()
+    held = common | own
+    assert held.items() <= pins().items()
+    assert not held.keys() & {"typer", "rich", "py-rattler", "pytest", "types-protobuf"}
+    assert ("cryptography" in held) == (service == "informer")
+    assert ("nvidia-ml-py" in held) == (service in ("device-plugin", "dra-driver"))
+
+
+def test_the_shared_layer_has_nothing_that_only_the_command_or_the_sandbox_needs(staged):
+    sources = "".join(file.read_text() for file in staged.glob("*/packages/bayplan/**/*.py"))
+    imported = set(re.findall(r"(?m)^ *(?:from|import) (\w+)", sources))
+    providers = packages_distributions()
+    used = {d.lower().replace("_", "-") for name in imported for d in providers.get(name, [])}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    direct = {re.match(r"[\w-]+", each)[0] for each in project["dependencies"]}
+    assert direct & distributions(staged / "common").keys() - used == set()
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the images' wheels are for 3.11")
+@pytest.mark.parametrize("service", SERVICES)
+def test_an_image_has_whatever_its_service_imports(service, staged):
+    root = staged / service / "packages"
+    files = root.glob(f"bayplan/{service.replace('-', '_')}/**/*.py")
+    modules = [".".join(file.relative_to(root).with_suffix("").parts) for file in files]
+    program = "import " + ", ".join(name.removesuffix(".__init__") for name in modules)
+    # -S leaves out this environment's own packages.
+    path = f"PYTHONPATH={root}:{staged}/common/packages"
+    done = run("env", path, sys.executable, "-S", "-c", f"{program}, bayplan.common.uninstall")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
 def pexes():
     pants("package", "services::")
     return {name: zipfile.Path(ROOT / f"dist/bayplan-{name}.pex") for name in SERVICES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("service", SERVICES)
 def test_a_pex_holds_one_service_and_only_its_pinned_dependencies(service, pexes):
     packages = {each.name.replace("_", "-") for each in (pexes[service] / "bayplan").iterdir()}
     assert packages & {*SERVICES, "cli", "sandbox"} == {service}
 
-    pins = dict(re.findall(r"(?m)^([\w.-]+)==(\S+)", (ROOT / "requirements.txt").read_text()))
     wheels = json.loads((pexes[service] / "PEX-INFO").read_text())["distributions"]
     held = {w.split("-")[0].lower().replace("_", "-"): w.split("-")[1] for w in wheels}
-    assert held.items() <= pins.items()
+    assert held.items() <= pins().items()
     assert not held.keys() & {"typer", "rich", "py-rattler", "pytest", "types-protobuf"}
     assert ("cryptography" in held) == (service == "informer")
     assert ("nvidia-ml-py" in held) == (service in ("device-plugin", "dra-driver"))

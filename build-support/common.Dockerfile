@@ -1,0 +1,12 @@
+# What the five images share: BASE, and one layer with the dependencies that they all have.
+# BASE needs Python 3.11, a shell, libstdc++, and glibc 2.28 or later.
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
+
+# Bytecode is the same on every architecture, so nothing has to run under emulation.
+FROM --platform=${BUILDPLATFORM} ${BASE} AS compiled
+COPY compile.py /
+COPY packages /layer/opt/bayplan/lib/python3.11/site-packages
+RUN ["python3.11", "/compile.py", "--with-python"]
+
+FROM ${BASE}
+COPY --from=compiled /layer /
