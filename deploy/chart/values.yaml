@@ -65,6 +65,8 @@ monitoring:
   # For those two objects, so that your Prometheus selects them.
   labels: {}
 
+# Lets the inventory's `onLoss: evict` and `onRefusal: evict` remove pods.
+eviction: false
 # Makes the device plugin and the DRA driver privileged, for probes and sources that open a device.
 openDevices: false
 # Such as /var/lib/k0s/kubelet, or /var/snap/microk8s/common/var/lib/kubelet.

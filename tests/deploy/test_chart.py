@@ -1,7 +1,6 @@
 """The chart, rendered by the real Helm: the overlays' own objects, and what its values add."""
 
 import json
-import re
 import sys
 
 import pytest
@@ -13,6 +12,7 @@ from bayplan.sandbox.errors import SandboxError, run
 from bayplan.sandbox.options import NAMESPACE, SERVICES
 from testkit.manifests import (
     DEPLOY,
+    NAME_HASH,
     by_kind_and_name,
     helm,
     images_of,
@@ -38,6 +38,7 @@ COMPONENTS = {
     "informer-hpa": "informer.autoscaling=true",
     "informer-nodes-proxy": "informer.nodesProxy=true",
     "crds": "informer.crds=true",
+    "eviction": "eviction=true",
     "open-devices": "openDevices=true",
     "talos": "distribution=talos",
     "openshift": "distribution=openshift",
@@ -68,7 +69,7 @@ def comparable(objects):
             items = list(map(plain, value))
             unordered = key in ("env", "volumes", "volumeMounts", "rules")
             return sorted(items, key=json.dumps) if unordered else items
-        return re.sub(r"-[0-9a-hkmt]{10}$", "", value) if key == "name" else value
+        return NAME_HASH.sub("", value) if key == "name" else value
 
     found = map(plain, objects.values())
     return {(e["kind"], e["metadata"]["name"]): e for e in found if e["kind"] != "Namespace"}

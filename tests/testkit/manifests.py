@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from bayplan.sandbox import toolchain
 from bayplan.sandbox.errors import run
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
+NAME_HASH = re.compile(r"-[0-9a-hkmt]{10}$")
+"""As kustomize or the chart adds it."""
 
 
 def copy_of_deploy(into):
@@ -34,8 +37,8 @@ def by_kind_and_name(text):
     """A Job is under its name without the hash."""
     found = {}
     for each in filter(None, yaml.load_all(text, yaml.CSafeLoader)):
-        kind, metadata = each["kind"], each["metadata"]
-        name = metadata["labels"]["app.kubernetes.io/name"] if kind == "Job" else metadata["name"]
+        kind, name = each["kind"], each["metadata"]["name"]
+        name = NAME_HASH.sub("", name) if kind == "Job" else name
         assert (kind, name) not in found
         found[kind, name] = each
     return found

@@ -4,6 +4,15 @@ objects:
     apiVersion: v1
     kind: ServiceAccount
     metadata: {name: bayplan-dra-driver, namespace: bayplan-system}
+  Role/bayplan-dra-driver-evictions:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: Role
+    metadata: {name: bayplan-dra-driver-evictions, namespace: bayplan-system}
+    rules:
+    - apiGroups: ['']
+      resourceNames: [bayplan-dra-driver-evictions]
+      resources: [configmaps]
+      verbs: [get, patch]
   ClusterRole/bayplan-dra-driver:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRole
@@ -17,7 +26,7 @@ objects:
       verbs: [list, watch, create, update, delete]
     - apiGroups: [resource.k8s.io]
       resources: [deviceclasses]
-      verbs: [get, create]
+      verbs: [get, list, create, patch]
     - apiGroups: ['']
       resources: [nodes]
       verbs: [get, list, watch]
@@ -36,6 +45,13 @@ objects:
     - apiGroups: [authorization.k8s.io]
       resources: [subjectaccessreviews]
       verbs: [create]
+  RoleBinding/bayplan-dra-driver-evictions:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: RoleBinding
+    metadata: {name: bayplan-dra-driver-evictions, namespace: bayplan-system}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-dra-driver-evictions}
+    subjects:
+    - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}
   ClusterRoleBinding/bayplan-dra-driver:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRoleBinding
@@ -43,6 +59,10 @@ objects:
     roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-dra-driver}
     subjects:
     - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}
+  ConfigMap/bayplan-dra-driver-evictions:
+    apiVersion: v1
+    kind: ConfigMap
+    metadata: {name: bayplan-dra-driver-evictions, namespace: bayplan-system}
   ValidatingAdmissionPolicy/bayplan-dra-driver-canonical-classes:
     apiVersion: admissionregistration.k8s.io/v1
     kind: ValidatingAdmissionPolicy
@@ -56,19 +76,73 @@ objects:
         resourceRules:
         - apiGroups: [resource.k8s.io]
           apiVersions: ['*']
-          operations: [CREATE]
+          operations: [CREATE, UPDATE]
           resources: [deviceclasses]
       validations:
-      - {expression: 'variables.spec.all(field, field == ''selectors'')', message: the driver's DeviceClasses
-          may hold nothing but the canonical selector}
-      - {expression: 'variables.selector.matches(r''^device\.driver == "[a-z0-9.-]+" && device\.attributes\["[a-z0-9.-]+"\]\.resource
-          == "[A-Za-z0-9./_-]+"$'') && variables.selector.split(''"'')[1] == variables.selector.split(''"'')[3]',
-        message: 'the driver''s DeviceClasses must have the canonical selector alone: device.driver ==
-          "DRIVER" && device.attributes["DRIVER"].resource == "RESOURCE"'}
+      - {expression: 'oldObject != null || variables.spec.all(field, field == ''selectors'')', message: the
+          driver's DeviceClasses may hold nothing but the canonical selector}
+      - {expression: 'oldObject != null || (size(variables.selectors) == 1 && variables.selectors[0].matches(r''^device\.driver
+          == "[a-z0-9.-]+" && device\.attributes\["[a-z0-9.-]+"\]\.resource == "[A-Za-z0-9./_-]+"$'')
+          && variables.selectors[0].split(''"'')[1] == variables.selectors[0].split(''"'')[3])', message: 'the
+          driver''s DeviceClasses must have the canonical selector alone: device.driver == "DRIVER" &&
+          device.attributes["DRIVER"].resource == "RESOURCE"'}
+      - expression: |-
+          oldObject == null || [[dyn(object), dyn(oldObject)], [dyn(oldObject), dyn(object)]].all(pair,
+
+            pair[0].spec.all(f, f == 'extendedResourceName' || (f in pair[1].spec && pair[0].spec[f] == pair[1].spec[f]))
+            && ['annotations', 'finalizers', 'ownerReferences'].all(f,
+              !(f in pair[0].metadata) || (f in pair[1].metadata && pair[0].metadata[f] == pair[1].metadata[f]))
+            && (!has(pair[0].metadata.labels) || pair[0].metadata.labels.all(k, k == variables.label
+              || (has(pair[1].metadata.labels) && k in pair[1].metadata.labels && pair[0].metadata.labels[k] == pair[1].metadata.labels[k]))))
+        message: the driver may change nothing in a DeviceClass but its extendedResourceName
+      - {expression: 'oldObject == null || !has(dyn(oldObject).spec.extendedResourceName) || variables.label
+          in oldObject.metadata.?labels.orValue({})', message: the driver may not change an extendedResourceName
+          that someone else set}
+      - {expression: 'variables.name == '''' || (variables.selectsName && variables.label in object.metadata.?labels.orValue({}))',
+        message: 'the driver may give a DeviceClass only the name of the resource that it selects, together
+          with the label bayplan.dev/extended-resource'}
       variables:
       - {expression: dyn(object).spec, name: spec}
-      - {expression: 'has(variables.spec.selectors) && size(variables.spec.selectors) == 1 ? variables.spec.selectors[0].cel.expression
-          : ''''', name: selector}
+      - {expression: 'has(variables.spec.selectors) ? variables.spec.selectors.map(s, s.cel.expression)
+          : []', name: selectors}
+      - {expression: 'has(variables.spec.extendedResourceName) ? variables.spec.extendedResourceName :
+          ''''', name: name}
+      - {expression: '''bayplan.dev/extended-resource''', name: label}
+      - expression: |-
+          variables.selectors.exists(s,
+
+            s.matches(r'^device\.driver == "devices\.bayplan\.dev" && device\.attributes\["devices\.bayplan\.dev"\]\.resource == "[A-Za-z0-9./_-]+"$')
+            && (s.split('"')[5] == variables.name
+              || (size(variables.name) > 64 && s.split('"')[5].startsWith(variables.name.substring(0, 55)))))
+        name: selectsName
+  ValidatingAdmissionPolicy/bayplan-dra-driver-inventory-names:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: bayplan-dra-driver-inventory-names}
+    spec:
+      failurePolicy: Fail
+      matchConditions:
+      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-dra-driver$'')',
+        name: is-the-driver}
+      - {expression: has(dyn(object).spec.extendedResourceName), name: has-a-name}
+      matchConstraints:
+        objectSelector:
+          matchExpressions:
+          - {key: bayplan.dev/extended-resource, operator: Exists}
+        resourceRules:
+        - apiGroups: [resource.k8s.io]
+          apiVersions: ['*']
+          operations: [CREATE, UPDATE]
+          resources: [deviceclasses]
+      paramKind: {apiVersion: v1, kind: ConfigMap}
+      validations:
+      - {expression: 'has(params.data) && params.data.exists(k, params.data[k].matches(variables.entry))',
+        messageExpression: '''the ConfigMap '' + params.metadata.name + '' has no resource named '' +
+          variables.name'}
+      variables:
+      - {expression: dyn(object).spec.extendedResourceName, name: name}
+      - {expression: 'r''(?m)^([^#\n]*[\s{,])?["\x27]?name["\x27]?\s*:\s*["\x27]?'' + variables.name.replace(''.'',
+          ''[.]'') + r''(["\x27,}\s]|$)''', name: entry}
   ValidatingAdmissionPolicy/bayplan-dra-driver-own-slices:
     apiVersion: admissionregistration.k8s.io/v1
     kind: ValidatingAdmissionPolicy
@@ -103,6 +177,14 @@ objects:
     metadata: {name: bayplan-dra-driver-canonical-classes}
     spec:
       policyName: bayplan-dra-driver-canonical-classes
+      validationActions: [Deny]
+  ValidatingAdmissionPolicyBinding/bayplan-dra-driver-inventory-names:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: bayplan-dra-driver-inventory-names}
+    spec:
+      paramRef: {name: bayplan-inventory, namespace: bayplan-system, parameterNotFoundAction: Deny}
+      policyName: bayplan-dra-driver-inventory-names
       validationActions: [Deny]
   ValidatingAdmissionPolicyBinding/bayplan-dra-driver-own-slices:
     apiVersion: admissionregistration.k8s.io/v1

@@ -14,7 +14,7 @@ objects:
       verbs: [list, watch]
     - apiGroups: ['']
       resources: [nodes]
-      verbs: [list, watch]
+      verbs: [get, list, watch]
     - apiGroups: ['']
       resources: [events]
       verbs: [create]
@@ -23,7 +23,13 @@ objects:
       verbs: [list, watch]
     - apiGroups: [resource.k8s.io]
       resources: [resourceclaims]
-      verbs: [get]
+      verbs: [get, list]
+    - apiGroups: [resource.k8s.io]
+      resources: [resourceslices]
+      verbs: [create, update, delete]
+    - apiGroups: [resource.k8s.io]
+      resources: [deviceclasses]
+      verbs: [get, create]
     - apiGroups: [authentication.k8s.io]
       resources: [tokenreviews]
       verbs: [create]
@@ -37,6 +43,67 @@ objects:
     roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-orm}
     subjects:
     - {kind: ServiceAccount, name: bayplan-orm, namespace: bayplan-system}
+  ValidatingAdmissionPolicy/bayplan-orm-own-class:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: bayplan-orm-own-class}
+    spec:
+      failurePolicy: Fail
+      matchConditions:
+      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-orm$'')',
+        name: is-the-orm}
+      matchConstraints:
+        resourceRules:
+        - apiGroups: [resource.k8s.io]
+          apiVersions: ['*']
+          operations: [CREATE]
+          resources: [deviceclasses]
+      validations:
+      - {expression: 'object.metadata.name == ''cpus.bayplan.dev'' && variables.spec.all(field, field
+          == ''selectors'') && variables.spec.selectors.map(s, s.cel.expression) == [''device.driver ==
+          "cpus.bayplan.dev"'']', message: 'the ORM may only create the class cpus.bayplan.dev, which
+          selects its own devices'}
+      variables:
+      - {expression: dyn(object).spec, name: spec}
+  ValidatingAdmissionPolicy/bayplan-orm-own-slices:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: bayplan-orm-own-slices}
+    spec:
+      failurePolicy: Fail
+      matchConditions:
+      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-orm$'')',
+        name: is-the-orm}
+      matchConstraints:
+        resourceRules:
+        - apiGroups: [resource.k8s.io]
+          apiVersions: ['*']
+          operations: [CREATE, UPDATE, DELETE]
+          resources: [resourceslices]
+      validations:
+      - {expression: variables.node != '', message: 'the token is not bound to a node, so it may not change
+          ResourceSlices'}
+      - {expression: 'variables.slices.all(s, s.driver == ''cpus.bayplan.dev'' && has(s.nodeName) && s.nodeName
+          == variables.node && (request.operation == ''DELETE'' || s.pool.name == variables.node))', messageExpression: '''the
+          ORM on '' + variables.node + '' may only offer the CPUs of that node'''}
+      variables:
+      - {expression: 'request.userInfo.?extra[?''authentication.kubernetes.io/node-name''][?0].orValue('''')',
+        name: node}
+      - {expression: '[dyn(object), dyn(oldObject)].filter(s, s != null).map(s, s.spec)', name: slices}
+  ValidatingAdmissionPolicyBinding/bayplan-orm-own-class:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: bayplan-orm-own-class}
+    spec:
+      policyName: bayplan-orm-own-class
+      validationActions: [Deny]
+  ValidatingAdmissionPolicyBinding/bayplan-orm-own-slices:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: bayplan-orm-own-slices}
+    spec:
+      policyName: bayplan-orm-own-slices
+      validationActions: [Deny]
   DaemonSet/bayplan-orm:
     apiVersion: apps/v1
     kind: DaemonSet
