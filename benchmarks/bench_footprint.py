@@ -1,37 +1,87 @@
-"""The four node services together on a real node, with Redis and tracing on, and 30 pods."""
+"""The four node services as pods of the real images, with Redis and tracing on, and 30 pods."""
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from statistics import median
 
 from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.sandbox.options import DEMO
 from bayplan.sandbox.services import http_port
 from benchmarks.harness import Options, Result, cpu_seconds, memory_mib
+from testkit.deployment import Deployment, deploying
+from testkit.images import build_jaeger
+from testkit.manifests import write_overlay
 from testkit.sandbox import Node, pod, running_sandbox
 
-IDLE_SECONDS = 20
+IDLE_SECONDS = 30
+CGROUPS = Path("/sys/fs/cgroup")
+MIB = 1 << 20
 
 
 def measure(options: Options) -> Iterator[Result]:
     inventory = (DEMO / "inventory.yaml").read_text()
-    with running_sandbox(inventory=inventory, services=NODE_SERVICES, jaeger=True) as node:
-        for manifest in ("pods.yaml", "pinned-pod.yaml"):
-            node.apply((DEMO / manifest).read_text())
+    with deploying(more_images=[build_jaeger()], kubelet_config={}) as deployment:
+        deployment.inventory.write_text(inventory)
+        write_overlay(deployment.deploy, "mine", resources=["overlays/full"], components=["jaeger"])
+        deployment.install("overlays/mine")
+        deployment.run_the_demo()
+        node = deployment.node
         node.apply([pod(f"shared-{number}") for number in range(1 if options.quick else 27)])
         node.kubectl("wait", "--for=condition=Ready", "pod", "--all", "--timeout=180s")
+        yield from _footprint(deployment, 1 if options.quick else IDLE_SECONDS)
 
-        pids = [node.pid(service) for service in NODE_SERVICES]
-        idle, before = 1 if options.quick else IDLE_SECONDS, sum(map(cpu_seconds, pids))
-        time.sleep(idle)
-        busy = (sum(map(cpu_seconds, pids)) - before) / idle
-        pss = sum(memory_mib(pid, "Pss") for pid in pids)
-        yield Result(name="four node services: PSS", measured=pss, unit="MiB", at_most=200)
-        yield Result(name="four node services: idle CPU", measured=busy * 1000, unit="millicores")
-
+    with running_sandbox(inventory=inventory, services=NODE_SERVICES) as node:
         for service in NODE_SERVICES:
             starts = [_start_to_ready(node, service) for _ in range(1 if options.quick else 5)]
             yield Result(name=f"{service}: start to ready", measured=median(starts), unit="s")
+
+
+def _footprint(deployment: Deployment, idle: float) -> Iterator[Result]:
+    pids = {service: _pid(deployment, service) for service in NODE_SERVICES}
+    before = {service: cpu_seconds(pid) for service, pid in pids.items()}
+    time.sleep(idle)
+    busy = {s: (cpu_seconds(pid) - before[s]) / idle * 1000 for s, pid in pids.items()}
+    for service, pid in pids.items():
+        anonymous, total = _pod_memory(pid)
+        yield Result(name=f"{service}: anonymous", measured=anonymous / MIB, unit="MiB", at_most=35)
+        yield Result(name=f"{service}: pod's cgroup", measured=total / MIB, unit="MiB")
+        yield Result(name=f"{service}: idle CPU", measured=busy[service], unit="millicores")
+    # A cgroup is charged only for the files that it was first to read. PSS counts the rest too.
+    pss = sum(memory_mib(pid, "Pss") for pid in pids.values())
+    yield Result(name="four node services: PSS", measured=pss, unit="MiB", at_most=200)
+    yield Result(
+        name="four node services: idle CPU",
+        measured=sum(busy.values()),
+        unit="millicores",
+        at_most=5,
+    )
+
+
+def _pid(deployment: Deployment, service: str) -> int:
+    """Of the service's container, as the host sees it."""
+    [own] = deployment.pods(f"bayplan-{service}")
+    container = own["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+    for file in Path("/proc").glob("[0-9]*/cgroup"):
+        with suppress(OSError):
+            if container in file.read_text():
+                return int(file.parent.name)
+    raise LookupError(f"no process is in the container of {service}")
+
+
+def _pod_memory(pid: int) -> tuple[int, int]:
+    """The anonymous and the total bytes in the cgroup of a process's pod."""
+    lines = Path(f"/proc/{pid}/cgroup").read_text().splitlines()
+    paths = dict(line.split(":", 2)[1:] for line in lines)
+    controller, anonymous, total = (
+        ("memory", "total_rss", "memory.usage_in_bytes")
+        if "memory" in paths
+        else ("", "anon", "memory.current")
+    )
+    cgroup = (CGROUPS / controller / paths[controller].lstrip("/")).parent
+    statistics = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+    return int(statistics[anonymous]), int((cgroup / total).read_text())
 
 
 def _start_to_ready(node: Node, service: str) -> float:

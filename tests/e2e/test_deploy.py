@@ -1,22 +1,20 @@
 """The real images, deployed from the real manifests. The tests share one node, and run in order."""
 
 import asyncio
-import itertools
 import json
 import os
 import re
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from bayplan.common.cpulist import parse_cpulist
 from bayplan.podresources.clients import get_v1_client
 from bayplan.sandbox.boot import node_is_ready, restart, takes_pods
-from bayplan.sandbox.errors import SandboxError, run
+from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import DEMO, NAMESPACE, SERVICES
 from bayplan.wire.podresources_v1_pb2 import ListPodResourcesRequest
-from testkit.deployment import Watcher, deploying
+from testkit.deployment import CPUS, Watcher, deploying, watching_churn
 from testkit.manifests import DEPLOY, write_overlay
 from testkit.sandbox import pod
 from testkit.waiting import eventually, wait_for
@@ -24,7 +22,6 @@ from testkit.waiting import eventually, wait_for
 INVENTORY = (DEMO / "inventory.yaml").read_text()
 # Not built in: the images have it from a package of the user's.
 ADDED_SOURCE = "  - name: example.com/added\n    simulatedGpu: {count: 2}\n"
-CPUS = "sed -n 's/Cpus_allowed_list:\\s*//p' /proc/self/status"
 ONE_CPU = {"cpu": "1", "memory": "64Mi"}
 pytestmark = pytest.mark.timeout(400)
 
@@ -52,22 +49,8 @@ def claim(name):
     }
 
 
-def cpus_of(node, name):
-    return parse_cpulist(node.pod_exec(name, CPUS))
-
-
 def allocatable(node, resource):
     return node.cluster.read("/api/v1/nodes/sandbox")["status"]["allocatable"].get(resource)
-
-
-def status(node):
-    """As from a laptop: with only a kubeconfig, through a port-forward."""
-    command = ["env", f"KUBECONFIG={node.kubeconfig}", sys.executable, "-m", "bayplan.cli"]
-    try:
-        nodes = json.loads(run([*command, "status", "-o", "json"]))["nodes"]
-    except SandboxError as error:
-        raise AssertionError(error) from None
-    return {pod["name"]: pod["containers"][0] for each in nodes for pod in each["pods"]}
 
 
 @pytest.fixture
@@ -106,10 +89,10 @@ def test_the_dra_driver_alone_prepares_a_claim(node, alone):
     node.delete_pods("holder")
 
 
-def test_the_orm_alone_pins_a_pod(node, alone):
+def test_the_orm_alone_pins_a_pod(deployment, node, alone):
     alone("orm")
     node.run_pod(pod("holder", limits=ONE_CPU))
-    assert len(cpus_of(node, "holder")) == 1
+    assert len(deployment.cpus_of("holder")) == 1
     node.delete_pods("holder")
 
 
@@ -143,76 +126,22 @@ async def test_the_informer_alone_knows_the_node(deployment, node, alone):
         await eventually(lambda: own in watcher.pods("sandbox"))
 
 
-def run_the_demo(node):
-    node.apply((DEMO / "pods.yaml").read_text())
-    node.apply((DEMO / "pinned-pod.yaml").read_text())
-    for name in ("plugin-pod", "claim-pod", "pinned-pod"):
-        node.wait_running(name)
-    assert node.pod_exec("plugin-pod", "stat -c %t:%T /dev/fuse") == "a:e5"
-    assert node.pod_exec("claim-pod", "stat -c %t:%T /dev/net/tun") == "a:c8"
-    [cpu] = cpus_of(node, "pinned-pod")
-    wait_for(lambda: cpu not in cpus_of(node, "plugin-pod"))
-
-    def reported():
-        holders = status(node)
-        assert {"plugin-pod", "claim-pod", "pinned-pod"} <= holders.keys()
-        assert [d["resource"] for d in holders["plugin-pod"]["devices"]] == ["example.com/fuse"]
-        assert [d["resource"] for d in holders["claim-pod"]["devices"]] == ["example.com/tun"]
-        return holders["pinned-pod"]["cpus"] == [cpu]
-
-    wait_for(reported, within=60)
-
-
 def test_the_full_overlay_runs_the_demo(deployment, node):
     deployment.install("overlays/full")
-    run_the_demo(node)
+    deployment.run_the_demo()
     with pytest.raises(SandboxError, match="default/tun"):
         deployment.uninstall("overlays/full")
     node.delete_pods("plugin-pod", "claim-pod", "pinned-pod")
 
 
-async def test_a_watcher_misses_nothing_while_the_informer_scales(deployment, node):
-    others = [f"other-{number}" for number in range(8)]
-    node.apply([{"apiVersion": "v1", "kind": "Node", "metadata": {"name": n}} for n in others])
-    [first] = deployment.pods("bayplan-informer")
-    # The stream is to this replica, which must therefore be the one that stays.
-    cost = "controller.kubernetes.io/pod-deletion-cost=1"
-    deployment.kubectl("annotate", "pod", first["metadata"]["name"], cost)
-    rounds = itertools.count()
-
-    def replace_pods(number):
-        for name in others:
-            tolerant = pod(f"{name}-{number}", nodeName=name, tolerations=[{"operator": "Exists"}])
-            node.create_pod(tolerant)
-            old = f"/api/v1/namespaces/default/pods/{name}-{number - 1}?gracePeriodSeconds=0"
-            node.cluster.call("DELETE", old)
-
-    async def see_one_round():
-        number = next(rounds)
-        await asyncio.to_thread(replace_pods, number)
-        wanted = {name: {f"{name}-{number}"} for name in others}
-
-        def seen():
-            assert {name: watcher.pods(name) for name in others} == wanted
-            return True
-
-        await eventually(seen, within=40)
-        return {watcher.nodes[name].replica for name in others}
-
-    async with Watcher(deployment) as watcher:
+async def test_a_watcher_misses_nothing_while_the_informer_scales(deployment):
+    async with watching_churn(deployment) as see_churn_until:
         for replicas in (3, 1):
             deployment.kubectl("scale", "deployment/bayplan-informer", f"--replicas={replicas}")
-            scaling = asyncio.create_task(
-                asyncio.to_thread(deployment.wait_rolled_out, "Deployment", "bayplan-informer")
+            keepers = await see_churn_until(
+                partial(deployment.wait_rolled_out, "Deployment", "bayplan-informer")
             )
-            while not scaling.done():
-                await see_one_round()
-                await asyncio.wait([scaling], timeout=0.5)
-            await scaling
-            keepers = await see_one_round()
             assert (len(keepers) > 1) == (replicas > 1)
-    node.kubectl("delete", "pods", "--all", "--force")
-    node.kubectl("delete", "nodes", *others)
 
 
 def run_to_the_end(node, manifest):
@@ -301,35 +230,19 @@ def test_a_static_pod_gets_its_hardware_without_dns_or_the_api_server(node):
 def test_uninstalling_leaves_no_socket_slice_or_pinned_cpuset(deployment, node):
     node.run_pod(pod("pinned", limits=ONE_CPU))
     node.run_pod(pod("shared"))
-    everything = cpus_of(node, "pinned") | cpus_of(node, "shared")
-    assert cpus_of(node, "pinned").isdisjoint(cpus_of(node, "shared"))
+    everything = deployment.cpus_of("pinned") | deployment.cpus_of("shared")
+    assert deployment.cpus_of("pinned").isdisjoint(deployment.cpus_of("shared"))
     assert node.get("resourceslices")["items"]
 
     deployment.uninstall("overlays/full")
 
-    assert cpus_of(node, "pinned") == cpus_of(node, "shared") == everything
+    assert deployment.cpus_of("pinned") == deployment.cpus_of("shared") == everything
     assert node.get("resourceslices,deviceclasses")["items"] == []
     assert "bayplan" not in node.kubectl("get", "namespaces,clusterroles,priorityclasses")
     folders = ["/run/bayplan", *(f"/var/lib/kubelet/{n}" for n in ("device-plugins", "plugins"))]
     found = node.run(["find", *folders, "/var/lib/kubelet/plugins_registry", "-type", "s"])
     assert found.split() == ["/var/lib/kubelet/device-plugins/kubelet.sock"]
     assert os.listdir(node.path("/run/cdi")) == []
-
-
-@pytest.mark.slow
-def test_the_readmes_first_install_from_the_shipped_inventory(deployment, node):
-    node.kubectl("delete", "pods", "--all")
-    for inventory in ((DEPLOY / "inventory/inventory.yaml").read_text(), INVENTORY):
-        deployment.inventory.write_text(inventory)
-        deployment.install("overlays/devices-only")
-    node.apply((DEMO / "pods.yaml").read_text())
-    for name, device in (("plugin-pod", "/dev/fuse"), ("claim-pod", "/dev/net/tun")):
-        node.wait_running(name, within=120)
-        assert node.pod_exec(name, f"stat -c %F {device}") == "character special file"
-    node.delete_pods("plugin-pod", "claim-pod")
-    wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))
-    deployment.uninstall("overlays/devices-only")
-    assert node.get("resourceslices,deviceclasses")["items"] == []
 
 
 @pytest.mark.slow
@@ -340,7 +253,7 @@ def test_the_demo_with_another_kubelet_folder_tls_and_monitoring(deployment, nod
     components = ["redis-tls", "monitoring", "crds", "open-devices", "k0s"]
     write_overlay(deployment.deploy, "mine", resources=["overlays/full"], components=components)
     deployment.install("overlays/mine")
-    run_the_demo(node)
+    deployment.run_the_demo()
     for service in SERVICES:
         [own] = deployment.pods(f"bayplan-{service}")
         port = own["metadata"]["annotations"]["bayplan.dev/metrics-port"]
@@ -355,7 +268,7 @@ def test_a_password_is_replaced_as_the_docs_say(deployment, node):
         return node.get("--namespace", NAMESPACE, "secret", "bayplan-redis-node")["data"]
 
     before = password()
-    text = (DEPLOY.parent / "docs/security.md").read_text()
+    text = (DEPLOY.parent / "docs/reference/security.md").read_text()
     [commands] = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
     commands = commands.replace("deploy/overlays/full", f"{deployment.deploy}/overlays/mine")
     node.run(["sh", "-ec", commands])
@@ -363,4 +276,4 @@ def test_a_password_is_replaced_as_the_docs_say(deployment, node):
     assert password() != before
     node.delete_pods("plugin-pod")
     node.run_pod(pod("later", limits={"example.com/fuse": "1"}))
-    wait_for(lambda: status(node).get("later", {}).get("devices"), within=60)
+    wait_for(lambda: deployment.holders().get("later", {}).get("devices"), within=60)

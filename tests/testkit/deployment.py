@@ -1,97 +1,28 @@
 """bayplan as an operator runs it: the real images, applied to a sandbox from deploy/."""
 
 import asyncio
-import fcntl
-import os
-import shutil
+import itertools
+import json
 import subprocess
-from contextlib import contextmanager
+import sys
+from contextlib import asynccontextmanager, contextmanager
 
 import grpc
-import pytest
+import yaml
 
 from bayplan.api.informer.v1 import informer_pb2, informer_pb2_grpc
-from bayplan.sandbox import toolchain
+from bayplan.common.cpulist import parse_cpulist
 from bayplan.sandbox.errors import run
-from bayplan.sandbox.options import INFORMER_PORT, NAMESPACE, PATIENCE, SERVICES
-from testkit.manifests import DEPLOY, copy_of_deploy, render
+from bayplan.sandbox.options import DEMO, INFORMER_PORT, NAMESPACE, PATIENCE, SERVICES
+from testkit.images import ImageStore, build_images
+from testkit.manifests import DEPLOY, copy_of_deploy, helm, render
 from testkit.processes import short_folder
-from testkit.sandbox import require_sandbox, running_sandbox
-from testkit.waiting import wait_for
+from testkit.sandbox import pod, running_sandbox
+from testkit.waiting import eventually, wait_for
 
 ROOT = DEPLOY.parent
-SOURCES = "examples/dra/simulated"
-PYTHON_BASE = "localhost/python:debian"
-# Debian's Redis stands in for the public image, which a sandbox cannot pull.
-REDIS = "docker.io/library/redis:7.2"
-DEBIAN_IMAGES = {PYTHON_BASE: ["python3.11", "libstdc++6"], REDIS: ["redis-server"]}
-
-
-class ImageStore:
-    """buildah's storage, in the cache rather than among the user's own images."""
-
-    def __init__(self):
-        self.folder = toolchain.cache_dir() / "images"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        config = self.folder / "storage.conf"
-        self.environment = os.environ | {
-            "CONTAINERS_STORAGE_CONF": str(config),
-            "BUILDAH_ISOLATION": "chroot",
-        }
-        # Overlays cannot be stacked, and the cache may itself be in a container.
-        stacked = "overlay" in run(["stat", "--file-system", "--format=%T", self.folder])
-        config.write_text(
-            f'[storage]\ndriver = "{"vfs" if stacked else "overlay"}"\n'
-            f'graphroot = "{self.folder}/layers"\nrunroot = "{self.folder}/run"\n'
-        )
-
-    def run(self, *command, **variables):
-        environment = self.environment | variables
-        done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    def ids(self):
-        listed = self.run("buildah", "images", "--format={{.Name}}:{{.Tag}} {{.ID}}")
-        return dict(line.split() for line in listed.splitlines())
-
-    def make_from_debian(self, name, packages):
-        """Unless it was last made from the same packages."""
-        record = self.folder / f"{name.rpartition('/')[2]}.packages"
-        if name not in self.ids() or not record.exists() or record.read_text().split() != packages:
-            self.run("build-support/debian-image", name, *packages)
-            record.write_text(" ".join(packages))
-
-    def archives(self, names):
-        """Exports what has changed, and drops what no image needs any more."""
-        ids = self.ids()
-        wanted = {self.folder / f"{ids[name]}.tar": name for name in names}
-        for archive, name in wanted.items():
-            if not archive.exists():
-                partial = self.folder / "partial.tar"
-                partial.unlink(missing_ok=True)
-                self.run("buildah", "push", name, f"docker-archive:{partial}:{name}")
-                partial.rename(archive)
-        for outdated in set(self.folder.glob("*.tar")) - set(wanted):
-            outdated.unlink()
-        self.run("buildah", "rmi", "--prune")
-        return list(wanted)
-
-
-def build_images():
-    """Archives of Redis and of the five images, with the example source added to them."""
-    require_sandbox()
-    if missing := [name for name in ("buildah", "mmdebstrap") if not shutil.which(name)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install {' and '.join(missing)}")
-    store = ImageStore()
-    with (store.folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        store.run("buildah", "rm", "--all")  # A build that was killed leaves its containers.
-        for name, packages in DEBIAN_IMAGES.items():
-            store.make_from_debian(name, packages)
-        choices = ["ENGINE=buildah", f"BASE={PYTHON_BASE}", "TAG=test", f"PACKAGES={SOURCES}"]
-        store.run("make", "images", *choices)
-        return store.archives([REDIS, *(f"localhost/bayplan-{name}:test" for name in SERVICES)])
+DEMO_PODS = ("plugin-pod", "claim-pod", "pinned-pod")
+CPUS = "sed -n 's/Cpus_allowed_list:\\s*//p' /proc/self/status"
 
 
 class Deployment:
@@ -100,27 +31,53 @@ class Deployment:
     def __init__(self, node, deploy):
         self.node = node
         self.deploy = deploy
+        self.namespace = NAMESPACE
         self.inventory = deploy / "inventory/inventory.yaml"
-        images = [
-            f"- {{name: bayplan-{name}, newName: localhost/bayplan-{name}, newTag: test}}\n"
-            for name in SERVICES
-        ]
-        (deploy / "images/kustomization.yaml").write_text(
-            f"kind: Component\nimages:\n{''.join(images)}"
-        )
+        self.point_at("localhost", "test")
+
+    def point_at(self, registry, tag):
+        """What `make push` does once it has pushed."""
+        pointer = self.deploy / "images/kustomization.yaml"
+        script = ROOT / "build-support/name_images.py"
+        run([sys.executable, script, pointer, registry, tag, *SERVICES])
 
     def kubectl(self, *arguments):
-        return self.node.kubectl("--namespace", NAMESPACE, *arguments)
+        return self.node.kubectl("--namespace", self.namespace, *arguments)
 
-    def install(self, folder):
+    def helm(self, *arguments):
+        return helm(f"--namespace={self.namespace}", *arguments, kubeconfig=self.node.kubeconfig)
+
+    def bayplan(self, *arguments):
+        """As from a laptop: with only a kubeconfig. A failure is an assertion, for `wait_for`."""
+        command = ["env", f"KUBECONFIG={self.node.kubeconfig}", sys.executable, "-m", "bayplan.cli"]
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def holders(self):
+        """Each pod's first container as `bayplan status` shows it, with its `node`."""
+        nodes = json.loads(self.bayplan("status", "-o", "json"))["nodes"]
+        return {
+            each["name"]: each["containers"][0] | {"node": node["name"]}
+            for node in nodes
+            for each in node["pods"]
+        }
+
+    def install(self, folder, *, within=90):
         """Returns when every workload in it is ready."""
         self.node.kubectl("apply", "--kustomize", self.deploy / folder)
-        for kind, name in render(self.deploy / folder):
+        self.wait_for_workloads(render(self.deploy / folder), within=within)
+
+    def wait_for_workloads(self, objects, *, within=90):
+        for kind, name in objects:
             if kind in ("DaemonSet", "Deployment"):
-                self.wait_rolled_out(kind, name)
+                self.wait_rolled_out(kind, name, within=within)
 
     def remove(self, folder):
         self.node.kubectl("delete", "--ignore-not-found", "--kustomize", self.deploy / folder)
+        self.wait_gone()
+
+    def wait_gone(self):
         wait_for(lambda: not self.pods(), within=60 * PATIENCE)
 
     def uninstall(self, folder):
@@ -131,15 +88,16 @@ class Deployment:
 
         def rolled_out():
             self.keep_logs()
-            path = f"/apis/apps/v1/namespaces/{NAMESPACE}/{kind.lower()}s/{name}"
+            path = f"/apis/apps/v1/namespaces/{self.namespace}/{kind.lower()}s/{name}"
             workload, pods = self.node.cluster.read(path), self.pods(name)
-            status, wanted = workload["status"], workload["spec"].get("replicas", 1)
+            status = workload["status"]
+            wanted = workload["spec"].get("replicas", len(self.node.nodes))
             updated = status.get("updatedReplicas") or status.get("updatedNumberScheduled")
             assert status.get("observedGeneration") == workload["metadata"]["generation"], status
-            assert updated == wanted == len(pods), (status, [pod["status"] for pod in pods])
-            for pod in pods:
-                containers = pod["status"].get("containerStatuses")
-                assert containers, pod["status"]
+            assert updated == wanted == len(pods), (status, [each["status"] for each in pods])
+            for each in pods:
+                containers = each["status"].get("containerStatuses")
+                assert containers, each["status"]
                 assert containers[0]["ready"], containers
             return True
 
@@ -147,18 +105,46 @@ class Deployment:
 
     def pods(self, name=""):
         """Those of one workload, or all of bayplan's."""
-        label = f"name={name}" if name else "part-of=bayplan"
-        path = f"/api/v1/namespaces/{NAMESPACE}/pods?labelSelector=app.kubernetes.io/{label}"
+        label = f"app.kubernetes.io/name={name}" if name else "app.kubernetes.io/part-of=bayplan"
+        path = f"/api/v1/namespaces/{self.namespace}/pods?labelSelector={label}"
         return self.node.cluster.read(path)["items"]
 
     def keep_logs(self):
         """Kubelet deletes a pod's log with the pod; hard links keep it among the sandbox's."""
-        for log in (self.node.home / "var-log/pods").glob(f"{NAMESPACE}_*/*/*.log"):
+        folders = [each.node.folder / "var-log/pods" for each in self.node.nodes]
+        for log in (log for f in folders for log in f.glob(f"{self.namespace}_*/*/*.log")):
             kept = self.node.home / "logs" / f"{log.parents[1].name.split('_')[1]}.{log.name}"
             try:
                 kept.hardlink_to(log)
             except (FileExistsError, FileNotFoundError):
                 continue
+
+    def cpus_of(self, name):
+        return parse_cpulist(self.node.pod_exec(name, CPUS))
+
+    def run_the_demo(self):
+        """The demo's three pods, on the first node."""
+        node = self.node
+        for file in ("pods.yaml", "pinned-pod.yaml"):
+            for each in yaml.safe_load_all((DEMO / file).read_text()):
+                if each["kind"] == "Pod":
+                    each["spec"]["nodeSelector"] = {"kubernetes.io/hostname": node.name}
+                node.apply(each)
+        for name in DEMO_PODS:
+            node.wait_running(name)
+        assert node.pod_exec("plugin-pod", "stat -c %t:%T /dev/fuse") == "a:e5"
+        assert node.pod_exec("claim-pod", "stat -c %t:%T /dev/net/tun") == "a:c8"
+        [cpu] = self.cpus_of("pinned-pod")
+        wait_for(lambda: cpu not in self.cpus_of("plugin-pod"))
+
+        def reported():
+            holders = self.holders()
+            assert {*DEMO_PODS} <= holders.keys()
+            assert [d["resource"] for d in holders["plugin-pod"]["devices"]] == ["example.com/fuse"]
+            assert [d["resource"] for d in holders["claim-pod"]["devices"]] == ["example.com/tun"]
+            return holders["pinned-pod"]["cpus"] == [cpu]
+
+        wait_for(reported, within=60)
 
 
 class Watcher:
@@ -169,7 +155,8 @@ class Watcher:
         self.nodes = {}
 
     async def __aenter__(self):
-        node, inside = self._deployment.node, f"/api/v1/namespaces/{NAMESPACE}"
+        node, namespace = self._deployment.node, self._deployment.namespace
+        inside = f"/api/v1/namespaces/{namespace}"
         address = node.cluster.read(f"{inside}/services/bayplan-informer")["spec"]["clusterIP"]
         authority = node.cluster.read(f"{inside}/configmaps/bayplan-ca")["data"]["ca.crt"]
         token = self._deployment.kubectl(
@@ -178,7 +165,7 @@ class Watcher:
         self._channel = grpc.aio.secure_channel(
             f"127.0.0.1:{node.forward(INFORMER_PORT, address)}",
             grpc.ssl_channel_credentials(authority.encode()),
-            [("grpc.ssl_target_name_override", f"bayplan-informer.{NAMESPACE}.svc")],
+            [("grpc.ssl_target_name_override", f"bayplan-informer.{namespace}.svc")],
         )
         stream = informer_pb2_grpc.InformerServiceStub(self._channel).WatchNodes(
             informer_pb2.WatchNodesRequest(),
@@ -202,20 +189,65 @@ class Watcher:
         return {each.name for each in self.nodes.get(node, informer_pb2.NodeState()).pods}
 
 
+@asynccontextmanager
+async def watching_churn(deployment):
+    """Gives a function that replaces the pods of eight made-up nodes until its argument returns.
+
+    One unbroken stream must show every round. The function gives the replicas that served the last.
+    """
+    node, rounds = deployment.node, itertools.count()
+    others = [f"other-{number}" for number in range(8)]
+    node.apply([{"apiVersion": "v1", "kind": "Node", "metadata": {"name": n}} for n in others])
+    # The stream is to one of these replicas, which must therefore be the ones that stay.
+    for replica in deployment.pods("bayplan-informer"):
+        cost = "controller.kubernetes.io/pod-deletion-cost=1"
+        deployment.kubectl("annotate", "pod", replica["metadata"]["name"], cost)
+
+    def replace_pods(number):
+        for name in others:
+            tolerant = pod(f"{name}-{number}", nodeName=name, tolerations=[{"operator": "Exists"}])
+            node.create_pod(tolerant)
+            old = f"/api/v1/namespaces/default/pods/{name}-{number - 1}?gracePeriodSeconds=0"
+            node.cluster.call("DELETE", old)
+
+    async def see_one_round():
+        number = next(rounds)
+        await asyncio.to_thread(replace_pods, number)
+        wanted = {name: {f"{name}-{number}"} for name in others}
+
+        def seen():
+            assert {name: watcher.pods(name) for name in others} == wanted
+            return True
+
+        await eventually(seen, within=40)
+
+    async def see_churn_until(wait):
+        waiting = asyncio.create_task(asyncio.to_thread(wait))
+        while not waiting.done():
+            await see_one_round()
+            await asyncio.wait([waiting], timeout=0.5)
+        await waiting
+        await see_one_round()
+        return {watcher.nodes[name].replica for name in others}
+
+    async with Watcher(deployment) as watcher:
+        yield see_churn_until
+    node.kubectl("delete", "pods", "--all", "--force")
+    node.kubectl("delete", "nodes", *others)
+
+
 @contextmanager
-def deploying(**options):
+def deploying(*, more_images=(), **options):
     """A sandbox that has the images, and nothing of bayplan running."""
-    archives = build_images()
+    archive = build_images()
     # Kubelet otherwise takes a minute to bring a changed ConfigMap or Secret into a pod.
-    prompt = {"syncFrequency": "3s"}
+    options.setdefault("kubelet_config", {"syncFrequency": "3s"})
     with (
         short_folder() as folder,
-        running_sandbox(
-            services=[], cluster_network=True, kubelet_config=prompt, **options
-        ) as node,
+        running_sandbox(services=[], cluster_network=True, **options) as node,
     ):
-        for archive in archives:
-            node.import_image(archive)
+        for each in (archive, *more_images):
+            node.import_image(each)
         yield Deployment(node, copy_of_deploy(folder))
 
 

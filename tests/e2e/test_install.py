@@ -1,0 +1,197 @@
+"""Installs as the manual gives them, on two systemd nodes. The tests run in order."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from bayplan.common.version import VERSION
+from bayplan.sandbox import toolchain
+from bayplan.sandbox.errors import SandboxError
+from bayplan.sandbox.options import DEMO, IMAGE, NAMESPACE, SERVICES
+from testkit.deployment import DEMO_PODS, ROOT, deploying
+from testkit.manifests import DEPLOY, by_kind_and_name
+from testkit.sandbox import pod
+from testkit.waiting import wait_for
+
+REGISTRY = "registry.example.com/you"
+INVENTORY = (DEMO / "inventory.yaml").read_text()
+STICK = "  - name: example.com/stick\n    paths: [/dev/ttyACM*]\n"
+OTHER_SERVICES = ["orm", "podresources", "informer", "redis"]
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(scope="module")
+def deployment():
+    """Each node has the images under the names that the README's `make push` gives them."""
+    with deploying(nodes=2, cgroup_driver="systemd") as deployment:
+        names = {
+            f"localhost/bayplan-{s}:test": f"{REGISTRY}/bayplan-{s}:{VERSION}" for s in SERVICES
+        }
+        names[IMAGE] = "docker.io/library/busybox:1.37"
+        for node in deployment.node.nodes:
+            for old, new in names.items():
+                node.run(["ctr", "--namespace=k8s.io", "images", "tag", old, new])
+        deployment.point_at(REGISTRY, VERSION)
+        shutil.copytree(ROOT / "examples/install", deployment.deploy.parent / "examples/install")
+        yield deployment
+
+
+@pytest.fixture
+def node(deployment):
+    yield deployment.node
+    deployment.keep_logs()
+    deployment.namespace = NAMESPACE
+
+
+def follow_the_readme(deployment, tool):
+    section = (ROOT / "README.md").read_text().partition("## Install\n")[2].partition("\n## ")[0]
+    [commands] = [c for c in re.findall(r"```sh\n(.*?)```", section, re.DOTALL) if tool in c]
+    assert len(commands.replace("\\\n", "").splitlines()) <= 4
+    node, helm = deployment.node, toolchain.program("helm").parent
+    node.run(["sh", "-ec", f"cd {deployment.deploy.parent}; PATH=$PATH:{helm}\n{commands}"])
+
+    def ended():
+        deployment.keep_logs()
+        status = node.read_pod("first-device")["status"]
+        assert status["phase"] in ("Succeeded", "Failed"), status
+        return True
+
+    wait_for(ended, within=120)
+    assert node.kubectl("logs", "first-device") == "user 1000 opened /dev/net/tun\n"
+    node.delete_pods("first-device")
+
+
+def assert_healthy(deployment):
+    def findings():
+        return json.loads(deployment.bayplan("doctor", "--all-nodes", "--strict", "-o", "json"))
+
+    checked = [
+        each["check"] for each in wait_for(findings, within=60)["findings"] if each["level"] == "ok"
+    ]
+    assert "cdi" in checked
+
+
+def assert_nothing_is_left(deployment):
+    deployment.wait_gone()
+    node = deployment.node
+    assert node.get("resourceslices,deviceclasses")["items"] == []
+    kinds = "clusterroles,clusterrolebindings,priorityclasses,validatingadmissionpolicies"
+    assert "bayplan" not in node.kubectl("get", kinds)
+
+
+def test_the_readmes_install_by_kustomize(deployment, node):
+    follow_the_readme(deployment, "apply -k")
+    node.run_pod(pod("holder", limits={"example.com/tun": "1"}))
+    [device] = wait_for(lambda: deployment.holders().get("holder", {}).get("devices"))
+    assert device["resource"] == "example.com/tun"
+    assert_healthy(deployment)
+    node.delete_pods("holder")
+
+
+@pytest.mark.parametrize("service", ["device-plugin", "dra-driver"])
+def test_a_device_service_reads_its_nodes_drivers_and_routes(service, deployment, node):
+    """They tell a GPU's place and the uplink. Both are in /proc, which the pods do not mount."""
+    program = (
+        "from pathlib import Path; from bayplan.hardware.host import Host\n"
+        "from bayplan.hardware.sources.uplink import uplinks; import sys\n"
+        "host = Host(Path(sys.argv[1])); print(*uplinks(host), host.proc_names('/proc/driver'),"
+        " host.proc_text('/proc/tty/drivers'), host.names('/sys/bus/pci/devices'))"
+    )
+    for own in deployment.pods(f"bayplan-{service}"):
+        on_the_node = node.on(own["spec"]["nodeName"]).run(["python", "-c", program, "/"])
+        assert re.match(r"\w+ \[.*\] /dev/tty", on_the_node)
+        in_the_pod = ["exec", own["metadata"]["name"], "--", "/opt/bayplan/bin/python"]
+        assert deployment.kubectl(*in_the_pod, "-c", program, "/host") == on_the_node
+
+
+def test_uninstalling_the_overlay_leaves_nothing(deployment, node):
+    deployment.uninstall("overlays/devices-only")
+    assert_nothing_is_left(deployment)
+
+
+def test_the_full_overlay_from_ones_own_repository(deployment, node):
+    repository = deployment.deploy.parent / "own"
+    repository.mkdir()
+    (repository / "inventory.yaml").write_text(INVENTORY + STICK)
+    inventory = {"name": "bayplan-inventory", "behavior": "replace", "files": ["inventory.yaml"]}
+    overlay = {
+        "resources": ["../deploy/overlays/full"],
+        "components": ["../deploy/components/redis-tls"],
+        "namespace": "hardware",
+        "images": [
+            {"name": f"bayplan-{s}", "newName": f"localhost/bayplan-{s}", "newTag": "test"}
+            for s in SERVICES
+        ],
+        "configMapGenerator": [inventory | {"namespace": NAMESPACE}],
+    }
+    (repository / "kustomization.yaml").write_text(json.dumps(overlay))
+    deployment.namespace = "hardware"
+    deployment.install(repository)
+    deployment.run_the_demo()
+
+    node.on("sandbox-2").run(["mknod", "/dev/ttyACM0", "c", "1", "5"])
+    assert (
+        node.run_pod(pod("stick", limits={"example.com/stick": "1"}))["spec"]["nodeName"]
+        == "sandbox-2"
+    )
+    assert node.pod_exec("stick", "stat -c %t:%T /dev/ttyACM0") == "1:5"
+    wait_for(lambda: deployment.holders().get("stick", {}).get("devices"), within=60)
+    assert {each["node"] for each in deployment.holders().values()} == {"sandbox", "sandbox-2"}
+
+    assert "created" not in node.kubectl("apply", "--kustomize", repository)
+    node.delete_pods("stick", *DEMO_PODS)
+    wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))
+    deployment.uninstall(repository)
+    assert_nothing_is_left(deployment)
+
+
+def test_the_readmes_install_by_helm(deployment, node):
+    follow_the_readme(deployment, "helm install")
+
+
+def test_a_helm_upgrade_adds_the_other_services_and_a_second_changes_nothing(deployment, node):
+    deployment.inventory.write_text(INVENTORY)
+    upgrade = ["upgrade", "bayplan", deployment.deploy / "chart", "--reuse-values"]
+    upgrade += [f"--set={name}.enabled=true" for name in OTHER_SERVICES]
+    upgrade += [f"--set-file=inventory={deployment.inventory}"]
+    deployment.helm(*upgrade)
+    deployment.wait_for_workloads(by_kind_and_name(deployment.helm("get", "manifest", "bayplan")))
+    deployment.run_the_demo()
+
+    def made():
+        kinds = "secret/bayplan-redis-node secret/bayplan-informer-tls configmap/bayplan-ca"
+        filled = json.loads(deployment.kubectl("get", *kinds.split(), "-o", "json"))["items"]
+        workloads = deployment.kubectl("get", "jobs,daemonsets,deployments", "-o", "json")
+        versions = [
+            (e["metadata"]["uid"], e["metadata"]["generation"])
+            for e in json.loads(workloads)["items"]
+        ]
+        return [each["data"] for each in filled], versions
+
+    before = made()
+    deployment.helm(*upgrade)
+    assert made() == before
+
+
+def test_a_helm_uninstall_waits_for_claims_and_gives_the_cpus_back(deployment, node):
+    with pytest.raises(SandboxError, match="default/tun"):
+        deployment.helm("uninstall", "bayplan")
+    pinned, shared = deployment.cpus_of("pinned-pod"), deployment.cpus_of("plugin-pod")
+    assert pinned.isdisjoint(shared)
+
+    node.delete_pods("claim-pod")
+    wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))
+    deployment.helm("uninstall", "bayplan")
+    assert deployment.cpus_of("pinned-pod") == deployment.cpus_of("plugin-pod") == pinned | shared
+    assert_nothing_is_left(deployment)
+
+
+@pytest.mark.slow
+def test_doctor_finds_nothing_to_warn_of_on_the_full_overlay_as_shipped(deployment, node):
+    node.kubectl("delete", "pods", "--all")
+    node.kubectl("delete", "namespace", NAMESPACE, "--ignore-not-found")
+    shutil.copy(DEPLOY / "inventory/inventory.yaml", deployment.inventory)
+    deployment.install("overlays/full")
+    assert_healthy(deployment)
