@@ -91,8 +91,11 @@ def test_the_defaults_are_the_devices_only_overlay():
 
 @pytest.mark.parametrize("service", SERVICES)
 def test_each_service_alone_is_its_overlay(service):
-    alone = chart(*(f"{key}.enabled={json.dumps(name == service)}" for name, key in KEYS.items()))
-    assert comparable(alone) == comparable(render(DEPLOY / "services" / service))
+    alone = [f"{key}.enabled={json.dumps(name == service)}" for name, key in KEYS.items()]
+    assert comparable(chart(*alone)) == comparable(render(DEPLOY / "services" / service))
+    images = images_of(chart(*alone, flags=()))
+    cleans_up = service not in ("podresources", "informer")
+    assert images.get("bayplan-uninstall") == (images[f"bayplan-{service}"] if cleans_up else None)
 
 
 @pytest.mark.parametrize("others", [(), ("talos", "k0s"), ("openshift", "microk8s")], ids=str)

@@ -73,12 +73,17 @@ def assert_healthy(deployment):
     assert "cdi" in checked
 
 
+def cdi_specs(node):
+    return [spec.name for each in node.nodes for spec in each.path("/run/cdi").iterdir()]
+
+
 def assert_nothing_is_left(deployment):
     deployment.wait_gone()
     node = deployment.node
     assert node.get("resourceslices,deviceclasses")["items"] == []
     kinds = "clusterroles,clusterrolebindings,priorityclasses,validatingadmissionpolicies"
     assert "bayplan" not in node.kubectl("get", kinds)
+    assert cdi_specs(node) == []
 
 
 def test_the_readmes_install_by_kustomize(deployment, node):
@@ -107,6 +112,7 @@ def test_a_device_service_reads_its_nodes_drivers_and_routes(service, deployment
 
 
 def test_uninstalling_the_overlay_leaves_nothing(deployment, node):
+    assert cdi_specs(node)
     deployment.uninstall("overlays/devices-only")
     assert_nothing_is_left(deployment)
 

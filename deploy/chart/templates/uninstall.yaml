@@ -1,5 +1,5 @@
 {{- /*
-Stopping the DRA driver or the ORM leaves slices and pinned CPUs in place, so that a restart disturbs
+Stopping a service leaves its CDI specs, slices and pinned CPUs in place, so that a restart disturbs
 no pod. This hook has each node undo them before `helm uninstall` deletes anything. Its account
 exists only while it runs.
 */}}
@@ -11,10 +11,15 @@ annotations:
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
   helm.sh/hook-output-log-policy: hook-failed
 {{- end }}
-{{- if or .Values.draDriver.enabled .Values.orm.enabled }}
+{{- /* Any of their images can run the hook. The last that is enabled does. */}}
+{{- $service := "" }}
+{{- $own := dict }}
+{{- range list "device-plugin" "orm" "dra-driver" }}
+  {{- $values := get $.Values (camelcase . | untitle) }}
+  {{- if $values.enabled }}{{ $service = . }}{{ $own = $values }}{{ end }}
+{{- end }}
+{{- if $service }}
 {{- $namespace := quote .Release.Namespace }}
-{{- $service := ternary "dra-driver" "orm" .Values.draDriver.enabled }}
-{{- $own := ternary .Values.draDriver .Values.orm .Values.draDriver.enabled }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -29,7 +34,7 @@ metadata:
 rules:
   - apiGroups: [apps]
     resources: [daemonsets]
-    resourceNames: [bayplan-dra-driver, bayplan-orm]
+    resourceNames: [bayplan-device-plugin, bayplan-dra-driver, bayplan-orm]
     verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

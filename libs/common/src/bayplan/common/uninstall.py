@@ -25,14 +25,16 @@ from bayplan.common.logs import configure_logging
 
 DAEMON_SETS = Resource("apps", "v1", "daemonsets")
 DRA_GROUP = "resource.k8s.io"
+SERVICES = ("device-plugin", "dra-driver", "orm")
+"""Those that have a --cleanup."""
 DRIVERS = {"dra-driver": "devices.bayplan.dev", "orm": "cpus.bayplan.dev"}
-"""The services that have a --cleanup, and their DRA drivers' default names."""
+"""The default names of their DRA drivers."""
 POLL_SECONDS = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Runs the DRA driver's and the ORM's --cleanup on every node, and deletes their classes."""
+    """Runs the services' --cleanup on every node, and deletes their DeviceClasses."""
 
     patch: str = flag("", "The JSON patch that has a DaemonSet run `python -m MODULE --cleanup`.")
     namespace: str = flag("", "Where the DaemonSets are. Without it: the pod's own namespace.")
@@ -75,8 +77,8 @@ async def uninstall(kube: KubeClient, settings: Settings) -> None:
     async def find(service: str) -> _DaemonSet | None:
         return await kube.find(DAEMON_SETS, f"bayplan-{service}", _DaemonSet, namespace=namespace)
 
-    present = {service: found for service in DRIVERS if (found := await find(service))}
-    drivers = {DRIVERS[service] for service in present}
+    present = {service: found for service in SERVICES if (found := await find(service))}
+    drivers = {name for service, name in DRIVERS.items() if service in present}
     drivers.update(name for found in present.values() for name in found.driver_names())
     version = next(iter(await kube.served_versions(DRA_GROUP)), None)
     if version and (held := await _claims_on(kube, version, drivers)):
