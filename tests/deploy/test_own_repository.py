@@ -6,6 +6,7 @@ import os
 import pytest
 
 from bayplan.common.version import VERSION
+from bayplan.sandbox.errors import run
 from testkit.manifests import DEPLOY, by_kind_and_name, images_of, render
 
 JOBS = ["bayplan-informer-certificate", "bayplan-redis-credentials"]
@@ -44,6 +45,17 @@ def test_an_image_is_found_by_its_short_name_and_by_its_full_one(ours, redis, ov
             },
         }
         assert "APIService" not in {kind for kind, _ in objects}
+
+
+def test_an_overlay_may_name_it_by_a_git_url(overlay, deploy):
+    git = ["git", "-C", deploy.parent, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "--initial-branch=main"], ["add", "."], ["commit", "--message=All"]):
+        run([*git, *command])
+    folder = overlay(namespace="hardware", images=[{"name": "bayplan-orm", "newName": "a.com/orm"}])
+    by_path, file = render(folder), folder / "kustomization.yaml"
+    url = f"file://{deploy.parent}//deploy/overlays/full?ref=main"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"resources": [url]}))
+    assert render(folder) == by_path
 
 
 def test_a_base_alone_names_its_image_in_full():

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import yaml
 
 from bayplan.common.version import VERSION
 from bayplan.sandbox import toolchain
@@ -92,7 +93,8 @@ def test_the_readmes_install_by_kustomize(deployment, node):
     [device] = wait_for(lambda: deployment.holders().get("holder", {}).get("devices"))
     assert device["resource"] == "example.com/tun"
     assert_healthy(deployment)
-    node.delete_pods("holder")
+    discovered = yaml.safe_load(deployment.bayplan("discover", "--node=sandbox-2"))
+    assert "example.com/tun" in [each["name"] for each in discovered["resources"]]
 
 
 @pytest.mark.parametrize("service", ["device-plugin", "dra-driver"])
@@ -114,6 +116,8 @@ def test_a_device_service_reads_its_nodes_drivers_and_routes(service, deployment
 def test_uninstalling_the_overlay_leaves_nothing(deployment, node):
     assert cdi_specs(node)
     deployment.uninstall("overlays/devices-only")
+    assert node.pod_exec("holder", "stat -c %t:%T /dev/net/tun") == "a:c8"
+    node.delete_pods("holder")
     assert_nothing_is_left(deployment)
 
 
