@@ -19,7 +19,7 @@ HPA = "HorizontalPodAutoscaler"
 
 @pytest.fixture(scope="module")
 def deployment():
-    with deploying(more_images=[build_jaeger()]) as deployment:
+    with deploying(more_images=[build_jaeger()], logs="components") as deployment:
         deployment.inventory.write_text((DEMO / "inventory.yaml").read_text())
         # Only the ten minutes that it waits before scaling back are taken out.
         prompt = {"stabilizationWindowSeconds": 0}

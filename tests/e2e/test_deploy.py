@@ -28,7 +28,7 @@ pytestmark = pytest.mark.timeout(400)
 
 @pytest.fixture(scope="module")
 def deployment():
-    with deploying() as deployment:
+    with deploying(logs="deploy") as deployment:
         deployment.inventory.write_text(INVENTORY)
         yield deployment
 

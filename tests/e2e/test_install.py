@@ -26,7 +26,7 @@ pytestmark = pytest.mark.timeout(400)
 @pytest.fixture(scope="module")
 def deployment():
     """Each node has the images under the names that the README's `make push` gives them."""
-    with deploying(nodes=2, cgroup_driver="systemd") as deployment:
+    with deploying(nodes=2, cgroup_driver="systemd", logs="install") as deployment:
         names = {
             f"localhost/bayplan-{s}:test": f"{REGISTRY}/bayplan-{s}:{VERSION}" for s in SERVICES
         }

@@ -136,7 +136,7 @@ def under_emulation(registry):
 
 @pytest.fixture(scope="module")
 def deployment(registry):
-    with deploying(more_images=[under_emulation(registry)]) as deployment:
+    with deploying(more_images=[under_emulation(registry)], logs="release") as deployment:
         deployment.inventory.write_text((DEMO / "inventory.yaml").read_text())
         yield deployment
         deployment.keep_logs()
