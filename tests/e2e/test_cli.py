@@ -123,6 +123,7 @@ def test_status_and_explain_tell_what_the_container_really_has(node, place):
     story = place(node, "explain", "holder").stdout
     for expected in ("cpu 1", f"exclusive CPU {EXCLUSIVE_CPU}", "through claim full", "Because"):
         assert expected in story
+    assert "its example.com/full full is on no particular node" in story
     assert story.endswith(f"Trace id: {node.holder['metadata']['uid'].replace('-', '')}\n")
 
 
@@ -364,7 +365,7 @@ def test_doctor_and_status_with_a_service_stopped(node):
         assert "dra-driver has stopped reporting" in faults(node)["services"]
         assert "STALE: dra-driver" in with_only_sockets(node, "status").stdout
         (item,) = data(with_no_informer, node, "status")["attention"]
-        assert item["message"].startswith("dra-driver has stopped reporting: ")
+        assert item["message"].startswith("dra-driver gives no report: ")
 
 
 def test_doctor_with_nri_and_cdi_turned_off(node):

@@ -308,7 +308,9 @@ async def test_series_join_pods_to_hardware_and_count_what_is_left(node):
     node.kubelet.totals.devices.extend([gpu0, gpu1, devices("example.com/tty", "good")])
     node.kubelet.allocate(listed_pod("a", gpu0, lost))
     await node.publish("device-plugin", DevicesReport(devices=serial))
-    await node.publish("dra-driver", CLAIMS)
+    claims = ClaimsReport.FromString(CLAIMS.SerializeToString())
+    next(each for each in claims.devices if each.id == "vf1").physical_id = "0000:03:10.1"
+    await node.publish("dra-driver", claims)
     await node.publish("orm", placements(placement("a", [3, 4, 5])))
     await node.start_podresources()
 
@@ -322,6 +324,8 @@ async def test_series_join_pods_to_hardware_and_count_what_is_left(node):
     holder = {"namespace": "default", "pod": "a", "container": "main", "numa_node": "1"}
     assert series("container_device", **holder, resource="vendor.com/gpu", device="gpu0") == 1
     assert series("container_device", **holder, resource="example.com/vf", device="vf1") == 1
+    names = {"device": "vf1", "id": "0000:03:10.1", "uuid": "", "pci_bus_id": ""}
+    assert series("device_info", resource="example.com/vf", **names) == 1
     assert series("container_exclusive_cpus", **holder, cpus="4-5") == 2
     assert (
         series("container_pinned_memory_bytes", **holder | {"numa_node": "0"}, type="memory") == GIB

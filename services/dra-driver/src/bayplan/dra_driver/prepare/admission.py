@@ -73,7 +73,7 @@ def check_free(
     keys = []
     for grant in record.grants:
         if not (offered := offer.devices.get(name := grant.physical_name)):
-            raise RefusedError(f"device {grant.device} is no longer offered")
+            raise RefusedError(f"device {grant.physical_id} is no longer offered")
         rivals = [each for each in others if each.grant.physical_name == name]
         _check_room(grant, offered, [*holders_of(name), *rivals])
         others.append(ClaimGrant(record, grant))
@@ -84,31 +84,32 @@ def check_free(
 def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -> None:
     if grant.admin:
         return
+    label = offered.device.label
     if offered.obstacle:
-        raise RefusedError(f"device {grant.device} cannot be used: {offered.obstacle}")
+        raise RefusedError(f"device {label} cannot be used: {offered.obstacle}")
     shares = grant.shares
     for record, other in holders:
         if other.admin:
             continue
         if record.cleanup_error:
-            raise RefusedError(f"device {grant.device} cannot be used: {record.cleanup_error}")
+            raise RefusedError(f"device {label} cannot be used: {record.cleanup_error}")
         shares += other.shares
         same_slot = other.device == grant.device and not (grant.share_id and other.share_id)
         if same_slot or shares > offered.replicas:
             taken = "is" if same_slot else f"has {offered.replicas} replicas, and the last is"
             raise RefusedError(
-                f"device {grant.device} {taken} still held by claim {record.claim}; "
+                f"device {label} {taken} still held by claim {record.claim}; "
                 "it is free once that claim is unprepared"
             )
         if grant.hooked and typed_parameters(
             offered.resource, grant.parameters
         ) != typed_parameters(offered.resource, other.parameters):
             raise RefusedError(
-                f"device {grant.device} is shared with claim {record.claim}, "
+                f"device {label} is shared with claim {record.claim}, "
                 "which set it up with other parameters"
             )
     if shares > offered.replicas:
-        raise RefusedError(f"device {grant.device} has only {offered.replicas} replicas")
+        raise RefusedError(f"device {label} has only {offered.replicas} replicas")
 
 
 def with_neighbours(records: Sequence[Record], pod: Pod | None) -> list[Record]:

@@ -78,14 +78,14 @@ class Hooks:
                     if offered := offer.find(name) or await self._moved(grant, offer):
                         return await run(offered, grant)
                 return RefusedError(
-                    f"the {what} of {name} waits for it to be in the inventory; plug in "
-                    f"{grant.physical_id}, or put {grant.resource} back with expose: dra until then"
+                    f"the {what} of {grant.physical_id} waits for it to be in the inventory; plug "
+                    f"it in, or put {grant.resource} back with expose: dra until then"
                 )
             except Exception as error:
                 late = f"it took more than {self._timeout:g} s"
                 log.debug("a hook failed", device=name, exc_info=error)
                 reason = late if limit.expired() else describe(error)
-                return RefusedError(f"the {what} of {name} failed: {reason[:400]}")
+                return RefusedError(f"the {what} of {grant.physical_id} failed: {reason[:400]}")
 
         hooked = _hooked(grants)
         outcomes = await asyncio.gather(*(guarded(*each) for each in hooked.items()))

@@ -193,7 +193,8 @@ class Preparer:
                     raise RefusedError(old.cleanup_error or f"claim {old.claim} has changed")
                 for name in record.devices:
                     if (offered := offer.find(name)) and offered.withheld:
-                        raise RefusedError(f"device {name} cannot be used: {offered.withheld}")
+                        label = offered.device.label
+                        raise RefusedError(f"device {label} cannot be used: {offered.withheld}")
                 if not old.partial:
                     call.records[uid] = _carrying_over(old, record)
         return set(new)

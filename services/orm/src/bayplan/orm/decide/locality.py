@@ -145,7 +145,8 @@ class Locator:
             nodes = self._slices.numa_nodes(device) if self._slices else None
             if nodes is None:
                 unlisted.append(f"no ResourceSlice of this node lists {'/'.join(device)}")
-            yield DeviceLocality(f"{device.driver}/{device.name}", tuple(sorted(nodes or ())))
+            label = self._slices.label(device) if self._slices else f"{device.driver}/{device.name}"
+            yield DeviceLocality(label, tuple(sorted(nodes or ())))
 
 
 def may_have_devices(pod: Pod) -> bool:

@@ -117,13 +117,25 @@ class Slices:
 
     def numa_nodes(self, wanted: DraDevice) -> frozenset[int] | None:
         """Empty if its slice doesn't say, and None if no slice of this node lists it."""
+        if (attributes := self._attributes(wanted)) is None:
+            return None
+        node = self._node_of(attributes)
+        return frozenset([node] if node >= 0 else [])
+
+    def label(self, wanted: DraDevice) -> str:
+        """For a person. One of bayplan's own devices goes by the resource and id of `status`."""
+        attributes = self._attributes(wanted) or {}
+        if "resource" in attributes and "id" in attributes:
+            return f"{attributes['resource'].first} {attributes['id'].first}"
+        return f"{wanted.driver}/{wanted.name}"
+
+    def _attributes(self, wanted: DraDevice) -> dict[str, _Attribute] | None:
         specs = [each.spec for each in self._watch.objects.value.values()] if self._watch else []
         for spec in sorted(specs, key=lambda spec: -spec.pool.generation):
             if (spec.driver, spec.pool.name) == (wanted.driver, wanted.pool):
                 for device in spec.devices:
                     if device.name == wanted.name:
-                        node = self._node_of((device.basic or device).attributes)
-                        return frozenset([node] if node >= 0 else [])
+                        return (device.basic or device).attributes
         return None
 
     def _node_of(self, attributes: dict[str, _Attribute]) -> int:
