@@ -14,7 +14,9 @@ from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA
 from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects, PublishedDevice
+from bayplan.cli.explain.elsewhere import NodeFit
 from bayplan.cli.explain.lookup import Claim, PodFacts, find_pod
+from bayplan.cli.explain.owners import Rollout
 from bayplan.cli.explain.story import explain_pod
 from bayplan.cli.explain.view import explanation_view
 from bayplan.cli.nodes.reports import NodeReports
@@ -458,3 +460,12 @@ async def test_with_only_an_api_server_it_tells_what_that_knows(api_server, kube
         await find_pod(kube, None, "explained")
     with pytest.raises(CommandError, match="no pod explained in namespace default"):
         await find_pod(kube, "default", "explained")
+
+
+@pytest.mark.parametrize("may_move", [False, True])
+def test_a_rollout_that_is_tied_to_its_node_deadlocks_although_another_has_the_device(may_move):
+    rollout = Rollout("Deployment hog", frozenset(["ml/hog"]), "Recreate")
+    facts = PodFacts(api_pod({ACC: 2}), dra=dra_objects(our_class(ACC, ACC)), rollout=rollout)
+    fits = [NodeFit(name="n1", fits=False), NodeFit(name="n2", fits=may_move)]
+    story = explain_pod(facts, [dra_node(held=[0]), dra_node("n2")], fits)
+    assert ["deadlocked" in each for each in story.obstacles] == ([] if may_move else [True])

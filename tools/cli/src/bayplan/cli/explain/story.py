@@ -22,7 +22,7 @@ from bayplan.cli.explain.obstacles import (
 )
 from bayplan.cli.explain.sharing import why_not_placed
 from bayplan.cli.explain.stock import Obstacle
-from bayplan.cli.nodes.attention import needing_attention
+from bayplan.cli.nodes.attention import needing_attention, pod_name
 from bayplan.cli.nodes.figures import ReadableIds, physical_devices
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Container, Pod
@@ -123,7 +123,7 @@ def explain_pod(
     if unscheduled:
         obstacles += (found := list(scheduling_obstacles(facts, nodes)))
         elsewhere = "" if found else room_that_the_scheduler_passes_over(fits)
-    if stuck := deadlock(facts.rollout, obstacles):
+    if stuck := deadlock(facts.rollout, [*obstacles, *_beside_old_pods(facts, nodes, fits)]):
         obstacles.insert(0, stuck)
     caveats = [*placement.flags, *(node.caveats if node else ())]
     caveats += [f"you may not read {kind}, which would tell more" for kind in facts.unreadable]
@@ -161,6 +161,16 @@ def waits_for_room(pod: Pod, nodes: Sequence[NodeReports]) -> bool:
 def _is_refused(pod: Pod, node: NodeReports | None) -> bool:
     placement = _placement(pod, node)
     return placement.HasField("pod") and not placement.admitted and not pod.finished
+
+
+def _beside_old_pods(
+    facts: PodFacts, nodes: Sequence[NodeReports], fits: Sequence[NodeFit]
+) -> Iterator[Obstacle]:
+    """Another node's free device is no help to a rollout whose pods may not run there."""
+    if facts.rollout and not facts.pod.spec.node_name and fits and not any(f.fits for f in fits):
+        for node in nodes:
+            if facts.rollout.old_pods.intersection(pod_name(p.pod) for p in node.holdings.pods):
+                yield from scheduling_obstacles(facts, [node])
 
 
 def _once(sentences: Iterable[str]) -> list[str]:
