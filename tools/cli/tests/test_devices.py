@@ -1,10 +1,12 @@
 """`bayplan devices`, through the command line's own parser."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from bayplan.cli.main import app
@@ -64,6 +66,31 @@ def test_the_table_says_why_a_resource_matched_nothing(devices):
     assert "a.io/fuse: its nodeSelector does not match" in shown
     labelled = devices(*resources, flags=["--label=pool=ml"]).stdout
     assert "a.io/fuse device-plugin fuse 1 - healthy /dev/fuse" in " ".join(labelled.split())
+
+
+def test_a_long_list_is_whole_as_data_and_cut_short_in_the_table(devices, monkeypatch):
+    monkeypatch.setattr("bayplan.cli.commands.devices.ROWS_AT_ONCE", 2)
+    for count in (0, 5):
+        as_json, as_yaml = (
+            devices(f"name: a.io/b, count: {count}", flags=["-o", form]).stdout
+            for form in ("json", "yaml")
+        )
+        assert yaml.safe_load(as_yaml) == json.loads(as_json)
+        assert len(json.loads(as_json)["devices"]) == count
+    table = devices("name: a.io/b, count: 5").stdout
+    assert (table.count("NIC-"), "a.io/b: 3 more devices are not shown" in table) == (2, True)
+
+
+def test_a_devices_id_does_not_depend_on_the_locale(tmp_path):
+    machine = Sysroot(tmp_path)
+    machine.plug("1-2", 7)
+    machine.path("/sys/bus/usb/devices/1-2/serial").write_bytes("Gerät".encode())
+    machine.write("/i.yaml", inventory_text("name: a.io/b, usb: {vendor: 1a86}"))
+    command = [sys.executable, "-m", "bayplan.cli", "devices", "--config=i.yaml", "--sysroot=."]
+    only_ascii = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([*command, "-o", "json"], cwd=tmp_path, env=only_ascii)
+    [device] = json.loads(printed)["devices"]
+    assert device["attributes"]["fullId"] == "1a86-7523-Gerät"
 
 
 def test_a_bad_file_exits_2_with_one_line(tmp_path):

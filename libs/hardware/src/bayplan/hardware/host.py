@@ -94,7 +94,7 @@ class Host:
     def read(self, path: str) -> str:
         """A small file's text, stripped; empty if it cannot be read, as is common in sysfs."""
         try:
-            with open(self.path(path), errors="replace") as file:
+            with open(self.path(path), encoding="utf-8", errors="replace") as file:
                 return file.read(4096).strip()
         except OSError:
             return ""

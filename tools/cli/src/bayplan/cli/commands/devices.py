@@ -16,6 +16,8 @@ from bayplan.common.errors import ConfigError
 if TYPE_CHECKING:
     from bayplan.hardware.scan import Entry
 
+ROWS_AT_ONCE = 500
+
 
 def devices(
     config: Annotated[
@@ -69,7 +71,7 @@ def devices(
     notes = [(e.resource.name, note) for e in entries for note in _notes(e)]
     notes += dict.fromkeys((each.resource.name, each.message) for each in overlaps(entries))
     if output in (Format.JSON, Format.YAML):
-        print_data({"devices": [row for entry in entries for row in _rows(entry)]}, output)
+        _print_rows([row for entry in entries for row in _rows(entry)], output)
         for name, note in notes:
             print(printable(f"{name}: {note}"), file=sys.stderr)
     else:
@@ -85,6 +87,19 @@ def _print_schema() -> None:
         print(json.dumps(inventory_schema(), indent=2))
     except ValueError as error:
         raise ConfigError(str(error)) from None
+
+
+def _print_rows(rows: list[dict[str, Any]], output: Format) -> None:
+    """In pieces: there may be 250,000, and their text as a whole takes much memory."""
+    if not rows:
+        print_data({"devices": []}, output)
+    elif output is Format.JSON:
+        json.dump({"devices": rows}, sys.stdout, indent=2)
+        print(flush=True)
+    else:
+        print("devices:")
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            print_data(rows[start : start + ROWS_AT_ONCE], output)
 
 
 def _rows(entry: "Entry") -> list[dict[str, Any]]:
@@ -119,6 +134,11 @@ def _draw(entries: list["Entry"], notes: list[tuple[str, str]], *, wide: bool) -
     shown = slice(None if wide else -1)
     screen = console()
     screen.print(table(headings[shown], (row[shown] for each in entries for row in _cells(each))))
+    notes = notes + [
+        (each.resource.name, f"{more:,} more devices are not shown; -o json lists them all")
+        for each in entries
+        if (more := len(each.devices or ()) - ROWS_AT_ONCE) > 0
+    ]
     if notes:
         screen.print()
     for name, note in notes:
@@ -132,7 +152,7 @@ def _cells(entry: "Entry") -> Iterator[list[object]]:
     if not entry.devices:
         nothing = Text("not known" if entry.devices is None else "nothing", "yellow")
         yield [resource.name, resource.expose, nothing, *[""] * 5]
-    for device in entry.devices or ():
+    for device in (entry.devices or ())[:ROWS_AT_ONCE]:
         paths = [each.container_path for each in device.nodes]
         paths += [each.container_path for each in device.mounts]
         yield [
