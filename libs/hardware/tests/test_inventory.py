@@ -144,6 +144,7 @@ REFUSED = {
     "indent with spaces, not tabs": f"{HEADER}resources:\n\t- name: a\n",
     "remove the lines of backquotes": f"```yaml\n{HEADER}```",
     "start a comment with #": '{\n  // Ours.\n  "kind": "Inventory"\n}',
+    "context; start a comment with #": '// Exported.\n{\n  "kind": "Inventory"\n}',
     "replace the non-breaking space": HEADER.replace(" ", "\xa0", 1),
     "save the file as UTF-8": f"{HEADER}# é".encode("latin-1"),
     "larger than the limit of 8 MiB": HEADER + "#" * MAX_BYTES,

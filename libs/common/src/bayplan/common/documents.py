@@ -117,8 +117,8 @@ def parse_values(
         ]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        # The parser may stumble only on the line after the cause.
-        near = "\n".join(text.split("\n")[max(line - 1, 0) : line + 1])
+        # The parser may stumble only a line or two after the cause.
+        near = "\n".join(text.split("\n")[max(line - 2, 0) : line + 1])
         advice = next((f"; {fix}" for sign, fix in _ADVICE.items() if re.search(sign, near)), "")
         raise ConfigError(
             f"{file}:{line + 1}: not valid YAML or JSON: {error.problem}{advice}"
