@@ -76,6 +76,7 @@ def test_a_stale_spec_is_a_fault(gpus, nodes, reason):
     gpus.touch("/dev/nvidia7")
     gpus.cdi_spec("/etc/cdi/a.json", KIND, {"GPU-a": ["/dev/nvidia0"], "GPU-b": nodes})
     assert faults(gpus, GPUS) == {"GPU-a": "", "GPU-b": f"/etc/cdi/a.json is out of date: {reason}"}
+    assert gpus.devices(GPUS)["GPU-b"].lost
 
 
 def test_what_a_spec_gives_to_every_device_must_be_there_too(gpus):
@@ -118,6 +119,7 @@ def test_a_card_that_two_specs_name_is_healthy_once(gpus):
         "GPU-b": "",
         "0": "",
     }
+    assert not any(each.lost for each in gpus.scan(GPUS).devices)
 
 
 def test_specs_may_share_a_control_node(gpus):

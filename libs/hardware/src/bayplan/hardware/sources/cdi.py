@@ -26,7 +26,8 @@ class Cdi:
 
     def scan(self, host: Host) -> Iterator[Device]:
         listed = read_devices(host, self.kind, self.folders)
-        faults = {each.name: each.fault or why_stale(host, each) for each in listed}
+        stale = {each.name: why_stale(host, each) for each in listed}
+        faults = {each.name: stale[each.name] or each.fault for each in listed}
         # A GPU's index and its UUID are two names with the same nodes.
         aliases: defaultdict[object, list[SpecDevice]] = defaultdict(list)
         for each in listed:
@@ -50,11 +51,10 @@ class Cdi:
             # device whose nodes all the others include, which is the whole GPU, or else to none.
             nodes = device.node_paths
             own = sorted(path for path in nodes if all(nodes <= other for other in users[path]))
-            fault = faults[device.name]
-            libraries = "" if fault else why_libraries_are_stale(host, device)
-            yield _device(host, device, same, own).with_fault(
-                fault or libraries, still_works=bool(libraries)
-            )
+            fault = faults[device.name] or why_libraries_are_stale(host, device)
+            # A container that runs has lost its card only if the card's device nodes changed.
+            still_works = bool(fault) and not stale[device.name]
+            yield _device(host, device, same, own).with_fault(fault, still_works=still_works)
 
 
 def _best_name(aliases: list[SpecDevice], faults: dict[str, str]) -> SpecDevice:
