@@ -126,6 +126,17 @@ async def test_a_device_that_both_doors_match_is_offered_by_the_earlier_resource
     assert not probed.exists()
 
 
+async def test_a_plug_does_not_make_a_count_again(service, sysroot):
+    service.edit("name: a.io/seats, count: 3", STICKS)
+    async with service.running():
+        await eventually(lambda: service.faults("a.io/seats"))
+        seats = service.catalog.value.entries["a.io/seats"].devices
+        for number in (2, 3):
+            sysroot.touch(f"/dev/ttyUSB{number}")
+            await eventually(lambda n=number: f"ttyUSB{n}" in service.faults("a.io/stick"))
+        assert service.catalog.value.entries["a.io/seats"].devices is seats
+
+
 async def test_a_probe_that_hangs_holds_up_only_its_own_device(service, sysroot):
     probe = "probe: {command: [sh, -c, 'test {id} != ttyUSB0 || sleep 1000'], timeout: 1000s}"
     stuck = "probe: {command: [sleep, 1000], timeout: 1000s}"

@@ -157,7 +157,9 @@ class _Followers:
         async for _ in self.folders.changes():
             if seen_first:
                 for follower, _task in self._running.values():
-                    follower.stale.touch()
+                    # A count reads no folder, and a large one takes seconds to make again.
+                    if not isinstance(follower.resource.source, Fixed):
+                        follower.stale.touch()
             seen_first = True
 
     def adopt(self) -> None:

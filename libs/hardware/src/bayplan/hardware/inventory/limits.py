@@ -17,7 +17,7 @@ BYTES_A_NUMA_NODE = 7
 
 @runtime_checkable
 class Fixed(Protocol):
-    """A source whose devices the file alone may decide."""
+    """A source that has no hardware and reads nothing of the host: a count."""
 
     def fixed_size(self) -> tuple[int, int]:
         """How many devices it is sure to have, and the length of all their ids."""
