@@ -1,4 +1,4 @@
-# What bayplan offers; docs/inventory.md has every key. Edit it and apply again: the services pick
+# What bayplan offers; docs/inventory.md explains it. Edit it and apply again: the services pick
 # up the change when kubelet refreshes the file, in about a minute, and nothing restarts.
 apiVersion: bayplan.dev/v1alpha1
 kind: Inventory

@@ -16,6 +16,7 @@ from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.inventory.placement import CPU_OPTION_CONFLICTS
 from bayplan.hardware.scan import scan_inventory
 from bayplan.hardware.schema import inventory_schema
+from bayplan.hardware.source import BUILT_IN
 from testkit.devices import HEADER, inventory_text, mutated
 
 ROOT = Path(__file__).parents[3]
@@ -286,11 +287,61 @@ def test_the_schema_takes_every_key_and_catches_slips():
         assert not validator.is_valid(yaml.safe_load(inventory_text(slip))), slip
 
 
-@pytest.mark.parametrize("page", ["inventory.md", "migrating.md", "reference/migrating.md"])
-def test_the_manuals_examples_are_valid(load, page):
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+@pytest.mark.parametrize("folder", ["docs", "docs/reference"])
+@pytest.mark.parametrize("page", ["inventory.md", "migrating.md"])
+def test_the_manuals_examples_are_valid(load, folder, page):
+    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / folder / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
-        whole = example if example.startswith(HEADER) else f"{HEADER}resources:\n{example}"
-        assert load(whole).resources
+        part = f"resources:\n{example}" if example.startswith("- ") else example
+        whole = HEADER + part.removeprefix(HEADER)
+        assert load(whole) != load(HEADER)
         jsonschema.validate(yaml.safe_load(whole), inventory_schema())
+
+
+def keys_and_words(schema):
+    """Every key that a schema takes, at any depth, and every word of a fixed choice."""
+    keys, words = set(schema.get("properties", ())), set(schema.get("enum", ()))
+    for part in (*schema.get("properties", {}).values(), *schema.get("anyOf", ())):
+        keys, words = map(set.union, (keys, words), keys_and_words(part))
+    if "items" in schema:
+        keys, words = map(set.union, (keys, words), keys_and_words(schema["items"]))
+    return keys, words
+
+
+def reference_sections():
+    """The text under each heading. A source's heading is its key."""
+    text = re.sub(r"```.*?```", "", (ROOT / "docs/reference/inventory.md").read_text(), flags=re.S)
+    return dict(re.findall(r"^#+ (.*)\n((?:(?!#).*\n)*)", text, re.MULTILINE))
+
+
+def keys_in_tables(*texts):
+    cells = re.findall(r"^\| (.*?) \|", "".join(texts), re.MULTILINE)
+    return {key for cell in cells for key in re.findall("`(.*?)`", cell)}
+
+
+def test_the_reference_has_a_row_for_every_key_and_for_no_other():
+    schema, under = inventory_schema(), reference_sections()
+    resource = schema["properties"]["resources"]["items"]["properties"]
+    common = {"properties": {key: resource[key] for key in resource.keys() - set(BUILT_IN)}}
+    remedy, access = under["onLoss and onRefusal"], under["Sources"].partition("| Key |")[2]
+    assert keys_in_tables(under["The file"]) == schema["properties"].keys()
+    assert keys_in_tables(under["Sources"]) >= set(BUILT_IN)
+    for part, texts in [
+        (common, [under["A resource"], under["Probes"], remedy]),
+        (schema["properties"]["placement"], [under["Placement"], "| `nodeSelector` |\n", remedy]),
+        *[(resource[name], [under[name], access]) for name in ("paths", "usb", "pci")],
+        *[(resource[name], [under[name]]) for name in set(BUILT_IN) - {"paths", "usb", "pci"}],
+    ]:
+        keys, words = keys_and_words(part)
+        assert keys_in_tables(*texts) == keys
+        assert words <= set(re.findall(r"[-\w]+", "".join(texts)))
+
+
+def test_the_example_of_node_pools_reserves_only_in_its_pool():
+    inventory = load_inventory(ROOT / "examples/inventory/pools.yaml")
+    general, pool = (inventory.for_node(each) for each in ({}, {"example.com/pool": "gpu"}))
+    assert (general.placement.reserved_cpus, general.placement.reserved_memory) == (None, ())
+    assert pool.placement.reserved_cpus == {0, 8, 16, 24}
+    assert [each.limits["memory"] >> 30 for each in pool.placement.reserved_memory] == [4, 2]
+    assert (len(general.resources), len(pool.resources)) == (1, 2)

@@ -297,4 +297,4 @@ def test_a_source_that_raises_costs_only_its_resource(sysroot, install, tmp_path
 def test_the_manual_shows_the_example_as_it_is():
     root = Path(__file__).parents[3]
     example = (root / "examples/source/bayplan_input.py").read_text()
-    assert example in (root / "docs/writing-a-source.md").read_text()
+    assert example in (root / "docs/reference/writing-a-source.md").read_text()
