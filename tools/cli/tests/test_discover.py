@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from bayplan.cli.main import app
-from bayplan.common.errors import ConfigError
+from bayplan.common.errors import CommandError, ConfigError
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.scan import scan_inventory
 from bayplan.hardware.schema import inventory_schema
@@ -175,6 +175,12 @@ def test_a_captured_machines_vfs(shared_data, tmp_path):
     flags = f"--sysroot={machine.root}", f"--config={machine.root}/found.yaml", "-o", "json"
     rows = json.loads(bayplan("devices", *flags))["devices"]
     assert [row["attributes"]["device"] for row in rows] == ["1520"] * 8
+
+
+def test_a_folder_that_cannot_be_read_is_named(machine):
+    machine.link("/etc/cdi", "cdi")
+    with pytest.raises(CommandError, match=r"cannot read .*/etc/cdi: Too many levels"):
+        bayplan("discover", f"--sysroot={machine.root}")
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,13 @@ _OF_THE_KERNEL = {
     "/dev/fuse": "FUSE. To mount, the container also needs SYS_ADMIN",
     "/dev/kfd": "AMD's compute interface. Ask for it together with a GPU",
 }
-_NUMBERED = (
+_NUMBERED: tuple[tuple[str, str, str, dict[str, int]], ...] = (
     ("/dev/dri/renderD*", "gpu", "A GPU's render node", {"replicas": 4}),
     ("/dev/accel/accel*", "accelerator", "Accelerators", {}),
     ("/dev/apex_*", "accelerator", "Edge TPUs", {}),
     ("/dev/video*", "video", "Cameras and video codecs", {}),
 )
+"""A glob, the resource's name, what it is, and further keys of the resource."""
 
 
 def consoles(host: Host) -> set[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from bayplan.common.documents import parse_values
-from bayplan.common.errors import ConfigError
+from bayplan.common.errors import CommandError, ConfigError
 from bayplan.hardware.device import Device, Door
 from bayplan.hardware.discover import in_dev, on_pci, on_usb
 from bayplan.hardware.discover.suggestion import LeftOut, Suggestion, Survey
@@ -19,10 +19,13 @@ from bayplan.hardware.text import as_text
 
 
 def survey(sysroot: Path, door: Door = "device-plugin") -> Survey:
-    """Blocks. It only reads, and opens no device."""
+    """Blocks. It only reads, and opens no device. Raises CommandError."""
     host = Host(sysroot)
-    judged = on_usb.node_paths(host) | on_pci.node_paths(host)
-    found = [*on_usb.suggest(host), *on_pci.suggest(host), *in_dev.suggest(host, judged)]
+    try:
+        judged = on_usb.node_paths(host) | on_pci.node_paths(host)
+        found = [*on_usb.suggest(host), *on_pci.suggest(host), *in_dev.suggest(host, judged)]
+    except OSError as error:
+        raise CommandError(as_text(f"cannot read {error.filename}: {error.strerror}")) from None
     kept: dict[str, Suggestion] = {}
     taken: set[str] = set()
     tried: set[str] = set()

@@ -136,7 +136,8 @@ class Resource(ResourceKeys):
         """Changes with any edit of the source's keys."""
         # Ledgers store it, so an upgrade must not change it. A key that a later release adds to a
         # source is therefore declared with repr=False, and counts here only where it is set.
-        keys = fields(self.source) if is_dataclass(self.source) else ()
+        source: object = self.source
+        keys = fields(source) if is_dataclass(source) else ()
         added = [
             f"{key.name}={value!a}"
             for key in keys
