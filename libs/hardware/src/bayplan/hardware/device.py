@@ -13,6 +13,8 @@ Door = Literal["device-plugin", "dra"]
 
 MAX_ID_LENGTH = 56
 """Kubelet allows 63 characters, and a replica's number takes the rest."""
+NO_NAMES = frozenset[str]()
+"""Shared, since each empty set takes 216 bytes and a resource may have 100,000 devices."""
 _REPLICA = re.compile(r"::[0-9]+$")
 
 

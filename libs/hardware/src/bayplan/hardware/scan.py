@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bayplan.common.errors import ConfigError, describe
-from bayplan.hardware.device import Device, fill, short_id
+from bayplan.hardware.device import NO_NAMES, Device, fill, short_id
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.limits import MAX_IDS, list_problem, total_problem
@@ -168,7 +168,7 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
         id=id_,
         attributes={**device.attributes, **full_id, **resource.own_attributes},
         hardware=hardware or frozenset([f"{resource.name}={id_}"]),
-        numbers=host.numbers(hardware if device.cdi_names else hardware & given),
+        numbers=host.numbers(hardware if device.cdi_names else hardware & given) or NO_NAMES,
     )
     if not device.lost and (fault := why_unusable(host, paths)):
         device = device.with_fault(fault)

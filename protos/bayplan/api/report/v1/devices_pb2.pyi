@@ -123,8 +123,9 @@ class Device(_message.Message):
     """DRA only."""
     pool: _builtins.str
     unlisted_ids: _builtins.int
-    """How many more ids of this physical device, all free and of the same health, this entry stands
-    for. It is 0 unless the report would have over 2,048 ids. A held id always has its own entry.
+    """How many more free ids of the same health this entry stands for: the device's other replicas,
+    or the other devices of a large count. It is 0 unless the report would have over 2,048 ids.
+    A held id always has its own entry.
     """
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:

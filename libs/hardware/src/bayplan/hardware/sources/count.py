@@ -61,7 +61,8 @@ class Count:
         ours = sorted((id_ for id_ in keep if id_.startswith(f"{self.prefix}-")), key=natural)
         ids: Iterable[str] = dict.fromkeys([*ours, *(f"{self.prefix}-{n}" for n in range(count))])
         chosen = sorted(list(ids)[:count], key=lambda id_: (len(id_), id_))
-        return [Device(id=id_, env={f"{self.prefix}-{{index}}": id_}) for id_ in chosen]
+        variable = f"{self.prefix}-{{index}}"
+        return [Device(id=id_, env={variable: id_}) for id_ in chosen]
 
     async def watch(self, surroundings: Surroundings) -> AsyncIterator[Counter[str]]:
         """Yields the counts by type. While the NodeInfo is missing or empty, nothing changes."""

@@ -13,7 +13,6 @@ from bayplan.api.report.v1.holdings_pb2 import (
 )
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, MemoryBlock, PodRef
 from bayplan.common.kube.objects import Key
-from bayplan.hardware.device import device_id_of
 from bayplan.node.claims import WHOLE_CLAIM, includes, requests_used
 from bayplan.node.holdings.counting import device_key
 from bayplan.node.holdings.merge import Holder, Knowledge, MergedNode
@@ -141,12 +140,8 @@ def _plugin_devices(entries: Iterable[v1.ContainerDevices]) -> list[HeldDevice]:
 
 def _all_devices(node: MergedNode, held: Sequence[HeldDevice]) -> list[Device]:
     claims = node.knowledge.claims
-    offered = _plugin_devices(node.totals.devices if node.totals else ())
-    counted = {
-        (d.resource, d.physical_id) for d in node.knowledge.devices.devices if d.unlisted_ids
-    }
-    listed = [d for d in offered if (d.resource, device_id_of(d.id)) not in counted]
-    devices = {device_key(d): _bare(d) for d in (*held, *listed)}
+    offered = _plugin_devices(_listed(node, held))
+    devices = {device_key(d): _bare(d) for d in (*held, *offered)}
     for key, device in devices.items():
         if device.driver and device.driver == claims.driver:
             devices[key] = _unhealthy(device, NOT_PUBLISHED)
@@ -155,6 +150,17 @@ def _all_devices(node: MergedNode, held: Sequence[HeldDevice]) -> list[Device]:
         if devices[key].door == DOOR_DEVICE_PLUGIN and devices[key].healthy:
             devices[key] = _unhealthy(devices[key], NOT_OFFERED)
     return [devices[key] for key in sorted(devices)]
+
+
+def _listed(node: MergedNode, held: Iterable[HeldDevice]) -> Iterator[v1.ContainerDevices]:
+    """What kubelet offers, without the replicas that the device plugin's report only counts."""
+    reported = node.knowledge.devices.devices
+    counted = {d.resource for d in reported if d.unlisted_ids}
+    named = {(d.resource, d.id) for d in reported} | {(d.resource, d.id) for d in held}
+    for entry in node.totals.devices if node.totals else ():
+        name = entry.resource_name
+        if ids := [i for i in entry.device_ids if name not in counted or (name, i) in named]:
+            yield v1.ContainerDevices(resource_name=name, device_ids=ids, topology=entry.topology)
 
 
 def _bare(device: HeldDevice) -> Device:
