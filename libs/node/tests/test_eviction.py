@@ -1,5 +1,7 @@
 """Eviction and its limits, on a real API server, with the shipped rights."""
 
+import time
+
 import pytest
 
 from bayplan.common.kube.client import ApiError
@@ -14,6 +16,7 @@ from testkit.waiting import eventually, stays_async
 def _short_waits(monkeypatch):
     monkeypatch.setattr(evictor, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(evictor, "RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(evictor, "BUDGET_SECONDS", 0)
 
 
 @pytest.fixture
@@ -35,6 +38,17 @@ async def test_a_pod_is_evicted_when_its_time_has_come_and_each_eviction_is_an_e
         said = [("Evicted", "Evicted pod due: its stick has gone")]
         await eventually(lambda: node.events("due") == node.events("owner") == said)
         assert not node.is_evicted("flapping")
+
+
+async def test_a_long_trouble_does_not_use_up_the_patience_for_the_next(node):
+    uid = node.add_pod("p")
+    async with node.evictor() as (evictions, _):
+        evictions.want(wish(uid, after=3600))
+        await stays_async(lambda: not node.is_evicted("p"), during=1)
+        changed = time.monotonic()
+        evictions.want(wish(uid, after=1))
+        await eventually(lambda: node.is_evicted("p"))
+        assert time.monotonic() - changed >= 1
 
 
 async def test_static_and_bare_pods_are_kept_and_reported(node):

@@ -1,5 +1,6 @@
 """Takes each pod that a service wants replaced through the limits, and says what became of it."""
 
+import asyncio
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ log = structlog.get_logger()
 EVICTIONS = Counter("bayplan_evictions", "Pods that were evicted.", ["cause"])
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 10.0
+BUDGET_SECONDS = 1.0
+"""After an eviction: the time that the cluster gets to count it against a disruption budget."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ class Evictor:
                 if old and old.eviction == each:
                     cases[each.pod_uid] = old
                 else:
-                    since = old.since if old else time.monotonic()
+                    # A trouble with less patience gets all of it, however long the last one was.
+                    goes_on = old and each.after >= old.eviction.after
+                    since = old.since if old and goes_on else time.monotonic()
                     cases[each.pod_uid] = _Case(each, since, removed=bool(old and old.removed))
         self._cases.set(cases)
 
@@ -152,6 +157,7 @@ class Evictor:
         for subject in (Subject.of(pod), owner):
             message = f"Evicted pod {pod.metadata.name}: {eviction.reason}"
             self._events.record(subject, "Evicted", message, new=True)
+        await asyncio.sleep(BUDGET_SECONDS)
 
     def _report(self) -> None:
         self._reporter.set_attention(
