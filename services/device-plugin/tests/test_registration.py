@@ -202,7 +202,7 @@ async def test_a_server_alone_answers_all_five_calls(short_tmp):
 
 
 async def test_the_manuals_example_runs(kubelet):
-    page = (Path(__file__).parents[3] / "docs/device-plugin.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/device-plugin.md").read_text()
     [example] = re.findall(r"```python\n(.*?)asyncio\.run", page, re.DOTALL)
     names = {"folder": kubelet.folder}
     exec(example.replace("PluginManager()", "PluginManager(socket_dir=folder)"), names)
