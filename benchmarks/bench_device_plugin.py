@@ -59,12 +59,14 @@ def measure(options: Options) -> Iterator[Result]:
         deployed = [f"--kubeconfig={kubeconfig}", f"--redis-url={redis.url}"]
         yield from asyncio.run(_beside_the_peer(options, deployed))
         yield from asyncio.run(_scaling(options, deployed))
+        yield from asyncio.run(_many_ids(options, deployed))
 
 
 @asynccontextmanager
 async def _started(
-    arguments: Sequence[str] = (), *, peer: Path | None = None, inventory: bool = False
+    arguments: Sequence[str] = (), *, peer: Path | None = None, source: str = "", ids: int = 1
 ) -> AsyncIterator[Subject]:
+    """`source` is a resource's keys, for an inventory in place of --device. DEV is its folder."""
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(short_folder())
         kubelet = await stack.enter_async_context(device_manager(folder / "kubelet"))
@@ -73,8 +75,8 @@ async def _started(
         (dev / "tty").touch()
         device = {"name": "tty", "groups": [{"paths": [{"path": f"{dev}/tty*"}]}]}
         flags = [f"--device={json.dumps(device)}", "--listen=127.0.0.1:0"]
-        if inventory:
-            text = inventory_text(f"name: {RESOURCE}, paths: ['{dev}/tty*', '{dev}/many/*']")
+        if source:
+            text = inventory_text(f"name: {RESOURCE}, {source.replace('DEV', str(dev))}")
             (folder / "inventory.yaml").write_text(text)
             flags = [f"--config={folder}/inventory.yaml"]
         command = (
@@ -84,7 +86,7 @@ async def _started(
         )
         process = stack.enter_context(running([*command, *flags], log=folder / "log"))
         subject = Subject(kubelet, process.pid, dev)
-        await subject.listing(1)
+        await subject.listing(ids)
         yield subject
 
 
@@ -100,13 +102,15 @@ async def _beside_the_peer(options: Options, deployed: Sequence[str]) -> list[Re
             return await asyncio.gather(*(trial(subject, rounds) for subject in subjects))
 
         plug = await each(_plug_ms)
-        allocate = await asyncio.to_thread(_allocate_ms, subjects, calls)
+        allocate = await asyncio.to_thread(_allocate_ms, subjects, calls, 1)
+        back_to_back = await asyncio.to_thread(_allocate_ms, subjects, calls, min(calls, 300))
         idle_alone, *idle = await _idle_cpu([alone, *subjects], idle_seconds)
         memory_alone, *memory = (memory_mib(subject.pid) for subject in (alone, *subjects))
+        anonymous = [memory_mib(subject.pid, "Anonymous") for subject in subjects]
         # Last: the peer keeps scanning for each stream that a restart ends, and then misses plugs.
         restart = await each(_restart_ms)
 
-    def compared(name: str, unit: str, figures: Sequence[float], at_most: float) -> Result:
+    def compared(name: str, unit: str, figures: Sequence[float], at_most: float | None) -> Result:
         ours, theirs = [*figures, None][:2]
         return Result(
             name=f"device-plugin: {name}",
@@ -122,6 +126,8 @@ async def _beside_the_peer(options: Options, deployed: Sequence[str]) -> list[Re
         compared("listed again after a kubelet restart", "ms", restart, 1 / 50),
         compared("a plugged device advertised", "ms", plug, 1 / 30),
         compared("Allocate p50", "ms", allocate, 1.5),
+        compared("Allocate p50, back to back", "ms", back_to_back, 1.5),
+        compared("anonymous memory", "MiB", anonymous, None),
         compared("idle CPU", "ms/s", idle, 1),
         compared("idle CPU, alone", "ms/s", [idle_alone, *idle[1:]], 1),
         *(
@@ -158,7 +164,7 @@ async def _plug_ms(subject: Subject, rounds: int) -> float:
     return median(samples)
 
 
-def _allocate_ms(subjects: Sequence[Subject], calls: int) -> list[float]:
+def _allocate_ms(subjects: Sequence[Subject], calls: int, in_a_row: int) -> list[float]:
     """One blocking client takes the subjects in turn, so that they share any noise."""
     plugins = [subject.kubelet.current(RESOURCE) for subject in subjects]
     options = [("grpc.default_authority", "localhost")]
@@ -169,12 +175,13 @@ def _allocate_ms(subjects: Sequence[Subject], calls: int) -> list[float]:
         for each in plugins
     ]
     samples: list[list[float]] = [[] for _ in subjects]
-    for _ in range(calls):
+    for _ in range(calls // in_a_row):
         for stub, request, taken in zip(stubs, requests, samples, strict=True):
-            began = time.perf_counter()
-            reply = stub.Allocate(request)
-            taken.append((time.perf_counter() - began) * 1000)
-            assert reply.container_responses[0].devices
+            for _ in range(in_a_row):
+                began = time.perf_counter()
+                reply = stub.Allocate(request)
+                taken.append((time.perf_counter() - began) * 1000)
+                assert reply.container_responses[0].devices
     for channel in channels:
         channel.close()
     return [median(taken) for taken in samples]
@@ -205,7 +212,7 @@ async def _scaling(options: Options, deployed: Sequence[str]) -> list[Result]:
 
 
 async def _costs(count: int, rounds: int, deployed: Sequence[str]) -> dict[tuple[str, str], float]:
-    async with _started(deployed, inventory=True) as subject:
+    async with _started(deployed, source="paths: ['DEV/tty*', 'DEV/many/*']") as subject:
         hidden, shown = subject.dev / "hidden", subject.dev / "many"
         hidden.mkdir()
         for number in range(count):
@@ -230,6 +237,21 @@ async def _costs(count: int, rounds: int, deployed: Sequence[str]) -> dict[tuple
         ("GetPreferredAllocation", "ms"): median(preferred),
         ("resident", "MiB"): memory,
     }
+
+
+async def _many_ids(options: Options, deployed: Sequence[str]) -> list[Result]:
+    """After one pod has been admitted, against the memory limit that the DaemonSet ships with."""
+    ids, results = 3000 if options.quick else 100_000, []
+    for kind, source in (("replicas", f"count: 1, replicas: {ids}"), ("devices", f"count: {ids}")):
+        async with _started(deployed, source=source, ids=ids) as subject:
+            plugin = subject.kubelet.current(RESOURCE)
+            await subject.kubelet.admit("pod", RESOURCE, *await plugin.prefer(list(plugin.health)))
+            await _quiet(subject)
+            status = Path(f"/proc/{subject.pid}/status").read_text()
+            peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
+            name = f"device-plugin: {ids:,} {kind}, peak resident"
+            results.append(Result(name=name, measured=peak, unit="MiB", at_most=256))
+    return results
 
 
 async def _quiet(subject: Subject) -> None:
