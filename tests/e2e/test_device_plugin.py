@@ -12,11 +12,13 @@ import pytest
 import yaml
 
 from bayplan.common.files import write_atomically
+from bayplan.hardware.inventory.cordons import Cordon
 from bayplan.sandbox.errors import SandboxError
 from testkit import predecessor
-from testkit.devices import Sysroot
+from testkit.devices import Sticks, Sysroot
+from testkit.evicting import eviction_rights
 from testkit.sandbox import pod, running_sandbox
-from testkit.waiting import wait_for
+from testkit.waiting import stays, wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples/source"
 PEER = os.environ.get("BAYPLAN_TEST_GENERIC_DEVICE_PLUGIN")
@@ -24,6 +26,9 @@ SYSROOT = "/run/host"
 NULL, ZERO = 3, 5
 """The minor numbers of two harmless devices."""
 NOBODY = {"runAsUser": 65534, "runAsGroup": 65534, "runAsNonRoot": True}
+UNTIL_TOLD = "until rm /dev/shm/stop 2> /dev/null; do sleep 0.1; done"
+A, B, C = (f"serial/by-id/{stick}" for stick in "ABC")
+BY_ID = {"path": "/dev/serial/by-id/*", "containerPath": "/dev/stick"}
 
 
 class Machine(Sysroot):
@@ -55,6 +60,15 @@ def machine(node):
     return Machine(node.path(SYSROOT))
 
 
+@pytest.fixture
+def sticks(node, machine):
+    sticks = Sticks(machine)
+    yield sticks
+    offer(node)
+    for stick in list(sticks.at):
+        sticks.unplug(stick)
+
+
 def offer(node, *resources):
     document = {"apiVersion": "bayplan.dev/v1alpha1", "kind": "Inventory", "resources": resources}
     write_atomically(node.inventory, json.dumps(document).encode(), durable=False)
@@ -78,6 +92,15 @@ def events(node, reason):
 
 def restarts(node, name):
     return node.read_pod(name)["status"]["containerStatuses"][0]["restartCount"]
+
+
+def end_container(node, name):
+    with suppress(SandboxError):  # The container may end before the command does.
+        node.pod_exec(name, "touch /dev/shm/stop")
+
+
+def minor_in(node, name):
+    return int(node.pod_exec(name, "stat -c %T /dev/stick"), 16)
 
 
 def registrations(node, resource):
@@ -123,8 +146,7 @@ def test_a_container_that_is_not_root_finds_its_stick_again_after_a_replug(node,
     machine.plug("1-2", 7, serial="A1", below=["ttyUSB0/tty/ttyUSB0"])
     offer(node, {"name": name, "usb": usb})
     wait_counts(node, name, 1)
-    script = "until rm /dev/shm/stop 2> /dev/null; do sleep 0.1; done"
-    node.run_pod(pod("hub", limits={name: 1}, command=script, securityContext=NOBODY))
+    node.run_pod(pod("hub", limits={name: 1}, command=UNTIL_TOLD, securityContext=NOBODY))
     look = "echo x > /dev/zigbee && echo $(id -u) $(stat -c %T /dev/zigbee) /dev/bus/usb/*/*"
     assert node.pod_exec("hub", look) == f"65534 {NULL} /dev/bus/usb/001/007"
 
@@ -132,12 +154,100 @@ def test_a_container_that_is_not_root_finds_its_stick_again_after_a_replug(node,
     wait_counts(node, name, 1, allocatable=0)
     machine.plug("1-4", 9, serial="A1", below=["ttyUSB1/tty/ttyUSB1"])
     wait_counts(node, name, 1)
-    with suppress(SandboxError):  # The container may end before the command does.
-        node.pod_exec("hub", "touch /dev/shm/stop")
+    end_container(node, "hub")
     wait_for(lambda: restarts(node, "hub"))
     node.wait_running("hub")
     assert node.pod_exec("hub", look) == f"65534 {ZERO} /dev/bus/usb/001/009"
     node.delete_pods("hub")
+
+
+def test_two_containers_never_have_one_device_after_sticks_swap_ttys(node, sticks):
+    name = "example.com/swapped"
+    sticks.plug(A, 40)
+    offer(node, {"name": name, "paths": [BY_ID]})
+    wait_counts(node, name, 1)
+    node.run_pod(pod("early", limits={name: 1}, command=UNTIL_TOLD))
+
+    sticks.unplug(A)
+    sticks.plug(B, 40)
+    sticks.plug(A, 41)
+    wait_counts(node, name, 2, allocatable=1)
+    node.create_pod(pod("late", limits={name: 1}))
+    wait_for(lambda: f"Insufficient {name}" in events(node, "FailedScheduling").get("late", ""))
+    assert "must be restarted" in wait_for(lambda: events(node, "DeadDeviceNode").get("early"))
+    assert minor_in(node, "early") == 40
+
+    end_container(node, "early")
+    for each in ("late", "early"):
+        node.wait_running(each)
+    assert (minor_in(node, "early"), minor_in(node, "late")) == (41, 40)
+    wait_for(lambda: "no dead device node" in events(node, "DeviceRecovered").get("early", ""))
+    node.delete_pods("early", "late")
+
+
+@pytest.mark.parametrize("plugin", ["running", pytest.param("stopped", marks=pytest.mark.slow)])
+def test_a_container_does_not_restart_on_a_strangers_tty(node, sticks, plugin):
+    name, holder = f"example.com/own-{plugin}", f"own-{plugin}"
+    sticks.plug(A, 50)
+    offer(node, {"name": name, "paths": [BY_ID | {"fileMode": "0666"}]})
+    wait_counts(node, name, 1)
+    node.run_pod(pod(holder, limits={name: 1}, command=UNTIL_TOLD, securityContext=NOBODY))
+
+    if plugin == "stopped":
+        node.stop("device-plugin")
+    sticks.unplug(A)
+    sticks.plug("stranger", 50)
+    end_container(node, holder)
+    refusal = wait_for(lambda: events(node, "Failed").get(holder))
+    if plugin == "stopped":
+        node.start("device-plugin")
+    else:
+        assert f"device {A} of {name}: it was unplugged" in refusal
+    assert "running" not in node.read_pod(holder)["status"]["containerStatuses"][0]["state"]
+
+    sticks.plug(A, 51)
+    node.wait_running(holder)
+    assert (minor_in(node, holder), restarts(node, holder)) == (51, 1)
+    node.delete_pods(holder)
+
+
+def test_on_loss_a_deployment_follows_its_sticks_but_not_to_a_cordoned_one(node, sticks):
+    name, labels = "example.com/followed", {"app": "followed"}
+    seen = set()
+
+    def next_pod():
+        listed = node.cluster.read("/api/v1/pods?labelSelector=app%3Dfollowed")["items"]
+        running = {p["metadata"]["name"] for p in listed if p["status"]["phase"] == "Running"}
+        seen.update(new := running - seen)
+        return new and new.pop()
+
+    node.apply(eviction_rights())
+    sticks.plug(A, 60)
+    offer(node, {"name": name, "paths": [BY_ID], "onLoss": {"action": "evict", "after": "2s"}})
+    wait_counts(node, name, 1)
+    template = {"metadata": {"labels": labels}, "spec": pod("", limits={name: 1})["spec"]}
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    deployments = "/apis/apps/v1/namespaces/default/deployments"
+    node.cluster.call("POST", deployments, {"metadata": {"name": "followed"}, "spec": spec})
+    first = wait_for(next_pod)
+
+    [cordon] = Cordon(name, B, "it drops frames").annotation.items()
+    node.kubectl("annotate", "node", "sandbox", "=".join(cordon))
+    sticks.plug(B, 61)
+    sticks.plug(C, 62)
+    wait_counts(node, name, 3, allocatable=2)
+    sticks.unplug(A)
+    second = wait_for(next_pod)
+    assert minor_in(node, second) == 62
+
+    sticks.unplug(C)
+    sticks.plug(C, 63)
+    assert minor_in(node, wait_for(next_pod, within=60)) == 63
+    assert "unplugged" in events(node, "Evicted")[first]
+    assert "still has its old device node" in events(node, "Evicted")[second]
+    stays(lambda: not next_pod() and len(seen) == 3)
+    node.cluster.call("DELETE", f"{deployments}/followed")
+    node.kubectl("annotate", "node", "sandbox", f"{cordon[0]}-")
 
 
 def test_each_kind_of_source_and_the_example_reach_a_container(node, machine):
@@ -204,6 +314,7 @@ def test_a_device_changes_door_only_after_its_holder_has_gone(node, machine):
     node.create_pod(pod("waiting", claims=["waiting"]))
     assert node.pod_exec("free", "ls /dev/ttyMOVE*") != held
     wait_for(lambda: "cannot allocate" in events(node, "FailedScheduling").get("waiting", ""))
+    assert "old" not in events(node, "DeviceUnhealthy")
     node.delete_pods("old")
     node.wait_running("waiting")
     assert node.pod_exec("waiting", "ls /dev/ttyMOVE*") == held
@@ -241,11 +352,11 @@ def test_pods_survive_the_swap_from_generic_device_plugin(node, machine, order):
         wait_counts(node, name, 2, allocatable=0)
     node.start_service("device-plugin", f"--sysroot={SYSROOT}", f"--device={device}")
     if order == "start-first":
-        node.stop("old")  # Kubelet takes the end of its stream for the end of ours.
-        wait_for(lambda: registrations(node, name) == 2)
+        node.stop("old")
     node.run_pod(pod("after", limits={name: 1}))
 
     wait_counts(node, name, 2)
+    assert registrations(node, name) == 1
     checkpoint = node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
     entries = json.loads(checkpoint.read_text())["Data"]["PodDeviceEntries"]
     assert {e["DeviceIDs"]["-1"][0] for e in entries if e["ResourceName"] == name} == ids

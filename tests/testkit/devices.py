@@ -131,6 +131,22 @@ class Sysroot:
         return f"/sys/devices/pci0000:00/0000:00:14.0/usb1/{port}"
 
 
+class Sticks:
+    """Serial sticks, each a link under /dev to the tty that it has now. It needs root."""
+
+    def __init__(self, machine):
+        self.machine, self.at = machine, {}
+
+    def plug(self, stick, minor, tty=None):
+        self.at[stick] = tty = f"/dev/{tty or f'ttyUSB{minor}'}"
+        self.machine.node(tty, 188, minor)
+        self.machine.link(f"/dev/{stick}", tty)
+
+    def unplug(self, stick):
+        for path in (f"/dev/{stick}", self.at.pop(stick)):
+            self.machine.path(path).unlink()
+
+
 _SPLINTERS = [
     *(bytes([each]) for each in b"\0\t\n \"'*&!|>%@`[]{}:,-?#/\\09\xff"),
     *(b"null", b"~", b"[]", b"{}", b"<<: ", b"&a ", b"*a", b"!!binary ", b"\\ud800", b"1e999"),

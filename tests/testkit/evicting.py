@@ -66,6 +66,7 @@ class PretendNode:
         container = {"name": "main", "image": "none", "imageID": "", "ready": True}
         status = {
             "phase": "Running",
+            "startTime": started,
             "conditions": [{"type": "Ready", "status": "True"}],
             "containerStatuses": [container | {"state": {"running": {"startedAt": started}}}],
         }

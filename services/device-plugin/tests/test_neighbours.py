@@ -17,6 +17,7 @@ from testkit.waiting import eventually
 
 VF = "example.com/vf"
 VFS = f"name: {VF}, pci: {{vendor: 8086}}"
+GENERIC_COUNT = "{name: slot, groups: [{count: 2500, paths: {path: /dev/fuse}}]}"
 
 
 def add_vfs(machine, *numa_nodes):
@@ -71,6 +72,16 @@ async def test_a_long_report_follows_devices_and_holders_and_still_adds_up(kubel
     for unit in units(merged):
         sums[unit.free] += unit.count
     assert (len(merged.devices), sums) == (3, {True: 9999, False: 1})
+
+
+@pytest.mark.parametrize("flag", [None, GENERIC_COUNT], ids=["ours", "generic"])
+async def test_a_large_count_is_one_entry_of_the_report(kubelet, machine, service, flag):
+    machine.touch("/dev/fuse")
+    service.edit(*[] if flag else ["name: squat.ai/slot, count: 2500"])
+    async with service.running(*[f"--device={flag}"] if flag else []):
+        assert len((await kubelet.plugin("squat.ai/slot")).health) == 2500
+        view = await read_report(service.folder / "run", "device-plugin")
+    assert [each.unlisted_ids for each in view.report.devices.devices] == [2499]
 
 
 async def test_multus_gets_the_file_of_a_replica_when_it_is_handed_out(kubelet, machine, service):

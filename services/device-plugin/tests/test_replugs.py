@@ -1,5 +1,6 @@
 """Sticks that are unplugged and come back under other numbers, while pods hold them."""
 
+import os
 import time
 import uuid
 
@@ -11,26 +12,13 @@ from bayplan.common.reports.reader import read_report
 from bayplan.hardware.inventory.cordons import Cordon
 from bayplan.node import holder_watch
 from bayplan.node.eviction import evictor
+from testkit.devices import Sticks
 from testkit.evicting import PretendNode
 from testkit.waiting import eventually, stays_async
 
 NAME = "example.com/stick"
 BY_ID = f"name: {NAME}, paths: [/dev/by-id/*]"
 A, B = "by-id/A", "by-id/B"
-
-
-class Sticks:
-    def __init__(self, machine):
-        self.machine, self.at = machine, {}
-
-    def plug(self, stick, minor, tty=None):
-        self.at[stick] = f"/dev/{tty or f'ttyUSB{minor}'}"
-        self.machine.node(self.at[stick], 188, minor)
-        self.machine.link(f"/dev/{stick}", self.at[stick])
-
-    def unplug(self, stick):
-        for path in (f"/dev/{stick}", self.at.pop(stick)):
-            self.machine.path(path).unlink()
 
 
 @pytest.fixture
@@ -104,9 +92,11 @@ async def test_an_unplugged_device_has_no_spec_until_it_is_back(kubelet, machine
         sticks.unplug(A)
         await kubelet.sees(NAME, {A: False})
         assert not specs(machine)
+        assert "unplugged" in await kubelet.current(NAME).start_container(A)
         sticks.plug(A, 1)
         await kubelet.sees(NAME, {A: True})
         assert "/dev/ttyUSB1" in specs(machine)[0]
+        assert not await kubelet.current(NAME).start_container(A)
     sticks.unplug(A)
     async with service.running():
         assert not specs(machine)
@@ -145,6 +135,42 @@ async def test_a_device_that_is_only_its_path_needs_no_plugin_to_restart(kubelet
     service.edit(f"name: {NAME}, paths: /dev/fuse")
     async with service.running():
         assert not (await kubelet.plugin(NAME)).options.pre_start_required
+
+
+async def test_a_holder_of_another_plugins_id_may_restart(kubelet, sticks, service):
+    sticks.plug(A, 0)
+    kubelet.record("from-before", NAME, "their-id")
+    service.edit(BY_ID)
+    async with service.running():
+        await kubelet.sees(NAME, {A: True, "their-id": False})
+        assert not await kubelet.current(NAME).start_container("their-id")
+
+
+@pytest.mark.parametrize(
+    ("edit", "troubles"),
+    [(f"{BY_ID}, expose: dra", []), (f"name: {NAME}, paths: /dev/typo", [("device-lost", "hub")])],
+)
+async def test_after_an_edit_a_holder_may_restart_until_its_stick_is_unplugged(
+    node, kubelet, machine, sticks, service, edit, troubles
+):
+    sticks.plug(A, 0)
+    os.utime(machine.path("/dev/ttyUSB0"), (0, 0))  # It was plugged in before the pod started.
+    service.edit(BY_ID)
+    async with service.running("--cdi", *node.flags):
+        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub", started=time.time() - 60))
+        before = kubelet.current(NAME)
+        service.edit(edit)
+        await kubelet.sees(NAME, {A: False})
+    async with service.running("--cdi", *node.flags):
+        plugin = await kubelet.plugin(NAME, after=before)
+        await needs(service, *troubles)
+        assert not await plugin.start_container(A)
+        assert "/dev/ttyUSB0" in specs(machine)[0]
+        sticks.unplug(A)
+        sticks.plug("stranger", 0)
+        assert "must be replaced" in await eventually(lambda: plugin.start_container(A))
+        if not troubles:
+            assert "DeviceUnhealthy" not in node.reasons("hub")
 
 
 async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, sticks, service):

@@ -18,7 +18,7 @@ from bayplan.common.rpc.channel import unix_channel
 from bayplan.hardware.sources.count import Count
 from bayplan.node.ledger.ledger import DeviceKey, Use, door_ledger
 from testkit.devices import inventory_text
-from testkit.waiting import eventually
+from testkit.waiting import eventually, stays_async
 
 SERIAL = "example.com/serial"
 SERIALS = f"name: {SERIAL}, paths: [/dev/ttyUSB*]"
@@ -100,7 +100,7 @@ async def test_a_bad_edit_keeps_the_last_good_inventory(kubelet, machine, servic
             await eventually(refused)
             assert REGISTRY.get_sample_value("bayplan_inventory_valid") == 0
         assert (await plugin.allocate("ttyUSB0")).devices[0].host_path == "/dev/ttyUSB0"
-        assert len(plugin.lists) == 1
+        await stays_async(lambda: plugin.open and len(plugin.lists) == 1, during=0.3)
         service.config.write_text(inventory_text(f"{SERIALS}, replicas: 2"))
         await kubelet.sees(SERIAL, {"ttyUSB0": True, "ttyUSB0::1": True})
         assert REGISTRY.get_sample_value("bayplan_inventory_valid") == 1
@@ -111,6 +111,26 @@ async def test_a_bad_inventory_stops_the_start(kubelet, service):
     with pytest.raises(ConfigError, match=r"inventory\.yaml:4: .* needs a domain"):
         async with service.running():
             pass
+
+
+async def test_a_start_outlasts_a_typo_a_clash_a_hung_probe_and_a_name_that_is_not_text(
+    kubelet, machine, service
+):
+    machine.touch("/dev/ttyUSB0", "/dev/ttyUSB\udcff", "/dev/ttyS0")
+    others = "name: a.io/any, paths: /dev/tty*", "name: a.io/slow, count: 1"
+    hung = "probe: {command: [sleep, 600], timeout: 10m}"
+    service.edit(SERIALS, others[0], f"{others[1]}, {hung}")
+    plugin = None
+    for typo in (False, True):
+        async with service.running():
+            plugin = await kubelet.plugin(SERIAL, after=plugin)
+            assert len(plugin.health) == 2
+            assert (await plugin.allocate("ttyUSB0")).devices[0].host_path == "/dev/ttyUSB0"
+            assert (await kubelet.plugin("a.io/any")).health["ttyS0"]
+            assert not kubelet.current("a.io/any").health["ttyUSB0"]
+            assert not kubelet.current("a.io/slow")
+            assert ("did you mean 'replicas'" in await inventory_error(service)) == typo
+        service.edit(f"{SERIALS}, replica: 2")
 
 
 async def test_a_config_maps_symlink_swap_is_an_edit(kubelet, service):
@@ -147,7 +167,7 @@ async def test_a_replugged_usb_device_keeps_its_id(kubelet, machine, service):
         }
 
 
-async def test_with_cdi_the_name_stays_and_the_spec_follows(kubelet, machine, service):
+async def test_with_cdi_a_replug_changes_the_spec_and_not_its_name(kubelet, machine, service):
     def specs():
         return [json.loads(p.read_text()) for p in machine.path("/var/run/cdi").glob("*.json")]
 

@@ -11,19 +11,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import structlog
 from prometheus_client import Counter
 
-from bayplan.api.report.v1.types_pb2 import PodRef
+from bayplan.api.report.v1.types_pb2 import Attention, PodRef
 from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.attention import Kind, attention
 from bayplan.common.reports.writer import Reporter
 from bayplan.hardware.catalog import Entry
+from bayplan.hardware.catalog.attention import MAX_UNHEALTHY
 from bayplan.hardware.device import Device
 from bayplan.node.eviction.evictor import Eviction, Evictor
 from bayplan.node.eviction.seen_healthy import SeenHealthy
@@ -92,7 +94,11 @@ class HolderWatch:
         self._seen_healthy = SeenHealthy(state_dir / "evictions" / f"{service}-healthy.json")
         self._holders: Latest[dict[DeviceKey, list[Holder]]] = Latest({})
         self._entries: Latest[Mapping[str, Entry]] = Latest({})
+        self._found: dict[str, dict[str, Device]] = {}
         self._devices: dict[DeviceKey, Device] = {}
+        """Those that are held, and there."""
+        self._labels: dict[DeviceKey, str] = {}
+        """Of the held devices, kept while one is unplugged."""
         self._told: dict[tuple[DeviceKey, Subject], Trouble] = {}
         ledger.running = self._running
 
@@ -104,11 +110,19 @@ class HolderWatch:
         self._holders.set(dict(by_device))
         if entries != self._entries.value:
             self._entries.set(entries)
-            self._devices = {
-                DeviceKey(name, device.id): device
+            self._found = {
+                name: {device.id: device for device in entry.devices or ()}
                 for name, entry in entries.items()
-                for device in entry.devices or ()
             }
+        self._devices = {
+            key: device
+            for key in by_device
+            if (device := self._found.get(key.resource, {}).get(key.id))
+        }
+        self._labels = {
+            key: self._devices[key].label if key in self._devices else self._labels.get(key, key.id)
+            for key in by_device
+        }
 
     async def run(self) -> None:
         await self._reporter.leading.until(bool)
@@ -121,6 +135,7 @@ class HolderWatch:
             troubles = {each: found for each in holders if (found := self._trouble_of(each))}
             self.troubles.set(troubles)
             self._tell(holders, troubles)
+            self._reporter.set_attention("withheld", islice(self._withheld(), MAX_UNHEALTHY))
             if self._evictor:
                 held = {key: self._devices.get(key) for key in self._holders.value}
                 self._seen_healthy.note(held, self._entries.value)
@@ -147,6 +162,9 @@ class HolderWatch:
         if not holder.trouble and (reason := self._ledger.withheld.value.get(holder.key)):
             return Trouble("device-unhealthy", reason)
         return holder.trouble
+
+    def _name(self, key: DeviceKey) -> str:
+        return f"device {self._labels.get(key, key.id)} of {key.resource}"
 
     def _pod(self, holder: Holder) -> Pod | None:
         return self._pods.get(holder.pod_uid) if self._pods else None
@@ -183,7 +201,7 @@ class HolderWatch:
                     continue
                 items[key, subject] = attention(
                     trouble.kind,
-                    f"device {key.id} of {key.resource}: {trouble.reason}",
+                    f"{self._name(key)}: {trouble.reason}",
                     pod=PodRef(namespace=subject.namespace, name=subject.name, uid=subject.uid),
                     resource=key.resource,
                     id=key.id,
@@ -201,6 +219,14 @@ class HolderWatch:
                     self._say_over(key, subject, self._told[key, subject])
         self._told = now
 
+    def _withheld(self) -> Iterator[Attention]:
+        """Free, working devices that no pod can get, often until someone restarts a container."""
+        for key, reason in sorted(self._ledger.withheld.value.items()):
+            device = self._found.get(key.resource, {}).get(key.id)
+            if device and device.healthy and key not in self._holders.value:
+                message = f"{device.label} of {key.resource} is withheld: {reason}"
+                yield attention("device-unhealthy", message, resource=key.resource, id=key.id)
+
     def _subjects(self, holder: Holder) -> list[Subject]:
         pod = self._pod(holder)
         if pod and pod.finished:
@@ -212,7 +238,7 @@ class HolderWatch:
         reason, verb = (
             ("DeadDeviceNode", "has moved") if is_dead else (self._failed_reason, "has failed")
         )
-        message = f"device {key.id} of {key.resource} {verb}: {trouble.reason}"
+        message = f"{self._name(key)} {verb}: {trouble.reason}"
         self._events.record(subject, reason, message, new=True)
         if subject.kind == "Pod":
             TROUBLES.labels(key.resource, trouble.kind).inc()
@@ -222,7 +248,7 @@ class HolderWatch:
     def _say_over(self, key: DeviceKey, subject: Subject, trouble: Trouble) -> None:
         is_dead = trouble.kind == "dead-device-node"
         news = "has no dead device node any more" if is_dead else "is healthy again"
-        message = f"device {key.id} of {key.resource} {news}"
+        message = f"{self._name(key)} {news}"
         self._events.record(subject, "DeviceRecovered", message, warning=False, new=True)
         if subject.kind == "Pod":
             log.info("a pod's device has recovered", **_log_keys(key, subject))
@@ -233,7 +259,7 @@ class HolderWatch:
             entry, device = self._entries.value.get(key.resource), self._devices.get(key)
             if not entry or (after := entry.resource.on_loss.evict_after) is None:
                 continue
-            why = f"device {key.id} of {key.resource}: {reason}"
+            why = f"{self._name(key)}: {reason}"
             if kind == "dead-device-node":
                 yield Eviction(holder.pod_uid, why, min(after, DEAD_SECONDS), cause=kind)
             elif not device or device.lost:

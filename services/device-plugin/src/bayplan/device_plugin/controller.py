@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import structlog
 
@@ -13,15 +14,22 @@ from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.reports.writer import Reporter
 from bayplan.device_plugin import metrics
 from bayplan.device_plugin.cpu_room import CpuRoom
-from bayplan.device_plugin.holders import Grant, HeldIds, Holders, Holding
+from bayplan.device_plugin.holders import Grant, HeldIds, Holders
 from bayplan.device_plugin.host_files import HostFiles
 from bayplan.device_plugin.listing import AdvertisedIds, DeviceList
 from bayplan.device_plugin.manager import PluginManager
-from bayplan.device_plugin.offers import devices_report, keeping_held, with_holders
+from bayplan.device_plugin.offers import (
+    MOVED_TO_DRA,
+    Served,
+    devices_report,
+    keeping_held,
+    with_holders,
+)
+from bayplan.device_plugin.restarts import RestartGuard
 from bayplan.device_plugin.server import AllocationError
 from bayplan.hardware.catalog import Catalog, Entry
 from bayplan.hardware.catalog.attention import catalog_attention
-from bayplan.hardware.device import Device, device_id_of, kept_apart
+from bayplan.hardware.device import NO_NAMES, Device, kept_apart
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.node.holder_watch import UNPLUGGED, Holder, HolderWatch, Trouble
 from bayplan.node.holdings.counting import MAX_LISTED_IDS
@@ -34,18 +42,6 @@ REFRESH_SECONDS = 60.0
 LAST_LIST_SECONDS = 1.0
 
 
-@dataclass
-class _Served:
-    """One resource, as it was when its files were last written."""
-
-    entry: Entry
-    withheld: Mapping[str, str]
-    found: Mapping[str, Device]
-    """By id, as the catalog has them: with the nodes that CDI names stand for in `ids`."""
-    ids: AdvertisedIds
-    """As if no pod held any."""
-
-
 @dataclass(kw_only=True)
 class Controller:
     catalog: Latest[Catalog]
@@ -56,11 +52,15 @@ class Controller:
     files: HostFiles
     cpu_room: CpuRoom
     reporter: Reporter
-    _resources: list[Resource] = field(default_factory=list)
-    _entries: dict[str, Entry] = field(default_factory=dict)
-    _served: dict[str, _Served] = field(default_factory=dict)
-    _retired_at: dict[str, float] = field(default_factory=dict)
-    _reported: object = None
+    sysroot: Path
+
+    def __post_init__(self) -> None:
+        self._resources: list[Resource] = []
+        self._entries: dict[str, Entry] = {}
+        self._served: dict[str, Served] = {}
+        self._retired_at: dict[str, float] = {}
+        self._reported: object = None
+        self._guard = RestartGuard(self._served, self.ledger, self.sysroot)
 
     async def run(self) -> None:
         refresh = False
@@ -93,18 +93,20 @@ class Controller:
             # 2. Write the CDI specs first: kubelet may start a container as soon as it has a list.
             served = await self._write_files(entry, held[name], refresh=refresh)
             # 3. Register the resource, with `_allocate` to answer Allocate, and send its list.
-            self._register(served, held[name])
+            self._retired_at.pop(name, None)
+            self._register(name)
             self._send(name, with_holders(served.ids, entry.cordons, held[name]))
 
-        # 4. Wind down the resources that have left the inventory.
-        for name in self.manager.plugins.keys() - entries.keys():
-            await self._retire(name, held[name])
+        # 4. Wind down the resources that have left the inventory, or moved to DRA.
+        moved = self._moved_to_dra(catalog)
+        for name in (self.manager.plugins.keys() | moved) - entries.keys():
+            await self._retire(name, held[name], MOVED_TO_DRA if name in moved else UNPLUGGED)
         if self.holders.known and (unused := self.files.unused(entries.keys(), held)):
             await asyncio.to_thread(self.files.remove, unused)
 
         # 5. Tell pods and operators.
         self._report(catalog, held)
-        self.watch.update(self._watched(catalog), entries)
+        self.watch.update(self._watched(catalog.entries.keys() | moved), entries)
         self.holders.set_awaited(self.ledger.is_waiting or self._a_list_awaits_holders(held))
 
     async def _allocate(self, name: str, devices: Mapping[str, Device]) -> None:
@@ -124,16 +126,9 @@ class Controller:
         metrics.ALLOCATIONS.labels(name).inc()
 
     async def _before_start(self, name: str, ids: Sequence[str]) -> None:
-        """Kubelet gives each restart the paths of the first start, whatever is at them now."""
         await self.holders.read_checkpoint()
-        if not (served := self._served.get(name)):
-            return  # It has left the inventory, and the ledger keeps its paths for its holders.
-        for id_ in map(device_id_of, ids):
-            if reason := served.withheld.get(id_) if id_ in served.found else UNPLUGGED:
-                raise AllocationError(f"device {id_} of {name}: {reason}")
-        for holding in self.holders:
-            if holding.grant == (name, frozenset(ids)) and (moved := self._moved(holding)):
-                raise AllocationError(f"a device of {name} has moved: {moved.reason}")
+        if reason := self._guard.refusal(self.holders.of(Grant(name, frozenset(ids)))):
+            raise AllocationError(f"device {', '.join(sorted(ids))} of {name}: {reason}")
 
     def tell_ledger(self) -> dict[str, HeldIds]:
         """Returns the ids that are held, by resource; it has a value for any name."""
@@ -153,65 +148,39 @@ class Controller:
                 pinned = device.hardware.intersection(node.host_path for node in nodes)
                 if pinned == device.hardware:
                     pinned = device.hardware  # One set, not two, for each of thousands of devices.
-                yield offer_of(entry.resource, device, pinned=pinned)
+                yield offer_of(entry.resource, device, pinned=pinned or NO_NAMES)
 
-    async def _write_files(self, entry: Entry, held: HeldIds, *, refresh: bool) -> _Served:
+    async def _write_files(self, entry: Entry, held: HeldIds, *, refresh: bool) -> Served:
         name = entry.resource.name
         reasons = self.ledger.withheld.value
         withheld = {key.id: why for key, why in reasons.items() if key.resource == name}
         served = self._served.get(name)
         if refresh or not served or (served.entry, served.withheld) != (entry, withheld):
             found = {device.id: device for device in entry.devices or ()}
-            given = await asyncio.to_thread(self.files.write, name, found, withheld, held.all)
-            served = _Served(entry, withheld, found, AdvertisedIds(given, entry.resource.replicas))
-            self._served[name] = served
-            if (plugin := self.manager.plugins.get(name)) and self._may_move(served):
-                plugin.check_starts(partial(self._before_start, name))
+            edited_away = [
+                key.id
+                for key, record in self.ledger.only_held.items()
+                if key.resource == name and record.origin != entry.resource.source_digest
+            ]
+            write = partial(self.files.write, name, found, withheld, held.all, edited_away)
+            ids = AdvertisedIds(await asyncio.to_thread(write), entry.resource.replicas)
+            served = self._served[name] = Served(entry, withheld, found, ids)
         return served
 
-    def _register(self, served: _Served, held: HeldIds) -> None:
-        name = served.entry.resource.name
-        self._retired_at.pop(name, None)
+    def _register(self, name: str) -> None:
+        # Only where it must be guarded does a container's restart depend on this process.
+        is_guarded = name in self._served and self._served[name].may_move
         if name not in self.manager.plugins:
             self.manager.add_plugin(name, on_allocate=partial(self._allocate, name))
-            plugin = self.manager.plugins[name]
-            plugin.cpu_room = partial(self.cpu_room.by_numa_node, name)
-            # Of a device that was unplugged before this process began, nothing else is known.
-            if self._may_move(served) or any(device_id_of(i) not in served.found for i in held.all):
-                plugin.check_starts(partial(self._before_start, name))
+            self.manager.plugins[name].cpu_room = partial(self.cpu_room.by_numa_node, name)
+            is_guarded = is_guarded or self._guard.awaits_a_device(name)
+        if is_guarded:
+            self.manager.plugins[name].check_starts(partial(self._before_start, name))
 
-    def _may_move(self, served: _Served) -> bool:
-        """Whether kubelet is given the paths of a device that is known by more than its path."""
-        is_generic = served.entry.resource.may_overlap
-        return any(
-            device.numbers
-            and device.nodes
-            and not self.files.needs_cdi(device)
-            and not (
-                (is_generic or "path" in device.attributes)
-                and device.hardware <= {node.host_path for node in device.nodes}
-            )
-            for device in served.found.values()
-        )
-
-    def _moved(self, holding: Holding) -> Trouble | None:
-        """For a holder that kubelet gives a path which its devices have left."""
-        name = holding.grant.resource
-        served, plugin = self._served.get(name), self.manager.plugins.get(name)
-        if not (served and plugin and plugin.checks_starts and holding.host_paths):
-            return None
-        devices = [served.found.get(key.id) for key in holding.grant.keys]
-        if not all(device and not device.lost for device in devices):
-            return None
-        paths = {node.host_path for device in filter(None, devices) for node in device.nodes}
-        # An edit may add paths or take some away, but only a move does both.
-        if not (left := holding.host_paths - paths) or paths <= holding.host_paths:
-            return None
-        reason = (
-            f"it is no longer at {min(left)}, which kubelet gives this pod for life; "
-            "the pod must be replaced, unless it gets its devices through CDI"
-        )
-        return Trouble("dead-device-node", reason)
+    def _moved_to_dra(self, catalog: Catalog) -> set[str]:
+        """Those that pods still hold here. Without a plugin their containers could not restart."""
+        names = {each.name for each in catalog.in_force.inventory.resources if each.expose == "dra"}
+        return names.intersection(key.resource for key in self.ledger.only_held)
 
     def _check_paths(self, name: str, devices: list[Device]) -> None:
         """A device's CDI spec is the same for every container, so its paths cannot give way."""
@@ -230,9 +199,8 @@ class Controller:
             return
         try:
             devices = DeviceList(ids)
-        except (
-            ValueError
-        ):  # Held ids that another plugin left behind need not fit kubelet's limits.
+        except ValueError:
+            # Held ids that another plugin left behind need not fit kubelet's limits.
             ours = {id_: each for id_, each in ids.exceptions.items() if ids.is_replica(id_)}
             devices = DeviceList(ids := replace(ids, exceptions=ours))
         plugin.update(devices)
@@ -245,10 +213,14 @@ class Controller:
         metrics.DEVICES.labels(name, "healthy").set(healthy)
         metrics.DEVICES.labels(name, "unhealthy").set(unhealthy)
 
-    async def _retire(self, name: str, held: HeldIds) -> None:
+    async def _retire(self, name: str, held: HeldIds, reason: str) -> None:
         """Kubelet remembers a silent resource for five minutes, so it first gets an empty list."""
         self._served.pop(name, None)
-        self._send(name, with_holders(AdvertisedIds(), {}, held))
+        if name not in self.manager.plugins:
+            if not held.all:
+                return
+            self._register(name)
+        self._send(name, with_holders(AdvertisedIds(), {}, held, gone=reason))
         now = time.monotonic()
         if not held.all and now - self._retired_at.setdefault(name, now) >= LAST_LIST_SECONDS:
             await self.manager.remove_plugin(name)
@@ -271,13 +243,15 @@ class Controller:
             self.reporter.set_attention("catalog", catalog_attention(catalog))
             self.reporter.publish(devices_report(catalog, lists, named))
 
-    def _watched(self, catalog: Catalog) -> Iterator[Holder]:
-        retired = Trouble("device-lost", UNPLUGGED)
+    def _watched(self, listed: Collection[str]) -> Iterator[Holder]:
         for holding in self.holders:
-            name = holding.grant.resource
+            name, trouble = holding.grant.resource, None
             if name not in self.manager.plugins:
                 continue  # It is another plugin's.
-            trouble = self._moved(holding) if name in catalog.entries else retired
+            if name not in listed:
+                trouble = Trouble("device-lost", UNPLUGGED)
+            elif reason := self._guard.stale_path(holding):
+                trouble = Trouble("dead-device-node", reason)
             for key in holding.grant.keys:
                 yield Holder(
                     key=key,

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
@@ -74,6 +75,8 @@ class Holding:
     response: str = ""
     pod: Subject | None = None
     """Set while the pod is known to be there."""
+    started: float | None = None
+    """When kubelet admitted the pod, by the API server."""
     missing_since: float | None = None
     terminating: bool = False
     ended: bool = False
@@ -109,6 +112,10 @@ class Holders:
 
     def __iter__(self) -> Iterator[Holding]:
         return (h for h in (*self._recorded.values(), *self._unmatched.values()) if not h.ended)
+
+    def of(self, grant: Grant) -> Holding:
+        """The latest holding of exactly these ids; a blank one if none is known."""
+        return next((h for h in reversed([*self]) if h.grant == grant), Holding(grant))
 
     def by_resource(self) -> dict[str, HeldIds]:
         """It has a value for any name."""
@@ -204,7 +211,9 @@ class Holders:
         for holding in (*self._recorded.values(), *self._unmatched.values()):
             if pod := self.pods and self.pods.get(holding.pod_uid):
                 holding.pod, holding.missing_since = Subject.of(pod), None
-                holding.terminating, holding.ended = _stage(pod)
+                holding.terminating, holding.ended, start_time = _stage(pod)
+                if start_time:
+                    holding.started = datetime.fromisoformat(start_time).timestamp()
             elif holding.ended:
                 continue
             elif self._awaited or (holding.pod_uid and (not holding.pod or holding.pod.uid)):
@@ -244,9 +253,9 @@ class Holders:
         }
 
 
-def _stage(pod: Pod) -> tuple[bool, bool]:
-    """Whether it is being deleted, and whether it has finished."""
-    return bool(pod.metadata.deletion_timestamp), pod.finished
+def _stage(pod: Pod) -> tuple[bool, bool, str | None]:
+    """Whether it is being deleted, whether it has finished, and when it started."""
+    return bool(pod.metadata.deletion_timestamp), pod.finished, pod.status.start_time
 
 
 def _owners(listed: dict[Grant, Subject]) -> dict[tuple[str, str], Subject]:

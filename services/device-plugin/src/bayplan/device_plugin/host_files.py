@@ -51,11 +51,13 @@ class HostFiles:
         devices: Mapping[str, Device],
         withheld: Mapping[str, str],
         held: Collection[str],
+        edited_away: Collection[str],
     ) -> dict[str, Device]:
         """Gives the devices as kubelet should get them: a CDI name replaces nodes where it must.
 
         A device that is unplugged or withheld loses its spec. The spec names a path, and whatever
         is at that path now may be a stranger's device, so no container may start with it.
+        One that was only `edited_away` keeps its spec for the pod that holds it.
         """
         if resource not in self._current:
             self._existing |= self._infos_of(resource.replace("/", "-"))
@@ -69,6 +71,8 @@ class HostFiles:
             else self._with_spec(resource, device)
             for id_, device in devices.items()
         }
+        for spec in self._existing & {self._spec_path(resource, id_) for id_ in edited_away}:
+            self._keep(resource, spec)
         self.remove(before - self._current[resource])
         return given
 

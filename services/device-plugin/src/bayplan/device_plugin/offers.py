@@ -1,8 +1,9 @@
 """From a resource's devices and their holders to kubelet's list, and to the report. No I/O."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from bayplan.api.report.v1 import devices_pb2
@@ -10,11 +11,41 @@ from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
 from bayplan.device_plugin.holders import HeldIds
 from bayplan.device_plugin.listing import AdvertisedIds
 from bayplan.hardware.catalog import Catalog, Entry
-from bayplan.hardware.device import Device, device_id_of
+from bayplan.hardware.device import Device, attribute_text, device_id_of
 from bayplan.hardware.host import Host
 from bayplan.hardware.scan import completed
 from bayplan.hardware.sources.count import Count
 from bayplan.node.holder_watch import UNPLUGGED
+
+MAX_LISTED_DEVICES = 256
+MOVED_TO_DRA = "its resource has moved to DRA; this id stays only for the pod that holds it"
+
+
+@dataclass
+class Served:
+    """One resource, as it was when its files were last written."""
+
+    entry: Entry
+    withheld: Mapping[str, str]
+    """The ledger's reasons, by device id."""
+    found: Mapping[str, Device]
+    """By device id, as the catalog has them."""
+    ids: AdvertisedIds
+    """As kubelet gets them, with CDI names in place of nodes, and as if no pod held any."""
+
+    @cached_property
+    def may_move(self) -> bool:
+        """Whether a device is known by more than its path, so that another can take that path."""
+        is_generic = self.entry.resource.may_overlap
+        return any(
+            device.numbers
+            and device.nodes
+            and not (
+                (is_generic or "path" in device.attributes)
+                and device.hardware <= {node.host_path for node in device.nodes}
+            )
+            for device in self.found.values()
+        )
 
 
 def keeping_held(entry: Entry, held: Collection[str]) -> Entry:
@@ -32,13 +63,13 @@ def keeping_held(entry: Entry, held: Collection[str]) -> Entry:
     )
 
 
-def with_holders(ids: AdvertisedIds, cordons: Mapping[str, str], held: HeldIds) -> AdvertisedIds:
+def with_holders(
+    ids: AdvertisedIds, cordons: Mapping[str, str], held: HeldIds, *, gone: str = UNPLUGGED
+) -> AdvertisedIds:
     """The list for kubelet, whose only way to keep an id from new pods is to call it unhealthy."""
     # An id that a pod holds stays in the list after its device has gone.
     exceptions = {
-        id_: Device(id=device_id_of(id_), fault=UNPLUGGED)
-        for id_ in sorted(held.all)
-        if id_ not in ids
+        id_: Device(id=device_id_of(id_), fault=gone) for id_ in sorted(held.all) if id_ not in ids
     }
     cordoned = {
         id_: replace(device, fault=f"it is cordoned: {reason}".removesuffix(": "))
@@ -79,9 +110,10 @@ def devices_report(
     """Every id has an entry. If `held` is given, one entry stands for a device's free replicas."""
     report = devices_pb2.DevicesReport(inventory_error=catalog.error, unmatched=catalog.unmatched)
     for name, ids in lists.items():
-        for id_, unlisted in (
-            dict.fromkeys(ids, 0).items() if held is None else _few(ids, held[name])
-        ):
+        entry = catalog.entries.get(name)
+        is_count = entry is not None and isinstance(entry.resource.source, Count)
+        listed = dict.fromkeys(ids, 0) if held is None else _few(ids, held[name], is_count=is_count)
+        for id_, unlisted in listed.items():
             device = ids[id_]
             report.devices.add(
                 resource=name,
@@ -91,19 +123,22 @@ def devices_report(
                 healthy=device.healthy,
                 health_reason=device.fault,
                 numa_node=device.numa_node,
-                attributes={
-                    key: str(value).lower() if isinstance(value, bool) else str(value)
-                    for key, value in device.attributes.items()
-                },
+                attributes={key: attribute_text(each) for key, each in device.attributes.items()},
                 unlisted_ids=unlisted,
             )
     return report
 
 
-def _few(ids: AdvertisedIds, held: Collection[str]) -> Iterator[tuple[str, int]]:
-    named = {id_ for id_ in (*held, *ids.exceptions) if id_ in ids}
-    yield from ((id_, 0) for id_ in sorted(named))
-    counts = Counter(device_id_of(id_) for id_ in named if ids.is_replica(id_))
-    for device_id in ids.devices:
+def _few(ids: AdvertisedIds, held: Collection[str], *, is_count: bool) -> dict[str, int]:
+    """The ids that get an entry, each with the number of other ids that it stands for."""
+    named = dict.fromkeys(sorted(id_ for id_ in (*held, *ids.exceptions) if id_ in ids), 0)
+    taken = Counter(device_id_of(id_) for id_ in named if ids.is_replica(id_))
+    is_long = len(ids.devices) > MAX_LISTED_DEVICES
+    standing_for: dict[Hashable, str] = {}
+    free = Counter[str]()
+    for device_id, device in ids.devices.items():
         if last := next(_free(ids, device_id, named), None):
-            yield last, ids.replicas - counts[device_id] - 1
+            # A `count`, ours or generic-device-plugin's, makes devices that differ only in name.
+            alike = (None if is_count else device.hardware, device.fault) if is_long else device_id
+            free[standing_for.setdefault(alike, last)] += ids.replicas - taken[device_id]
+    return named | {id_: count - 1 for id_, count in free.items()}

@@ -68,6 +68,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
             files=files,
             cpu_room=cpu_room,
             reporter=reporter,
+            sysroot=settings.sysroot,
         )
 
         async def follow_readiness() -> None:

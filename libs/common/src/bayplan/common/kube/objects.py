@@ -172,6 +172,7 @@ class PodStatus(Fields, frozen=True):
     reason: str = ""
     message: str = ""
     qos_class: str = ""
+    start_time: str | None = None
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()

@@ -76,6 +76,8 @@ class Ledger:
         """The offered devices that are not open, each with the reason."""
         self.old_nodes: Latest[Mapping[DeviceKey, tuple[OldNodes, ...]]] = Latest({})
         """For each held device that has moved: the numbers that its containers may still have."""
+        self.only_held: Mapping[DeviceKey, Use] = {}
+        """The records of the devices that this door no longer offers, and that pods may hold."""
         self.running: Callable[[DeviceKey], Running] = lambda key: Running()
         """Set it to free old nodes when their containers end, and not only when their pods do."""
         self._door = door
@@ -167,6 +169,7 @@ class Ledger:
                 reasons = {}
             offered = self._offered or {}
             recorded = {use.key: use for use in self._store.records.uses.get(self._door, ())}
+            self.only_held = {key: r for key, r in recorded.items() if key not in offered}
             self._open = {
                 key
                 for key, use in offered.items()
