@@ -26,7 +26,7 @@ class Alignment:
     """Every resource got a set of nodes that it prefers."""
 
     def nodes_of(self, resource: str) -> Nodes:
-        """Empty where the resource is free to go anywhere."""
+        """The nodes chosen for a resource; none where it may go anywhere."""
         hint = self.hints.get(resource)
         return hint.nodes if hint and hint.nodes else frozenset()
 

@@ -84,7 +84,7 @@ def even_shares(
 
 
 def _freest(free: Mapping[int | None, int], count: int) -> list[int | None]:
-    """In their given order, which also settles ties."""
+    """The `count` nodes with most free CPUs, in their given order, which also settles ties."""
     chosen = set(sorted(free, key=lambda node: -free[node])[:count])
     return [node for node in free if node in chosen]
 
@@ -188,7 +188,7 @@ class _Taker:
                 return
 
     def take_across_cores(self) -> None:
-        """By ascending id, but first threads before second ones however they are numbered."""
+        """Takes one thread of each core before any second thread, and otherwise goes by id."""
         machine = self._machine
 
         def thread_and_id(id_: int) -> tuple[int, int]:

@@ -20,7 +20,7 @@ Listed = Mapping[str, Sequence[Hint] | None]
 
 
 def merge(listed: Listed, demands: Sequence[Demand], search: Search) -> Hint:
-    """For best-effort, and for restricted, which admits only a preferred result."""
+    """The best merged hint. Policy best-effort admits any; restricted only a preferred one."""
     lists = [tidy(hints, search) or [IMPOSSIBLE] for hints in listed.values()]
     if nodes := _best_preferred(lists, demands, search):
         return Hint(nodes, True)
@@ -39,7 +39,7 @@ def merge_on_one_node(listed: Listed, demands: Sequence[Demand], search: Search)
 
 
 def tidy(hints: Sequence[Hint] | None, search: Search) -> list[Hint]:
-    """Without repeats, nodes that the machine lacks, or more hints than the limit."""
+    """The hints without repeats or nodes that the machine lacks, cut off at the limit."""
     if hints is None:
         return [ANYWHERE]
     known = dict.fromkeys(
@@ -136,7 +136,11 @@ def _narrowings(
 
 
 def _intersections(lists: Sequence[Sequence[Hint]], start: Nodes, search: Search) -> set[Nodes]:
-    """Folding one resource at a time drops repeats, so the cost grows by sums and not products."""
+    """The sets of nodes that are common to one hint of each resource.
+
+    Going through one resource at a time drops repeats early, so the cost adds up and does not
+    multiply.
+    """
     overlaps = {start}
     for hints in lists:
         sets = {hint.nodes or start for hint in hints}

@@ -76,7 +76,7 @@ def _chains(lists: Mapping[str, Sequence[Hint]], search: Search) -> Iterator[dic
 def _widths(
     chosen: Mapping[str, Hint], demands: Sequence[Demand], low: Nodes, high: Nodes
 ) -> Sequence[int]:
-    """The widths worth trying for the built-in resources between two links of a chain."""
+    """How many nodes to try for CPUs and memory, in a set that lies between `low` and `high`."""
     if partner := next((chosen[name] for name in ALIGNED if name in chosen), None):
         if partner.nodes is None:
             return range(max(len(low), 1), len(high) + 1)
