@@ -1,8 +1,10 @@
-"""The informer beside a real kubelet and the real node services, with its shipped rights."""
+"""The informer beside two real kubelets and the real node services, with its shipped rights."""
 
+import asyncio
 import json
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,8 +16,10 @@ from bayplan.common.quantity import millis, units
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED
 from bayplan.informer.objects import NODE_METRICS, TOPOLOGIES
 from bayplan.informer.topology.zones import fingerprint
+from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import NAMESPACE, NODE_NAME
 from testkit.informer import calling_sandbox, install_crds
+from testkit.laptop import publish_service
 from testkit.sandbox import pod, running_sandbox
 from testkit.waiting import eventually, wait_for
 
@@ -30,19 +34,24 @@ QUICK = [
     f"--{name}-interval=500ms"
     for name in ("kubelet-sync", "kubelet-stats", "node-topology-sync", "crd-poll")
 ]
+SECOND = f"{NODE_NAME}-2"
 ONE_CPU = {"cpu": "1", "memory": "64Mi"}
 WITHOUT_KUBELET = json.dumps([{"op": "replace", "path": "/rules/0/resources", "value": ["none"]}])
 
 
 @pytest.fixture(scope="module")
 def node():
+    """The second node is cordoned, so that it has only the pods that name it."""
     with running_sandbox(
+        nodes=2,
+        logs="informer",
         inventory=INVENTORY,
         services=["device-plugin", "orm", "podresources", "informer"],
         service_arguments={"informer": QUICK},
         kubelet_config={"maxPods": 77, "readOnlyPort": 10255},
     ) as node:
         install_crds(node.cluster)
+        node.kubectl("cordon", SECOND)
         yield node
 
 
@@ -80,13 +89,68 @@ async def test_pods_are_pushed_with_the_cgroup_folders_that_kubelet_made(node, i
         await eventually(lambda: not subscriber.pods(NODE_NAME))
 
 
-def test_the_manuals_examples_run(node):
-    page = (Path(__file__).parents[2] / "docs/informer.md").read_text()
-    examples = re.findall("```python\n(.*?)```", page, re.DOTALL)
+def example(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    (code,) = re.findall("```python\n(.*?)```", text, re.DOTALL)
+    return [sys.executable, "-c", code]
+
+
+async def test_the_manuals_examples_run(node, informer):
     node.run_pod(pod("web"))
-    outputs = [node.run([sys.executable, "-c", example]) for example in examples]
-    assert [f"{NODE_NAME} ['web']" in output for output in outputs] == [True, True], outputs
+    await informer.until(NODE_NAME, running)
+    for page in ("informer.md", "reference/informer.md"):
+        assert f"{NODE_NAME} ['web']" in node.run(example(page))
+
+    # From a laptop: with only a kubeconfig, through the API server and kubelet.
+    publish_service(node, "informer")
+    head = {"apiVersion": "v1", "kind": "ConfigMap"}
+    metadata = {"name": "bayplan-ca", "namespace": NAMESPACE}
+    node.apply(head | {"metadata": metadata, "data": {"ca.crt": (node.pki / "ca.crt").read_text()}})
+    laptop = {"KUBECONFIG": str(node.kubeconfig)}
+    output = await asyncio.to_thread(
+        subprocess.check_output, example("informer.md"), env=laptop, text=True
+    )
+    node.delete_pods("informer", namespace=NAMESPACE)
     node.delete_pods("web")
+    assert sorted(output.splitlines()) == [f"{NODE_NAME} ['informer', 'web']", f"{SECOND} []"]
+
+
+def plan_on_cluster(node, manifest):
+    """Why the pod would not fit each node; nothing where it would."""
+    command = ["bayplan", "plan", "--cluster", "-f", "-", "-o", "json"]
+    (planned,) = json.loads(node.run(command, stdin=json.dumps(manifest)))["pods"]
+    return {each["name"]: each["lacking"] for each in planned["nodes"]}
+
+
+async def test_each_node_has_its_own_state_and_a_plan_sees_what_each_holds(node, informer):
+    null = {"example.com/null": 1}
+    wait_for(lambda: node.get("node", SECOND)["status"]["allocatable"].get("example.com/null"))
+    node.run_pod(pod("holder", limits=null, nodeName=SECOND))
+    second = await informer.until(SECOND, lambda s: running(s) and "holder" in str(s.reports[3]))
+    first = await informer.until(NODE_NAME, lambda s: s.reports[3].report.holdings.devices)
+    assert ([each.name for each in second.pods], list(first.pods)) == (["holder"], [])
+    assert [each.report.node for each in second.reports if each.freshness == FRESH] == [SECOND] * 3
+    assert (first.kubelet_error, second.kubelet_error) == ("", "")
+    wait_for(lambda: node.cluster.read(TOPOLOGIES.path(SECOND)))
+
+    assert plan_on_cluster(node, pod("new", limits=null)) == {
+        NODE_NAME: "",
+        SECOND: "it is cordoned; needs 1 of example.com/null; it has 0 free",
+    }
+    strict = ["bayplan", "plan", "--cluster", "--strict", "-f", "-"]
+    node.run(strict, stdin=json.dumps(pod("new", limits=null)))
+    with pytest.raises(SandboxError, match="refused: greedy"):
+        node.run(strict, stdin=json.dumps(pod("greedy", limits={"example.com/null": 2})))
+
+    node.on(SECOND).stop("kubelet")
+    try:
+        state = await informer.until(SECOND, lambda state: state.kubelet_error)
+        assert running(state).keys() == {"holder"}
+        assert not (await informer.get(NODE_NAME)).kubelet_error
+    finally:
+        node.on(SECOND).start("kubelet")
+    await informer.until(SECOND, lambda state: not state.kubelet_error, within=60)
+    node.kubectl("delete", "pod", "holder", "--wait=false")
 
 
 async def test_static_pods_count_once_with_or_without_a_mirror(node, informer):
@@ -114,7 +178,8 @@ async def test_the_topology_shows_what_a_pod_holds_and_matches_the_schedulers_vi
         """Once the scheduler, which counts the running pods, would accept its fingerprint."""
         found = node.cluster.read(TOPOLOGIES.path(NODE_NAME))
         assert found
-        pods = node.cluster.read("/api/v1/pods?fieldSelector=status.phase=Running")["items"]
+        selector = f"status.phase=Running,spec.nodeName={NODE_NAME}"
+        pods = node.cluster.read(f"/api/v1/pods?fieldSelector={selector}")["items"]
         expected = fingerprint(Key(p["metadata"]["namespace"], p["metadata"]["name"]) for p in pods)
         attributes = {each["name"]: each["value"] for each in found["attributes"]}
         assert attributes["nodeTopologyPodsFingerprint"] == expected
@@ -142,6 +207,8 @@ async def test_the_topology_shows_what_a_pod_holds_and_matches_the_schedulers_vi
     assert [each.freshness for each in state.reports] == [FRESH, NOT_DEPLOYED, FRESH, FRESH]
     holders = {each.pod.name: each for each in state.reports[3].report.holdings.pods}
     assert holders["pinned"].containers[0].devices[0].resource == "example.com/null"
+    too_many = pod("new", limits=ONE_CPU | {"cpu": str(available(busy, "cpu") + 1)})
+    assert "needs" in plan_on_cluster(node, too_many)[NODE_NAME]
     node.delete_pods("pinned", "never-starts")
     wait_for(lambda: topology()["zones"] == idle["zones"], within=60)
 

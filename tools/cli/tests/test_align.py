@@ -240,6 +240,48 @@ def test_a_pods_only_container_claims_the_pod_level_resources(align):
     assert "say in its containers which has the pod's CPUs" in align.warnings
 
 
+def test_a_real_api_server_takes_the_result_and_its_classes_do_for_an_inventory(align, api_server):
+    ours = claim_template("vf", request("dev", "vf.example.com"))
+    devices = {"example.com/vf": 2, "example.com/stick": 1, "hugepages-2Mi": "4Mi"}
+    init = {"name": "init", "resources": pod(limits=devices)["spec"]["containers"][0]["resources"]}
+    pods = [
+        pod("a" * 200, 2, devices, initContainers=[init]),
+        claiming("b", "vf"),
+        pod("c", containers=[{"name": "c" * 63}], resources={"limits": {"cpu": 2, "memory": 1e9}}),
+    ]
+    for each in pods:
+        for container in each["spec"]["containers"] + each["spec"].get("initContainers", []):
+            container["image"] = "busybox"
+    text = json.dumps([ours | {"apiVersion": "resource.k8s.io/v1"}, *pods])
+    text = yaml.safe_dump_all(json.loads(text))
+    create = "create", "--dry-run=server", "--validate=strict", "-o", "name", "-f", "-"
+    made = api_server.kubectl(*create, stdin=align(text))
+    assert (made.count("pod/"), made.count("resourceclaimtemplate")) == (3, 4)
+
+    head, driver = {"apiVersion": "resource.k8s.io/v1"}, "devices.bayplan.dev"
+    objects = []
+    for name, place in (("vf", {MATCH["matchAttribute"]: {"int": 1}}), ("stick", {})):
+        selector = f'device.attributes["{driver}"].resource == "example.com/{name}"'
+        attributes = {"resource": {"string": f"example.com/{name}"}, **place}
+        specs = {
+            "DeviceClass": {"selectors": [{"cel": {"expression": selector}}]},
+            "ResourceSlice": {
+                "driver": driver,
+                "nodeName": "aligned",
+                "pool": {"name": name, "generation": 1, "resourceSliceCount": 1},
+                "devices": [{"name": name, "attributes": attributes}],
+            },
+        }
+        metadata = {"name": f"{name}.example.com"}
+        objects += [head | {"kind": k, "metadata": metadata, "spec": s} for k, s in specs.items()]
+    api_server.apply(objects)
+    try:
+        done = invoke("align", "-f", "-", "--kubeconfig", api_server.kubeconfig, stdin=text)
+    finally:
+        api_server.kubectl("delete", "-f", "-", stdin=yaml.safe_dump_all(objects))
+    assert done.stdout == align(text)
+
+
 def test_any_layout_gives_the_same_objects(align):
     ours = claim_template("vf", request("dev", "vf.example.com"))
     items = [replicated(2, pod("a", 2, {"example.com/vf": 1})), ours, claiming("b", "vf")]
