@@ -1,4 +1,4 @@
-"""The informer on a real API server and Redis, with simulated nodes. docs/informer.md says how."""
+"""The informer on a real API server and Redis, with simulated nodes. See its reference page."""
 
 import asyncio
 import itertools
@@ -32,6 +32,7 @@ MEAN_POLL_MS = 5000.0
 SECONDS_BETWEEN_CHANGES_OF_A_NODE = 100
 PROBE_PAUSE_SECONDS = 0.02
 PATIENCE_SECONDS = 600
+POLLS = "bayplan_informer_kubelet_polls_total"
 
 
 class Scale(NamedTuple):
@@ -48,6 +49,8 @@ FULL, QUICK = Scale(100, 1000, 300, MIN_REPORT_SECONDS), Scale(6, 24, 10, 1)
 class Cost(NamedTuple):
     millicores: float
     mib: float
+    polls: float
+    """Of kubelets' pods, a second. An overloaded replica polls less, and so seems cheaper."""
 
 
 class Bench:
@@ -85,6 +88,7 @@ class Bench:
     async def costs(self, replicas):
         """Each node's pods change equally often, whatever the size of the cluster."""
         pids = [each.process.pid for each in replicas]
+        polled = [await each.metric(POLLS, 'path="pods"') for each in replicas]
         before, began = list(map(cpu_seconds, pids)), time.monotonic()
         for count in itertools.count(1):
             await self.change_a_pod(str(next(self._stamps)))
@@ -93,9 +97,14 @@ class Bench:
             if due == self.scale.window:
                 break
         elapsed = time.monotonic() - began
+        used = [cpu_seconds(pid) - start for pid, start in zip(pids, before, strict=True)]
         return [
-            Cost((cpu_seconds(pid) - used) / elapsed * 1000, memory_mib(pid))
-            for pid, used in zip(pids, before, strict=True)
+            Cost(
+                seconds / elapsed * 1000,
+                memory_mib(each.process.pid),
+                (await each.metric(POLLS, 'path="pods"') - earlier) / elapsed,
+            )
+            for each, seconds, earlier in zip(replicas, used, polled, strict=True)
         ]
 
     async def latencies(self, replica):
@@ -199,7 +208,14 @@ def cost_results(scale, few, many, busiest):
         unit="millicores",
         baseline=many.millicores,
         baseline_name="one replica",
-        at_most=0.45,
+        at_most=0.4,
+    )
+    yield Result(
+        name=f"Informer: kubelet polls by that replica, {scale.many} nodes",
+        measured=busiest.polls,
+        unit="/s",
+        baseline=many.polls,
+        baseline_name="one replica",
     )
 
 

@@ -173,7 +173,9 @@ class Informers:
         self.kubeconfig = api_server.kubeconfig_for("informer")
         self.token = token_for(api_server)
         for name in ("informer", "simulated-kubelet"):
-            api_server.authority.issue(name, hosts=["127.0.0.1"])
+            api_server.authority.issue(
+                name, hosts=["127.0.0.1", f"bayplan-informer.{NAMESPACE}.svc"]
+            )
 
     @asynccontextmanager
     async def in_process(self, *flags, ready=True):

@@ -1,6 +1,5 @@
 import asyncio
 import shutil
-from types import SimpleNamespace
 
 import httpx2 as httpx
 import pytest
@@ -18,13 +17,11 @@ from bayplan.informer import (
     RegisterType,
     StatesInformer,
     open_cluster,
-    signals,
 )
-from bayplan.informer.signals import Signals
 from bayplan.sandbox.pki import Authority
 from testkit.informer import NAMESPACE, add_node, add_pod, report
 from testkit.kubelet_api import SimulatedKubelet, server_tls
-from testkit.waiting import eventually
+from testkit.waiting import eventually, stays_async
 
 STATIC_UID = "0123456789abcdef0123456789abcdef"
 
@@ -126,7 +123,7 @@ async def test_kubelets_errors_are_named_and_keep_what_is_known(library, kube, n
         await eventually(lambda: state.kubelet_config and state.pods)
         kubelet.status, kubelet.config = 403, {"cgroupDriver": "systemd"}
         await eventually(lambda: "nodes/proxy" in state.kubelet_error)
-        assert folders(informer).keys() == {"etcd"}
+        await stays_async(lambda: folders(informer).keys() == {"etcd"}, during=0.3)
         kubelet.status = 200
         await eventually(lambda: not state.kubelet_error and ".slice" in folders(informer)["etcd"])
     async with library(node, kubelet_preferred_address_type="ExternalIP") as informer:
@@ -198,20 +195,6 @@ async def test_without_the_other_accounts_token_kubelet_is_sent_nothing(library,
         error = await eventually(lambda: informer.context.state.kubelet_error)
     assert "no token for --kubelet-service-account" in error
     assert not kubelet.requests
-
-
-def test_a_broadcast_calls_each_listener_once_however_many_nodes_wait():
-    async def run():
-        signals, told = Signals(), []
-        signals.listen("topic", told.append)
-        waiters = [signals.changes(["topic"], f"node-{number}") for number in range(50)]
-        for waiter in waiters:
-            await anext(waiter)
-        signals.broadcast("topic")
-        await asyncio.wait_for(asyncio.gather(*map(anext, waiters)), 30)
-        return told
-
-    assert asyncio.run(run()) == [""]
 
 
 async def test_the_read_only_port_gets_no_credentials(library, node):
@@ -311,18 +294,3 @@ async def test_reports_that_cannot_be_right_are_left_out(library, node, redis_ur
     await redis.hset(report_key(node, "dra-driver"), mapping={"revision": "1.1", "report": b"\xff"})
     async with library(node, redis_url=redis_url) as informer:
         assert list(informer.get_reports().values()) == [ReportView(STALE)] * 4
-
-
-@pytest.mark.parametrize(("lag", "pauses"), [(0, 1), (1, 7)])
-async def test_polls_give_way_to_a_busy_loop_but_not_for_ever(monkeypatch, lag, pauses):
-    clock, slept = SimpleNamespace(now=0), []
-
-    async def sleep(seconds):
-        clock.now += seconds or lag
-        slept.append(seconds)
-
-    monkeypatch.setattr(signals, "asyncio", SimpleNamespace(sleep=sleep))
-    monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    await signals.rest(10)
-    assert len(list(filter(None, slept))) == pauses
-    assert 9 <= sum(slept) <= 41

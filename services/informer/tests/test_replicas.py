@@ -180,6 +180,41 @@ async def test_no_deletion_is_missed_when_a_replica_freezes_wakes_and_dies(
         await shared_out(a, "a")
 
 
+async def test_a_late_replicas_nodes_are_read_before_they_are_taken_over(
+    informers, kube, kubelet, redis_url, redis, monkeypatch
+):
+    """b is only a Lease, which this test renews and deletes."""
+    monkeypatch.setattr("bayplan.informer.server.membership.EVICT_AFTER", 1000)
+    await add_node(kube, name := OF_B[0], kubelet=kubelet)
+    await add_pod(kube, name, "web")
+    metadata = {"name": "b", "namespace": NAMESPACE, "labels": {MEMBER_LABEL: "v1"}}
+    spec = {"holderIdentity": "b", "leaseDurationSeconds": 5}
+    await kube.create(LEASES, {"metadata": metadata, "spec": spec})
+
+    async def standing_by(count):
+        await eventually(lambda: gauge("standby_nodes") == count and not gauge("unsynced_nodes"))
+
+    async with informers.in_process(*replica("a", redis_url, "--lease-duration=5s")) as a:
+        await standing_by(1)
+        await kube.patch(LEASES, "b", {"spec": {"leaseTransitions": 1}}, namespace=NAMESPACE)
+        await standing_by(0)
+        await standing_by(1)
+        state = await a.get(name)
+        assert (state.replica, state.has_synced) == ("b", False)
+        assert not await redis.exists(state_key(name))
+
+        starts = kubelet.requests["/configz"]
+        await kube.delete(LEASES, "b", namespace=NAMESPACE)
+        state = await a.until(name)
+        assert (state.replica, state.pods[0].name) == ("a", "web")
+        assert kubelet.requests["/configz"] == starts > 0, "it was not started again"
+        await eventually(lambda: redis.exists(state_key(name)))
+
+
+def gauge(name):
+    return REGISTRY.get_sample_value(f"bayplan_informer_{name}")
+
+
 async def test_an_earlier_owner_cannot_overwrite_a_later_one(informers, kube, redis_url, redis):
     await add_node(kube, "n")
     async with informers.in_process(*replica("a", redis_url)) as a:

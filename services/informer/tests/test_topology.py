@@ -168,6 +168,23 @@ def test_devices_are_available_when_healthy_and_free_behind_either_door():
     assert figures(topology, "a.com/fuse") == {}
 
 
+def test_an_entry_that_stands_for_many_replicas_counts_them_once():
+    def nic(id_, unlisted=0):
+        fields = {"healthy": True, "numa_node": 1, "unlisted_ids": unlisted}
+        return Device(resource="a.com/nic", id=id_, physical_id="nic", **fields)
+
+    # The last replica has just been given out. Each report has heard only a part of that.
+    holders = holder("a", {"devices": [{"resource": "a.com/nic", "id": "nic-99999"}]})
+    for ours, theirs in [
+        ([nic("nic-99999"), nic("nic-99998", 99_998)], [nic("nic-99999", 99_999)]),
+        ([nic("nic-99999", 99_999)], [nic("nic-99999"), nic("nic-99998", 99_998)]),
+    ]:
+        topology = describe(
+            devices=DevicesReport(devices=ours), holdings=holdings(holders, devices=theirs)
+        )
+        assert figures(topology, "a.com/nic") == {"node-1": (100_000, 100_000, 99_999)}
+
+
 def test_huge_pages_are_not_also_offered_as_memory():
     machine = machine_message(uniform_machine(nodes=1))
     machine.numa_nodes[0].memory_capacity["hugepages-1Gi"] = 4 * GI

@@ -17,6 +17,7 @@ import grpc
 
 from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.informer.v1.informer_pb2_grpc import InformerServiceStub
+from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.errors import CommandError, ConfigError, describe
 from bayplan.common.kube.accounts import CLI_ACCOUNT, request_token, system_namespace
@@ -86,32 +87,31 @@ class Informer:
 
     async def watch(self, name: str = "") -> AsyncIterator[list[api.NodeState]]:
         """All the nodes, at once and after every change. A slow reader skips to the newest."""
-        nodes: dict[str, api.NodeState] = {}
-        changed = asyncio.Event()
-        following = asyncio.create_task(self._follow(name, nodes, changed))
-        following.add_done_callback(lambda _: changed.set())
+        nodes = Latest[dict[str, api.NodeState]]({})
+        following = asyncio.create_task(self._follow(name, nodes))
+        following.add_done_callback(lambda _: nodes.touch())
         try:
-            while await changed.wait() and not following.done():
-                changed.clear()
+            await nodes.changed(since=0)
+            async for current in nodes.watch():
+                if following.done():
+                    break
                 began = time.monotonic()
-                yield list(nodes.values())
+                yield list(current.values())
                 # The reader may have blocked the loop, so the stream gets as long to catch up.
                 await asyncio.sleep(time.monotonic() - began)
             following.result()
         finally:
             await cancel_all([following])
 
-    async def _follow(
-        self, name: str, nodes: dict[str, api.NodeState], changed: asyncio.Event
-    ) -> None:
+    async def _follow(self, name: str, nodes: Latest[dict[str, api.NodeState]]) -> None:
         synced = False
         async for event in self.events(name):
             if event.type == api.EVENT_TYPE_UPDATED:
-                nodes[event.node.name] = event.node
+                nodes.value[event.node.name] = event.node
             elif event.type == api.EVENT_TYPE_DELETED:
-                nodes.pop(event.node.name, None)
+                nodes.value.pop(event.node.name, None)
             if synced := synced or event.type == api.EVENT_TYPE_SYNCED:
-                changed.set()
+                nodes.touch()
 
 
 @asynccontextmanager

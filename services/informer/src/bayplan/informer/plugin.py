@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Node, Pod
 from bayplan.common.kubelet.stub import KubeletStub
@@ -43,7 +44,7 @@ class PluginState:
             self._signal(name)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tenure:
     """One replica's spell as a node's owner."""
 
@@ -51,6 +52,16 @@ class Tenure:
     """Greater than that of any earlier owner."""
     held: Callable[[], bool] = lambda: True
     """Ask just before each write."""
+    begun: Latest[bool] = field(default_factory=lambda: Latest(True))
+    """False while the node is read only so as to be ready to take it over."""
+
+    @classmethod
+    def on_standby(cls) -> "Tenure":
+        return cls(held=lambda: False, begun=Latest(False))
+
+    def begin(self, granted: "Tenure") -> None:
+        self.epoch, self.held = granted.epoch, granted.held
+        self.begun.set(True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +81,10 @@ class PluginContext:
         A topic is a field of the state, or the plural of a resource that the cluster watches.
         """
         return self.cluster.signals.changes(topics, self.node_name, every=every)
+
+    async def rest(self, seconds: float) -> None:
+        """The pause between two polls: about that long, and longer if the process is overloaded."""
+        await self.cluster.signals.pace.rest(seconds)
 
 
 Plugin = Callable[[PluginContext], Awaitable[None]]

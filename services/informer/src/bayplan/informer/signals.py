@@ -1,16 +1,15 @@
 """Wakes the tasks that care when something about one node changes. Bursts coalesce."""
 
 import asyncio
-import random
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 
-BUSY_LAG_SECONDS = 0.03
+from bayplan.informer.pace import Pace
 
 
 class Signals:
     def __init__(self) -> None:
+        self.pace = Pace()
         self._waiters: dict[str, dict[str, list[asyncio.Event]]] = defaultdict(dict)
         self._listeners: dict[str, list[Callable[[str], None]]] = defaultdict(list)
 
@@ -43,7 +42,7 @@ class Signals:
             while True:
                 woken.clear()
                 yield
-                timer = loop.call_later(jittered(every), woken.set) if every else None
+                timer = loop.call_later(self.pace.delay(every), woken.set) if every else None
                 try:
                     await woken.wait()
                 finally:
@@ -54,23 +53,3 @@ class Signals:
                 table[node].remove(woken)
                 if not table[node]:
                     del table[node]
-
-
-async def rest(seconds: float) -> None:
-    """The pause between polls: up to four times as long while the event loop is behind.
-
-    Otherwise an overloaded replica's polls time out, which costs new handshakes, until it loses
-    its lease. Pushes and the lease matter more than polls.
-    """
-    await asyncio.sleep(jittered(seconds))
-    for _ in range(6):
-        began = time.monotonic()
-        await asyncio.sleep(0)
-        if time.monotonic() - began < BUSY_LAG_SECONDS:
-            return
-        await asyncio.sleep(seconds * random.random() / 2)
-
-
-def jittered(seconds: float) -> float:
-    """Nodes that start together must not poll together for ever."""
-    return seconds * random.uniform(0.9, 1.1)

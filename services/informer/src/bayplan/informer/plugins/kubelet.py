@@ -12,9 +12,9 @@ from bayplan.common.aio.tasks import first_of
 from bayplan.common.errors import describe
 from bayplan.common.kubelet.stub import KubeletError, KubeletStub
 from bayplan.informer.objects import SafePod
+from bayplan.informer.pace import jittered
 from bayplan.informer.plugin import POLLED, PluginContext
 from bayplan.informer.plugins.counters import POLLS
-from bayplan.informer.signals import jittered, rest
 
 CONFIG_SECONDS = 300.0
 RETRY_SECONDS = 10.0
@@ -57,8 +57,10 @@ class _Endpoint(NamedTuple):
 
 
 async def kubelet_informer(context: PluginContext) -> None:
-    """Synced once kubelet has answered or failed, so that a node which moves to another replica
-    does not lose its static pods, cgroup folders and policy for a moment.
+    """Polls the node's kubelet. It counts as synced only once kubelet has answered or failed.
+
+    Otherwise a node that moves to another replica would lose its static pods, cgroup folders and
+    topology policy for a moment.
     """
     impatience = asyncio.get_running_loop().call_later(FIRST_POLL_SECONDS, context.synced)
     try:
@@ -142,7 +144,7 @@ async def _poll(context: PluginContext, kubelet: KubeletStub) -> None:
             POLLS.labels(path, "error").inc()
             _fail(context, f"{error}{_NEEDS_RIGHTS if error.status == 403 else ''}")
             config_due = 0.0  # It may be restarting, with another configuration.
-        await rest(interval if interval > 0 else RETRY_SECONDS)
+        await context.rest(interval if interval > 0 else RETRY_SECONDS)
 
 
 async def _read_pods(context: PluginContext, kubelet: KubeletStub) -> None:

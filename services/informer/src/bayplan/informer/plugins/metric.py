@@ -1,5 +1,6 @@
 """Samples the node's usage while it has a NodeMetric, and writes that object's status."""
 
+import asyncio
 import random
 import time
 from contextlib import suppress
@@ -12,7 +13,6 @@ from bayplan.informer.cache import CacheError
 from bayplan.informer.objects import NODE_METRICS, Policy
 from bayplan.informer.plugin import PluginContext
 from bayplan.informer.plugins.counters import POLLS, WRITES
-from bayplan.informer.signals import rest
 from bayplan.informer.store import FencedError, load_history, save_history
 from bayplan.informer.usage.history import History, decode_history, encode_history
 from bayplan.informer.usage.status import CollectPolicy, metric_status, prod_pods
@@ -31,15 +31,16 @@ async def node_metric_informer(context: PluginContext) -> None:
     metrics = context.cluster.watch(NODE_METRICS, Policy, gather=config.kubelet_stats_interval / 10)
     context.synced()
     await context.all_synced()
+    await context.tenure.begun.until(bool)
     # When many nodes are taken over at once, their pods come first.
-    await rest(config.kubelet_stats_interval * random.uniform(0.5, 1.5))
+    await asyncio.sleep(config.kubelet_stats_interval * random.uniform(0.5, 1.5))
     collector: _Collector | None = None
     async for _ in context.changes(NODE_METRICS.plural, "kubelet"):
         while (metric := metrics.get(context.node_name)) and state.node and state.kubelet:
             if collector is None or collector.history.node_uid != state.node.metadata.uid:
                 collector = _Collector(context, state.node.metadata.uid)
             await collector.step(metric, state.kubelet)
-            await rest(config.kubelet_stats_interval)
+            await context.rest(config.kubelet_stats_interval)
 
 
 class _Collector:
@@ -100,7 +101,7 @@ class _Collector:
         self._complaint = ""
 
     async def _restore(self) -> None:
-        """Tried until Redis answers. Of two histories, the longer is kept."""
+        """Loads the history that the node's last owner saved, if that is longer than ours."""
         if self._restored or not (cache := self._context.cluster.cache):
             return
         with suppress(CacheError):

@@ -13,7 +13,6 @@ from bayplan.common.kube.resources import Resource
 from bayplan.informer.objects import DEVICES, TOPOLOGIES, BareObject
 from bayplan.informer.plugin import PluginContext
 from bayplan.informer.plugins.counters import WRITES
-from bayplan.informer.signals import rest
 from bayplan.informer.topology.gpus import describe_gpus, merge_gpus
 from bayplan.informer.topology.koordinator import RESOURCE_STATUS
 from bayplan.informer.topology.zones import describe_topology, merge_topology
@@ -101,9 +100,10 @@ async def _keep_written(
         settled = wanted, current["metadata"]["resourceVersion"] if current else ""
         return written
 
+    await context.tenure.begun.until(bool)
     if objects.get(name):
         # An earlier owner wrote it. When many nodes are taken over at once, their pods come first.
-        await rest(cluster.config.node_topology_sync_interval)
+        await context.rest(cluster.config.node_topology_sync_interval)
     async for _ in context.changes(field, resource.plural):
         try:
             written: bool = await retrying(

@@ -14,6 +14,7 @@ from bayplan.api.informer.v1.informer_pb2 import (
     NodeState,
 )
 from bayplan.api.informer.v1.informer_pb2 import WatchNodesResponse as Event
+from bayplan.common.aio.latest import Latest
 from bayplan.common.kube.resources import NODES
 from bayplan.informer.cache import RECONNECTED, STATE_WRITTEN, CacheError
 from bayplan.informer.cluster import Cluster
@@ -38,11 +39,11 @@ class _Pending:
 
     def __init__(self) -> None:
         self.names: dict[str, None] = {}
-        self.filled = asyncio.Event()
+        self._added = Latest(None)
 
     def add(self, name: str) -> None:
         self.names[name] = None
-        self.filled.set()
+        self._added.touch()
 
     def take(self) -> str:
         name = next(iter(self.names))
@@ -50,9 +51,7 @@ class _Pending:
         return name
 
     async def wait(self) -> None:
-        while not self.names:
-            self.filled.clear()
-            await self.filled.wait()
+        await self._added.until(lambda _: self.names)
 
 
 class _Subscriber(_Pending):
@@ -62,7 +61,10 @@ class _Subscriber(_Pending):
 
 
 class Hub:
-    """Whether a node exists is for this replica's own watch to say, so no deletion is missed."""
+    """Serves this replica's nodes from memory, and its peers' nodes from Redis.
+
+    Which nodes exist is taken from this replica's own watch, so that no deletion is missed.
+    """
 
     def __init__(self, cluster: Cluster, replica_of: Callable[[str], str]) -> None:
         self._cache = cluster.cache
@@ -81,7 +83,7 @@ class Hub:
         return sorted(key.name for key in self.nodes.objects.value)
 
     def publish(self, name: str, entry: EncodedState) -> None:
-        """For a node that this replica keeps."""
+        """Sets the state of a node that this replica keeps, and tells its subscribers."""
         self._local.add(name)
         self._store(name, entry)
 
@@ -93,7 +95,7 @@ class Hub:
         self._want(name)
 
     async def read(self, names: Sequence[str]) -> list[NodeState]:
-        """Those of the nodes that exist."""
+        """The states of those of the nodes that exist."""
         await self._fetch(names)
         return [state for name in names if (state := self._current(name))]
 

@@ -2,10 +2,14 @@
 
 The members are exactly the Leases that exist: a replica that stops renewing has its Lease deleted
 by a peer. So every replica sees the same changes in the same order, and no clocks are compared.
+
+A replica that has missed a few renewals is *late*. Its peers start to read the nodes that they
+would inherit, but write nothing, so that they are ready by the time its Lease is deleted.
 """
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -27,9 +31,8 @@ from bayplan.informer.plugin import Tenure
 
 LEASES = Resource("coordination.k8s.io", "v1", "leases")
 MEMBER_LABEL = "bayplan.dev/informer-replica"
-# Shares of the lease time. A holder gives up before its peers may take over, and they take over
-# with time left to list the pods of some hundreds of nodes.
-RENEW_AFTER, GIVE_UP_AFTER, EVICT_AFTER = 0.1, 0.55, 0.6
+# Shares of the lease time. A holder gives up before its peers may take over.
+RENEW_AFTER, LATE_AFTER, GIVE_UP_AFTER, EVICT_AFTER = 0.1, 0.25, 0.55, 0.6
 _DELETIONS_PER_VERSION = 1024
 
 log = structlog.get_logger()
@@ -69,16 +72,19 @@ class Membership:
             silence=duration,
         )
         self._renewed: dict[str, float] = {}
+        self._missed: Counter[str] = Counter()
+        """By peer: how many renewals of our own the watch has shown since that peer's last."""
         self._epoch = Latest(0)
         self._held_until = 0.0
         self.term = 0
         """Rises each time that this replica joins, at start or after losing its lease."""
         self.members: Latest[dict[str, str]] = Latest({})
         """Addresses by name. Empty while this replica has no lease."""
+        self.late: Latest[frozenset[str]] = Latest(frozenset())
 
     @asynccontextmanager
     async def joined(self) -> AsyncIterator[None]:
-        """Leaving gives the lease up, so that the peers take over at once."""
+        """Holds a Lease inside the block. Leaving deletes it, so the peers take over at once."""
         try:
             async with Supervisor() as tasks:
                 tasks.start("watch-leases", self._leases.run)
@@ -92,7 +98,7 @@ class Membership:
                     await self._client.delete(LEASES, self.name, namespace=self._namespace)
 
     def tenure(self) -> Tenure:
-        """For a node that is being taken now."""
+        """The right to write for a node that is taken now. It ends when the lease is lost."""
         term = self.term
         return Tenure(self._epoch.value, lambda: self.term == term and self._held)
 
@@ -111,7 +117,24 @@ class Membership:
             if old.metadata.name == self.name:
                 self._held_until = 0.0
         self._epoch.set(epoch)
+        if changed := new or old:
+            self._note_late_peers(changed.metadata.name)
         self._announce()
+
+    def _note_late_peers(self, renewer: str) -> None:
+        """Counts renewals, not seconds, so that an outage of the API server makes no peer late."""
+        peers = {key.name: lease for key, lease in self._leases.objects.value.items()}
+        if renewer == self.name:
+            self._missed.update(peers.keys())
+        del self._missed[renewer]
+        period = self._duration * RENEW_AFTER
+        self.late.set(
+            frozenset(
+                name
+                for name, lease in peers.items()
+                if self._missed[name] * period > lease.spec.lease_duration_seconds * LATE_AFTER
+            )
+        )
 
     def _announce(self) -> None:
         leases = self._leases.objects.value.values() if self._held else ()
@@ -146,7 +169,7 @@ class Membership:
             await asyncio.sleep(began + self._duration * RENEW_AFTER - time.monotonic())
 
     async def _write_lease(self) -> None:
-        """Done only when the watch has shown the write, which proves that our view is current."""
+        """Renews our Lease, and waits to see that in the watch: our view is then current."""
         lease = {
             "apiVersion": LEASES.api_version,
             "kind": "Lease",

@@ -24,7 +24,7 @@ def outline(node: Node, replica: str, *, has_cache: bool) -> api.NodeState:
 
 
 class StateEncoder:
-    """Serialised messages merge when joined, so a pod that has not changed is not encoded again."""
+    """Serialises one node's state. Joined messages merge, so each pod's bytes can be kept."""
 
     def __init__(self, replica: str) -> None:
         self._replica = replica

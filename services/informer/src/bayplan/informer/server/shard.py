@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import itertools
+from collections.abc import Collection
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import NamedTuple
 
 import structlog
 import xxhash
@@ -12,7 +14,7 @@ from prometheus_client import Counter, Gauge
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.report_pb2 import Revision
-from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.tasks import Supervisor, cancel_all, first_of
 from bayplan.common.kube.resources import NODES
 from bayplan.informer.cache import RECONNECTED, Cache, CacheError
@@ -33,12 +35,21 @@ _PUBLISHED = "published"
 
 log = structlog.get_logger()
 OWNED = Gauge("bayplan_informer_nodes", "Nodes that this replica keeps.")
-UNSYNCED = Gauge("bayplan_informer_unsynced_nodes", "Those of them that are still starting.")
+STANDBY = Gauge("bayplan_informer_standby_nodes", "Nodes of a late peer that it reads as well.")
+UNSYNCED = Gauge("bayplan_informer_unsynced_nodes", "Those of either kind that are still starting.")
 UPDATES = Counter("bayplan_informer_updates", "Changes of a node's state that were published.")
 
 
+class _Spell(NamedTuple):
+    """A node that is made anew, or a lease that was lost, means starting afresh."""
+
+    node: str
+    uid: str
+    term: int
+
+
 class Shard:
-    """Without a membership, it keeps every node that the cluster follows."""
+    """Starts and stops nodes as they and the replicas come and go. With no membership: all."""
 
     def __init__(self, cluster: Cluster, membership: Membership | None, address: str) -> None:
         self._cluster = cluster
@@ -59,32 +70,37 @@ class Shard:
         await self._starting.until(lambda names: not names)
 
     async def run(self) -> None:
-        kept: dict[tuple[str, str, int], asyncio.Task[None]] = {}
+        running: dict[_Spell, asyncio.Task[None]] = {}
+        owned: set[_Spell] = set()
         await self.hub.nodes.synced.until(bool)
+        membership = self._membership
+        peers = (membership.members, membership.late) if membership else ()
         async with Supervisor() as tasks:
-            if self._membership:
-                tasks.start("follow-replicas", partial(self._follow, self._membership))
-            async for _ in self._roster.watch():
-                share = self._share()
-                await cancel_all([kept.pop(key) for key in kept.keys() - share])
-                for key in sorted(share - kept.keys()):
-                    kept[key] = tasks.start("node", partial(self._keep, key[0]))
-                OWNED.set(len(kept))
+            async for _ in changes_of(self._roster, *peers):
+                nodes = self.hub.nodes.objects.value
+                self._uids = {key.name: node.metadata.uid for key, node in nodes.items()}
+                before, owned = owned, self._share()
+                late = membership.late.value if membership else ()
+                wanted = self._share(without=late) if late else owned
+                ended = (running.keys() - wanted) | (before - owned)
+                await cancel_all([running.pop(spell) for spell in ended])
+                for spell in sorted(wanted - running.keys()):
+                    running[spell] = tasks.start("node", partial(self._keep, spell.node))
+                OWNED.set(len(owned))
+                STANDBY.set(len(wanted - owned))
                 # A full collection stalls every push, for longer the more nodes there are.
-                gc.set_threshold(*gc.get_threshold()[:2], max(10, len(kept) // 2))
-                is_member = not self._membership or bool(self._membership.members.value)
+                gc.set_threshold(*gc.get_threshold()[:2], max(10, len(running) // 2))
+                is_member = not membership or bool(membership.members.value)
                 await asyncio.sleep(SETTLE_SECONDS)
                 self._balanced.set(is_member)
 
-    def _share(self) -> set[tuple[str, str, int]]:
-        """A node that is made anew, or a lease that was lost, means starting afresh."""
-        nodes = self.hub.nodes.objects.value
-        self._uids = {key.name: node.metadata.uid for key, node in nodes.items()}
+    def _share(self, without: Collection[str] = ()) -> set[_Spell]:
+        """This replica's nodes, if the replicas `without` had gone."""
         if not (membership := self._membership):
-            return {(name, uid, 0) for name, uid in self._uids.items()}
-        members = membership.members.value
+            return {_Spell(name, uid, 0) for name, uid in self._uids.items()}
+        members = membership.members.value.keys() - without
         return {
-            (name, uid, membership.term)
+            _Spell(name, uid, membership.term)
             for name, uid in self._uids.items()
             if members and owner_of(name, members) == membership.name
         }
@@ -100,15 +116,12 @@ class Shard:
         if (node and node.metadata.uid) != self._uids.get(name):
             self._roster.touch()
 
-    async def _follow(self, membership: Membership) -> None:
-        async for _ in membership.members.watch():
-            self._roster.touch()
-
     async def _keep(self, name: str) -> None:
         while True:
             try:
                 async with AsyncExitStack() as stack:
                     context = await self._start(name, stack)
+                    context.tenure.begin(await self._take(name))
                     stack.callback(self.hub.release, name)
                     await self._serve(context)
             except FencedError:
@@ -120,8 +133,7 @@ class Shard:
         self._starting.value.add(name)
         try:
             async with self._starts:
-                tenure = self._membership.tenure() if self._membership else Tenure()
-                informer = StatesInformer(self._cluster, name, tenure=tenure)
+                informer = StatesInformer(self._cluster, name, tenure=Tenure.on_standby())
                 await stack.enter_async_context(informer)
                 with suppress(TimeoutError):
                     # Only for the API server: a kubelet that hangs must not keep a place.
@@ -132,6 +144,15 @@ class Shard:
         finally:
             self._starting.value.discard(name)
             self._starting.touch()
+
+    async def _take(self, name: str) -> Tenure:
+        """Waits until the node is this replica's, which on standby it may never be."""
+        if not (membership := self._membership):
+            return Tenure()
+        await membership.members.until(
+            lambda members: members and owner_of(name, members) == membership.name
+        )
+        return membership.tenure()
 
     async def _serve(self, context: PluginContext) -> None:
         if self._membership and self._cluster.cache:
@@ -158,7 +179,7 @@ class Shard:
             UPDATES.inc()
 
     async def _mirror(self, context: PluginContext, cache: Cache) -> None:
-        """Writes behind, and refills a Redis that has lost the state."""
+        """Copies the published state to Redis for the peers, and again if Redis loses it."""
         name, saved = context.node_name, None
         async for _ in context.changes(_PUBLISHED, RECONNECTED, every=HEARTBEAT_SECONDS):
             if not (entry := self.hub.published(name)) or not context.tenure.held():

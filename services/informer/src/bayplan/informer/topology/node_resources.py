@@ -63,7 +63,11 @@ def read_node_resources(reports: Mapping[str, ReportView]) -> NodeResources | No
 
     # podresources knows of every vendor's devices, but a door's own report is the sooner.
     doors = (*report_of(reports, "device-plugin").devices.devices, *claims.devices)
-    devices = {device_key(d): d for d in (*holdings.devices, *doors)}
+    # Where one entry stands for many replicas, two reports may have chosen different entries.
+    summed = {d.resource for d in (*holdings.devices, *doors) if d.unlisted_ids}
+    summed &= {d.resource for d in doors}
+    others = (d for d in holdings.devices if d.resource not in summed)
+    devices = {device_key(d): d for d in (*others, *doors)}
     held = {
         device_key(each)
         for pod in holdings.pods
@@ -76,12 +80,17 @@ def read_node_resources(reports: Mapping[str, ReportView]) -> NodeResources | No
         for each in claim.devices
         if not each.admin_access
     }
-    healthy = [key for key, device in devices.items() if device.healthy]
-    allocatable = cpus(offered) + usable + _count(devices[key] for key in healthy)
+    healthy = _count(device for device in devices.values() if device.healthy)
+    taken = Counter(
+        (device.resource, device.numa_node)
+        for key, device in devices.items()
+        if key in held and device.healthy and device.HasField("numa_node")
+    )
+    allocatable = cpus(offered) + usable + healthy
     available = (
         cpus(offered.difference(*exclusive.values()))
         + (usable - _held_memory(orm, holdings, usable))
-        + _count(devices[key] for key in healthy if key not in held)
+        + (healthy - taken)
     )
     # A claim holds its amounts from Prepare on, before its pod has a container to show for them.
     for offer in orm.numa_offers:

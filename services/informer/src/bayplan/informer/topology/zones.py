@@ -113,7 +113,7 @@ def merge_topology(current: Json | None, wanted: Json) -> Json:
 
 
 def _policy(resources: NodeResources, kubelet_config: Json) -> tuple[str, str]:
-    """That of whoever can refuse a pod: the ORM if it has one in force, else kubelet."""
+    """The topology policy and scope: the ORM's if it has one in force, else kubelet's."""
     policy, scope = resources.orm.topology_policy, resources.orm.topology_scope
     if policy == "numeric":  # The scheduler knows only kubelet's policies.
         policy = "restricted"
@@ -124,10 +124,11 @@ def _policy(resources: NodeResources, kubelet_config: Json) -> tuple[str, str]:
 
 
 def _counted_pods(resources: NodeResources, pods: Sequence[PodMeta]) -> set[Key]:
-    """The scheduler counts the running pods, and on a match drops its own reservations.
+    """The pods for the fingerprint, which tells the scheduler that the figures include them.
 
-    So this must match only when the figures are complete, and a pod that never starts must not
-    keep it from matching for ever.
+    The scheduler compares it with the running pods, and on a match drops its own reservations. So
+    it must match only when the figures are complete, and a pod that never starts must not keep it
+    from matching for ever.
     """
     live = {meta.pod.key: meta.pod for meta in pods if not meta.pod.finished}
     counted = set(live)
