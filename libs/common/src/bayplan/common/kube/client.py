@@ -259,6 +259,8 @@ class KubeClient:
             verify=self.credentials.tls,
             auth=self.credentials.auth,
             timeout=DEADLINE_SECONDS,
+            # Outlast the pause between bursts: a handshake costs more than several calls.
+            limits=httpx.Limits(keepalive_expiry=30),
             headers={
                 "User-Agent": f"{self._field_manager}/{VERSION}",
                 "Accept-Encoding": "identity",
