@@ -163,6 +163,7 @@ def _start_kubernetes(sandbox: Sandbox, options: Options) -> None:
         nodes.start_containerd(node, options)
     import_image(sandbox, sandbox.home / "busybox.tar")
     wait_for_daemon(sandbox, "apiserver")
+    sandbox.cluster.let_kubelets_read_claims()
     for node in sandbox.nodes:
         nodes.start_kubelet(node)
     controllers = control_plane.controller_manager_arguments(options, pki, admin)

@@ -72,6 +72,22 @@ class Cluster:
         files += [f"{service}/rbac.yaml" for service in services]
         self.apply("\n---\n".join((manifests_dir() / file).read_text() for file in files))
 
+    def let_kubelets_read_claims(self) -> None:
+        """Spare pods a wait of over a minute, which a busy machine otherwise causes now and then.
+
+        Kubelet can hear of a new pod before the Node authorizer has. It is then denied the pod's
+        ResourceClaim, and tries again only at its next periodic sync.
+        """
+        rbac, name = "rbac.authorization.k8s.io", "sandbox-claim-reader"
+        rule = {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims"], "verbs": ["get"]}
+        binding = {
+            "roleRef": {"apiGroup": rbac, "kind": "ClusterRole", "name": name},
+            "subjects": [{"apiGroup": rbac, "kind": "Group", "name": "system:nodes"}],
+        }
+        head = {"apiVersion": f"{rbac}/v1", "metadata": {"name": name}}
+        role = head | {"kind": "ClusterRole", "rules": [rule]}
+        self.apply([role, head | {"kind": "ClusterRoleBinding", **binding}])
+
     def token(self, service: str, *, node: str = "") -> str:
         """Bound to `node`, if given, as the token of a pod there would be."""
         spec: dict[str, object] = {"expirationSeconds": int(LIFETIME.total_seconds())}
