@@ -1,6 +1,7 @@
 """Mode claims against a real API server. The test plays the scheduler, kubelet and the runtime."""
 
 import asyncio
+import json
 import re
 import sys
 import uuid
@@ -25,6 +26,7 @@ from bayplan.wire.pluginregistration_v1_pb2_grpc import RegistrationStub
 from testkit.evicting import eviction_rights
 from testkit.fake_runtime import RefusedError, StartError
 from testkit.orm_node import EVERY, container, orm_node, write_sysfs
+from testkit.processes import free_port
 from testkit.waiting import eventually, stays_async
 
 DRIVER, API = "cpus.bayplan.dev", ResourceApi("v1")
@@ -233,6 +235,30 @@ async def test_it_keeps_its_cpus_through_restarts_a_resize_and_a_reboot(node):
     await node.start()
     await pod.run_sandbox()
     assert (await (await prepare(node, pod)).run("main")).cpus == held
+
+
+async def test_a_container_restarts_on_its_cpus_while_the_api_server_is_away(node, monkeypatch):
+    await node.start()
+    pod = await schedule(node, user("main"), init=[user("setup")], cpus=(1, 2))
+    await prepare(node, pod)
+    await pod.run("setup")
+    await pod.stop("setup")
+    held = (await pod.run("main")).cpus
+    await node.stop()
+    monkeypatch.setattr("bayplan.orm.service.LISTING_SECONDS", 0)
+    config = json.loads(node.kubeconfig.read_text())
+    config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{free_port()}"
+    (away := node.folder / "away").write_text(json.dumps(config))
+    await node.start(kubeconfig=away)
+    await guard_in_place(node)
+    await pod.stop("main")
+    assert (await pod.run("main")).cpus == held == {4, 5}
+    write_sysfs(node.folder, online="0-4,6-7")
+    await node.manager.update_allocated_resources()
+    assert (pod["main"].cpus, node.manager.pods[pod.uid].placement("setup").cpus) == (
+        {4, 6},
+        (4, 6),
+    )
 
 
 @pytest.mark.parametrize("api", ["there", "away"])

@@ -15,7 +15,7 @@ from bayplan.orm import running_manager
 from bayplan.orm.state.store import Store
 from bayplan.wire import nri_pb2 as nri
 from testkit.fake_runtime import RefusedError
-from testkit.orm_node import EVERY, container, orm_node
+from testkit.orm_node import EVERY, container, orm_node, write_sysfs
 from testkit.waiting import eventually
 
 
@@ -161,6 +161,47 @@ async def test_drift_is_repaired(node):
     node.cgroups.set_quota(pinned.path, 200_000)
     await eventually(lambda: (shared["main"].cpus, pinned["main"].cpus) == (EVERY - held, held))
     await eventually(lambda: node.cgroups.quota(pinned.path) is None)
+
+
+async def test_an_idle_node_has_its_drift_repaired_and_its_cpus_followed_by_lighter_passes(
+    lone_node, monkeypatch
+):
+    node, passes = lone_node, []
+    monkeypatch.setattr("bayplan.orm.reconciler.IDLE_PERIODS", 1_000_000)
+    await node.start(reconcile_period=0.02)
+    shared, pinned = await node.run(), await node.run(2)
+    reconciler = node.manager._engine.reconciler
+    whole_pass = reconciler.once
+    monkeypatch.setattr(reconciler, "once", lambda: passes.append(1) or whole_pass())
+
+    async def repaired_without_a_whole_pass():
+        passes.clear()
+        node.cgroups.set(shared["main"].path, "cpus", "0-7")
+        await eventually(lambda: shared["main"].cpus == EVERY - pinned["main"].cpus)
+        return not passes
+
+    await eventually(repaired_without_a_whole_pass)
+    write_sysfs(node.folder, online="0-1,3-7")
+    await eventually(lambda: pinned["main"].cpus == {1, 3})
+
+
+async def test_options_that_conflict_leave_the_last_good_inventory_in_force(lone_node):
+    node = lone_node
+    await node.start()
+    conflict = {
+        "nodeSelector": {"pool": "a"},
+        "cpuOptions": ["full-pcpus-only", "distribute-cpus-across-cores"],
+    }
+    node.configure("observe", overrides=[conflict])
+
+    async def complains():
+        return any("cannot be used together" in item for item in await node.attention())
+
+    await eventually(complains)
+    assert len((await node.run(2))["main"].cpus) == 2
+    await node.restart()
+    await eventually(complains)
+    assert len((await node.run(2))["main"].cpus) == 2
 
 
 async def test_with_no_nri_the_reconciler_does_it_all(short_tmp, kube, orm_kubeconfig):

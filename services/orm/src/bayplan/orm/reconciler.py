@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import structlog
 from msgspec import structs
 
-from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.latest import Latest, Versions, any_changed, versions_of
 from bayplan.common.tracing import pod_span
 from bayplan.node.pods import Presence
 from bayplan.orm.decide.admission import Admission
@@ -28,6 +28,8 @@ from bayplan.placement import pod_request
 
 Scan = Mapping[str, PodCgroup] | None
 RETRY_REFUSED_SECONDS = 30.0
+IDLE_PERIODS = 10
+"""While nothing happens, a whole pass is made only once in so many periods."""
 log = structlog.get_logger()
 
 
@@ -66,11 +68,34 @@ class Reconciler:
         return self.rebuilt.value and self._state.narrowed and not self._config.rival
 
     async def run(self, period: float) -> None:
-        async for _ in self._wake.watch(repeat_after=period):
+        while True:
+            woken = versions_of(self._wake)
+            seen = versions_of(self._state.changes, self._workloads.pods, self._config.changes)
             await self.once()
             await asyncio.sleep(0.02)  # Lets a burst of events share one pass.
+            for _ in range(IDLE_PERIODS):
+                if await any_changed(woken, within=period) or not await self._idle(seen):
+                    break
+
+    async def _idle(self, seen: Versions) -> bool:
+        """If a whole pass would find nothing but drift in cgroups, repair that and return True."""
+        with UPDATE_FAILURES.count_exceptions():
+            await self._config.refresh()
+            workloads = self._workloads
+            if (
+                versions_of(*seen) != seen
+                or not workloads.runtime_connected.value
+                or self._missed
+                or self._refused
+                or any(workloads.presence(uid) in ENDING for uid in self._state.records)
+            ):
+                return False
+            if self.enforcing:
+                await self._enforce()
+            return True
 
     async def once(self) -> None:
+        """A whole pass: release ended pods, adopt or place running ones, and set every cgroup."""
         with UPDATE_FAILURES.count_exceptions():
             await self._config.refresh()
             informed = self._workloads.informed
@@ -85,7 +110,11 @@ class Reconciler:
             self.rebuilt.set(True)
             for uid in self._workloads.uids():
                 await self.place_running(uid)
-            self._refused = {u: t for u, t in self._refused.items() if u in self._state.records}
+            self._refused = {
+                uid: self._refused[uid]
+                for uid, record in self._state.records.items()
+                if uid in self._refused and (record.refused_change or not record.decision.admitted)
+            }
             if self.enforcing:
                 await self._enforce()
 
@@ -214,6 +243,7 @@ class Reconciler:
         return state.changes.version != version
 
     def _worth_placing(self, uid: str) -> bool:
+        """False for a pod that can get nothing, is ending, or would only be refused again."""
         pod = self._workloads.pod(uid)
         if not pod or not (
             pod.qos_class == "Guaranteed"
@@ -227,6 +257,7 @@ class Reconciler:
         return self._workloads.presence(uid, static=pod.is_mirror) not in ENDING
 
     def _circumstances(self) -> object:
+        """Whatever a refusal depends on, for comparing with a later time."""
         state, plugins = self._state, self._broker.registry.plugins.version
         api = self._workloads.api_current()
         return state.holdings, state.settings, state.machine, state.mode, plugins, api

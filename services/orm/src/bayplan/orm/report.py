@@ -88,7 +88,10 @@ def _asking_in_vain(state: NodeState, workloads: Workloads, mode: str) -> Iterat
     for pod in workloads.pods.value:
         asks = pod.metadata.annotations.get(EXCLUSIVE_CPUS_ANNOTATION, "").strip().lower() == "true"
         record = state.records.get(pod.node_uid)
-        if not asks or pod.finished or (record and (record.by_claim or mode == "claims")):
+        may_have = (
+            (record or pod.spec.resource_claims) if mode == "claims" else record and record.by_claim
+        )
+        if not asks or pod.finished or may_have:
             continue
         wanted = placement.pod_request(pod, mode=mode).containers
         if not any(each.cpus for each in wanted):

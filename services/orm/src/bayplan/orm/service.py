@@ -34,7 +34,7 @@ COMPONENT = "bayplan-orm"
 PATIENCE_SECONDS = 5.0
 """How long start-up waits for the runtime, which knows best what runs, before doing without."""
 LISTING_SECONDS = 2.0
-"""How long it first waits for pods and slices, since a running container is not moved later."""
+"""How long start-up waits for pods and slices. A container placed without them stays put."""
 _FIRST_PASS = "a first look at the node's containers"
 
 
@@ -109,6 +109,7 @@ async def _lead(
     pods: NodePods | None,
     slices: Slices | None,
 ) -> None:
+    """Wait until this is the node's active instance, then restore the state and start the work."""
     if not reporter.leading.value and not await reporter.leading.changed(0, within=1):
         readiness.set(_FIRST_PASS, met=True)  # A rolling update waits for this to stop the other.
         await reporter.leading.until(bool)
@@ -172,7 +173,7 @@ async def _lead(
 
 
 async def _serve_claims(engine: Engine, client: KubeClient | None, settings: Settings) -> None:
-    """From when the mode is first `claims`. Kubelet needs the driver later too, to unprepare."""
+    """Run the DRA driver once the mode has ever been `claims`: kubelet needs it to unprepare."""
     await engine.reconciler.rebuilt.until(bool)
     if not (
         settings.claims_marker.exists() or any(r.by_claim for r in engine.state.records.values())

@@ -81,14 +81,17 @@ class CpuDriver:
             )
             tasks.start("claim-guard", keep)
             self._follow()
-            # Its trouble goes into the report. The ORM stays ready, since other pods need it.
-            # A pod that came before kubelet knew the driver would wait over a minute for a retry.
+            # The helper gets a Readiness of its own, since pods without claims need the ORM too.
+            # Slices wait for kubelet's registration: a pod that came sooner would wait a minute.
             async with helper.serving(self, Readiness(), leading=helper.registered):
                 async for _ in changes_of(*causes, helper.registered, helper.problems.by_topic):
                     self._follow()
 
     def _follow(self) -> None:
-        """Once the runtime has connected, its restarts take no devices from the scheduler."""
+        """Update what is offered, and the reason if nothing is.
+
+        Offers begin when the runtime first connects, and stay through its restarts.
+        """
         engine, state, features = self._engine, self._state, self._helper.features.value
         self._has_connected |= engine.workloads.runtime_connected.value
         own = self._guard_trouble.value or ("" if self._has_connected else _NO_NRI)
@@ -109,7 +112,7 @@ class CpuDriver:
         return [cpus] if self._state.mode == "claims" else []
 
     async def prepare(self, claims: Sequence[Ref]) -> dict[str, Outcome]:
-        """A claim that a record holds is answered from it, even while the API server is away."""
+        """Choose and save each claim's CPUs. Those that have some need no API server."""
         deadline = asyncio.get_running_loop().time() + PREPARE_SECONDS
         new = [claim for claim in claims if not self._prepared(claim.uid)]
         refusals: dict[str, RefusedError] = {}
@@ -124,7 +127,10 @@ class CpuDriver:
         return {each.uid: refusals.get(each.uid) or self._prepared(each.uid) for each in claims}
 
     async def _hold(self, claim: ResourceClaim, deadline: float) -> None:
-        """Place the claim's pod. The scheduler frees a deleted pod's CPUs before it has stopped."""
+        """Place the claim's pod, trying again at each change until the deadline.
+
+        The pod watch may be behind kubelet's, and a deleted pod may still run on the CPUs.
+        """
         if all(device.admin for device in claim.allocated_devices(CLAIMS_DRIVER)):
             return
         engine, workloads = self._engine, self._engine.workloads
@@ -158,7 +164,7 @@ class CpuDriver:
         ]
 
     async def unprepare(self, claims: Sequence[Ref]) -> dict[str, RefusedError | None]:
-        """A pod that still seems to run keeps its CPUs until the reconciler sees it end."""
+        """Free the claims' CPUs. If a pod still seems to run, the reconciler does that later."""
         engine = self._engine
         for record in self._state.records.values():
             held = any(record.grants_of(claim.uid) for claim in claims)

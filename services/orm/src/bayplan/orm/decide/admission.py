@@ -15,7 +15,13 @@ from bayplan.node.claims import requests_used
 from bayplan.orm import metrics
 from bayplan.orm.decide.advice import Adviser
 from bayplan.orm.decide.announcer import Announcer
-from bayplan.orm.decide.grants import choose_cpus, decision_for, grants_of, mistakes
+from bayplan.orm.decide.grants import (
+    choose_cpus,
+    decision_for,
+    grants_of,
+    mistakes,
+    pod_as_recorded,
+)
 from bayplan.orm.decide.locality import Found, Locator, may_have_devices
 from bayplan.orm.decide.planning import PlacementRequest, plan, still_holds
 from bayplan.orm.decide.slices import Slices
@@ -29,7 +35,7 @@ from bayplan.placement import Decision, Policy, Scope, pod_request
 
 
 class Admission:
-    """One pod at a time, each within its deadline. A pod that asks for nothing never waits."""
+    """Decides one pod at a time, under the lock `turn`, and each within its deadline."""
 
     def __init__(
         self,
@@ -62,16 +68,18 @@ class Admission:
     def request_for(
         self, uid: str, name: str, *, starting: bool, by_claim: bool = False
     ) -> PlacementRequest | None:
-        """None if the container needs no place, or has one that still holds."""
+        """What to decide for a container. None if it gets no CPUs, or can keep those it has."""
         state, pod = self._state, self._workloads.pod(uid)
+        before = state.records.get(uid)
+        if pod and before and before.grants and not self._workloads.spec(uid):
+            pod = pod_as_recorded(pod, before)
         if not pod or not (container := {c.name: c for c in pod.all_containers}.get(name)):
             return None
-        before = state.records.get(uid)
         running = self._workloads.running(uid)
         granted = before.grants if before else ()
         by_claim |= bool(granted) or any(each.guarded for each in running if each.name == name)
         if before and before.by_claim and not by_claim:
-            return None  # It names no claim, and gets nothing of the mode's either.
+            return None  # Its siblings have claims, so it is in the shared pool in any mode.
         unlocated = before.unlocated if before else frozenset()
         holds = still_holds(state, uid, container, starting=starting)
         if holds and not (starting and name in unlocated) and by_claim == bool(granted):
@@ -105,9 +113,12 @@ class Admission:
         claims_deadline: float | None = None,
         make_room: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
-        """Raises PlacementRefusedError, unless `make_room` frees something and it then fits."""
+        """Decide and commit. Raises PlacementRefusedError.
+
+        Before a refusal, `make_room` is called; if it frees anything, the pod is planned again.
+        """
         uid, name = request.pod.node_uid, request.container
-        # Before the turn, so that a slow API server holds up no other pod.
+        # Before taking the lock, so that a slow API server holds up no other pod.
         unread = await self._read_claims(request, claims_deadline or deadline)
         async with self.turn:
             if self._state.records.get(uid) is not request.before:
@@ -161,13 +172,10 @@ class Admission:
             return self._refusal(request, str(error))
         decision = decision_for(self._state, request, grants)
         decision = replace(decision, flags=(*decision.flags, *found.late, *found.unknown))
-        return structs.replace(
-            record_of(request.pod, decision, self._state.records.get(request.pod.node_uid)),
-            by_claim=True,
-            grants=grants,
-            mistakes=tuple(mistakes(request, grants)),
-            unlocated=frozenset(),
-        )
+        record = record_of(request.pod, decision, self._state.records.get(request.pod.node_uid))
+        if self._workloads.spec(record.uid):
+            record = structs.replace(record, mistakes=tuple(mistakes(request, grants)))
+        return structs.replace(record, by_claim=True, grants=grants, unlocated=frozenset())
 
     def _refusal(self, request: PlacementRequest, reason: str) -> PodRecord:
         policy = self._state.settings.topology_policy.value
@@ -286,6 +294,7 @@ class Admission:
         }
 
     def _commit(self, record: PodRecord) -> None:
+        """Store a decision. A refusal never replaces an admission."""
         before = self._state.records.get(record.uid)
         if record.decision.admitted:
             self._state.commit(record)
@@ -310,6 +319,7 @@ def _halfway(deadline: float) -> float:
 
 @contextmanager
 def _doing_without(late: list[str]) -> Iterator[None]:
+    """Go on if a resource plugin does not answer, and add a sentence about it to `late`."""
     try:
         yield
     except PluginUnavailableError as error:

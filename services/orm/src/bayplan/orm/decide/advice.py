@@ -12,7 +12,7 @@ from bayplan.placement import Decision
 
 
 class Adviser:
-    """One pod at a time. A pod that misses its turn gets its advice at one of kubelet's retries."""
+    """Advises one pod at a time. Any other gets its advice when kubelet tries it again."""
 
     def __init__(self, state: NodeState, locator: Locator | None) -> None:
         self._state = state

@@ -12,13 +12,13 @@ from dataclasses import replace
 from msgspec import structs
 
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.kube.objects import Pod, Quantity
+from bayplan.common.kube.objects import Container, Pod, PodSpec, Quantity, Resources
 from bayplan.common.quantity import format_bytes, millis, units
 from bayplan.dra.claims import ResourceClaim
 from bayplan.node.claims import includes, requests_used
 from bayplan.orm.decide.planning import PlacementRequest
 from bayplan.orm.state.node_state import NodeState
-from bayplan.orm.state.records import DEVICE_PREFIX, Grant, PlacementRefusedError
+from bayplan.orm.state.records import DEVICE_PREFIX, Grant, PlacementRefusedError, PodRecord
 from bayplan.placement import (
     ContainerPlacement,
     ContainerRequest,
@@ -36,7 +36,10 @@ from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY, memory_type, peak
 
 
 def grants_of(pod: Pod, claims: Mapping[str, ResourceClaim], node_name: str) -> tuple[Grant, ...]:
-    """From the claims' status, which only the scheduler writes. Raises PlacementRefusedError."""
+    """Read a pod's grants from its claims' status, which its author cannot write.
+
+    Raises PlacementRefusedError.
+    """
     used = {each.name: requests_used(pod, each.name) for each in pod.all_containers}
     grants = []
     for name, claim in claims.items():
@@ -66,6 +69,23 @@ def grants_of(pod: Pod, claims: Mapping[str, ResourceClaim], node_name: str) -> 
                 )
             )
     return tuple(grants)
+
+
+def pod_as_recorded(pod: Pod, record: PodRecord) -> Pod:
+    """The pod with the containers that its record lists.
+
+    While the API server is away the runtime shows only those that run, and a new decision would
+    lose the others.
+    """
+    containers = [
+        (each.init, Container(name=each.name, resources=Resources(requests=dict(each.requests))))
+        for each in record.decision.containers
+    ]
+    spec = PodSpec(
+        init_containers=tuple(each for init, each in containers if init),
+        containers=tuple(each for init, each in containers if not init),
+    )
+    return structs.replace(pod, spec=spec)
 
 
 def choose_cpus(state: NodeState, request: PlacementRequest) -> tuple[Grant, ...]:
@@ -109,7 +129,7 @@ def _recognise(state: NodeState, request: PlacementRequest, grants: list[Grant])
 
 
 def _stays(state: NodeState, request: PlacementRequest, grant: Grant) -> bool:
-    """It leaves a CPU that is offline at once, and one that is reserved when nothing runs there."""
+    """Whether a grant keeps its CPUs: all are online, and none is reserved unless it is in use."""
     running = set(request.running) - {request.container if request.starting else ""}
     in_use = not running.isdisjoint(grant.containers)
     usable = state.machine.cpu_ids - (frozenset() if in_use else state.reserved_cpus)

@@ -86,13 +86,13 @@ class LiveConfig:
         self.changes.set(rival)
 
     def apply(self, scan: Mapping[str, PodCgroup] | None = None) -> None:
-        """Put the inventory in force. A new mode is for new containers: the rest become exempt."""
+        """Put the inventory in force. If the mode has changed, running containers become exempt."""
         self._configure(self._state.machine)
         state, workloads, mode = self._state, self._workloads, self.mode
         exempt = state.exempt
         if scan is not None:
             exempt &= {cgroup.id for pod in scan.values() for cgroup in pod.containers}
-        # Lost state has no mode either. The reconciler then adopts those that it finds pinned.
+        # A lost checkpoint also counts as a change. The reconciler then adopts pinned containers.
         if mode != state.mode and mode != "observe":
             exempt |= {
                 each.id

@@ -44,7 +44,7 @@ class PlacementRequest:
     unlocated: frozenset[str] = frozenset()
     """Containers that were placed without knowing their devices, and can move since none runs."""
     optional: bool = False
-    """Its placement still holds, so it can start there if no better one is found."""
+    """It has a valid placement already, so it starts there if this request is refused."""
     afresh: Collection[str] = ()
     """Containers to plan without regard to where they were."""
     devices: Mapping[str, Sequence[DeviceLocality]] = field(default_factory=dict)
@@ -80,7 +80,10 @@ class PlacementRequest:
 
 
 def still_holds(state: NodeState, uid: str, container: Container, *, starting: bool) -> bool:
-    """Whether the container's placement suits it still. It leaves reserved CPUs as it starts."""
+    """Whether it has a placement for its present size, on CPUs that it may use.
+
+    CPUs that have been reserved since count against it only when it is `starting`.
+    """
     if not (placed := state.placement(uid, container.name)):
         return False
     usable = state.machine.cpu_ids - (state.reserved_cpus if starting else frozenset())
@@ -97,7 +100,11 @@ def plan(
     others: Holdings,
     spare: Sequence[DeviceLocality] | None = None,
 ) -> Decision:
-    """Given the `spare` devices, if only none, a refusal comes with advice. That can be slow."""
+    """Plan the request's pod around what `others` hold.
+
+    `spare` lists the node's free devices. Unless it is None, a refusal also says what would fit,
+    which can take seconds.
+    """
 
     def informed(container: ContainerRequest) -> ContainerRequest:
         name = container.name
@@ -143,7 +150,7 @@ def plan_as_found(
 def hold_as_found(
     state: NodeState, request: PlacementRequest, found: Confinement
 ) -> Decision | None:
-    """The same for a container with a claim. It stands until the pod's claims have been read."""
+    """`plan_as_found` for a container with a claim, until the pod's claims have been read."""
     if not found.cpus or found.cpus & state.others(request.pod.node_uid).cpus:
         return None
     placed = ContainerPlacement(

@@ -107,7 +107,7 @@ def _quota_millis(cpu: nri.LinuxCPU) -> int:
 
 
 def _resources_of(linux: nri.LinuxResources, lifted: str) -> Resources:
-    """Undoes kubelet's arithmetic. Shares come first, since the ORM itself lifts quotas."""
+    """The requests behind these cgroup settings. CPU is read from shares, as quotas get lifted."""
     cpu = linux.cpu
     millis = -(-cpu.shares.value * 1000 // 1024)
     if cpu.shares.value >= _MAX_SHARES:

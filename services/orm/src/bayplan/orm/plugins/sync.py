@@ -1,4 +1,4 @@
-"""Keeps each plugin and the state in step, behind the work that containers wait for."""
+"""Keeps each resource plugin and the state in step, by calls that no container waits for."""
 
 import asyncio
 import time

@@ -70,7 +70,7 @@ class Workloads:
         self._instances: dict[str, dict[str, Instance]] = {}
         self.pods = Latest(PodIndex())
         self._unseen: set[str] = set()
-        """Pods that the runtime has shown and the API server has yet to, so that are not gone."""
+        """Pods that the runtime has shown before the API server has. They are new, not gone."""
 
     # What the runtime says.
 
@@ -130,7 +130,7 @@ class Workloads:
             await self._until_shown(uid, deadline)
 
     async def may_be_system(self, uid: str, *, deadline: float) -> bool:
-        """Only the API server knows a pod's priority, so in an outage any pod may be one."""
+        """`is_system`, but True for any unknown pod while the API server is away."""
         if (pod := self.pod(uid)) and is_system(pod):
             return True
         if not self.api_configured or self.api_current():
@@ -170,7 +170,7 @@ class Workloads:
         return list(self._sandboxes.get(uid, {}).values())
 
     def instances(self, uid: str) -> dict[str, Instance]:
-        """By id. The runtime's word wins, but it misses what starts while it is not connected."""
+        """By id: those that the runtime has shown, and any others in the pod's status."""
         known = self._instances.get(uid, {})
         if not (pod := self.spec(uid)):
             return known
