@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,10 +12,13 @@ import pytest
 
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
 from bayplan.common.reports.reader import read_report
+from testkit.aligned import CPUS, claiming, offered, template
+from testkit.evicting import eviction_rights
 from testkit.sandbox import pod, running_sandbox
-from testkit.waiting import wait_for
+from testkit.waiting import stays, wait_for
 
-EXAMPLE = Path(__file__).parents[2] / "examples/resource-plugin"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples/resource-plugin"
 STATE = "/var/lib/bayplan/orm"
 # All but one CPU are reserved, so that these tests hold on a machine of any size.
 EVERY = frozenset(os.sched_getaffinity(0))
@@ -37,10 +42,12 @@ def sandbox(request):
         inventory=INVENTORY,
         services=["orm"],
         containerd=request.param,
+        cgroup_driver="systemd",
         service_arguments={"orm": ["--handler-budget=1500ms"]},
         feature_gates={"KubeletCrashLoopBackOffMax": True},
         kubelet_config={"crashLoopBackOff": {"maxContainerRestartPeriod": "1s"}},
     ) as node:
+        node.containerd = request.param
         run(node, "shared")
         yield node
 
@@ -49,9 +56,12 @@ def sandbox(request):
 def node(sandbox):
     """Each test leaves the pod "shared" alone on the node, with every CPU."""
     yield sandbox
+    sandbox.inventory.write_text(INVENTORY)
+    if not sandbox.pid("orm"):
+        sandbox.start_service("orm", "--handler-budget=1500ms")
     pods = sandbox.cluster.read("/api/v1/namespaces/default/pods")["items"]
     sandbox.delete_pods(*{each["metadata"]["name"] for each in pods} - {"shared"})
-    wait_for(lambda: cpus(sandbox, "shared") == EVERY)
+    wait_for(lambda: cpus(sandbox, "shared") == EVERY and report(sandbox).mode == "all")
 
 
 def run(node, name, limits=None, **spec):
@@ -71,7 +81,7 @@ def container_id(node, name):
 def cgroup(node, name, controller):
     root, id_ = node.path("/sys/fs/cgroup"), container_id(node, name)
     root = root if (root / "cgroup.controllers").exists() else root / controller
-    found = [*root.glob(f"kubepods/pod*/{id_}"), *root.glob(f"kubepods/b*/pod*/{id_}")]
+    found = [*root.glob(f"kubepods.slice/**/*-{id_}.scope")]
     assert found
     return found[0]
 
@@ -128,8 +138,18 @@ def refusal(node, name):
 
 def retry_now(node, name):
     """Any change to a pod makes kubelet look at it before its timer does."""
-    node.kubectl("annotate", "pod", name, "example.com/retry=now")
+    node.kubectl("annotate", "pod", name, "example.com/retry=now", "--overwrite")
     node.wait_running(name)
+
+
+def reload_systemd(node):
+    """Returns once systemd has been seen to write the pods' cgroups again."""
+    slice_ = cgroup(node, "shared", "cpu").parent
+    weight = next(each for name in ("cpu.weight", "cpu.shares") if (each := slice_ / name).exists())
+    before = weight.read_text()
+    weight.write_text("77")
+    node.run(["systemctl", "daemon-reload"])
+    wait_for(lambda: weight.read_text() == before)
 
 
 def test_a_pod_is_pinned_from_its_first_instruction_and_through_resizes(node):
@@ -159,10 +179,10 @@ def test_a_placement_outlives_the_container_the_sandbox_the_runtime_and_the_chec
     run(node, "pinned", WHOLE)
     assert (decisions := node.logs("orm").count("a pod was admitted"))
     folder = cgroup(node, "pinned", "cpuset")
-    [pause] = (each.name for each in folder.parent.iterdir() if each.is_dir() and each != folder)
-    for victim, signal in ((folder.name, "SIGTERM"), (pause, "SIGKILL")):
+    [pause] = (each for each in folder.parent.iterdir() if each.is_dir() and each != folder)
+    for victim, signal in ((folder, "SIGTERM"), (pause, "SIGKILL")):
         before = container_id(node, "pinned")
-        kill(node, victim, signal)
+        kill(node, victim.stem.rpartition("-")[2], signal)
         wait_for(lambda: container_id(node, "pinned") != before, within=60)  # noqa: B023
         node.wait_running("pinned")
         assert (first_cpus(node, "pinned"), cpus(node, "shared")) == (PINNED, POOL)
@@ -187,6 +207,52 @@ def test_a_refused_pod_is_told_why_and_starts_when_a_job_has_finished(node):
     wait_for(lambda: "job" not in holders(node))
     retry_now(node, "next")
     assert first_cpus(node, "next") == PINNED
+
+
+def test_under_on_refusal_a_refused_pod_goes_back_to_its_controller(node):
+    def replicas():
+        return {each["metadata"]["name"] for each in node.get("pods", "-l", "app=set")["items"]}
+
+    node.apply(eviction_rights())
+    run(node, "job", WHOLE, restartPolicy="Never")
+    labels = {"app": "set"}
+    spec = pod("", limits=WHOLE, command=SCRIPT)["spec"]
+    template = {"metadata": {"labels": labels}, "spec": spec}
+    body = {"selector": {"matchLabels": labels}, "template": template}
+    sets = "/apis/apps/v1/namespaces/default/replicasets"
+    assert node.cluster.call("POST", sets, {"metadata": {"name": "set"}, "spec": body}).is_success
+    try:
+        [first] = wait_for(replicas)
+        refusal(node, first)
+        stays(lambda: replicas() == {first})
+        evicting = "mode: all, onRefusal: {action: evict, after: 0s}"
+        node.inventory.write_text(INVENTORY.replace("mode: all", evicting))
+        [second] = wait_for(lambda: first not in (now := replicas()) and now)
+        wait_for(lambda: f"Evicted pod {first}: its placement is refused" in node.kubectl("events"))
+        kill(node, container_id(node, "job"))
+        wait_for(lambda: "job" not in holders(node))
+        retry_now(node, second)
+        assert first_cpus(node, second) == PINNED
+    finally:
+        node.kubectl("delete", "replicaset", "set")
+
+
+def test_a_lifted_quota_stays_lifted_through_systemds_reloads_until_the_uninstall(node):
+    run(node, "pinned", WHOLE)
+    resize(node, "pinned", memory="48Mi")  # From here on, systemd knows of the container's quota.
+    wait_for(lambda: throttled(node, "pinned") == [False, False])
+    reload_systemd(node)
+    stays(lambda: throttled(node, "pinned") == [False, False])
+
+    node.stop("orm")
+    reload_systemd(node)
+    stays(lambda: throttled(node, "pinned") == [False, False])
+    assert (cpus(node, "pinned"), cpus(node, "shared")) == (PINNED, POOL)
+
+    node.run([sys.executable, "-m", "bayplan.orm", "--cleanup"])
+    reload_systemd(node)
+    stays(lambda: throttled(node, "pinned")[0])
+    assert cpus(node, "pinned") == cpus(node, "shared") == EVERY
 
 
 def test_a_device_that_a_hook_allowed_survives_a_change_of_the_pool(node):
@@ -244,6 +310,85 @@ def test_the_example_plugin_allocates_refuses_and_recovers(node):
     wait_for(lambda: held() == {"streamer": [60]} and not report(node).warnings)
 
 
+def test_it_synchronises_with_a_node_whose_containers_have_over_4_mib_of_variables(node):
+    bulk = {f"V{number}": "x" * 100_000 for number in range(9)}
+    body = {"metadata": {"name": "bulk"}, "data": bulk}
+    assert node.cluster.call("POST", "/api/v1/namespaces/default/configmaps", body).is_success
+    manifest = pod("bulky", command=SCRIPT)
+    each = manifest["spec"]["containers"][0] | {"envFrom": [{"configMapRef": {"name": "bulk"}}]}
+    manifest["spec"]["containers"] = [each | {"name": f"c{number}"} for number in range(6)]
+    node.run_pod(manifest)
+    node.start_service("orm", "--handler-budget=1500ms")
+    wait_for(lambda: report(node).enforcement == "nri")
+    run(node, "pinned", WHOLE)
+    assert first_cpus(node, "pinned") == PINNED
+
+
+def test_a_claims_container_is_pinned_or_does_not_start(node):
+    def waiting():
+        found = status(node, "claimer")
+        return json.dumps([found["state"], found["lastState"]])
+
+    node.inventory.write_text(INVENTORY.replace("mode: all", "mode: claims"))
+    wait_for(lambda: offered(node, CPUS) == {"sandbox": [1]})
+    node.apply(template("one", cpus=1, vf=False))
+    node.run_pod(claiming("claimer", "one", 1, command=SCRIPT))
+    assert (first_cpus(node, "claimer"), cpus(node, "shared")) == (PINNED, POOL)
+    assert throttled(node, "claimer") == [False, False]
+
+    [spec] = node.path("/run/cdi").glob(f"{CPUS}*")
+    content = spec.read_bytes()
+    node.stop("orm")
+    kill(node, container_id(node, "claimer"))
+    wait_for(lambda: "waits-for-bayplan-orm" in waiting())
+    spec.write_bytes(content)  # A killed ORM leaves its CDI spec, so it is the start that fails.
+    node.kubectl("annotate", "pod", "claimer", "example.com/retry=first")
+    wait_for(lambda: "bayplan-orm-did-not-pin" in waiting())
+
+    node.path(f"{STATE}/placements.json").write_text("{")
+    node.start("orm")
+    wait_for(lambda: report(node).enforcement == "nri")
+    retry_now(node, "claimer")
+    assert (first_cpus(node, "claimer"), cpus(node, "shared")) == (PINNED, POOL)
+
+    node.stop("orm")
+    node.path(f"{STATE}/placements.json").write_text("{")
+    node.start("orm")
+    wait_for(lambda: [c.cpus for p in report(node).pods for c in p.containers[0].claims])
+    assert (holders(node), cpus(node, "claimer")) == ({"claimer": PINNED}, PINNED)
+    node.delete_pods("claimer")
+    node.inventory.write_text(INVENTORY)
+    wait_for(lambda: not offered(node, CPUS))
+
+
+@pytest.mark.slow
+def test_with_required_plugins_only_an_annotated_pod_starts_without_the_orm(node):
+    if node.containerd != "2":
+        pytest.skip("containerd has required plugins from 2.2")
+    [table] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/orm.md").read_text(), re.DOTALL)
+    config = node.node.folder / "containerd.toml"
+    before, connections = config.read_text(), node.logs("orm").count('"connected"')
+    config.write_text(f"{before}\n{table}")
+    try:
+        node.restart("containerd")
+        wait_for(lambda: node.logs("orm").count('"connected"') > connections)
+        doctor = node.entering(["bayplan", "doctor", "-ojson", f"--runtime-config={config}"])
+        findings = json.loads(subprocess.run(doctor, capture_output=True).stdout)["findings"]
+        assert [f["level"] for f in findings if f["check"] == "required-plugins"] == ["ok"]
+
+        node.stop("orm")
+        node.create_pod(pod("pinned", limits=WHOLE, command=SCRIPT))
+        assert "bayplan-orm" in refusal(node, "pinned")
+        run(node, "tolerant", annotations={"bayplan.dev/starts-without-orm": "true"})
+        node.start("orm")
+        wait_for(lambda: report(node).enforcement == "nri")
+        retry_now(node, "pinned")
+        assert (first_cpus(node, "pinned"), cpus(node, "tolerant")) == (PINNED, POOL)
+    finally:
+        config.write_text(before)
+        node.restart("containerd")
+
+
 def test_without_nri_a_pod_is_pinned_once_it_runs_and_cleanup_undoes_it(node):
     node.start_service("orm", "--nri-socket=/run/nri/absent.sock")
     try:
@@ -253,7 +398,8 @@ def test_without_nri_a_pod_is_pinned_once_it_runs_and_cleanup_undoes_it(node):
         assert (first_cpus(node, "pinned"), report(node).enforcement) == (EVERY, "cgroups")
 
         node.stop("orm")
-        assert cpus(node, "shared") == POOL
+        reload_systemd(node)
+        assert (cpus(node, "shared"), throttled(node, "pinned")) == (POOL, [False, False])
         node.run([sys.executable, "-m", "bayplan.orm", "--cleanup"])
         assert cpus(node, "pinned") == cpus(node, "shared") == EVERY
         assert throttled(node, "pinned")[0]
@@ -264,7 +410,7 @@ def test_without_nri_a_pod_is_pinned_once_it_runs_and_cleanup_undoes_it(node):
 
 def test_kubelets_static_cpu_manager_is_left_alone(sandbox):
     """Last, since it changes the node for good."""
-    node, file = sandbox, sandbox.home / "kubelet.json"
+    node, file = sandbox, sandbox.node.folder / "kubelet.json"
     static = {"cpuManagerPolicy": "static", "reservedSystemCPUs": format_cpulist(PINNED)}
     node.stop("kubelet")
     file.write_text(json.dumps(json.loads(file.read_text()) | static))
