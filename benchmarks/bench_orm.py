@@ -71,7 +71,7 @@ def measure(options: Options) -> Iterator[Result]:
             unit="ms",
             baseline=median(starts[kind, False]),
             baseline_name="no ORM",
-            at_most=1.10,
+            at_most=1.05 if kind == "exclusive" else 1.10,
         )
         name = f"orm: time in handlers for one {kind} pod, p50"
         yield Result(name=name, measured=median(waits[kind, True]), unit="ms")
