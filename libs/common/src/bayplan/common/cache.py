@@ -12,11 +12,13 @@ The `redis` package costs a node service several MiB, so it is imported only whe
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from bayplan.common.errors import causes
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -123,16 +125,10 @@ async def connect_redis(url: str, *, password_file: Path | None = None) -> Async
             yield client
         except RedisClusterException as error:
             # The client words a refused CLUSTER SLOTS as "Cluster mode is not enabled".
-            for cause in _causes(error):
+            for cause in causes(error):
                 if isinstance(cause, NoPermissionError):
                     raise NoPermissionError(str(cause)) from None
             raise
-
-
-def _causes(error: BaseException) -> Iterator[BaseException]:
-    while cause := error.__cause__ or error.__context__:
-        yield cause
-        error = cause
 
 
 def heed_cancellation() -> None:

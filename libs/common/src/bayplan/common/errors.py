@@ -1,5 +1,7 @@
 """Errors that are an operator's to fix."""
 
+from collections.abc import Iterator
+
 
 class ConfigError(Exception):
     """Bad flags, input or stored state. Commands print the message and exit 2."""
@@ -7,6 +9,13 @@ class ConfigError(Exception):
 
 class CommandError(Exception):
     """What was asked is right, and could not be carried out. Commands print it and exit 1."""
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The errors that led to this one, nearest first. Libraries wrap the one that tells."""
+    while cause := error.__cause__ or error.__context__:
+        yield cause
+        error = cause
 
 
 def describe(error: BaseException) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from lightkube.config import client_adapter
 from lightkube.config.models import User
 
-from bayplan.common.errors import ConfigError, describe
+from bayplan.common.errors import ConfigError, causes, describe
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.credentials import Credentials
 from bayplan.common.kube.objects import Pod
@@ -126,7 +126,8 @@ class KubeletStub:
             async with asyncio.timeout(self._timeout):
                 return msgspec.json.decode(await self._read(path), type=schema)
         except (httpx.HTTPError, OSError, msgspec.MsgspecError, KubeletError) as error:
-            advice = f". {_UNTRUSTED}" if "CERTIFICATE_VERIFY_FAILED" in str(error) else ""
+            untrusted = any(isinstance(c, ssl.SSLCertVerificationError) for c in causes(error))
+            advice = f". {_UNTRUSTED}" if untrusted else ""
             status = error.status if isinstance(error, KubeletError) else 0
             raise KubeletError(f"{place}: {describe(error)}{advice}", status=status) from error
 
