@@ -10,7 +10,6 @@ from chaos.stage import RESOURCE_OF, is_deployed
 
 START_SECONDS = 1 * PATIENCE
 """A replug this soon before a container's creation may have come after its device was chosen."""
-SERVICE_OF = {"plugged": "device-plugin", "claimed": "dra-driver"}
 LOOP_EVICTIONS, LOOP_SECONDS = 5, 40
 """More than eviction's back-off allows, even if its checkpoint is damaged once on the way."""
 
@@ -21,7 +20,7 @@ class Checker:
         self.struck = {}
         """When each fault of this round began, by the node and the daemon that it touches."""
         self.unwatched_starts = 0
-        """Containers that started on a stick's old number, while no service could see it move."""
+        """Containers that started on a stick's old number, while the DRA driver was stopped."""
         self.seen = {}
         self.own_stick = {}
         """By pod: those that it may have been given, going by the numbers of its containers."""
@@ -59,11 +58,11 @@ class Checker:
             resource = RESOURCE_OF[new.kind]
             fitting = {name for name in sticks.names if name.startswith(resource)}
             fitting = self.own_stick.get(new.pod, fitting)
-            recently = new.created - START_SECONDS
-            # A CDI spec stays as it is while the service that writes it is stopped.
-            went = self.struck.get((new.node, SERVICE_OF[resource]), new.created)
-            there = sticks.at(minor, since=recently)
-            if own := fitting & sticks.at(minor, since=min(went - START_SECONDS, recently)):
+            began = new.created
+            if resource == "claimed":  # Kubelet starts these without asking the driver again.
+                began = min(began, self.struck.get((new.node, "dra-driver"), began))
+            there = sticks.at(minor, since=new.created - START_SECONDS)
+            if own := fitting & sticks.at(minor, since=began - START_SECONDS):
                 self.own_stick[new.pod] = own
                 self.unwatched_starts += bool(there and not there & own)
             elif there:
