@@ -140,9 +140,13 @@ def test_a_cluster_of_systemd_nodes_does_the_main_job(count, version, before, tm
 
     the_demos_pods_get_their_hardware(first)
     a_pod_lands_by_its_device_and_serves_the_other_nodes(first, last)
-    status = json.loads(succeeds(*on(last), "bayplan", "status", "-o", "json"))
-    assert [each["name"] for each in status["nodes"]] == [each.name for each in nodes]
-    assert "holder" in [each["name"] for each in status["nodes"][-1]["pods"]]
+
+    def reported():
+        status = json.loads(succeeds(*on(last), "bayplan", "status", "-o", "json"))
+        return {each["name"]: [p["name"] for p in each["pods"]] for each in status["nodes"]}
+
+    assert list(reported()) == [each.name for each in nodes]
+    wait_for(lambda: "holder" in reported()[last.name])
     assert set(succeeds(*on(first), "bayplan", "status").split()) >= {each.name for each in nodes}
 
     pids = [node.pid("orm") for node in (first, last)]
