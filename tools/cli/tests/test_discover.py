@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from bayplan.cli.main import app
-from bayplan.common.errors import CommandError, ConfigError
+from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.scan import scan_inventory
 from bayplan.hardware.schema import inventory_schema
@@ -179,8 +179,11 @@ def test_a_captured_machines_vfs(shared_data, tmp_path):
 
 def test_a_folder_that_cannot_be_read_is_named(machine):
     machine.link("/etc/cdi", "cdi")
-    with pytest.raises(CommandError, match=r"cannot read .*/etc/cdi: Too many levels"):
-        bayplan("discover", f"--sysroot={machine.root}")
+    done = CliRunner().invoke(
+        app, ["discover", f"--sysroot={machine.root}"], catch_exceptions=False
+    )
+    assert (done.exit_code, done.stdout) == (1, "")
+    assert done.stderr.startswith(f"bayplan: cannot read {machine.root}/etc/cdi: Too many levels")
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,8 @@ def discover(
     context: ContextOption = None,
 ) -> None:
     """Print an inventory of the devices that a machine could offer."""
+    import asyncio
+
     from bayplan.cli.screen import run
     from bayplan.hardware.discover.id_databases import IdDatabases
     from bayplan.hardware.discover.render import render
@@ -55,7 +57,7 @@ def discover(
         raise ConfigError("name the cluster's node with --node NAME")
     if not node and not ((root / "sys").is_dir() or (root / "dev").is_dir()):
         raise ConfigError(f"--sysroot: {root} is not a folder that holds a machine's dev or sys")
-    found = run(_from_node(access, node)) if node else survey(root.absolute())
+    found = run(_from_node(access, node) if node else asyncio.to_thread(survey, root.absolute()))
     machine = f"the machine at {root}" if sysroot else "this machine"
     text = render(
         found,
