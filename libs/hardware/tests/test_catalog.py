@@ -185,7 +185,7 @@ async def test_a_source_that_hangs_keeps_one_thread_through_edits(sysroot, monke
             inventory.set(with_replicas(replicas))
             await eventually(lambda n=replicas: entry().resource.replicas == n)
         assert "has taken 0.05 s" in entry().error
-        assert [thread.daemon for thread in scans] == [True]
+        await stays_async(lambda: [thread.daemon for thread in scans] == [True], during=0.3)
         released.set()
         await eventually(lambda: entry().devices and not entry().error)
 
