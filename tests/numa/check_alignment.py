@@ -9,6 +9,7 @@ import json
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -320,6 +321,20 @@ def test_after_a_surge_update_the_new_orm_keeps_off_exclusive_cpus(node, orm):
 
 def test_claimed_cpus_and_memory_are_on_the_devices_node(node):
     test_cpus_and_memory_are_on_the_devices_node(node, "aligned", "vdb", 1, 1)
+
+
+def test_a_reload_of_systemd_opens_no_window_while_the_orm_runs(node):
+    shared, pinned = cgroup_of(node, "shared"), cgroup_of(node, "by-plugin")
+    pool, looks = cpus_of(shared), 0
+    with ThreadPoolExecutor() as thread:
+        reload = thread.submit(node.run, ["systemctl", "daemon-reload"])
+        while not reload.done():
+            assert (cpus_of(shared), has_quota(pinned)) == (pool, False)
+            looks += 1
+        reload.result()
+    stays(lambda: (cpus_of(shared), has_quota(pinned)) == (pool, False), during=3)
+    say(f"The cgroups were read {looks} times during the reload")
+    assert looks
 
 
 def test_a_reload_of_systemd_keeps_pinning_while_the_orm_is_stopped(node, orm):
