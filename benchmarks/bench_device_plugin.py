@@ -6,11 +6,14 @@ as it does when deployed; the rows marked "alone" are of a second one that has n
 
 import asyncio
 import json
+import os
+import stat
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -72,7 +75,7 @@ async def _started(
         kubelet = await stack.enter_async_context(device_manager(folder / "kubelet"))
         dev = folder / "dev"
         dev.mkdir()
-        (dev / "tty").touch()
+        _plug(dev / "tty", 0)
         device = {"name": "tty", "groups": [{"paths": [{"path": f"{dev}/tty*"}]}]}
         flags = [f"--device={json.dumps(device)}", "--listen=127.0.0.1:0"]
         if source:
@@ -138,6 +141,11 @@ async def _beside_the_peer(options: Options, deployed: Sequence[str]) -> list[Re
     ]
 
 
+def _plug(path: Path, minor: int) -> None:
+    """Nothing opens it, so it needs no driver."""
+    os.mknod(path, stat.S_IFCHR, os.makedev(240, minor))
+
+
 def _moments(rounds: int, period: float) -> list[float]:
     """Spread evenly over a poller's period, so that luck does not decide its figure."""
     return [period * (number + 0.5) / rounds for number in range(rounds)]
@@ -159,7 +167,7 @@ async def _plug_ms(subject: Subject, rounds: int) -> float:
     samples = []
     for number, pause in enumerate(_moments(rounds, PEER_SCAN_SECONDS)):
         await asyncio.sleep(pause)
-        plug = (subject.dev / f"tty{number}").touch
+        plug = partial(_plug, subject.dev / f"tty{number}", number + 1)
         samples.append(await subject.milliseconds_to_list(number + 2, plug))
     return median(samples)
 
@@ -216,7 +224,7 @@ async def _costs(count: int, rounds: int, deployed: Sequence[str]) -> dict[tuple
         hidden, shown = subject.dev / "hidden", subject.dev / "many"
         hidden.mkdir()
         for number in range(count):
-            (hidden / str(number)).touch()
+            _plug(hidden / str(number), number + 1)
         found, preferred = [], []
         for _ in range(rounds):
             await _quiet(subject)

@@ -301,7 +301,7 @@ def test_a_device_changes_door_only_after_its_holder_has_gone(node, machine):
     machine.touch("/dev/ttyMOVE0", "/dev/ttyMOVE1")
     offer(node, moving)
     wait_counts(node, name, 2)
-    node.run_pod(pod("old", limits={name: 1}))
+    node.run_pod(pod("old", limits={name: 1}, command=UNTIL_TOLD))
     held = node.pod_exec("old", "ls /dev/ttyMOVE*")
 
     offer(node, moving | {"expose": "dra"})
@@ -314,6 +314,12 @@ def test_a_device_changes_door_only_after_its_holder_has_gone(node, machine):
     node.create_pod(pod("waiting", claims=["waiting"]))
     assert node.pod_exec("free", "ls /dev/ttyMOVE*") != held
     wait_for(lambda: "cannot allocate" in events(node, "FailedScheduling").get("waiting", ""))
+    node.restart("device-plugin")
+    wait_for(lambda: registrations(node, name))
+    end_container(node, "old")
+    wait_for(lambda: restarts(node, "old"))
+    node.wait_running("old")
+    assert node.pod_exec("old", "ls /dev/ttyMOVE*") == held
     assert "old" not in events(node, "DeviceUnhealthy")
     node.delete_pods("old")
     node.wait_running("waiting")
