@@ -41,6 +41,7 @@ def node():
         services=["dra-driver"],
         service_arguments={"dra-driver": ["--instance-id=first", "--reclaim-after=2s"]},
         packages=[EXAMPLES / "simulated"],
+        logs="dra",
     ) as node:
         for number, minor in enumerate((3, 5, 7, 8)):
             os.mknod(node.path(f"/dev/ttyDRA{number}"), stat.S_IFCHR | 0o666, os.makedev(1, minor))

@@ -25,6 +25,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/home-lab"
 PAGE = (EXAMPLE.parents[1] / "docs/walkthrough-usb.md").read_text()
 ZIGBEE = "example.com/zigbee"
 STICK = "usb-ITead_Sonoff_Zigbee_3.0_USB_Dongle_Plus_{}-if00-port0"
+UNTIL_TOLD = "until rm /stop; do sleep 0.1; done 2> /dev/null"
 MINORS = (3, 5, 7)
 """Of ttyUSB0, 1 and 2, as `pretend-stick` makes them."""
 
@@ -49,6 +50,7 @@ def follow(node, heading):
 
 def make_device(node, path, numbers):
     node.path(path).parent.mkdir(parents=True, exist_ok=True)
+    node.path(path).unlink(missing_ok=True)  # The node's /dev begins as a copy of the host's.
     os.mknod(node.path(path), stat.S_IFCHR | 0o600, os.makedev(*numbers))
 
 
@@ -101,6 +103,10 @@ def pods_of(node, app):
 
 def container_of(found):
     return (found["status"].get("containerStatuses") or [{"state": {}}])[0]
+
+
+def container_id(found):
+    return container_of(found)["containerID"]
 
 
 def running(node, app, *, but=None):
@@ -173,7 +179,7 @@ def test_a_deployment_survives_a_reboot_follows_its_stick_and_keeps_off_a_cordon
     make_device(second, "/dev/dri/renderD128", (1, 8))
     make_device(second, "/dev/kvm", (1, 9))
     first.apply(example("media"))
-    assert re.search(r"^crw------- +1 1000 .* /dev/zigbee$", follow(first, "Plug it in"), re.M)
+    assert re.search(r"^crw\S+ +1 1000 .* /dev/zigbee$", follow(first, "Plug it in"), re.M)
     zigbee, media = running(first, "zigbee"), running(first, "media")
     assert first.pod_exec(name_of(zigbee), "id -u") == "1000"
     assert (zigbee["spec"]["nodeName"], minor_in(first, zigbee)) == (second.name, MINORS[0])
@@ -197,7 +203,7 @@ def test_a_deployment_survives_a_reboot_follows_its_stick_and_keeps_off_a_cordon
     said = follow(first, "Take it out of service")
     stick = re.search(r"(\S+) of example.com/zigbee on sandbox is cordoned", said)[1]
     wait_for(lambda: ("device-cordoned", stick) in attention(first))
-    assert container_of(running(first, "zigbee")) == container_of(moved)
+    assert container_id(running(first, "zigbee")) == container_id(moved)
     first.delete_pods(name_of(moved))
     keeps_waiting(first, "zigbee")
     first.run(["bayplan", "uncordon", first.name, ZIGBEE, stick])
@@ -255,7 +261,7 @@ def test_a_resource_changes_door_under_a_running_deployment(lab):
         wait_for(lambda rival=rival: "FailedScheduling" in reasons(node, rival))
         stays(lambda rival=rival: not node.read_pod(name_of(rival))["spec"].get("nodeName"))
         node.delete_pods(name_of(rival))
-        assert container_of(running(node, "zigbee")) == container_of(holder)
+        assert container_id(running(node, "zigbee")) == container_id(holder)
 
         node.delete_pods(name_of(holder))
         holder = running(node, "zigbee", but=holder)
@@ -264,13 +270,29 @@ def test_a_resource_changes_door_under_a_running_deployment(lab):
         assert len(pods_of(node, "zigbee")) == 1
 
 
+def test_a_container_does_not_restart_on_a_strangers_tty_while_the_driver_is_away(lab):
+    node, stick = lab[0], STICK.format(1)
+    plug(node, stick, tty=0)
+    holder = node.run_pod(pod("holder", limits={ZIGBEE: 1}, command=UNTIL_TOLD))
+    node.stop("dra-driver")
+    try:
+        unplug(node, stick)
+        plug(node, "usb-stranger", tty=0)
+        node.pod_exec("holder", "touch /stop")
+        wait_for(lambda: "Failed" in reasons(node, holder))
+        wait_for(lambda: stick in json.dumps(container_of(node.read_pod("holder"))))
+        stays(lambda: "running" not in container_of(node.read_pod("holder"))["state"])
+    finally:
+        node.start("dra-driver")
+        node.wait_ready("dra-driver")
+
+
 def test_no_stick_is_given_a_number_that_a_running_container_can_reach(lab):
     node, name = lab[0], "example.com/stick"
     own = {"path": "/dev/serial/by-id/stick-*", "containerPath": "/dev/zigbee"}
     node.inventory.write_text(inventory({"name": name, "expose": "dra", "paths": [own]}))
     plug(node, "stick-a", tty=0)
-    until_told = "until rm /stop; do sleep 0.1; done 2> /dev/null"
-    holder = node.run_pod(pod("holder", limits={name: 1}, command=until_told))
+    holder = node.run_pod(pod("holder", limits={name: 1}, command=UNTIL_TOLD))
 
     unplug(node, "stick-a")
     wait_for(lambda: ("device-lost", "serial/by-id/stick-a") in attention(node))

@@ -136,7 +136,7 @@ async def test_a_cordon_keeps_new_claims_off_and_leaves_the_holder_alone(rig):
         claim, reply = await holder(rig, driver, "user", serial(0))
         cordon = Cordon(SERIAL["name"], "ttyS0", "a loose cable")
         await rig.kube.patch(NODES, rig.name, {"metadata": {"annotations": cordon.annotation}})
-        await rig.until_published()
+        await eventually(lambda: taints(rig))
         assert (await taints(rig))[serial(0)] == {(f"{DRIVER}/cordoned", "NoSchedule")}
         assert "cordoned: a loose cable" in await driver.refusal(await rig.claim(f"{serial(0)}-r1"))
         assert await driver.prepare(claim) == reply
