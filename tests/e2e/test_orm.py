@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,7 @@ def sandbox(request):
         inventory=INVENTORY,
         services=["orm"],
         containerd=request.param,
+        logs=f"orm-{request.param}",
         cgroup_driver="systemd",
         service_arguments={"orm": ["--handler-budget=1500ms"]},
         feature_gates={"KubeletCrashLoopBackOffMax": True},
@@ -136,9 +138,13 @@ def refusal(node, name):
     return wait_for(waiting)
 
 
-def retry_now(node, name):
+def nudge(node, name):
     """Any change to a pod makes kubelet look at it before its timer does."""
-    node.kubectl("annotate", "pod", name, "example.com/retry=now", "--overwrite")
+    node.kubectl("annotate", "pod", name, f"example.com/retry={time.time()}", "--overwrite")
+
+
+def retry_now(node, name):
+    nudge(node, name)
     node.wait_running(name)
 
 
@@ -227,8 +233,9 @@ def test_under_on_refusal_a_refused_pod_goes_back_to_its_controller(node):
         stays(lambda: replicas() == {first})
         evicting = "mode: all, onRefusal: {action: evict, after: 0s}"
         node.inventory.write_text(INVENTORY.replace("mode: all", evicting))
-        [second] = wait_for(lambda: first not in (now := replicas()) and now)
         wait_for(lambda: f"Evicted pod {first}: its placement is refused" in node.kubectl("events"))
+        node.inventory.write_text(INVENTORY)  # Or the replacement would be evicted in its turn.
+        [second] = wait_for(lambda: first not in (now := replicas()) and now)
         kill(node, container_id(node, "job"))
         wait_for(lambda: "job" not in holders(node))
         retry_now(node, second)
@@ -324,17 +331,39 @@ def test_it_synchronises_with_a_node_whose_containers_have_over_4_mib_of_variabl
     assert first_cpus(node, "pinned") == PINNED
 
 
-def test_a_claims_container_is_pinned_or_does_not_start(node):
-    def waiting():
-        found = status(node, "claimer")
-        return json.dumps([found["state"], found["lastState"]])
-
+def offer_to_claims(node):
     node.inventory.write_text(INVENTORY.replace("mode: all", "mode: claims"))
     wait_for(lambda: offered(node, CPUS) == {"sandbox": [1]})
     node.apply(template("one", cpus=1, vf=False))
+
+
+def test_a_claim_serves_a_pod_with_a_sidecar_and_resources_of_its_own(node):
+    offer_to_claims(node)
+    manifest = claiming("whole", "one", 1, command=SCRIPT, resources={"limits": WHOLE})
+    [main] = manifest["spec"]["containers"]
+    del main["resources"]["limits"]
+    sidecar = main | {"name": "sidecar", "restartPolicy": "Always", "resources": {}}
+    manifest["spec"]["initContainers"] = [sidecar]
+    node.run_pod(manifest)
+    script = "grep Cpus_allowed_list /proc/self/status | cut -f2"
+    found = [node.pod_exec("whole", script, container=name) for name in ("main", "sidecar")]
+    assert [*map(parse_cpulist, found)] == [PINNED, POOL]
+    assert (throttled(node, "whole"), list(report(node).pods[0].flags)) == ([False, False], [])
+
+
+def test_a_claims_container_is_pinned_or_does_not_start(node):
+    def waiting():
+        nudge(node, "claimer")
+        found = status(node, "claimer")
+        return json.dumps([found["state"], found["lastState"]])
+
+    offer_to_claims(node)
     node.run_pod(claiming("claimer", "one", 1, command=SCRIPT))
     assert (first_cpus(node, "claimer"), cpus(node, "shared")) == (PINNED, POOL)
     assert throttled(node, "claimer") == [False, False]
+    resize(node, "claimer", memory="96Mi")
+    wait_for(lambda: throttled(node, "claimer") == [False, False])
+    assert cpus(node, "claimer") == PINNED
 
     [spec] = node.path("/run/cdi").glob(f"{CPUS}*")
     content = spec.read_bytes()
@@ -342,7 +371,6 @@ def test_a_claims_container_is_pinned_or_does_not_start(node):
     kill(node, container_id(node, "claimer"))
     wait_for(lambda: "waits-for-bayplan-orm" in waiting())
     spec.write_bytes(content)  # A killed ORM leaves its CDI spec, so it is the start that fails.
-    node.kubectl("annotate", "pod", "claimer", "example.com/retry=first")
     wait_for(lambda: "bayplan-orm-did-not-pin" in waiting())
 
     node.path(f"{STATE}/placements.json").write_text("{")
