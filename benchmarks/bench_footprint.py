@@ -1,4 +1,4 @@
-"""The four node services as pods of the real images, with Redis and tracing on, and 30 pods."""
+"""The services as pods of the real images, with Redis and tracing on, and 30 pods."""
 
 import time
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from bayplan.common.reports.view import NODE_SERVICES
-from bayplan.sandbox.options import DEMO
+from bayplan.sandbox.options import DEMO, SERVICES
 from bayplan.sandbox.services import http_port
 from benchmarks.harness import Options, Result, cpu_seconds, memory_mib
 from testkit.deployment import Deployment, deploying
@@ -39,21 +39,23 @@ def measure(options: Options) -> Iterator[Result]:
 
 
 def _footprint(deployment: Deployment, idle: float) -> Iterator[Result]:
-    pids = {service: _pid(deployment, service) for service in NODE_SERVICES}
+    pids = {service: _pid(deployment, service) for service in SERVICES}
     before = {service: cpu_seconds(pid) for service, pid in pids.items()}
     time.sleep(idle)
     busy = {s: (cpu_seconds(pid) - before[s]) / idle * 1000 for s, pid in pids.items()}
     for service, pid in pids.items():
         anonymous, total = _pod_memory(pid)
-        yield Result(name=f"{service}: anonymous", measured=anonymous / MIB, unit="MiB", at_most=35)
-        yield Result(name=f"{service}: pod's cgroup", measured=total / MIB, unit="MiB")
+        limit = 35 if service in NODE_SERVICES else None
+        yield Result(name=f"{service}: anonymous", measured=anonymous, unit="MiB", at_most=limit)
+        yield Result(name=f"{service}: pod's cgroup", measured=total, unit="MiB")
+        yield Result(name=f"{service}: resident", measured=memory_mib(pid), unit="MiB")
         yield Result(name=f"{service}: idle CPU", measured=busy[service], unit="millicores")
     # A cgroup is charged only for the files that it was first to read. PSS counts the rest too.
-    pss = sum(memory_mib(pid, "Pss") for pid in pids.values())
+    pss = sum(memory_mib(pids[service], "Pss") for service in NODE_SERVICES)
     yield Result(name="four node services: PSS", measured=pss, unit="MiB", at_most=200)
     yield Result(
         name="four node services: idle CPU",
-        measured=sum(busy.values()),
+        measured=sum(busy[service] for service in NODE_SERVICES),
         unit="millicores",
         at_most=5,
     )
@@ -70,8 +72,8 @@ def _pid(deployment: Deployment, service: str) -> int:
     raise LookupError(f"no process is in the container of {service}")
 
 
-def _pod_memory(pid: int) -> tuple[int, int]:
-    """The anonymous and the total bytes in the cgroup of a process's pod."""
+def _pod_memory(pid: int) -> tuple[float, float]:
+    """The anonymous and the total MiB in the cgroup of a process's pod."""
     lines = Path(f"/proc/{pid}/cgroup").read_text().splitlines()
     paths = dict(line.split(":", 2)[1:] for line in lines)
     controller, anonymous, total = (
@@ -81,7 +83,7 @@ def _pod_memory(pid: int) -> tuple[int, int]:
     )
     cgroup = (CGROUPS / controller / paths[controller].lstrip("/")).parent
     statistics = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
-    return int(statistics[anonymous]), int((cgroup / total).read_text())
+    return int(statistics[anonymous]) / MIB, int((cgroup / total).read_text()) / MIB
 
 
 def _start_to_ready(node: Node, service: str) -> float:

@@ -125,6 +125,12 @@ async def test_the_informer_alone_knows_the_node(deployment, node, alone):
         own = deployment.pods("bayplan-informer")[0]["metadata"]["name"]
         await eventually(lambda: own in watcher.pods("sandbox"))
 
+    example = (DEPLOY.parent / "examples/informer/subscriber.yaml").read_text()
+    node.apply(example.replace("image: bayplan-informer", "image: localhost/bayplan-informer:test"))
+    deployment.wait_ended("subscriber")
+    assert own in node.kubectl("logs", "subscriber")
+    node.kubectl("delete", "--filename=-", stdin=example)
+
 
 def test_the_full_overlay_runs_the_demo(deployment, node):
     deployment.install("overlays/full")
@@ -142,19 +148,6 @@ async def test_a_watcher_misses_nothing_while_the_informer_scales(deployment):
                 partial(deployment.wait_rolled_out, "Deployment", "bayplan-informer")
             )
             assert (len(keepers) > 1) == (replicas > 1)
-
-
-def run_to_the_end(node, manifest):
-    name = node.create_pod(manifest)["metadata"]["name"]
-
-    def ended():
-        found = node.read_pod(name)["status"]
-        assert found["phase"] in ("Succeeded", "Failed"), found
-        return found
-
-    outcome = wait_for(ended, within=90)
-    node.delete_pods(name)
-    return outcome
 
 
 def test_a_rolling_restart_under_churn_leaves_no_pod_unserved(deployment, node):
@@ -184,9 +177,11 @@ def test_a_rolling_restart_under_churn_leaves_no_pod_unserved(deployment, node):
         count, last = 0, False
         while not last:
             count, last = count + 1, restarting.done()
-            manifest = pod(f"{kind}-{count}", restartPolicy="Never", **kinds[kind])
-            if (ended := run_to_the_end(node, manifest))["phase"] != "Succeeded":
+            name = f"{kind}-{count}"
+            node.create_pod(pod(name, restartPolicy="Never", **kinds[kind]))
+            if (ended := deployment.wait_ended(name))["phase"] != "Succeeded":
                 failed.append(ended)
+            node.delete_pods(name)
         return count
 
     with ThreadPoolExecutor(1 + len(kinds)) as threads:

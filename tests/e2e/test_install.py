@@ -20,6 +20,14 @@ REGISTRY = "registry.example.com/you"
 INVENTORY = (DEMO / "inventory.yaml").read_text()
 STICK = "  - name: example.com/stick\n    paths: [/dev/ttyACM*]\n"
 OTHER_SERVICES = ["orm", "podresources", "informer", "redis"]
+READ_HOST = """\
+import json, sys
+from bayplan.hardware.host import Host
+from bayplan.hardware.sources.uplink import uplinks
+host = Host(sys.argv[1])
+drivers = host.proc_names("/proc/tty"), host.proc_text("/proc/tty/drivers")
+print(json.dumps([sorted(uplinks(host)), *drivers, host.names("/sys/class/net")]))
+"""
 pytestmark = pytest.mark.timeout(400)
 
 
@@ -52,14 +60,7 @@ def follow_the_readme(deployment, tool):
     assert len(commands.replace("\\\n", "").splitlines()) <= 4
     node, helm = deployment.node, toolchain.program("helm").parent
     node.run(["sh", "-ec", f"cd {deployment.deploy.parent}; PATH=$PATH:{helm}\n{commands}"])
-
-    def ended():
-        deployment.keep_logs()
-        status = node.read_pod("first-device")["status"]
-        assert status["phase"] in ("Succeeded", "Failed"), status
-        return True
-
-    wait_for(ended, within=120)
+    deployment.wait_ended("first-device")
     assert node.kubectl("logs", "first-device") == "user 1000 opened /dev/net/tun\n"
     node.delete_pods("first-device")
 
@@ -100,17 +101,11 @@ def test_the_readmes_install_by_kustomize(deployment, node):
 @pytest.mark.parametrize("service", ["device-plugin", "dra-driver"])
 def test_a_device_service_reads_its_nodes_drivers_and_routes(service, deployment, node):
     """They tell a GPU's place and the uplink. Both are in /proc, which the pods do not mount."""
-    program = (
-        "from pathlib import Path; from bayplan.hardware.host import Host\n"
-        "from bayplan.hardware.sources.uplink import uplinks; import sys\n"
-        "host = Host(Path(sys.argv[1])); print(*uplinks(host), host.proc_names('/proc/driver'),"
-        " host.proc_text('/proc/tty/drivers'), host.names('/sys/bus/pci/devices'))"
-    )
     for own in deployment.pods(f"bayplan-{service}"):
-        on_the_node = node.on(own["spec"]["nodeName"]).run(["python", "-c", program, "/"])
-        assert re.match(r"\w+ \[.*\] /dev/tty", on_the_node)
+        on_the_node = node.on(own["spec"]["nodeName"]).run(["python", "-c", READ_HOST, "/"])
+        assert all(json.loads(on_the_node))
         in_the_pod = ["exec", own["metadata"]["name"], "--", "/opt/bayplan/bin/python"]
-        assert deployment.kubectl(*in_the_pod, "-c", program, "/host") == on_the_node
+        assert deployment.kubectl(*in_the_pod, "-c", READ_HOST, "/host") == on_the_node
 
 
 def test_uninstalling_the_overlay_leaves_nothing(deployment, node):
@@ -190,6 +185,11 @@ def test_a_helm_uninstall_waits_for_claims_and_gives_the_cpus_back(deployment, n
         deployment.helm("uninstall", "bayplan")
     pinned, shared = deployment.cpus_of("pinned-pod"), deployment.cpus_of("plugin-pod")
     assert pinned.isdisjoint(shared)
+    # As the manual says, for one who changes their mind.
+    revision = json.loads(deployment.helm("status", "bayplan", "--output=json"))["version"]
+    print(deployment.helm("history", "bayplan"))
+    deployment.helm("rollback", "bayplan", str(revision))
+    assert "STATUS: deployed" in deployment.helm("status", "bayplan")
 
     node.delete_pods("claim-pod")
     wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
 
@@ -15,6 +14,7 @@ from bayplan.common.cpulist import parse_cpulist
 from bayplan.sandbox.errors import run
 from bayplan.sandbox.options import DEMO, INFORMER_PORT, NAMESPACE, PATIENCE, SERVICES
 from testkit.images import ImageStore, build_images
+from testkit.laptop import on_laptop
 from testkit.manifests import DEPLOY, copy_of_deploy, helm, render
 from testkit.processes import short_folder
 from testkit.sandbox import pod, running_sandbox
@@ -49,8 +49,7 @@ class Deployment:
 
     def bayplan(self, *arguments):
         """As from a laptop: with only a kubeconfig. A failure is an assertion, for `wait_for`."""
-        command = ["env", f"KUBECONFIG={self.node.kubeconfig}", sys.executable, "-m", "bayplan.cli"]
-        done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+        done = on_laptop(self.node, *arguments)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -102,6 +101,16 @@ class Deployment:
             return True
 
         wait_for(rolled_out, within=within * PATIENCE)
+
+    def wait_ended(self, name):
+        """Gives the last status of a pod in the default namespace."""
+
+        def ended():
+            status = self.node.read_pod(name)["status"]
+            assert status["phase"] in ("Succeeded", "Failed"), status
+            return status
+
+        return wait_for(ended, within=120 * PATIENCE)
 
     def pods(self, name=""):
         """Those of one workload, or all of bayplan's."""
