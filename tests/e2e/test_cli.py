@@ -1,17 +1,16 @@
 """status, explain and doctor on a real node: from a laptop, on the node, and with things broken."""
 
 import json
-import os
 import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
 import yaml
 
-from bayplan.sandbox import boot, services
+from bayplan.sandbox import boot
 from bayplan.sandbox.options import NAMESPACE
 from bayplan.sandbox.pki import write_kubeconfig
+from testkit.laptop import laptop_command, on_laptop, publish_service
 from testkit.sandbox import pod, running_sandbox
 from testkit.waiting import wait_for
 from testkit.whole_node import EXCLUSIVE_CPU, INVENTORY, RESERVED_CPUS, WHOLE_CPU, run_holder
@@ -59,24 +58,8 @@ def publish_device_services(node):
         binding = [f"--clusterrole={role}", f"--serviceaccount={DEVICES_ONLY}:{account}"]
         node.kubectl("create", "clusterrolebinding", f"{DEVICES_ONLY}-{account}", *binding)
     for service in ("device-plugin", "dra-driver"):
-        name = f"bayplan-{service}"
-        node.kubectl("create", "serviceaccount", "-n", DEVICES_ONLY, name)
-        port = {"bayplan.dev/metrics-port": str(services.http_port(node, service))}
-        front = pod(service, annotations=port, hostNetwork=True, serviceAccountName=name)
-        front["metadata"] |= {"namespace": DEVICES_ONLY, "labels": {"app.kubernetes.io/name": name}}
-        node.run_pod(front)
-
-
-def laptop_command(node, *arguments, kubeconfig=None, namespace=""):
-    """Outside the sandbox, with a kubeconfig and nothing else."""
-    variables = [f"PATH={os.environ['PATH']}", "LANG=C.UTF-8", f"HOME={node.inventory.parent}"]
-    variables += [f"BAYPLAN_NAMESPACE={namespace}"] * bool(namespace)
-    cluster = f"--kubeconfig={kubeconfig or node.kubeconfig}"
-    return ["env", "-i", *variables, sys.executable, "-m", "bayplan.cli", *arguments, cluster]
-
-
-def on_laptop(node, *arguments, **where):
-    return subprocess.run(laptop_command(node, *arguments, **where), capture_output=True, text=True)
+        node.kubectl("create", "serviceaccount", "-n", DEVICES_ONLY, f"bayplan-{service}")
+        publish_service(node, service, DEVICES_ONLY)
 
 
 def with_no_informer(node, *arguments, kubeconfig=None):

@@ -203,7 +203,7 @@ def test_a_deployment_survives_a_reboot_follows_its_stick_and_keeps_off_a_cordon
     said = follow(first, "Take it out of service")
     stick = re.search(r"(\S+) of example.com/zigbee on sandbox is cordoned", said)[1]
     wait_for(lambda: ("device-cordoned", stick) in attention(first))
-    assert container_id(running(first, "zigbee")) == container_id(moved)
+    stays(lambda: container_id(running(first, "zigbee")) == container_id(moved))
     first.delete_pods(name_of(moved))
     keeps_waiting(first, "zigbee")
     first.run(["bayplan", "uncordon", first.name, ZIGBEE, stick])

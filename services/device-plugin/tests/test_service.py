@@ -402,6 +402,8 @@ async def test_a_holder_that_kubelet_lists_late_keeps_its_device(kubelet, machin
         kubelet.pods["late"] = {"resource_name": SERIAL, "device_ids": ["ttyUSB0"]}
         service.edit("name: example.com/renamed, paths: [/dev/ttyUSB0]")
         await kubelet.sees("example.com/renamed", {"ttyUSB0": False})
+        renamed = kubelet.current("example.com/renamed")
+        await stays_async(lambda: renamed.health == {"ttyUSB0": False})
 
 
 @pytest.mark.parametrize(

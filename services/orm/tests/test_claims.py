@@ -228,7 +228,7 @@ async def test_it_keeps_its_cpus_through_restarts_a_resize_and_a_reboot(node):
     await pod.stop("main")
     assert (await pod.run("main")).cpus == held
     await pod.resize("main", cpu=3, memory="128Mi")
-    assert (pod["main"].cpus, pod["main"].quota) == (held, None)
+    await stays_async(lambda: (pod["main"].cpus, pod["main"].quota) == (held, None))
 
     await node.stop()
     await pod.stop_sandbox()

@@ -13,7 +13,7 @@ from bayplan.orm.decide import advice, planning
 from bayplan.orm.state.workloads import Sandbox, Workloads
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container, orm_node, write_sysfs
-from testkit.waiting import eventually
+from testkit.waiting import eventually, stays_async
 
 ASKS = {"annotations": {"bayplan.dev/exclusive-cpus": "true"}}
 
@@ -224,7 +224,7 @@ async def test_a_force_deleted_pod_keeps_its_cpus_until_its_containers_stop(node
     successor = await node.add(container(cpu=7))
     with pytest.raises(RefusedError):
         await successor.create("main")
-    assert pod["main"].cpus == EVERY - {0}
+    await stays_async(lambda: pod["main"].cpus == EVERY - {0})
     await pod.stop("main")
     assert (await successor.run("main")).cpus == EVERY - {0}
 
@@ -249,7 +249,7 @@ async def test_a_resize_keeps_a_valid_placement_and_moves_no_sibling(node):
     with pytest.raises(RefusedError, match="7 CPUs"):
         await pod.resize("main", cpu=7, memory="128Mi")
     await node.restart()
-    assert main.cpus == larger
+    await stays_async(lambda: main.cpus == larger)
 
     await pod.resize("main", cpu="1500m", memory="128Mi")
     assert (main.cpus, main.quota, other.cpus) == (EVERY - sibling, 150_000, sibling)
@@ -392,7 +392,7 @@ async def test_a_container_keeps_more_cpus_than_its_shares_can_express(lone_node
     pod = await lone_node.run(300)
     assert len(held := pod["main"].cpus) == 300
     await lone_node.restart()
-    assert pod["main"].cpus == held
+    await stays_async(lambda: pod["main"].cpus == held)
 
 
 async def test_a_container_has_its_quota_back_while_it_has_no_cpu_of_its_own(node):

@@ -16,7 +16,7 @@ from bayplan.orm.state.store import Store
 from bayplan.wire import nri_pb2 as nri
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container, orm_node, write_sysfs
-from testkit.waiting import eventually
+from testkit.waiting import eventually, stays_async
 
 
 async def busy(node):
@@ -140,7 +140,7 @@ async def test_a_holder_of_cpus_reserved_since_keeps_them_through_a_lost_checkpo
     node.configure(reservedCpus=str(min(held)))
     node.checkpoint.unlink()
     await node.start()
-    assert (pod["main"].cpus, pod.pause.cpus) == (held, EVERY - held)
+    await stays_async(lambda: (pod["main"].cpus, pod.pause.cpus) == (held, EVERY - held))
     assert "now reserved" in "".join((await node.reported(pod)).flags)
 
 
