@@ -28,8 +28,8 @@ def main() -> None:
     known = sorted(p.stem.removeprefix(PREFIX) for p in Path(__file__).parent.glob(f"{PREFIX}*.py"))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
-    parser.add_argument("--generic-device-plugin", type=Path, metavar="BINARY")
-    parser.add_argument("--dra-example-driver", type=Path, metavar="BINARY")
+    for peer in ("--generic-device-plugin", "--dra-example-driver", "--dra-driver-cpu"):
+        parser.add_argument(peer, type=Path, metavar="BINARY")
     parser.add_argument("--quick", action="store_true", help="only show that they run")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):

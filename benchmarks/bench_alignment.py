@@ -15,12 +15,12 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from benchmarks.harness import Options, Result
+from benchmarks.pod_start import first_line, timed_start
 from testkit import aligned
 from testkit.processes import short_folder
 from testkit.sandbox import Node, pod, running_sandbox
@@ -69,14 +69,14 @@ def measure(options: Options) -> Iterator[Result]:
             name = f"alignment: claims: {outcome}"
             yield Result(name=name, measured=count, unit="pods", at_most=most)
 
-        seconds = defaultdict(list)
+        times = defaultdict(list)
         for cpus in (4, 0, 0, 4) * starts:  # In this order, drift favours neither.
-            seconds[cpus].append(_start(cluster, cpus))
+            times[cpus].append(_start(cluster, cpus))
         yield Result(
             name="alignment: start p50 of a pod that claims CPUs and a VF",
-            measured=median(seconds[4]) * 1000,
+            measured=median(times[4]),
             unit="ms",
-            baseline=median(seconds[0]) * 1000,
+            baseline=median(times[0]),
             baseline_name="a VF alone",
             at_most=1.10,
         )
@@ -152,24 +152,14 @@ def _judged(cluster: Node, name: str) -> str:
     found = cluster.read_pod(name)
     node = cluster.on(found["spec"]["nodeName"])
     cpus, _ = aligned.given_cpuset(node, found)
-    near = aligned.numa_nodes_of(node, _first_line(cluster, found)[-1])
+    near = aligned.numa_nodes_of(node, first_line(node, found["metadata"])[-1])
     # The capture's even CPUs are on NUMA node 0.
     return "running aligned" if {cpu % 2 for cpu in cpus} == near else "running misaligned"
 
 
-def _first_line(cluster: Node, found: dict[str, Any]) -> list[str]:
-    meta, node = found["metadata"], cluster.on(found["spec"]["nodeName"])
-    log = node.path(f"/var/log/pods/default_{meta['name']}_{meta['uid']}/main/0.log")
-    return wait_for(lambda: log.exists() and log.read_text(), within=120).split()
-
-
 def _start(cluster: Node, cpus: int) -> float:
-    """Seconds from the pod's creation, through the scheduler, to its first line of output."""
-    name, first = f"pod-{next(_numbers)}", {"kubernetes.io/hostname": "sandbox"}
-    began = time.time()
-    created = cluster.create_pod(
-        aligned.claiming(name, f"cpus-{cpus}", 4, command=SCRIPT, nodeSelector=first)
-    )
-    stamp, *_ = _first_line(cluster, created | {"spec": {"nodeName": "sandbox"}})
+    name, first = f"pod-{next(_numbers)}", {"kubernetes.io/hostname": cluster.name}
+    manifest = aligned.claiming(name, f"cpus-{cpus}", 4, command=SCRIPT, nodeSelector=first)
+    milliseconds, _ = timed_start(cluster, manifest)
     cluster.delete_pods(name)
-    return datetime.fromisoformat(stamp).timestamp() - began
+    return milliseconds

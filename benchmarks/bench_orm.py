@@ -1,22 +1,19 @@
 """What the ORM adds to a pod's start, on a real node that runs 100 pods.
 
-A start lasts from the request that creates the pod, already bound, to the runtime's timestamp on
-the container's first line of output. Pod status would hide the difference: kubelet refreshes it
-once a second. Rounds with and without the ORM alternate in one sandbox.
+The pods are created already bound. Rounds with and without the ORM alternate in one sandbox.
 """
 
 import itertools
 import os
 import re
-import time
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import datetime
 from statistics import median
+from typing import Any
 
-from bayplan.common.cpulist import parse_cpulist
 from bayplan.sandbox.options import NODE_NAME
 from benchmarks.harness import Options, Result, memory_mib
+from benchmarks.pod_start import PRINT_CPUS, timed_start
 from testkit.sandbox import Node, pod, running_sandbox
 from testkit.waiting import wait_for
 
@@ -27,7 +24,6 @@ kind: Inventory
 placement: {{mode: all, reservedCpus: "{min(CPUS)}"}}
 """
 LIMITS = {"shared": None, "exclusive": {"cpu": "1", "memory": "32Mi"}}
-SCRIPT = "grep Cpus_allowed_list /proc/self/status; trap exit TERM; sleep 9999 & wait"
 ROUNDS = (True, False, False, True) * 5
 """Whether the ORM runs. Rounds are short, and in this order, so that drift favours neither side."""
 _START_HANDLERS = re.compile(
@@ -42,7 +38,7 @@ def measure(options: Options) -> Iterator[Result]:
     waits: dict[tuple[str, bool], list[float]] = defaultdict(list)
     resident = 0.0
     with running_sandbox(inventory=INVENTORY, services=["orm"]) as node:
-        names = [_create(node, "shared")["name"] for _ in range(running)]
+        names = [node.create_pod(_pod("shared"))["metadata"]["name"] for _ in range(running)]
         for name in names:
             node.wait_running(name, within=300)
         was_on = True
@@ -54,10 +50,10 @@ def measure(options: Options) -> Iterator[Result]:
                 names = []
                 for kind in LIMITS:
                     waited = _runtime_waited(node)  # Also with no ORM, to keep the pace equal.
-                    name, seconds, cpus = _start(node, kind)
-                    assert (len(cpus) == 1) == (on and kind == "exclusive"), (name, cpus)
-                    names.append(name)
-                    starts[kind, on].append(seconds * 1000)
+                    milliseconds, cpus = timed_start(node, manifest := _pod(kind))
+                    assert cpus.isdigit() == (on and kind == "exclusive"), (kind, cpus)
+                    names.append(manifest["metadata"]["name"])
+                    starts[kind, on].append(milliseconds)
                     waits[kind, on].append((_runtime_waited(node) - waited) * 1000)
                 node.delete_pods(*names)
             if on:
@@ -79,20 +75,9 @@ def measure(options: Options) -> Iterator[Result]:
     yield Result(name=name, measured=resident, unit="MiB", at_most=70)
 
 
-def _create(node: Node, kind: str) -> dict[str, str]:
+def _pod(kind: str) -> dict[str, Any]:
     name = f"{kind}-{next(_numbers)}"
-    manifest = pod(name, limits=LIMITS[kind], command=SCRIPT, nodeName=NODE_NAME)
-    return node.create_pod(manifest)["metadata"]
-
-
-def _start(node: Node, kind: str) -> tuple[str, float, frozenset[int]]:
-    """The pod's name, the seconds that it took, and the CPUs on which it began."""
-    logs = node.path("/var/log/pods")
-    began = time.time()
-    created = _create(node, kind)
-    log = logs / f"default_{created['name']}_{created['uid']}/main/0.log"
-    stamp, *_, cpus = wait_for(lambda: log.exists() and log.read_text(), within=120).split()
-    return created["name"], datetime.fromisoformat(stamp).timestamp() - began, parse_cpulist(cpus)
+    return pod(name, limits=LIMITS[kind], command=PRINT_CPUS, nodeName=NODE_NAME)
 
 
 def _runtime_waited(node: Node) -> float:

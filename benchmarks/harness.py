@@ -12,6 +12,8 @@ class Options:
     """The peer's binary. Without it, the rows that compare with it are left out."""
     dra_example_driver: Path | None = None
     """Likewise, for dra-example-kubeletplugin from kubernetes-sigs/dra-example-driver."""
+    dra_driver_cpu: Path | None = None
+    """Likewise, for dracpu from kubernetes-sigs/dra-driver-cpu."""
     quick: bool = False
     """Few samples and small sizes: shows that a benchmark runs, and nothing about speed."""
 

@@ -3,170 +3,39 @@
 import asyncio
 import json
 import re
-import sys
 import uuid
 
 import pytest
 
-from bayplan.common.aio.socket_watcher import SocketWatcher
-from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.kube.client import ApiError, Json, KubeClient, optional_client
-from bayplan.common.kube.resources import NODES, PODS
-from bayplan.common.quantity import units
-from bayplan.common.rpc.channel import unix_channel
-from bayplan.dra.api import ResourceApi
-from bayplan.dra.driver import Features
-from bayplan.dra.publish.publisher import SlicePublisher
-from bayplan.node.claims import includes, requests_used
+from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.resources import PODS
 from bayplan.orm.claims import driver
-from bayplan.wire import dra_v1_pb2 as dra
-from bayplan.wire.dra_v1_pb2_grpc import DRAPluginStub
-from bayplan.wire.pluginregistration_v1_pb2 import RegistrationStatus
-from bayplan.wire.pluginregistration_v1_pb2_grpc import RegistrationStub
 from testkit.evicting import eviction_rights
 from testkit.fake_runtime import RefusedError, StartError
-from testkit.orm_node import EVERY, container, orm_node, write_sysfs
+from testkit.orm_claims import (
+    API,
+    DRIVER,
+    call,
+    claims_node,
+    guard_in_place,
+    prepare,
+    published,
+    run,
+    schedule,
+    until_offered,
+    user,
+)
+from testkit.orm_node import EVERY, container, write_sysfs
 from testkit.processes import free_port
 from testkit.waiting import eventually, stays_async
 
-DRIVER, API = "cpus.bayplan.dev", ResourceApi("v1")
 NODE_1 = {4, 5, 6, 7}
 
 
 @pytest.fixture
 async def node(short_tmp, kube, api_server):
-    async with orm_node(short_tmp, kube=kube) as node:
-        await kube.create(NODES, {"metadata": {"name": node.name}})
-        node.kubeconfig = api_server.kubeconfig_for("orm", node=node.name)
-        node.configure("claims")
-        async with Supervisor() as tasks:
-            node.registrar = tasks.start("kubelet", lambda: accept_drivers(node))
-            yield node
-
-
-async def accept_drivers(node):
-    socket = node.kubelet.layout.plugins_registry / f"{DRIVER}-reg.sock"
-    with SocketWatcher() as sockets:
-        while True:
-            found = await sockets.present(socket)
-            async with unix_channel(socket) as channel:
-                accepted = RegistrationStatus(plugin_registered=True)
-                await RegistrationStub(channel).NotifyRegistrationStatus(accepted)
-            await sockets.changed(socket, found)
-
-
-def user(name="main", cpu=None, *requests, **fields):
-    """A container that names these requests of the pod's claim, or else all of it."""
-    uses = [{"name": "own", "request": each} for each in requests] or [{"name": "own"}]
-    return container(name, cpu, claims=uses, **fields)
-
-
-async def schedule(node, *containers, shares=None, init=(), resources=None, **requests):
-    """A pod and its allocated claim. Each request is a NUMA node and amounts, or a result."""
-    name = shares.claim["name"] if shares else f"claim-{uuid.uuid4().hex[:8]}"
-    entries = [{"name": "own", "resourceClaimName": name}]
-    pod = await node.add(*containers, init=init, resourceClaims=entries, resources=resources)
-    consumers = [{"resource": "pods", "name": p.name, "uid": p.uid} for p in (shares, pod) if p]
-    status = {"reservedFor": consumers}
-    if not shares:
-        wanted = [{"name": each, "exactly": {"deviceClassName": DRIVER}} for each in requests]
-        metadata = {"name": name, "namespace": "default"}
-        await node.kube.create(
-            API.claims, {"metadata": metadata, "spec": {"devices": {"requests": wanted}}}
-        )
-        results = [result(node, request, given) for request, given in requests.items()]
-        status["allocation"] = {"devices": {"results": results}}
-    claim = await node.kube.patch(
-        API.claims, name, {"status": status}, namespace="default", subresource="status"
-    )
-    pod.claim = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
-    return pod
-
-
-def result(node, request, given):
-    if not isinstance(given, dict):
-        numa_node, cpus, *rest = given
-        given = {
-            "driver": DRIVER,
-            "device": f"numa-{numa_node}",
-            "shareID": str(uuid.uuid4()),
-            "consumedCapacity": {"cpu": str(cpus), "memory": "0"} | dict(*rest),
-        }
-    return {"request": request, "pool": node.name, **given}
-
-
-async def call(node, method, pod):
-    socket = node.kubelet.layout.plugins / DRIVER / "dra.sock"
-    await eventually(socket.exists)
-    async with unix_channel(socket) as channel:
-        request = getattr(dra, f"{method}Request")(claims=[pod.claim])
-        reply = await getattr(DRAPluginStub(channel), method)(request, timeout=45)
-    return reply.claims[pod.claim["uid"]]
-
-
-async def prepare(node, pod):
-    reply = await call(node, "NodePrepareResources", pod)
-    if reply.error:
-        raise RefusedError(reply.error)
-    for each in pod.spec.all_containers:
-        used = requests_used(pod.spec, each.name).get(pod.claim["name"], ())
-        given = (d for d in reply.devices if includes(used, d.request_names[0]))
-        pod.cdi_names[each.name] = [name for device in given for name in device.cdi_device_ids]
-    await guard_in_place(node)
-    await eventually(lambda: not node.manager.report().claims_obstacle)
-    return pod
-
-
-async def guard_in_place(node):
-    await eventually(lambda: list(node.runtime.cdi_root.glob("*.json")))
-
-
-async def run(node, numa_node, cpus):
-    pod = await prepare(node, await schedule(node, user(cpu=cpus), cpus=(numa_node, cpus)))
-    await pod.run("main")
-    return pod
-
-
-async def published(node):
-    fields = f"spec.nodeName={node.name},spec.driver={DRIVER}"
-    slices = (await node.kube.list_all(API.slices, Json, fields=fields)).items
-    assert all(len(each["spec"]["devices"]) == 1 for each in slices)
-    return {device["name"]: device for each in slices for device in each["spec"]["devices"]}
-
-
-async def until_offered(node, *cpus):
-    async def offered():
-        devices = await published(node)
-        found = {name: int(each["capacity"]["cpu"]["value"]) for name, each in devices.items()}
-        assert found == {f"numa-{index}": count for index, count in enumerate(cpus) if count}
-        return True
-
-    await eventually(offered)
-
-
-async def test_each_numa_node_is_offered_and_follows_the_machine_and_the_inventory(node, kube):
-    pages = node.folder / "sys/devices/system/node/node1/hugepages/hugepages-2048kB"
-    pages.mkdir(parents=True)
-    (pages / "nr_hugepages").write_text("512")
-    node.configure("claims", reservedMemory=[{"numaNode": 1, "limits": {"memory": "1Gi"}}])
-    await node.start(reconcile_period=0.1)
-    await until_offered(node, 3, 4)
-    device = (await published(node))["numa-1"]
-    assert device["allowMultipleAllocations"]
-    for name in ("resource.kubernetes.io/numaNode", "dra.net/numaNode", "dra.cpu/numaNodeID"):
-        assert device["attributes"][name] == {"int": 1}
-    sizes = {name: units(each["value"]) for name, each in device["capacity"].items()}
-    assert sizes == {"cpu": 4, "memory": 6 << 30, "hugepages_2Mi": 1 << 30}
-    assert device["capacity"]["hugepages_2Mi"]["requestPolicy"]["validRange"]["step"] == "2Mi"
-    await eventually(lambda: kube.find(API.classes, DRIVER, Json))
-
-    write_sysfs(node.folder, online="0-5")
-    await until_offered(node, 3, 2)
-    node.configure("claims", reservedCpus="0-4")
-    await until_offered(node, 0, 1)
-    node.configure("claims", reservedCpus="none")
-    await until_offered(node, 3, 2)
-    assert not await node.attention()
+    async with claims_node(short_tmp, kube, api_server) as node:
+        yield node
 
 
 async def test_under_full_pcpus_only_a_request_rounds_up_to_whole_cores(node):
@@ -432,58 +301,6 @@ async def test_a_claim_without_the_constraint_is_flagged_if_its_device_is_far(no
     assert [item[:14] for item in await node.attention()] == ["pod-misaligned"] * (numa_node == 0)
 
 
-async def test_nothing_is_offered_until_kubelet_could_prepare_it(node):
-    node.registrar.cancel()
-    await node.start()
-    await eventually(lambda: "kubelet has not registered" in node.manager.report().claims_obstacle)
-
-    async def nothing():
-        return not await published(node)
-
-    await stays_async(nothing, during=0.5)
-    async with Supervisor() as tasks:
-        tasks.start("kubelet", lambda: accept_drivers(node))
-        await until_offered(node, 3, 4)
-
-
-async def test_it_says_why_it_offers_nothing(node, monkeypatch):
-    async def older_cluster(_):
-        return Features()
-
-    monkeypatch.setattr(SlicePublisher, "_probe", older_cluster)
-    node.runtime.close()
-    await node.start()
-    await eventually(lambda: "not connected over NRI" in node.manager.report().claims_obstacle)
-    await node.runtime.listen()
-    expected = "service-degraded: no CPUs are offered to claims: the cluster lacks consumable"
-
-    async def said():
-        return [item.startswith(expected) for item in await node.attention()] == [True]
-
-    await eventually(said)
-    assert not await published(node)
-
-
-async def test_the_orms_account_can_offer_only_its_own_nodes_cpus(node):
-    pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
-    own = {"driver": DRIVER, "nodeName": node.name, "pool": pool}
-    selector = {"selectors": [{"cel": {"expression": "true"}}]}
-    async with optional_client(node.kubeconfig, field_manager="test") as client:
-
-        async def denied(resource, spec):
-            try:
-                body = {"metadata": {"name": "some"}, "spec": spec}
-                await client.request("POST", resource.path(), query={"dryRun": "All"}, body=body)
-            except ApiError as error:
-                return "ValidatingAdmissionPolicy" in str(error)
-            return False
-
-        await eventually(lambda: denied(API.classes, selector))
-        for change in ({"driver": "dra.net"}, {"nodeName": "b"}, {"pool": pool | {"name": "b"}}):
-            assert await denied(API.slices, own | change)
-        assert not await denied(API.slices, own)
-
-
 async def test_a_refused_pod_is_evicted_only_if_the_inventory_says_so(node, api_server):
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "set", "controller": True}
 
@@ -514,27 +331,3 @@ async def test_a_refused_pod_is_evicted_only_if_the_inventory_says_so(node, api_
         assert sum(item.startswith("eviction-blocked") for item in await node.attention()) == 1
     finally:
         api_server.kubectl("delete", "clusterrolebinding", "bayplan-eviction")
-
-
-async def test_cleanup_withdraws_the_driver(node):
-    await node.start()
-    pod = await run(node, 1, 2)
-    await until_offered(node, 3, 4)
-    await node.stop()
-    settings = node.settings()
-    names = [
-        "sysroot",
-        "state_dir",
-        "run_dir",
-        "kubelet_dir",
-        "cdi_root",
-        "kubeconfig",
-        "node_name",
-    ]
-    flags = (f"--{name.replace('_', '-')}={getattr(settings, name)}" for name in names)
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "bayplan.orm", "--cleanup", *flags
-    )
-    assert await process.wait() == 0
-    assert (pod["main"].cpus, await published(node)) == (EVERY, {})
-    assert [*node.state_dir.rglob("*"), *node.runtime.cdi_root.iterdir()] == []

@@ -242,7 +242,8 @@ async def test_a_resize_keeps_a_valid_placement_and_moves_no_sibling(node):
     assert len(smaller := main.cpus) == 1
     assert smaller < before
     await pod.resize("main", cpu=3, memory="128Mi")
-    assert len(larger := main.cpus) == 3
+    larger = main.cpus
+    assert len(larger) == 3
     assert shared["main"].cpus == EVERY - larger - sibling
     assert (main.message.linux.resources.cpu.quota.value, main.quota) == (300_000, None)
 
@@ -390,7 +391,8 @@ async def test_a_container_keeps_more_cpus_than_its_shares_can_express(lone_node
     lone_node.cgroups.set("", "cpus.effective", "0-319")
     await lone_node.start()
     pod = await lone_node.run(300)
-    assert len(held := pod["main"].cpus) == 300
+    held = pod["main"].cpus
+    assert len(held) == 300
     await lone_node.restart()
     await stays_async(lambda: pod["main"].cpus == held)
 
