@@ -196,7 +196,8 @@ async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, 
         await needs(service, ("dead-device-node", "hub"), ("device-unhealthy", ""))
         await kubelet.sees(NAME, {A: True, B: False})
 
-        node.start_container("hub", time.time() + 3)
+        assert not await kubelet.current(NAME).start_container(A)
+        node.start_container("hub", time.time())
         await needs(service)
         await kubelet.sees(NAME, {A: True, B: True})
         told += ["DeviceUnhealthy", "DeadDeviceNode", "DeviceRecovered"]

@@ -11,6 +11,7 @@ from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.reader import read_report
 from bayplan.dra_driver.offer import device_name
 from bayplan.hardware.inventory.cordons import Cordon
+from testkit.devices import Sticks, Sysroot
 from testkit.dra import DRIVER, SERIAL, serial
 from testkit.evicting import eviction_rights
 from testkit.waiting import eventually, stays_async
@@ -88,6 +89,21 @@ async def test_an_unplugged_device_is_unhealthy_and_no_stranger_stands_in(rig, w
         link.symlink_to("ttyS0")
         await eventually(lambda: rig.container(reply)[1] == ["/dev/ttyS0"])
         await eventually(becomes(attention, rig, set()))
+
+
+async def test_a_container_that_restarts_right_after_a_replug_has_no_dead_device_node(rig):
+    sticks = Sticks(Sysroot(rig.dev.parent))
+    sticks.plug("stick", 0)
+    rig.offer(SERIAL | {"paths": ["/dev/stick"]})
+    async with rig.driver() as driver:
+        _, reply = await holder(rig, driver, "user", device_name(SERIAL["name"], "stick"))
+        sticks.unplug("stick")
+        sticks.plug("stick", 1)
+        await eventually(lambda: rig.container(reply)[1] == ["/dev/ttyUSB1"])
+        restarted = time.time()
+        await eventually(becomes(attention, rig, {("dead-device-node", "user")}))
+        await start(rig, "user", restarted)
+        await eventually(becomes(attention, rig, set()), within=5)
 
 
 async def test_a_device_that_an_edit_drops_stays_in_its_holders_spec(rig, driver):

@@ -126,8 +126,11 @@ class Controller:
         metrics.ALLOCATIONS.labels(name).inc()
 
     async def _before_start(self, name: str, ids: Sequence[str]) -> None:
+        grant = Grant(name, frozenset(ids))
+        waits = self.ledger.just_replugged()
+        await asyncio.sleep(max((waits.get(key, 0) for key in grant.keys), default=0))
         await self.holders.read_checkpoint()
-        if reason := self._guard.refusal(self.holders.of(Grant(name, frozenset(ids)))):
+        if reason := self._guard.refusal(self.holders.of(grant)):
             raise AllocationError(f"device {', '.join(sorted(ids))} of {name}: {reason}")
 
     def tell_ledger(self) -> dict[str, HeldIds]:

@@ -28,7 +28,7 @@ from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.device import Door, device_id_of
 from bayplan.hardware.host import Host
 from bayplan.node.kubelet_checkpoint import read_allocations
-from bayplan.node.ledger.records import DeviceKey, OldNodes, Use
+from bayplan.node.ledger.records import START_SECONDS, DeviceKey, OldNodes, Use, unmistakable_from
 from bayplan.node.ledger.rules import DoorView, Running, settle
 from bayplan.node.ledger.store import Store
 
@@ -137,6 +137,17 @@ class Ledger:
             yield
         finally:
             self._admitting -= wanted
+
+    def just_replugged(self) -> dict[DeviceKey, float]:
+        """The held devices with which no container should start yet, and for how many seconds.
+
+        One that started now could not be told from one that has the old nodes, and would count
+        as having them for as long as it ran.
+        """
+        now = time.time()
+        waits = {key: unmistakable_from(old) - now for key, old in self.old_nodes.value.items()}
+        # More than that means that the clock was put back.
+        return {key: wait for key, wait in waits.items() if 0 < wait <= START_SECONDS + 1}
 
     async def follow(self) -> None:
         async def wake_on_writes() -> None:

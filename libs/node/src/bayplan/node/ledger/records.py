@@ -1,5 +1,6 @@
 """What the ledger's file holds. Structs are stored as arrays, so new fields go at the end."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -78,6 +79,12 @@ def offer_of(resource: Resource, device: Device, *, pinned: frozenset[str] = fro
         pinned=pinned,
         numbers=device.numbers,
     )
+
+
+def unmistakable_from(history: Sequence[OldNodes]) -> float:
+    """From when a container's start time proves that it has the nodes of the last replug."""
+    moves = [old.until for old in history if not old.edited]
+    return math.floor(moves[-1] + START_SECONDS) + 1 if moves else 0.0
 
 
 def nodes_given(history: Sequence[OldNodes], started: float) -> Iterator[OldNodes]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import structlog
 
-from bayplan.common.aio.latest import Latest, changes_of
+from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver import metrics
@@ -24,6 +24,7 @@ from bayplan.node.ledger.records import DeviceKey, Use, offer_of
 
 log = structlog.get_logger()
 ABSENT = "it is no longer present"
+REPLUGGED = "it has just been replugged"
 
 
 class PreparedClaims:
@@ -91,8 +92,9 @@ class PreparedClaims:
         await self._refresh_offer()
 
     async def keep_offer_current(self) -> None:
-        async for _ in changes_of(self._catalog, self._ledger.withheld, self._unclean):
-            await self._refresh_offer()
+        while True:
+            seen = versions_of(self._catalog, self._ledger.withheld, self._unclean)
+            await any_changed(seen, within=await self._refresh_offer())
 
     @asynccontextmanager
     async def locked(self, *, verify: bool = False) -> AsyncIterator[None]:
@@ -152,22 +154,25 @@ class PreparedClaims:
         stored = [holder.grant for name in neighbours for holder in self.holders(name)]
         return {grant.physical_name: grant.env for grant in (*stored, *grants) if grant.env}
 
-    async def _refresh_offer(self) -> None:
+    async def _refresh_offer(self) -> float | None:
+        """Gives the seconds for which the offer is good, if time alone will change it."""
         catalog = self._catalog.value
         await self._ledger.offer(
             offer_of(entry.resource, device)
             for entry in catalog.entries.values()
             for device in entry.devices or ()
         )
+        waits = self._ledger.just_replugged()
         self.offer.set(
             build_offer(
                 catalog,
-                withheld=self._ledger.withheld.value,
+                withheld={**dict.fromkeys(waits, REPLUGGED), **self._ledger.withheld.value},
                 unclean=self._unclean.value,
                 held=self._holders,
                 before=self.offer.value,
             )
         )
+        return min(waits.values(), default=None)
 
     async def _adopt_orphan_specs(self) -> None:
         """Makes a partial record for each CDI spec that has none.
