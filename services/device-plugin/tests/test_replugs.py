@@ -12,6 +12,8 @@ from bayplan.common.reports.reader import read_report
 from bayplan.hardware.inventory.cordons import Cordon
 from bayplan.node import holder_watch
 from bayplan.node.eviction import evictor
+from bayplan.node.ledger.ledger import door_ledger
+from bayplan.node.ledger.records import Use
 from testkit.devices import Sticks
 from testkit.evicting import PretendNode
 from testkit.waiting import eventually, stays_async
@@ -168,9 +170,44 @@ async def test_after_an_edit_a_holder_may_restart_until_its_stick_is_unplugged(
         assert "/dev/ttyUSB0" in specs(machine)[0]
         sticks.unplug(A)
         sticks.plug("stranger", 0)
-        assert "must be replaced" in await eventually(lambda: plugin.start_container(A))
+        assert "must be replaced" in await eventually(
+            lambda: (kubelet.current(NAME) or plugin).start_container(A)
+        )
         if not troubles:
             assert "DeviceUnhealthy" not in node.reasons("hub")
+
+
+async def test_kubelet_is_not_told_to_ask_while_dra_may_serve_the_same_name(
+    kubelet, sticks, service
+):
+    """Kubelet would fail the containers that have the name through DRA."""
+
+    def asks():
+        return kubelet.current(NAME) and [kubelet.current(NAME).options.pre_start_required]
+
+    sticks.plug(A, 0)
+    sticks.plug(B, 1)
+    service.edit(BY_ID)
+    async with service.running(), door_ledger(service.settings(), "dra") as dra:
+        await kubelet.admit("hub", NAME, A)
+        assert asks() == [True]
+        service.edit(f"{BY_ID}, expose: dra")
+        await eventually(lambda: asks() == [False])
+
+        claimed = [Use(NAME, B, frozenset(["/dev/ttyUSB1"]))]
+        dra.hold(claimed)
+        await dra.offer(claimed)
+        await eventually(lambda: not dra.withheld.value)
+        await dra.offer([])
+        service.edit(BY_ID)
+        await kubelet.sees(NAME, {A: True, B: False})
+        await stays_async(lambda: asks() == [False], during=0.3)
+        sticks.unplug(A)
+        await eventually(lambda: asks() == [True])
+        sticks.plug(A, 0)
+        await eventually(lambda: asks() == [False])
+        dra.hold([])
+        await eventually(lambda: asks() == [True])
 
 
 async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, sticks, service):

@@ -59,16 +59,21 @@ class Controller:
         self._entries: dict[str, Entry] = {}
         self._served: dict[str, Served] = {}
         self._retired_at: dict[str, float] = {}
+        self._movable: set[str] = set()
+        """The resources that have had a device whose paths can change."""
         self._reported: object = None
         self._guard = RestartGuard(self._served, self.ledger, self.sysroot)
 
     async def run(self) -> None:
-        refresh = False
+        refreshed = time.monotonic()
         while True:
             seen = versions_of(self.catalog, self.ledger.withheld, self.holders.changes)
+            if refresh := time.monotonic() - refreshed >= REFRESH_SECONDS:
+                refreshed = time.monotonic()
             await self.step(refresh=refresh)
-            pause = LAST_LIST_SECONDS if self._retired_at else REFRESH_SECONDS
-            refresh = not await any_changed(seen, within=pause)
+            # No source follows the devices of a resource that is being wound down.
+            is_retiring = self.manager.plugins.keys() - self._served.keys()
+            await any_changed(seen, within=LAST_LIST_SECONDS if is_retiring else REFRESH_SECONDS)
 
     async def step(self, *, refresh: bool = False) -> None:
         """From the inventory's devices to the lists that kubelet allocates from."""
@@ -100,7 +105,7 @@ class Controller:
         # 4. Wind down the resources that have left the inventory, or moved to DRA.
         moved = self._moved_to_dra(catalog)
         for name in (self.manager.plugins.keys() | moved) - entries.keys():
-            await self._retire(name, held[name], MOVED_TO_DRA if name in moved else UNPLUGGED)
+            await self._retire(name, held[name], moved=name in moved)
         if self.holders.known and (unused := self.files.unused(entries.keys(), held)):
             await asyncio.to_thread(self.files.remove, unused)
 
@@ -170,15 +175,30 @@ class Controller:
             served = self._served[name] = Served(entry, withheld, found, ids)
         return served
 
-    def _register(self, name: str) -> None:
-        # Only where it must be guarded does a container's restart depend on this process.
-        is_guarded = name in self._served and self._served[name].may_move
+    def _register(self, name: str, *, moved: bool = False) -> None:
         if name not in self.manager.plugins:
             self.manager.add_plugin(name, on_allocate=partial(self._allocate, name))
             self.manager.plugins[name].cpu_room = partial(self.cpu_room.by_numa_node, name)
-            is_guarded = is_guarded or self._guard.awaits_a_device(name)
-        if is_guarded:
-            self.manager.plugins[name].check_starts(partial(self._before_start, name))
+            if self._guard.awaits_a_device(name):
+                self._movable.add(name)
+        if name in self._served and self._served[name].may_move:
+            self._movable.add(name)
+        guard = partial(self._before_start, name) if self._needs_guard(name, moved) else None
+        self.manager.plugins[name].check_starts(guard)
+
+    def _needs_guard(self, name: str, moved: bool) -> bool:
+        """Only where it must be guarded does a container's restart depend on this process.
+
+        While kubelet must ask, and for five minutes after the plugin has left, it also fails each
+        container that gets this name through DRA. So where there may be such containers, the guard
+        is up only while it has a start to refuse.
+        """
+        if name not in self._movable:
+            return False
+        holdings = [each for each in self.holders if each.grant.resource == name]
+        if moved or name in self.ledger.at_other_door:
+            return any(map(self._guard.refusal, holdings))
+        return name in self._served or bool(holdings)
 
     def _moved_to_dra(self, catalog: Catalog) -> set[str]:
         """Those that pods still hold here. Without a plugin their containers could not restart."""
@@ -216,18 +236,19 @@ class Controller:
         metrics.DEVICES.labels(name, "healthy").set(healthy)
         metrics.DEVICES.labels(name, "unhealthy").set(unhealthy)
 
-    async def _retire(self, name: str, held: HeldIds, reason: str) -> None:
+    async def _retire(self, name: str, held: HeldIds, *, moved: bool) -> None:
         """Kubelet remembers a silent resource for five minutes, so it first gets an empty list."""
         self._served.pop(name, None)
-        if name not in self.manager.plugins:
-            if not held.all:
-                return
-            self._register(name)
+        if name not in self.manager.plugins and not held.all:
+            return
+        self._register(name, moved=moved)
+        reason = MOVED_TO_DRA if moved else UNPLUGGED
         self._send(name, with_holders(AdvertisedIds(), {}, held, gone=reason))
         now = time.monotonic()
         if not held.all and now - self._retired_at.setdefault(name, now) >= LAST_LIST_SECONDS:
             await self.manager.remove_plugin(name)
             del self._retired_at[name]
+            self._movable.discard(name)
             for health in ("healthy", "unhealthy"):
                 metrics.DEVICES.remove(name, health)
             with suppress(KeyError):

@@ -85,17 +85,13 @@ class Plugin:
         if self._server:
             self._server.update(devices)
 
-    @property
-    def checks_starts(self) -> bool:
-        return self._before_start.value is not None
-
-    def check_starts(self, before_start: BeforeStart) -> None:
-        """From now on no container with these devices starts unless this plugin allows it.
+    def check_starts(self, before_start: BeforeStart | None) -> None:
+        """From now on a container with these devices starts only if `before_start` allows it.
 
         Kubelet reads that option only at a registration, so a running plugin registers again.
         """
-        if not self.checks_starts:
-            self._server = None  # Later lists must reach kubelet only with the option.
+        if (before_start is None) != (self._before_start.value is None):
+            self._server = None  # Later lists must reach kubelet only with the new option.
             self._before_start.set(before_start)
 
     def clean_old_state(self) -> None:
@@ -157,7 +153,7 @@ class Plugin:
 
     async def _options_changed(self, since: int) -> str:
         await self._before_start.changed(since)
-        return "kubelet must now ask before a container starts"
+        return "whether kubelet must ask before a container starts has changed"
 
     async def _stay_registered(self, server: Server) -> str:
         untouched = server.streams.version

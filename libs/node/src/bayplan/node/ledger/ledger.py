@@ -78,6 +78,8 @@ class Ledger:
         """For each held device that has moved: the numbers that its containers may still have."""
         self.only_held: Mapping[DeviceKey, Use] = {}
         """The records of the devices that this door no longer offers, and that pods may hold."""
+        self.at_other_door: Collection[str] = ()
+        """The names of the resources that the other door offers, or whose devices it holds."""
         self.running: Callable[[DeviceKey], Running] = lambda key: Running()
         """Set it to free old nodes when their containers end, and not only when their pods do."""
         self._door = door
@@ -181,6 +183,12 @@ class Ledger:
             offered = self._offered or {}
             recorded = {use.key: use for use in self._store.records.uses.get(self._door, ())}
             self.only_held = {key: r for key, r in recorded.items() if key not in offered}
+            self.at_other_door = {
+                use.resource
+                for door, uses in self._store.records.uses.items()
+                if door != self._door
+                for use in uses
+            }
             self._open = {
                 key
                 for key, use in offered.items()
