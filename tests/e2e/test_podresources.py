@@ -160,7 +160,9 @@ async def test_the_answers_equal_kubelets_apart_from_finished_pods(node):
         await eventually(lambda: f'device="{gpu}"' in node.metrics("podresources"))
         status = await asyncio.to_thread(node.run, ["bayplan", "status", "--local", "-o", "json"])
         (shown,) = [p for p in json.loads(status)["nodes"][0]["pods"] if p["name"] == "pinned"]
-        assert shown["containers"][0]["devices"] == [{"resource": GPU, "id": gpu}]
+        assert shown["containers"][0]["devices"] == [
+            {"resource": GPU, "id": gpu, "physical_id": gpu}
+        ]
         await asyncio.to_thread(node.delete_pods, "layered", "pinned", "done", "idle")
 
 

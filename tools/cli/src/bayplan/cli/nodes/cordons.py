@@ -1,5 +1,7 @@
 """Puts a cordon on a Node, or takes one off. It needs only `get` and `patch` on that Node."""
 
+from pathlib import PurePosixPath
+
 from bayplan.cli.access import Access
 from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.installation import Installation
@@ -87,11 +89,18 @@ async def _reports(kube: KubeClient, access: Access, name: str) -> NodeReports:
 
 
 def _own_id(reports: NodeReports, resource: str, given: str) -> str:
-    """The device's id, also for one of its replicas, its name in a slice, or its whole name."""
-    for device in physical_devices(reports):
-        if device.resource == resource and given in device.names:
+    """The device's id, also for a replica, a name in a slice, or a path or file name in /dev."""
+    devices = [each for each in physical_devices(reports) if each.resource == resource]
+    for device in devices:
+        if given == device.id or given in device.names:
             return device.id
-    return short_id(device_id_of(given))
+    named = [
+        device.id
+        for device in devices
+        if PurePosixPath("/dev", device.full_id or device.id).as_posix() == given
+        or PurePosixPath(device.full_id or device.id).name == given
+    ]
+    return named[0] if len(named) == 1 else short_id(device_id_of(given))
 
 
 def _refuse_if_certain(reports: NodeReports, resource: str, given: str) -> None:
