@@ -79,6 +79,8 @@ def scalar(field, rng):
         return rng.random() < 0.7
     if field.type == Field.TYPE_UINT64:
         return rng.choice([0, 1, 1 << 30, (1 << 64) - 1])
+    if field.type == Field.TYPE_UINT32:
+        return rng.choice([0, 0, 1, 2, (1 << 32) - 1])
     return rng.choice([0, 0, 1, 1, 2, 3, 64, (1 << 31) - 1, rng.choice([-1, 4])])
 
 

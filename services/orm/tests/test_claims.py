@@ -314,6 +314,9 @@ async def test_a_refused_pod_is_evicted_only_if_the_inventory_says_so(node, api_
     async def all_stay(*pods):
         return not any([await evicted(pod) for pod in pods])
 
+    async def one_is_blocked():
+        return sum(item.startswith("eviction-blocked") for item in await node.attention()) == 1
+
     api_server.apply(eviction_rights())
     try:
         node.configure("all")
@@ -328,6 +331,6 @@ async def test_a_refused_pod_is_evicted_only_if_the_inventory_says_so(node, api_
         node.configure("all", onRefusal={"action": "evict", "after": "0s"})
         await eventually(lambda: evicted(replica), within=30)
         await stays_async(lambda: all_stay(spared, bare), during=0.5)
-        assert sum(item.startswith("eviction-blocked") for item in await node.attention()) == 1
+        await eventually(one_is_blocked)
     finally:
         api_server.kubectl("delete", "clusterrolebinding", "bayplan-eviction")

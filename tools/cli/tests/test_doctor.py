@@ -253,7 +253,8 @@ async def test_a_service_that_crashes_is_named_with_its_last_line(api_server, ku
     where = {"namespace": "bayplan-system", "subresource": "status"}
     await kube.patch(PODS, "crashing", {"status": {"containerStatuses": [status]}}, **where)
     pods = (await Installation(kube, "bayplan-system").service_pods("crashed"))["crashed"]
-    await kube.delete(PODS, "crashing", namespace="bayplan-system")
+    path = PODS.path("crashing", namespace="bayplan-system")
+    await kube.request("DELETE", path, query={"gracePeriodSeconds": "0"})  # It has no kubelet.
 
     cause = "its pod crashing is not running: CrashLoopBackOff; it exited 2: line 3: unknown key"
     last = ReportView(STALE, Report(devices={"inventory_error": "line 3"}))

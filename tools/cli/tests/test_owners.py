@@ -122,7 +122,7 @@ async def test_an_owner_with_no_pod_says_why(namespace):
 
 def cpu_node(name, *pods):
     """The ORM has CPUs 2-7 to give out."""
-    allocatable = {"cpu": "8", "memory": "16Gi"}
+    allocatable = {"cpu": "8", "memory": "16Gi", "pods": "110"}
     state = NodeState(name=name, ready=True, has_synced=True, allocatable=allocatable)
     return node_reports(name, placements=placements(*pods), holdings=HoldingsReport(), state=state)
 

@@ -172,13 +172,13 @@ class PodStatus(Fields, frozen=True):
     reason: str = ""
     message: str = ""
     qos_class: str = ""
-    start_time: str | None = None
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
     extended_resource_claim_status: ExtendedResourceClaimStatus | None = None
+    start_time: str | None = None
 
 
 class PodObject(KubeObject, frozen=True):

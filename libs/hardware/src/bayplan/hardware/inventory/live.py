@@ -69,7 +69,7 @@ async def live_inventory(
     async with Supervisor() as tasks:
         node = OwnNode(settings, client, tasks)
         if path := settings.config:
-            copy = settings.state_dir / f"{service}-inventory.json"
+            copy = last_good_path(settings.state_dir, service)
             file = _InventoryFile(path, copy, parse or parse_native)
             await file.open()
             tasks.start("inventory-reload", file.follow)
@@ -93,6 +93,10 @@ async def live_inventory(
         VALID.set(not in_force.value.error)
         tasks.start("inventory-in-force", keep_current)
         yield in_force
+
+
+def last_good_path(state_dir: Path, service: str) -> Path:
+    return state_dir / f"{service}-inventory.json"
 
 
 class _GoodFile(msgspec.Struct, frozen=True):

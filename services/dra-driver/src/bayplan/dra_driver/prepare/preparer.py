@@ -71,6 +71,7 @@ class Preparer:
         call = await self._read(claims)
         if not call.records:
             return call
+        await self.prepared.outwait_replugs(call.grants)
         pod = await self._pod_of(call)
         has_hooks = any(grant.hooked for grant in call.grants)
         with call.failing(*call.records), self._busy_with(call):

@@ -4,6 +4,7 @@ A record is on disk before anything is done to its devices, and is removed only 
 is undone. So a kill at any point leaves at worst a record, which a repeated call finishes with.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -95,6 +96,13 @@ class PreparedClaims:
         while True:
             seen = versions_of(self._catalog, self._ledger.withheld, self._unclean)
             await any_changed(seen, within=await self._refresh_offer())
+
+    async def outwait_replugs(self, grants: Iterable[Grant]) -> None:
+        """Takes two seconds at most, where kubelet would repeat a refused call after a minute."""
+        keys = {grant.key for grant in grants}
+        while waits := [wait for key, wait in self._ledger.just_replugged().items() if key in keys]:
+            await asyncio.sleep(max(waits))
+            await self._refresh_offer()
 
     @asynccontextmanager
     async def locked(self, *, verify: bool = False) -> AsyncIterator[None]:

@@ -9,6 +9,7 @@ import structlog
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import file_lock
 from bayplan.common.reports.view import report_socket
+from bayplan.hardware.inventory.live import last_good_path
 from bayplan.orm.enforce.cgroups import CgroupTree, OwnCgroupError
 from bayplan.orm.enforce.kubelet_managers import static_kubelet_manager
 from bayplan.orm.enforce.systemd import DropIns
@@ -43,6 +44,7 @@ def _undo(settings: Settings) -> None:
         log.info("containers have every CPU again", changed=count)
     try:
         store.remove()
+        last_good_path(settings.state_dir, "orm").unlink(missing_ok=True)
         remove_sockets(settings.registration_socket.parent)
     except OSError as error:
         raise ConfigError(f"cannot remove {error.filename}: {error.strerror}") from None
