@@ -8,6 +8,7 @@ that node, and run in the order in which they are written.
 import json
 import os
 import re
+import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -71,6 +72,15 @@ CRUN = """
 runtime_type = "io.containerd.runc.v2"
 options = {{SystemdCgroup = true, BinaryName = {}}}
 """
+# Debian 12's crun refuses the OCI version that containerd writes, though it knows every field.
+CRUN_WRAPPER = """#!/bin/sh
+for argument; do
+  [ "$previous" = --bundle ] &&
+    sed -i 's/"ociVersion":"[^"]*"/"ociVersion":"1.0.2"/' "$argument/config.json"
+  previous=$argument
+done
+exec {} "$@"
+"""
 EVERY = frozenset(range(8))
 BEGAN = time.monotonic()
 
@@ -88,8 +98,11 @@ class EmulatedNode(Node):
     def spawn(self, name, command, env=None):
         say(f"  {name}")
         if name == "containerd":
+            crun = self.node.folder / "crun"
+            crun.write_text(CRUN_WRAPPER.format(shlex.quote(str(toolchain.program("crun")))))
+            crun.chmod(0o755)
             with (self.node.folder / "containerd.toml").open("a") as config:
-                config.write(CRUN.format(json.dumps(str(toolchain.program("crun")))))
+                config.write(CRUN.format(json.dumps(str(crun))))
         super().spawn(name, [*command, *LIGHTER.get(name, ())], env)
 
 
