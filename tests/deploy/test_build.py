@@ -108,6 +108,7 @@ def test_a_pex_holds_one_service_and_only_its_pinned_dependencies(service, pexes
     assert ("nvidia-ml-py" in held) == (service in ("device-plugin", "dra-driver"))
 
 
+@pytest.mark.slow
 def test_a_change_to_one_service_rebuilds_and_retests_no_other():
     graph = {each["address"]: each["dependencies"] for each in json.loads(pants("peek", "::"))}
     for service in SERVICES:

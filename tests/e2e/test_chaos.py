@@ -16,8 +16,6 @@ from chaos.sticks import LOCAL_MAJOR, STRANGER
 from chaos.views import differing_views, unready
 from testkit.waiting import wait_for
 
-LENGTHY = ("restart apiserver", "kill a node", "cut a node off for long")
-
 
 @pytest.fixture(scope="module")
 def stage():
@@ -105,17 +103,11 @@ def test_a_short_schedule_has_every_fault_and_none_that_clash(seed):
         assert len(claims) == len(set(claims))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "kinds",
-    [
-        pytest.param([name for name in FAULTS if name not in LENGTHY], id="brief"),
-        pytest.param(list(FAULTS), id="all", marks=pytest.mark.slow),
-    ],
-)
-def test_faults_leave_the_rules_intact(stage, kinds):
-    outcome = schedule.run(stage, seed=1, count=len(kinds), kinds=kinds)
+def test_faults_leave_the_rules_intact(stage):
+    outcome = schedule.run(stage, seed=1, count=len(FAULTS), kinds=list(FAULTS))
     stage.cluster.delete_pods(*(each["metadata"]["name"] for each in stage.pods()))
     assert outcome.violations == []
-    assert outcome.faults.keys() == set(kinds)
+    assert outcome.faults.keys() == set(FAULTS)
     assert outcome.containers.keys() == set(KINDS)

@@ -213,6 +213,7 @@ async def test_the_topology_shows_what_a_pod_holds_and_matches_the_schedulers_vi
     wait_for(lambda: topology()["zones"] == idle["zones"], within=60)
 
 
+@pytest.mark.slow
 def test_a_node_metric_is_filled_from_kubelets_statistics(node):
     hog = "x=$(head -c 20000000 /dev/zero | tr '\\0' x); while :; do :; done"
     node.run_pod(pod("hog", limits={"cpu": "100m", "memory": "256Mi"}, command=hog))

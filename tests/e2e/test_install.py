@@ -116,6 +116,7 @@ def test_uninstalling_the_overlay_leaves_nothing(deployment, node):
     assert_nothing_is_left(deployment)
 
 
+@pytest.mark.slow
 def test_the_full_overlay_from_ones_own_repository(deployment, node):
     repository = deployment.deploy.parent / "own"
     repository.mkdir()
@@ -152,10 +153,18 @@ def test_the_full_overlay_from_ones_own_repository(deployment, node):
     assert_nothing_is_left(deployment)
 
 
-def test_the_readmes_install_by_helm(deployment, node):
+@pytest.fixture(scope="module")
+def installed_by_helm(deployment):
     follow_the_readme(deployment, "helm install")
 
 
+@pytest.mark.usefixtures("installed_by_helm")
+def test_the_readmes_install_by_helm(deployment, node):
+    assert "STATUS: deployed" in deployment.helm("status", "bayplan")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("installed_by_helm")
 def test_a_helm_upgrade_adds_the_other_services_and_a_second_changes_nothing(deployment, node):
     deployment.inventory.write_text(INVENTORY)
     upgrade = ["upgrade", "bayplan", deployment.deploy / "chart", "--reuse-values"]
@@ -180,6 +189,7 @@ def test_a_helm_upgrade_adds_the_other_services_and_a_second_changes_nothing(dep
     assert made() == before
 
 
+@pytest.mark.slow
 def test_a_helm_uninstall_waits_for_claims_and_gives_the_cpus_back(deployment, node):
     with pytest.raises(SandboxError, match="default/tun"):
         deployment.helm("uninstall", "bayplan")
