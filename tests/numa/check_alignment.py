@@ -159,13 +159,19 @@ def bare_node(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def orm(bare_node):
-    """Two pods start before it: one for the shared pool, and one under crun that it places late."""
+    """A pod under crun starts while it is away. One from before the install would not be placed."""
     crun = {"metadata": {"name": "crun"}, "handler": "crun"}
     bare_node.cluster.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", crun).raise_for_status()
-    say("Starting pods before the ORM")
-    run_pods(bare_node, PODS["shared"], pod("late", limits=ONE_CPU, runtimeClassName="crun"))
+    run_pods(bare_node, PODS["shared"])
     say("Installing the ORM")
     daemon_set = OrmDaemonSet(bare_node, INVENTORY)
+    daemon_set.install()
+    saved = bare_node.path("/var/lib/bayplan/orm/placements.json")
+    wait_for(lambda: saved.exists() and '"mode":"all"' in saved.read_text(), within=120)
+    say("Starting a pod while the ORM is away")
+    daemon_set.stop()
+    run_pods(bare_node, pod("late", limits=ONE_CPU, runtimeClassName="crun"))
+    assert has_quota(cgroup_of(bare_node, "late") / "container")
     daemon_set.install()
     return daemon_set
 
