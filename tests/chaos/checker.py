@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import combinations
 
 from bayplan.sandbox.options import PATIENCE
-from chaos.containers import running_containers
+from chaos.containers import allocated_by_kubelet, running_containers
 from chaos.stage import RESOURCE_OF, is_deployed
 
 START_SECONDS = 1 * PATIENCE
@@ -52,12 +52,15 @@ class Checker:
         return found
 
     def _wrong_stick(self, new):
-        """It must start on a stick of its resource, and on the same one as its pod did before."""
+        """It must start on the stick that its pod was given."""
         sticks = self.stage.sticks[new.node]
         for minor in new.minors:
             resource = RESOURCE_OF[new.kind]
             fitting = {name for name in sticks.names if name.startswith(resource)}
             fitting = self.own_stick.get(new.pod, fitting)
+            if resource == "plugged":
+                # A restarted kubelet allocates anew for a pod whose refusal it could not report.
+                fitting = allocated_by_kubelet(new) or fitting
             began = new.created
             if resource == "claimed":  # Kubelet starts these without asking the driver again.
                 began = min(began, self.struck.get((new.node, "dra-driver"), began))

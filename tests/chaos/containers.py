@@ -15,6 +15,7 @@ from chaos.sticks import LOCAL_MAJOR
 BUNDLES = "run/containerd/io.containerd.runtime.v2.task/k8s.io"
 CREATED = "run/containerd/io.containerd.grpc.v1.cri/containers"
 """The runtime makes a folder here as it creates a container, and looks up its devices."""
+CHECKPOINT = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 RESERVED_CPU = 0
 
 
@@ -23,6 +24,7 @@ class Container:
     id: str
     node: str
     pod: str
+    pod_uid: str
     created: float
     process: Path
     """Its folder in the node's /proc."""
@@ -64,6 +66,16 @@ def _read_all(nodes):
     return found - {None}
 
 
+def allocated_by_kubelet(container):
+    """The names of the device plugin's sticks that kubelet has given to the container's pod."""
+    with suppress(OSError, ValueError):  # The node is down, or has no such pod yet.
+        data = json.loads((container.process.parents[1] / CHECKPOINT).read_text())["Data"]
+        for entry in data["PodDeviceEntries"] or ():
+            if entry["PodUID"] == container.pod_uid:
+                return {Path(each).name for ids in entry["DeviceIDs"].values() for each in ids}
+    return set()
+
+
 def cgroup_of(process, controller):
     groups = dict(line.split(":", 2)[1:] for line in (process / "cgroup").read_text().splitlines())
     named = next((names for names in groups if controller in names.split(",")), "")
@@ -99,6 +111,7 @@ def _read(node, root, bundle):
         id=bundle.name,
         node=node,
         pod=annotations["io.kubernetes.cri.sandbox-name"],
+        pod_uid=annotations["io.kubernetes.cri.sandbox-uid"],
         created=(root / CREATED / bundle.name).stat().st_mtime,
         process=process,
         cpus=frozenset(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1),
