@@ -72,7 +72,7 @@ async def test_the_autoscaler_scales_out_and_back_while_a_watcher_misses_nothing
 
     load = serve_metrics(deployment.node)
     scaled_to(2)()
-    first = {each["metadata"]["name"] for each in deployment.pods("bayplan-informer")}
+    first = {f"{each['status']['podIP']}:7443" for each in deployment.pods("bayplan-informer")}
     async with watching_churn(deployment) as see_churn_until:
         load.write_text("1900")
         await see_churn_until(scaled_to(4))
