@@ -34,7 +34,8 @@ def measure(options: Options) -> Iterator[Result]:
     with running_sandbox(inventory=inventory, services=[OURS]) as node:
         _describe_claims(node)
         node.stop(OURS)
-        flags = [f"--kubeconfig={node.kubeconfig}", f"--hostname-override={node.name}"]
+        inside = node.environment["KUBECONFIG"]
+        flags = [f"--kubeconfig={inside}", f"--hostname-override={node.name}"]
         flags += [f"--reserved-cpus={RESERVED}", "--bind-address=127.0.0.1:18080"]
         node.spawn(PEER, [options.dra_driver_cpu.absolute(), *flags])
         for daemon in ROUNDS[:2] if options.quick else ROUNDS:
