@@ -21,6 +21,8 @@ RESERVED = str(min(os.sched_getaffinity(0)))
 OURS, PEER = "orm", "peer"
 DRIVERS = {OURS: aligned.CPUS, PEER: "dra.cpu"}
 CAPACITIES = {OURS: "cpu", PEER: "dra.cpu/cpu"}
+REGISTERED = {OURS: "registered with kubelet", PEER: "driver started"}
+"""What each logs once kubelet knows of it."""
 ROUNDS = (PEER, OURS, OURS, PEER) * 3
 """In this order, drift favours neither."""
 STARTS_IN_A_ROUND = 5
@@ -38,8 +40,10 @@ def measure(options: Options) -> Iterator[Result]:
         flags = [f"--kubeconfig={inside}", f"--hostname-override={node.name}"]
         flags += [f"--reserved-cpus={RESERVED}", "--bind-address=127.0.0.1:18080"]
         node.spawn(PEER, [options.dra_driver_cpu.absolute(), *flags])
+        wait_for(lambda: REGISTERED[PEER] in node.logs(PEER))
+        node.stop(PEER)
         for daemon in ROUNDS[:2] if options.quick else ROUNDS:
-            node.start(daemon)
+            _start(node, daemon)
             for _ in range(1 + STARTS_IN_A_ROUND):
                 name = f"pod-{next(numbers)}"
                 manifest = aligned.claiming(name, daemon, 1, command=PRINT_CPUS)
@@ -48,7 +52,7 @@ def measure(options: Options) -> Iterator[Result]:
                 starts[daemon].append(milliseconds)
                 node.delete_pods(name)
                 wait_for(lambda: not node.get("resourceclaims")["items"])
-            # The round's first pod also waited for the driver to start.
+            # The round's first pod may also have waited for the driver's slices.
             del starts[daemon][-1 - STARTS_IN_A_ROUND]
             node.stop(daemon)
     yield Result(
@@ -59,6 +63,13 @@ def measure(options: Options) -> Iterator[Result]:
         baseline_name="dra-driver-cpu",
         at_most=1,
     )
+
+
+def _start(node: Node, daemon: str) -> None:
+    """A pod that came before its driver would wait over a minute for kubelet's next try."""
+    before = node.logs(daemon).count(REGISTERED[daemon])
+    node.start(daemon)
+    wait_for(lambda: node.logs(daemon).count(REGISTERED[daemon]) > before)
 
 
 def _describe_claims(node: Node) -> None:
