@@ -293,6 +293,9 @@ class Rig:
         fields = f"spec.nodeName={self.name}"
         return (await self.kube.list_all(API.slices, Json, fields=fields)).items
 
+    async def generations(self):
+        return [each["spec"]["pool"]["generation"] for each in await self.slices()]
+
     async def published(self):
         """The devices of the pool by name; fails unless the pool is whole."""
         slices = await self.slices()

@@ -2,6 +2,7 @@ import asyncio
 import sys
 from copy import deepcopy
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 from prometheus_client import REGISTRY
@@ -45,7 +46,7 @@ async def test_a_slice_has_an_owner_and_the_standard_attributes(rig):
     [only] = await rig.slices()
     [owner] = only["metadata"]["ownerReferences"]
     assert (owner["kind"], owner["uid"], owner["controller"]) == ("Node", uid_of(rig.node), True)
-    assert only["spec"]["pool"] == {"name": rig.name, "generation": 1, "resourceSliceCount": 1}
+    assert only["spec"]["pool"] == {"name": rig.name, "generation": ANY, "resourceSliceCount": 1}
     assert only["spec"]["devices"][0]["attributes"] == {
         "resource": {"string": "example.com/nic"},
         "id": {"string": "NIC-0"},
@@ -101,21 +102,35 @@ async def plain_driver(plain_rig):
 async def test_slices_follow_hot_plug_and_edits_and_split_at_the_limit(plain_rig, plain_driver):
     rig = plain_rig
     await rig.until_published(serial(0), serial(1))
+    [first] = await rig.generations()
     (rig.dev / "ttyS2").touch()
     (rig.dev / "ttyS0").unlink()
     await rig.until_published(serial(1), serial(2))
-    assert [s["spec"]["pool"]["generation"] for s in await rig.slices()] == [1]
+    assert await rig.generations() == [first]
 
     rig.offer(counted(300))
     await rig.until_published(*nics(300))
     slices = await rig.slices()
     assert [len(s["spec"]["devices"]) for s in slices] == [128, 128, 44]
-    assert slices[0]["spec"]["pool"]["generation"] == 2
+    assert await rig.generations() == [first + 1] * 3
 
     rig.offer(counted(1))
     await rig.until_published(*nics(1))
     rig.offer()
     await rig.until_published()
+
+
+async def test_the_generation_goes_up_through_a_reboot(rig):
+    """The controller that acts on taints can keep a deleted slice, and heeds only the newest."""
+    generations = []
+    for _ in range(2):
+        async with rig.driver():
+            await rig.until_published(serial(0), serial(1))
+        generations += await rig.generations()
+        [only] = await rig.slices()
+        await rig.kube.delete(API.slices, only["metadata"]["name"])
+    before, after = generations
+    assert after > before
 
 
 async def test_slices_come_back_however_they_are_spoilt(rig, driver):

@@ -62,6 +62,7 @@ async def test_counts_and_amounts_draw_on_the_same_replicas(rig):
     rig.offer(SERIAL | {"replicas": 6})
     async with rig.driver() as driver:
         await until_free(rig, 6)
+        generations = await rig.generations()
         # Nothing is prepared yet, so the scheduler alone keeps the count.
         requests = ({"count": 2}, {"replicas": 3})
         counted, measured = [await rig.bound(await rig.ask(**each)) for each in requests]
@@ -79,7 +80,7 @@ async def test_counts_and_amounts_draw_on_the_same_replicas(rig):
         await rig.run(driver, replicas=2)
         await rig.end(driver, measured)
         await rig.run(driver, count=3)
-    assert {each["spec"]["pool"]["generation"] for each in await rig.slices()} == {1}
+    assert await rig.generations() == generations
 
 
 async def test_all_replicas_can_be_claimed_and_admin_access_reaches_a_full_device(rig):

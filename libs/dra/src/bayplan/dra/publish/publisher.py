@@ -1,6 +1,7 @@
 """Keeps the node's ResourceSlices equal to the driver's devices."""
 
 import asyncio
+import time
 from dataclasses import replace
 
 import msgspec
@@ -147,7 +148,9 @@ class SlicePublisher:
             for index in stale
         )
         if not in_place:
-            self._generation += 1
+            # After a reboot the clock keeps it rising. Kubernetes' taint controller remembers a
+            # slice whose deletion it missed, and ignores the taints of any lower generation.
+            self._generation = self._generation + 1 if self._generation else time.time_ns() // 10**6
             pool = msgspec.structs.replace(pool, generation=self._generation)
             stale = list(range(len(wanted)))
         # Counters that shrink go first, so that no moment offers more than either end.
