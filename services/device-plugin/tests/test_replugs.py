@@ -85,6 +85,21 @@ async def test_numbers_that_a_container_can_reach_are_kept_from_other_pods(
         await kubelet.sees(NAME, {A: True, B: True})
 
 
+async def test_a_holding_ends_although_the_next_pod_gets_its_id_at_once(kubelet, sticks, service):
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running():
+        await kubelet.admit("first", NAME, A)
+        sticks.unplug(A)
+        sticks.plug(B, 0)
+        sticks.plug(A, 1)
+        await kubelet.sees(NAME, {A: True, B: False})
+        kubelet.end_pod("first")
+        kubelet.prune("uid-of-first")
+        await kubelet.admit("second", NAME, A)
+        await kubelet.sees(NAME, {A: True, B: True})
+
+
 async def test_an_unplugged_device_has_no_spec_until_it_is_back(kubelet, machine, sticks, service):
     sticks.plug(A, 0)
     service.edit(f"name: {NAME}, paths: {{path: /dev/by-id/*, fileMode: 0666}}")

@@ -78,10 +78,17 @@ class Holding:
     started: float | None = None
     """When kubelet admitted the pod, by the API server."""
     missing_since: float | None = None
+    pruned: bool = False
+    """It has left kubelet's checkpoint, so a pod that kubelet lists with its ids is another."""
     terminating: bool = False
     ended: bool = False
     allocated_ns: tuple[int, int] | None = None
     """When Allocate began and ended, if this process answered it."""
+
+    @property
+    def needs_a_name(self) -> bool:
+        """For one that the API server does not know: kubelet has not yet named its pod."""
+        return bool(self.pod_uid and (not self.pod or self.pod.uid))
 
     @cached_property
     def host_paths(self) -> set[str]:
@@ -170,7 +177,9 @@ class Holders:
             if (call := self._unmatched.pop(grant, None)) and call.allocated_ns:
                 holding.allocated_ns = call.allocated_ns
                 _trace(holding, self.pods.get(pod_uid) if self.pods else None, *call.allocated_ns)
-        self._recorded = {k: h for k, h in self._recorded.items() if k in listed or not h.ended}
+        for key, holding in self._recorded.items():
+            holding.pruned = key not in listed
+        self._recorded = {k: h for k, h in self._recorded.items() if not (h.pruned and h.ended)}
 
     async def recheck(self) -> None:
         """Before an edit gives devices up. With no pod watch, no event tells of a pod's return."""
@@ -178,7 +187,7 @@ class Holders:
         if ended and not self.pods and (listed := await self._ask_kubelet()):
             owners = _owners(listed)
             for holding in ended:
-                if pod := _owner(holding.grant, owners):
+                if pod := _owner(holding, owners):
                     holding.pod, holding.ended, holding.missing_since = pod, False, None
 
     async def run(self) -> None:
@@ -216,7 +225,7 @@ class Holders:
                     holding.started = datetime.fromisoformat(start_time).timestamp()
             elif holding.ended:
                 continue
-            elif self._awaited or (holding.pod_uid and (not holding.pod or holding.pod.uid)):
+            elif self._awaited or holding.pruned or holding.needs_a_name:
                 doubtful.append(holding)
         if self.known and not doubtful:
             return None
@@ -229,7 +238,7 @@ class Holders:
         # Kubelet does not list what init containers hold, so its word alone is not enough.
         unheard = self.pods and not self.pods.connected.value
         for holding in doubtful:
-            holding.pod = _owner(holding.grant, owners)
+            holding.pod = _owner(holding, owners)
             may_be_there = holding.pod or (unheard and holding.pod_uid)
             holding.missing_since = None if may_be_there else holding.missing_since or now
             holding.ended = now - (holding.missing_since or now) >= GONE_SECONDS
@@ -262,8 +271,11 @@ def _owners(listed: dict[Grant, Subject]) -> dict[tuple[str, str], Subject]:
     return {(grant.resource, id_): pod for grant, pod in listed.items() for id_ in grant.ids}
 
 
-def _owner(grant: Grant, owners: dict[tuple[str, str], Subject]) -> Subject | None:
-    return next(filter(None, (owners.get((grant.resource, id_)) for id_ in grant.ids)), None)
+def _owner(holding: Holding, owners: dict[tuple[str, str], Subject]) -> Subject | None:
+    if holding.pruned:
+        return None
+    resource, ids = holding.grant
+    return next(filter(None, (owners.get((resource, id_)) for id_ in ids)), None)
 
 
 def _trace(holding: Holding, pod: Pod | None, began_ns: int, ended_ns: int) -> None:
