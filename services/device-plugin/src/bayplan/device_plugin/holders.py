@@ -88,7 +88,7 @@ class Holding:
     @property
     def needs_a_name(self) -> bool:
         """For one that the API server does not know: kubelet has not yet named its pod."""
-        return bool(self.pod_uid and (not self.pod or self.pod.uid))
+        return not self.pod or bool(self.pod.uid)
 
     @cached_property
     def host_paths(self) -> set[str]:
