@@ -42,6 +42,8 @@ TROUBLES = Counter(
 )
 STATUS_SECONDS = 5.0
 """How long kubelet may take to show a container that has started in its pod's status."""
+CATCH_UP_SECONDS = 30.0
+"""The same, after the API server was away: kubelet sends a lost status again only every 10 s."""
 DEAD_SECONDS = 3.0
 """A device's nodes do not all come back at once, so even a dead one gets this long."""
 UNPLUGGED = "it was unplugged, or is no longer in the inventory"
@@ -100,6 +102,7 @@ class HolderWatch:
         self._labels: dict[DeviceKey, str] = {}
         """Of the held devices, kept while one is unplugged."""
         self._told: dict[tuple[DeviceKey, Subject], Trouble] = {}
+        self._statuses_current_from = 0.0
         ledger.running = self._running
 
     def update(self, holders: Iterable[Holder], entries: Mapping[str, Entry]) -> None:
@@ -181,7 +184,13 @@ class HolderWatch:
 
     def _running(self, key: DeviceKey) -> Running:
         holders = self._holders.value.get(key)
-        if not (holders and self._pods and self._pods.connected.value):
+        if not (holders and self._pods):
+            return Running()
+        if not self._pods.connected.value:
+            if any(map(self._pod, holders)):  # Otherwise the watch has only not begun yet.
+                self._statuses_current_from = time.monotonic() + CATCH_UP_SECONDS
+            return Running()
+        if time.monotonic() < self._statuses_current_from:
             return Running()
         pods = [self._pod(holder) for holder in holders]
         # Anyone can write a mirror pod, so its status frees nothing.
