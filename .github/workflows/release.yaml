@@ -1,4 +1,4 @@
-# On a tag such as v0.1.0: runs `make release` against this repository's registry, and signs it all.
+# On a tag such as v0.2.0: runs `make release` against this repository's registry, and signs it all.
 name: release
 on:
   push:

@@ -1,3 +1,3 @@
 """The release. pyproject.toml reads it from here, since a PEX has no package metadata."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
