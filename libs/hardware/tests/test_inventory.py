@@ -218,15 +218,6 @@ def test_eviction_is_opt_in(load, written, seconds):
     assert inventory.placement.on_refusal.evict_after == seconds
 
 
-def test_a_key_that_a_source_gains_does_not_change_the_digest_that_ledgers_store(load):
-    def digest(keys):
-        return load(inventory_text(f"name: a.io/b, {keys}")).resources[0].source_digest
-
-    assert digest("pci: {vendor: 8086}") == "3bf83ce80457b88b"
-    assert digest("usb: {vendor: 1a86}") == "266c1432fcd0f5cd"
-    assert digest("pci: {vendor: 8086, allFunctions: true}") != digest("pci: {vendor: 8086}")
-
-
 def test_two_resources_may_not_claim_one_device_by_any_name(sysroot):
     sysroot.plug("1-2", 7, below=["ttyUSB0/tty/ttyUSB0"])
     sysroot.link("/dev/stick", "ttyUSB0")

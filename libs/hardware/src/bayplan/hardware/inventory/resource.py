@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, cast
 
-import xxhash
-
 from bayplan.common.flags import Interval
 from bayplan.hardware.device import Attribute, Door
+from bayplan.hardware.inventory.digests import source_digest
 from bayplan.hardware.inventory.remedy import Remedy
 from bayplan.hardware.source import Source
 
@@ -134,13 +133,4 @@ class Resource(ResourceKeys):
     @cached_property
     def source_digest(self) -> str:
         """Changes with any edit of the source's keys."""
-        # Ledgers store it, so an upgrade must not change it. A key that a later release adds to a
-        # source is therefore declared with repr=False, and counts here only where it is set.
-        source: object = self.source
-        keys = fields(source) if is_dataclass(source) else ()
-        added = [
-            f"{key.name}={value!a}"
-            for key in keys
-            if not key.repr and (value := getattr(self.source, key.name)) != key.default
-        ]
-        return xxhash.xxh3_64_hexdigest("".join([ascii(self.source), *added]).encode())
+        return source_digest(self.source)

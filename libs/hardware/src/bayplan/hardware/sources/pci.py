@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Annotated
 
@@ -49,9 +49,9 @@ class Pci(Access):
     """Only these functions."""
     link_health: bool = True
     """Whether a link that is down makes it unhealthy."""
-    all_functions: bool = field(default=False, repr=False)
+    all_functions: bool = False
     """Each device is a whole card: a GPU comes with its audio function."""
-    allow_uplink: bool = field(default=False, repr=False)
+    allow_uplink: bool = False
     """Offer even a function that carries the node's default route, to share only its RDMA nodes."""
 
     def __post_init__(self) -> None:

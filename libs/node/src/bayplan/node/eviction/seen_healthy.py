@@ -10,12 +10,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import structlog
-import xxhash
 
 from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.hardware.catalog import Entry
 from bayplan.hardware.device import Device
+from bayplan.hardware.inventory.digests import health_digest
 from bayplan.node.ledger.records import DeviceKey
 
 log = structlog.get_logger()
@@ -75,5 +75,4 @@ class SeenHealthy:
 
 
 def _digest(entry: Entry) -> str:
-    text = ascii((entry.resource.source_digest, entry.resource.probe))
-    return xxhash.xxh3_64_hexdigest(text.encode())
+    return health_digest(entry.resource.source, entry.resource.probe)
