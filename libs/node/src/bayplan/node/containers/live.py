@@ -1,0 +1,38 @@
+"""Follows the node's cgroups with inotify, and with a slow poll behind it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from bayplan.common.aio.folder_watch import FolderWatch
+from bayplan.common.aio.latest import Latest
+from bayplan.node.containers.cgroups import Cgroups, Listing
+
+BACKSTOP_SECONDS = 10.0
+
+
+class NodeContainers:
+    """Keeps `listing` current while `run` runs. Before a decision, call `refresh`."""
+
+    def __init__(self, cgroup_root: Path) -> None:
+        self.cgroups = Cgroups(cgroup_root)
+        self.listing: Latest[Listing | None] = Latest(None)
+        """It changes when a cgroup is made or removed. None while nothing is known."""
+
+    def refresh(self) -> Listing | None:
+        """Read the cgroups now. The answer has every container that existed before this call."""
+        self.listing.set(self.cgroups.list())
+        return self.listing.value
+
+    def of_pods(self, pod_uids: Iterable[str]) -> frozenset[str] | None:
+        """The ids of these pods' containers, by `listing`; None if that is not known."""
+        if not (listing := self.listing.value):
+            return None
+        pods = filter(None, map(listing.pods.get, pod_uids))
+        return frozenset(id_ for pod in pods for id_ in pod.containers)
+
+    async def run(self) -> None:
+        with FolderWatch(backstop=BACKSTOP_SECONDS) as watch:
+            async for _ in watch.changes():
+                listing = self.refresh()
+                parents = listing.parents if listing else ()
+                watch.follow(Path(self.cgroups.hierarchy + path) for path in ("", *parents))
