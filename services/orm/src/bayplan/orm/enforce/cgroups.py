@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
+from bayplan.node.nri.messages import slice_path
 
 Kind = Literal["cpus", "mems"]
 MAX_DEPTH = 8
@@ -66,8 +67,7 @@ class CgroupTree:
     def scan_pod(self, path: str, uid: str) -> PodCgroup | None:
         """One pod, from the path in the runtime's terms. None if it is not there."""
         if path.endswith(".slice") and not os.path.isdir(f"{self._cpuset}/{path}"):
-            parts = path.rpartition("/")[2].removesuffix(".slice").split("-")
-            path = "/".join(f"{'-'.join(parts[: n + 1])}.slice" for n in range(len(parts)))
+            path = slice_path(path)
         pods = {uid: PodCgroup(f"/{path.strip('/')}")}
         self._walk(pods[uid].path, uid, pods, 1)
         return pods[uid] if pods[uid].containers else None

@@ -23,28 +23,14 @@ _QUOTA_ANNOTATION = "bayplan.dev/cpu-quota-millis"
 GUARD_PATH = "/.bayplan-cpu-claim"
 """Where a container with a CPU claim has the mount that `claims.guard` describes."""
 _SOURCE_ANNOTATION = "kubernetes.io/config.source"
-_READ_ANNOTATIONS = (
+READ_ANNOTATIONS = (
     OWNER_ANNOTATION,
     _QUOTA_ANNOTATION,
     _SOURCE_ANNOTATION,
     EXCLUSIVE_CPUS_ANNOTATION,
     TOPOLOGY_POLICY_ANNOTATION,
 )
-_MAX_ANNOTATION_LENGTH = 256
 _MAX_SHARES = 262_144
-
-
-def slim(message: nri.PodSandbox | nri.Container) -> None:
-    """Drop what a pod's author can make large, and the functions below can do without."""
-    kept = {
-        key: value
-        for key, value in message.annotations.items()
-        if key in _READ_ANNOTATIONS and len(value) <= _MAX_ANNOTATION_LENGTH
-    }
-    message.ClearField("labels")
-    message.ClearField("annotations")
-    message.annotations.update(kept)
-    message.DiscardUnknownFields()  # Arguments and variables among them.
 
 
 def sandbox_of(message: nri.PodSandbox) -> Sandbox:

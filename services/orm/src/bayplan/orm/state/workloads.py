@@ -82,7 +82,6 @@ class Workloads:
             self.note_instance(instance)
         self._unseen &= self._sandboxes.keys()
         self.informed = True
-        self.runtime_connected.set(True)
 
     def note_sandbox(self, sandbox: Sandbox) -> None:
         uid = sandbox.pod.node_uid

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayplan.orm.nri import framing
-from bayplan.orm.nri.connection import CallError, _respond, converse
-from bayplan.orm.nri.framing import Decoder, Message, ProtocolError, encode
+from bayplan.node.nri import framing
+from bayplan.node.nri.connection import CallError, _respond, converse
+from bayplan.node.nri.framing import Decoder, Message, ProtocolError, encode
 from bayplan.wire import nri_pb2 as nri
 from bayplan.wire import ttrpc_pb2 as ttrpc
 
@@ -87,7 +87,7 @@ def test_a_bad_header_is_refused_before_its_payload_is_awaited(data, complaint):
         Decoder().feed(data)
 
 
-def test_a_call_of_any_size_is_read_in_little_memory_and_keeps_what_the_orm_uses():
+def test_a_call_of_any_size_is_read_in_little_memory_and_keeps_what_the_plugin_reads():
     bulk, ours = {"example.com/config": "x" * 250_000}, {"bayplan.dev/exclusive-cpus": "true"}
     env = ttrpc.Request(payload=bytes(250_000)).SerializeToString().replace(b"\x1a", b"\x42", 1)
     sent = nri.SynchronizeRequest(more=True)
@@ -101,7 +101,7 @@ def test_a_call_of_any_size_is_read_in_little_memory_and_keeps_what_the_orm_uses
     )
     assert len(data) > 100 << 20
 
-    decoder, pieces = Decoder(), range(0, len(data), 1 << 16)
+    decoder, pieces = Decoder(ours), range(0, len(data), 1 << 16)
     tracemalloc.start()
     first, second = (m for at in pieces for m in decoder.feed(data[at : at + (1 << 16)]))
     peak = tracemalloc.get_traced_memory()[1]

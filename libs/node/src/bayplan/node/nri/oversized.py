@@ -5,31 +5,44 @@ and variable, so pods' authors choose its size. The functions here are readers: 
 yield how many bytes they need next, and are sent them.
 """
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from bayplan.orm.nri.messages import slim
 from bayplan.wire import nri_pb2 as nri
 from bayplan.wire import ttrpc_pb2 as ttrpc
 
 MAX_FIELD_BYTES = 32 << 20
 """Of one pod or container. Linux starts no process with more than 6 MiB of variables."""
+_MAX_ANNOTATION_LENGTH = 256
 _VARINT, _SIZED = 0, 2
 _PAYLOAD_TAG = ttrpc.Request.PAYLOAD_FIELD_NUMBER << 3 | _SIZED
 _METHODS = nri.DESCRIPTOR.services_by_name["Plugin"].methods_by_name
 
 
-def slimmed_call(length: int) -> Generator[int, bytes, bytes]:
-    """A ttrpc request of `length` bytes, less what the ORM does not read. Raises ValueError."""
+def slim(message: nri.PodSandbox | nri.Container, annotations: Collection[str]) -> None:
+    """Drop what a pod's author can make large, except for short values of these annotations."""
+    kept = {
+        key: value
+        for key, value in message.annotations.items()
+        if key in annotations and len(value) <= _MAX_ANNOTATION_LENGTH
+    }
+    message.ClearField("labels")
+    message.ClearField("annotations")
+    message.annotations.update(kept)
+    message.DiscardUnknownFields()  # Arguments and variables among them.
+
+
+def slimmed_call(length: int, annotations: Collection[str]) -> Generator[int, bytes, bytes]:
+    """Reads a ttrpc request of `length` bytes, and slims what it lists. Raises ValueError."""
     call = ttrpc.Request()
     try:
         while length > 0:
             tag, head, size = yield from _field_head()
             length -= len(head) + size
             if tag == _PAYLOAD_TAG:
-                call.payload = yield from _slimmed_payload(call.method, size)
+                call.payload = yield from _slimmed_payload(call.method, size, annotations)
             else:
                 call.MergeFromString(head + (yield from _field_body(size)))
     except DecodeError as error:
@@ -37,7 +50,9 @@ def slimmed_call(length: int) -> Generator[int, bytes, bytes]:
     return call.SerializeToString()
 
 
-def _slimmed_payload(method: str, length: int) -> Generator[int, bytes, bytes]:
+def _slimmed_payload(
+    method: str, length: int, annotations: Collection[str]
+) -> Generator[int, bytes, bytes]:
     """Each field is a valid message by itself, and messages that are joined are merged."""
     kind = GetMessageClass(_METHODS[method].input_type) if method in _METHODS else nri.Empty
     payload = bytearray()
@@ -48,7 +63,7 @@ def _slimmed_payload(method: str, length: int) -> Generator[int, bytes, bytes]:
         for field, value in part.ListFields():
             for each in value if field.is_repeated else [value]:
                 if isinstance(each, nri.PodSandbox | nri.Container):
-                    slim(each)
+                    slim(each, annotations)
         part.DiscardUnknownFields()
         payload += part.SerializeToString()
     return bytes(payload)

@@ -1,10 +1,10 @@
 """NRI's two layers of framing: ttrpc messages, inside the frames of a multiplexer. No I/O."""
 
 import struct
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import NamedTuple
 
-from bayplan.orm.nri.oversized import slimmed_call
+from bayplan.node.nri.oversized import slimmed_call
 
 PLUGIN_CHANNEL = 1
 """The runtime calls the plugin."""
@@ -26,6 +26,8 @@ class ProtocolError(Exception):
 
 
 class Message(NamedTuple):
+    """One ttrpc request or response, and the channel on which it travels."""
+
     channel: int
     stream: int
     kind: int
@@ -43,9 +45,10 @@ def encode(message: Message) -> bytes:
 
 
 class Decoder:
-    """Turns bytes, however they are cut, into messages."""
+    """Turns bytes, however they are cut, into messages. A long call keeps only `annotations`."""
 
-    def __init__(self) -> None:
+    def __init__(self, annotations: Collection[str] = ()) -> None:
+        self._annotations = annotations
         self._messages: list[Message] = []
         self._channels = {
             number: _Pump(self._read_messages(number))
@@ -76,7 +79,7 @@ class Decoder:
             _check_length(length, MAX_STREAMED_BYTES if is_call else MAX_MESSAGE_BYTES)
             try:
                 body = (
-                    (yield from slimmed_call(length))
+                    (yield from slimmed_call(length, self._annotations))
                     if length > MAX_MESSAGE_BYTES
                     else (yield length)
                 )

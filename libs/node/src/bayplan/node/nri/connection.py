@@ -1,7 +1,7 @@
 """One connection to the runtime: register, then answer its calls until it hangs up."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import closing
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message import Message as Protobuf
 from google.protobuf.message_factory import GetMessageClass
 
-from bayplan.orm.nri import framing
-from bayplan.orm.nri.framing import Message, ProtocolError
+from bayplan.node.nri import framing
+from bayplan.node.nri.framing import Message, ProtocolError
 from bayplan.wire import nri_pb2 as nri
 from bayplan.wire import ttrpc_pb2 as ttrpc
 
@@ -33,7 +33,9 @@ Answer = Callable[[str, Protobuf], Awaitable[Protobuf]]
 """Takes a method's name and its request."""
 
 
-async def converse(socket: Path, answer: Answer, *, name: str, index: str) -> None:
+async def converse(
+    socket: Path, answer: Answer, *, name: str, index: str, annotations: Collection[str] = ()
+) -> None:
     """Returns when the runtime hangs up. Raises OSError or ProtocolError.
 
     The runtime makes one call at a time, so calls are answered in order and nothing queues.
@@ -42,7 +44,7 @@ async def converse(socket: Path, answer: Answer, *, name: str, index: str) -> No
         reader, writer = await asyncio.open_unix_connection(socket)
         with closing(writer):
             await _send(writer, _registration(name, index))
-            async for message in _messages(reader):
+            async for message in _messages(reader, framing.Decoder(annotations)):
                 if (message.channel, message.kind) == (framing.RUNTIME_CHANNEL, framing.RESPONSE):
                     _check_registered(message.body)
                 elif (message.channel, message.kind) == (framing.PLUGIN_CHANNEL, framing.REQUEST):
@@ -87,8 +89,9 @@ def _parse_call(body: bytes) -> tuple[str, Protobuf]:
         raise ProtocolError(f"a call is malformed: {error}") from None
 
 
-async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[Message]:
-    decoder = framing.Decoder()
+async def _messages(
+    reader: asyncio.StreamReader, decoder: framing.Decoder
+) -> AsyncIterator[Message]:
     while data := await reader.read(1 << 16):
         for message in decoder.feed(data):
             yield message
