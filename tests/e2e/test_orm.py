@@ -115,6 +115,11 @@ def report(node):
     return view.report.placements
 
 
+def faults(node):
+    items = asyncio.run(read_report(node.path("/run/bayplan"), "orm")).report.attention
+    return "\n".join(each.message for each in items if each.kind == "service-degraded")
+
+
 def holders(node):
     return {p.pod.name: set(p.containers[0].cpus) for p in report(node).pods if p.admitted}
 
@@ -201,7 +206,7 @@ def test_a_placement_outlives_the_container_the_sandbox_the_runtime_and_the_chec
     node.path(f"{STATE}/placements.json").write_text('{"kind": "orm-pla')
     node.start("orm")
     wait_for(lambda: report(node).enforcement == "nri" and holders(node) == {"pinned": PINNED})
-    assert (report(node).mode, list(report(node).warnings)) == ("all", [])
+    assert (report(node).mode, faults(node)) == ("all", "")
     assert (cpus(node, "pinned"), cpus(node, "shared")) == (PINNED, POOL)
 
 
@@ -279,16 +284,16 @@ def test_a_full_or_read_only_state_folder_stops_nothing(node):
         node.path(f"{STATE}/filler").write_bytes(bytes(4096))
         run(node, "pinned", WHOLE)
         assert first_cpus(node, "pinned") == PINNED
-        wait_for(lambda: "No space left" in "".join(report(node).warnings))
+        wait_for(lambda: "No space left" in faults(node))
         decided = report(node).pods
         node.stop("orm")
         node.run(["mount", "-o", "remount,ro", STATE])
         node.start("orm")
-        wait_for(lambda: "Read-only" in "".join(report(node).warnings))
+        wait_for(lambda: "Read-only" in faults(node))
         assert report(node).pods == decided
     finally:
         node.run(["umount", "--lazy", STATE])
-    wait_for(lambda: not report(node).warnings)
+    wait_for(lambda: not faults(node))
     assert '"pinned"' in node.path(f"{STATE}/placements.json").read_text()
 
 
@@ -312,9 +317,9 @@ def test_the_example_plugin_allocates_refuses_and_recovers(node):
     assert "no NUMA node has 101 GB/s free" in refusal(node, "greedy")
 
     node.stop("bandwidth")
-    wait_for(lambda: "bandwidth plugin is not registered" in "".join(report(node).warnings))
+    wait_for(lambda: "bandwidth plugin is not registered" in faults(node))
     node.start("bandwidth")
-    wait_for(lambda: held() == {"streamer": [60]} and not report(node).warnings)
+    wait_for(lambda: held() == {"streamer": [60]} and not faults(node))
 
 
 def test_it_synchronises_with_a_node_whose_containers_have_over_4_mib_of_variables(node):
@@ -444,7 +449,7 @@ def test_kubelets_static_cpu_manager_is_left_alone(sandbox):
     file.write_text(json.dumps(json.loads(file.read_text()) | static))
     node.path("/var/lib/kubelet/cpu_manager_state").unlink()
     node.start("kubelet")
-    wait_for(lambda: "static CPU manager" in "".join(report(node).warnings), within=60)
+    wait_for(lambda: "static CPU manager" in faults(node), within=60)
 
     run(node, "theirs", WHOLE)
     theirs = first_cpus(node, "theirs")

@@ -323,14 +323,17 @@ class Rig:
             e["involvedObject"]["kind"]: e["message"] for e in found.items if e["reason"] == reason
         }
 
-    async def report(self):
+    async def whole_report(self):
         async def read():
             return (await read_report(self.folder / "run", "dra-driver")).report
 
-        return (await eventually(read)).claims
+        return await eventually(read)
 
-    async def problems(self):
-        return list((await self.report()).problems)
+    async def report(self):
+        return (await self.whole_report()).claims
+
+    async def problems(self, kind="service-degraded"):
+        return [each.message for each in (await self.whole_report()).attention if each.kind == kind]
 
     def spec_path(self, claim):
         return self.cdi / f"{DRIVER}-claim_{uid_of(claim)}.json"

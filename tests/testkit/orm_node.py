@@ -109,6 +109,22 @@ class OrmNode:
         report = (await read_report(self.run_dir, "orm")).report
         return [f"{each.kind}: {each.message}" for each in report.attention]
 
+    async def faults(self):
+        """Why the service is degraded, or an empty string."""
+        return "\n".join(each for each in await self.attention() if "service-degraded: " in each)
+
+    async def until_fault(self, words):
+        async def said():
+            return words in await self.faults()
+
+        await eventually(said)
+
+    async def until_no_fault(self):
+        async def well():
+            return not await self.faults()
+
+        await eventually(well)
+
     async def reported(self, pod):
         return next((each for each in (await self.report()).pods if each.pod.uid == pod.uid), None)
 

@@ -25,15 +25,19 @@ SERIALS = f"name: {SERIAL}, paths: [/dev/ttyUSB*]"
 ZIGBEE = f"name: {SERIAL}, usb: {{vendor: 1a86, containerPath: /dev/zigbee}}"
 
 
-async def report(service):
+async def whole_report(service):
     async with unix_channel(report_socket(service.folder / "run", "device-plugin")) as channel:
         stub = ReportServiceStub(channel)
         reply = await stub.GetReport(GetReportRequest(), wait_for_ready=True, timeout=20)
-    return reply.report.devices
+    return reply.report
 
 
-async def inventory_error(service):
-    return (await report(service)).inventory_error
+async def report(service):
+    return (await whole_report(service)).devices
+
+
+async def attention_text(service):
+    return " ".join(each.message for each in (await whole_report(service)).attention)
 
 
 async def test_capacity_follows_hot_plug_and_edits(kubelet, machine, service):
@@ -95,7 +99,7 @@ async def test_a_bad_edit_keeps_the_last_good_inventory(kubelet, machine, servic
             service.edit(*edit)
 
             async def refused(message=message):
-                return message in await inventory_error(service)
+                return message in await attention_text(service)
 
             await eventually(refused)
             assert REGISTRY.get_sample_value("bayplan_inventory_valid") == 0
@@ -129,7 +133,7 @@ async def test_a_start_outlasts_a_typo_a_clash_a_hung_probe_and_a_name_that_is_n
             assert (await kubelet.plugin("a.io/any")).health["ttyS0"]
             assert not kubelet.current("a.io/any").health["ttyUSB0"]
             assert not kubelet.current("a.io/slow")
-            assert ("did you mean 'replicas'" in await inventory_error(service)) == typo
+            assert ("did you mean 'replicas'" in await attention_text(service)) == typo
         service.edit(f"{SERIALS}, replica: 2")
 
 
@@ -316,7 +320,7 @@ async def test_an_overlap_that_a_plug_brings_costs_only_the_later_resource(
         machine.touch("/dev/ttyUSB0", "/dev/ttyS0")
         await kubelet.sees("example.com/any", {"ttyUSB0": False, "ttyS0": True})
         await kubelet.sees(SERIAL, {"ttyUSB0": True})
-        assert "both claim /dev/ttyUSB0" in await inventory_error(service)
+        assert "both claim /dev/ttyUSB0" in await attention_text(service)
 
 
 def cdi_nodes(machine, response):

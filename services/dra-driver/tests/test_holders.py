@@ -177,7 +177,7 @@ async def test_a_typing_mistake_in_the_inventory_costs_nothing_even_after_a_rest
     async with rig.driver() as driver:
         await driver.prepare(await rig.claim(serial(0)))
         await eventually(becomes(attention, rig, {("inventory-refused", "")}))
-        assert "replcas" in (await rig.report()).inventory_error
+        assert "replcas" in (await rig.problems("inventory-refused"))[0]
         await stays_async(lambda: rig.published(), during=0.3)
         await rig.until_published(serial(0), serial(1))
 

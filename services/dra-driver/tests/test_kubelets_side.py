@@ -218,6 +218,6 @@ async def test_a_cluster_that_cannot_do_dra_is_told_so(rig, version, served_vers
         async with rig.driver() as driver:
             assert advice in await driver.refusal(claim)
             await eventually(lambda: advice in " ".join(driver.readiness.outstanding.value))
-            assert advice in " ".join((await rig.report()).problems)
+            assert advice in " ".join(await rig.problems())
             rig.offer()
             await eventually(lambda: driver.readiness.ready)

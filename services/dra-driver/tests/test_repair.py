@@ -30,7 +30,7 @@ async def until_held(rig, *claims):
 
 async def until_problem(rig, text):
     async def shown():
-        return any(text in problem for problem in (await rig.report()).problems)
+        return any(text in problem for problem in await rig.problems())
 
     await eventually(shown)
 

@@ -122,7 +122,7 @@ async def test_lists_come_in_pages_that_a_default_client_accepts(informers, kube
     names = [f"node-{number}" for number in range(5)]
     for name in names:
         await add_node(kube, name)
-        await store_report(redis, report(name, devices=DevicesReport(inventory_error="x" * 10**6)))
+        await store_report(redis, report(name, devices=DevicesReport(unmatched={"x": "x" * 10**6})))
     async with informers.in_process(f"--redis-url={redis_url}") as informer:
         for size, lengths in ((2, [2, 2, 1]), (0, [3, 2])):
             pages = await informer.pages(size)

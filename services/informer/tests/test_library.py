@@ -266,7 +266,7 @@ async def test_callbacks_wait_for_every_plugin_and_follow_each_poll(informers, k
 
 
 async def test_a_report_goes_stale_and_outlives_a_flush(library, node, redis_url, redis):
-    sent = report(node, devices=DevicesReport(inventory_error="x"))
+    sent = report(node, devices=DevicesReport(unmatched={"x": "x"}))
     async with library(node, redis_url=redis_url) as informer:
 
         async def becomes(view):

@@ -84,7 +84,7 @@ async def test_any_replica_answers_for_any_node(informers, kube, nodes, arrangem
 
             async def changes_cross_over(step):
                 async def reported():
-                    body = DevicesReport(inventory_error=str(step))
+                    body = DevicesReport(unmatched={"step": str(step)})
                     with suppress(RedisError):  # Until the failover is over.
                         async with connect_redis(setup.url) as redis:
                             for name in NAMES:
@@ -98,7 +98,7 @@ async def test_any_replica_answers_for_any_node(informers, kube, nodes, arrangem
                 await eventually(
                     lambda: all(
                         f"{step}-{name}" in subscriber.pods(name)
-                        and state.reports[0].report.devices.inventory_error == str(step)
+                        and state.reports[0].report.devices.unmatched["step"] == str(step)
                         for name, state in subscriber.nodes.items()
                     ),
                     within=60,

@@ -99,13 +99,13 @@ async def test_a_state_folder_that_cannot_be_written_stops_nothing_and_loses_not
     decision = await node.reported(pod)
     await node.restart()
     assert await node.reported(pod) == decision
-    assert "cannot be written" in (await node.report()).warnings[0]
+    assert "cannot be written" in await node.faults()
 
     node.state_dir.unlink()
     await node.run(1)
     assert pod.uid in node.checkpoint.read_text()
     assert not list(node.run_dir.glob("orm/placements*"))
-    await eventually(lambda: not node.manager.report().warnings)
+    await node.until_no_fault()
 
 
 async def test_what_happened_while_disconnected_is_made_good_on_resynchronisation(node):
@@ -212,7 +212,10 @@ async def test_with_no_nri_the_reconciler_does_it_all(short_tmp, kube, orm_kubec
         await eventually(lambda: pod["main"].cpus == {4, 5, 6, 7})
         assert shared["main"].cpus == pod.pause.cpus == {0, 1, 2, 3}
         report = await node.report()
-        assert (report.enforcement, "no runtime answers" in report.warnings[0]) == ("cgroups", True)
+        assert (report.enforcement, "no runtime answers" in await node.faults()) == (
+            "cgroups",
+            True,
+        )
 
         # The API server forgets the container's name before it stops.
         await node.force_delete(pod)
@@ -240,7 +243,7 @@ async def test_a_cgroup_that_cannot_be_written_is_reported_and_stops_no_other(no
     (node.cgroups.folder("cpuset", broken["main"].path) / "cpuset.cpus").unlink()
     pinned = await node.run(2)
     assert shared["main"].cpus == EVERY - pinned["main"].cpus
-    await eventually(lambda: broken["main"].id in "".join(node.manager.report().warnings))
+    await node.until_fault(broken["main"].id)
 
 
 @pytest.mark.parametrize(("file", "policy"), [("cpu", "static"), ("memory", "Static")])
@@ -250,7 +253,7 @@ async def test_kubelets_own_managers_are_not_fought(node, file, policy):
     assert (await node.run(2))["main"].cpus == EVERY
     report = await node.report()
     assert (report.mode, report.enforcement, list(report.pods)) == ("observe", "none", [])
-    assert f"static {file} manager" in report.warnings[0].lower()
+    assert f"static {file} manager" in (await node.faults()).lower()
 
 
 async def test_another_plugin_that_sets_cpusets_is_not_fought_even_after_a_restart(node):
@@ -262,7 +265,7 @@ async def test_another_plugin_that_sets_cpusets_is_not_fought_even_after_a_resta
     for _ in range(2):
         await node.manager.update_allocated_resources()
         assert theirs["main"].cpus == {6, 7}
-        assert "another NRI plugin" in (await node.report()).warnings[0]
+        assert "another NRI plugin" in await node.faults()
         await node.restart()
     await node.delete(theirs)
     assert len((await node.run(2))["main"].cpus) == 2

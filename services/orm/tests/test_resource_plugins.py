@@ -240,7 +240,7 @@ async def test_a_dead_plugin_holds_no_cpus_and_hears_of_the_end_when_it_returns(
     await node.delete(pod)
     await eventually(lambda: shared["main"].cpus == EVERY)
     await node.restart()
-    assert list((await node.report()).warnings) == [f"the {CACHE} plugin is not registered"]
+    assert await node.faults() == f"service-degraded: the {CACHE} plugin is not registered"
     async with plugin.watched_by(node):
         await eventually(lambda: not plugin.held and pod.uid not in node.checkpoint.read_text())
 
@@ -252,7 +252,7 @@ async def test_a_plugin_that_never_returns_is_forgotten(node, monkeypatch):
         pod = await node.run(cache=1)
     await node.delete(pod)
     await eventually(lambda: CACHE not in node.checkpoint.read_text())
-    await eventually(lambda: not node.manager.report().warnings)
+    await node.until_no_fault()
 
 
 async def test_a_late_or_forgetful_plugin_allocates_beside_what_already_runs(node):

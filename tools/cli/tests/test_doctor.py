@@ -11,7 +11,6 @@ from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
-from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.cli.doctor import backends, cluster, host, reports, visit
 from bayplan.cli.doctor.findings import Finding, collate
@@ -207,14 +206,18 @@ def test_devices_on_two_numa_nodes_want_kubelets_topology_manager():
         assert next(reports.check_policies(node_reports(holdings=spread), config)).level == level
 
 
+def saying(service, *items):
+    return NodeReports("n1", {service: ReportView(FRESH, Report(attention=items))})
+
+
 def test_a_refused_inventory_is_a_fault():
-    node = node_reports(devices=DevicesReport(inventory_error="line 3: unknown key"))
-    assert troubles(node) == [("fault", "the inventory was refused: line 3: unknown key")]
+    node = saying("device-plugin", attention("inventory-refused", "line 3: unknown key"))
+    assert troubles(node) == [("fault", "line 3: unknown key")]
 
 
 def test_the_dra_drivers_own_problems_are_faults():
-    node = node_reports(claims=ClaimsReport(problems=["the ResourceSlices are out of date"]))
-    assert troubles(node) == [("fault", "the DRA driver: the ResourceSlices are out of date")]
+    node = saying("dra-driver", attention("service-degraded", "the slices are out of date"))
+    assert troubles(node) == [("fault", "the slices are out of date")]
 
 
 def test_a_node_that_is_not_ready_is_blamed_and_neither_its_services_nor_redis():
@@ -257,15 +260,15 @@ async def test_a_service_that_crashes_is_named_with_its_last_line(api_server, ku
     await kube.request("DELETE", path, query={"gracePeriodSeconds": "0"})  # It has no kubelet.
 
     cause = "its pod crashing is not running: CrashLoopBackOff; it exited 2: line 3: unknown key"
-    last = ReportView(STALE, Report(devices={"inventory_error": "line 3"}))
+    last = ReportView(STALE, Report(attention=[attention("inventory-refused", "line 3")]))
     for view, what in ((ReportView(), "gives no report"), (last, "has stopped reporting")):
         node = with_silent_services(NodeReports("crashed", {"device-plugin": view}), pods)
         assert troubles(node) == [("fault", f"device-plugin {what}: {cause}")]
 
 
 def test_a_refused_pod_is_a_warning_that_leads_to_explain():
-    refusal = PodPlacement(pod={"namespace": "ml", "name": "big"}, reason="no room")
-    found = next(reports.check_attention(node_reports(placements=placements(refusal)), "ns"))
+    refusal = attention("pod-refused", "no room", pod={"namespace": "ml", "name": "big"})
+    found = next(reports.check_attention(saying("orm", refusal), "ns"))
     assert (found.check, found.level, found.message) == ("pods", "warning", "ml/big: no room")
     assert found.fix.endswith("bayplan explain big -n ml")
 

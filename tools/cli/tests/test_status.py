@@ -55,6 +55,7 @@ def read(node):
 
 
 def holder(name, *held, namespace="default", **container):
+    held = [{"physical_id": each["id"]} | each for each in held]
     containers = [{"name": "main", "devices": held, **container}]
     return {"pod": {"namespace": namespace, "name": name, "uid": "uid"}, "containers": containers}
 
@@ -139,15 +140,11 @@ async def test_without_podresources_kubelet_says_who_holds_a_device(node):
     assert "kubelet cannot be asked who holds devices" in answer["attention"][0]["message"]
 
 
-def test_an_older_releases_reports_still_give_attention_items():
-    refusal = PodPlacement(pod={"namespace": "ml", "name": "big"}, reason="needs 9 CPUs")
-    node = node_reports(
-        placements=placements(refusal, warnings=["only observing"]),
-        devices=DevicesReport(inventory_error="line 3"),
-        claims=ClaimsReport(inventory_error="line 3"),
-    )
-    assert kinds(node) == ["inventory-refused", "pod-refused", "service-degraded"]
-    assert kinds(node, namespace="default") == ["inventory-refused", "service-degraded"]
+def test_a_namespace_hides_only_the_items_of_other_namespaces_pods():
+    refusal = attention("pod-refused", "needs 9 CPUs", pod=PodRef(namespace="ml", name="big"))
+    node = reporting(orm=Report(attention=[refusal, attention("service-degraded", "no NRI")]))
+    assert kinds(node) == ["pod-refused", "service-degraded"]
+    assert kinds(node, namespace="default") == ["service-degraded"]
 
 
 def test_what_a_service_says_is_not_derived_a_second_time():
@@ -175,10 +172,6 @@ def test_a_refused_inventory_is_one_item_whoever_reports_it():
         return Report(attention=[attention("inventory-refused", words)])
 
     assert kinds(reporting(device_plugin=saying("so"), orm=saying("thus"))) == ["inventory-refused"]
-
-
-def test_the_orms_notes_need_no_attention_where_nothing_is_to_be_pinned():
-    assert kinds(node_reports(placements=placements(mode="annotated", warnings=["no NRI"]))) == []
 
 
 def test_a_device_is_named_once_in_a_row(shown):
@@ -246,9 +239,9 @@ def test_refused_claimed_and_foreign_cpus_are_not_shown_as_shared(shown):
 
 def test_a_hundred_replicas_take_one_line_under_the_id_that_events_use(shown):
     names = ["fuse-a0560e55", *(f"fuse-a0560e55-r{n}" for n in range(1, 100))]
-    common = {"resource": "a.com/fuse", "door": DOOR_DRA}
+    common = {"resource": "a.com/fuse", "door": DOOR_DRA, "physical_id": "fuse0"}
     holdings = HoldingsReport(
-        devices=[common | {"id": name, "physical_id": "fuse0", "healthy": True} for name in names],
+        devices=[common | {"id": name, "healthy": True} for name in names],
         pods=[
             holder("many", *(common | {"id": name} for name in names[:30])),
             *(holder(f"one-{n}", common | {"id": names[30 + n]}) for n in range(5)),
@@ -266,12 +259,15 @@ def test_forty_troubled_nodes_fit_on_two_screens(shown):
         pods = [
             holder(f"p{number}-{n}", {"resource": "a.com/gpu", "id": f"gpu{n}"}) for n in range(6)
         ]
-        refusal = PodPlacement(pod={"namespace": "ml", "name": f"big-{number}"}, reason="no room")
-        return node_reports(
+        big = PodRef(namespace="ml", name=f"big-{number}")
+        items = [
+            attention("pod-refused", "no room", pod=big),
+            attention("inventory-refused", "the inventory was refused: line 3"),
+        ]
+        return reporting(
             f"n{number:02}",
-            holdings=HoldingsReport(devices=gpus, pods=pods),
-            placements=placements(refusal),
-            devices=DevicesReport(inventory_error="line 3"),
+            podresources=Report(holdings=HoldingsReport(devices=gpus, pods=pods)),
+            orm=Report(attention=items),
         )
 
     nodes = [node(number) for number in range(40)]

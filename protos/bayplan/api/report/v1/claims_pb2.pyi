@@ -18,6 +18,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -53,15 +58,24 @@ class ClaimsReport(_message.Message):
     PROBLEMS_FIELD_NUMBER: _builtins.int
     UNMATCHED_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
-    inventory_error: _builtins.str
-    """Why the inventory file is not in force; empty when it is."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def inventory_error(self) -> _builtins.str:
+        """No longer filled: see Report.attention."""
+
+    @inventory_error.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def inventory_error(self, value: _builtins.str) -> None:
+        """No longer filled: see Report.attention."""
+
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[_devices_pb2.Device]: ...
     @_builtins.property
     def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreparedClaim]: ...
     @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What else the operator should see to: DRA is off, a DeviceClass is someone else's, and so on."""
+        """No longer filled: see Report.attention."""
 
     @_builtins.property
     def unmatched(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:

@@ -17,6 +17,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -48,8 +53,16 @@ class DevicesReport(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     INVENTORY_ERROR_FIELD_NUMBER: _builtins.int
     UNMATCHED_FIELD_NUMBER: _builtins.int
-    inventory_error: _builtins.str
-    """Why the inventory file is not in force; empty when it is."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def inventory_error(self) -> _builtins.str:
+        """No longer filled: see Report.attention."""
+
+    @inventory_error.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def inventory_error(self, value: _builtins.str) -> None:
+        """No longer filled: see Report.attention."""
+
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     @_builtins.property

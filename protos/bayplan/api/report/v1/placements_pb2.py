@@ -25,13 +25,15 @@ _sym_db = _symbol_database.Default()
 from bayplan.api.report.v1 import types_pb2 as bayplan_dot_api_dot_report_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&bayplan/api/report/v1/placements.proto\x12\x15\x62\x61yplan.api.report.v1\x1a!bayplan/api/report/v1/types.proto\"\xc7\x04\n\x10PlacementsReport\x12/\n\x07machine\x18\x01 \x01(\x0b\x32\x1e.bayplan.api.report.v1.Machine\x12\x0c\n\x04mode\x18\x02 \x01(\t\x12\x17\n\x0ftopology_policy\x18\x03 \x01(\t\x12\x16\n\x0etopology_scope\x18\x04 \x01(\t\x12\x13\n\x0b\x63pu_options\x18\x05 \x03(\t\x12\x15\n\rreserved_cpus\x18\x06 \x03(\x05\x12\x13\n\x0bshared_cpus\x18\x07 \x03(\x05\x12\x18\n\x10\x61llocatable_cpus\x18\x08 \x03(\x05\x12>\n\x12\x61llocatable_memory\x18\t \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12\x31\n\x04pods\x18\n \x03(\x0b\x32#.bayplan.api.report.v1.PodPlacement\x12\x13\n\x0b\x65nforcement\x18\x0b \x01(\t\x12\x10\n\x08warnings\x18\x0c \x03(\t\x12?\n\x10plugin_resources\x18\r \x03(\x0b\x32%.bayplan.api.report.v1.PluginResource\x12\x35\n\x0bnuma_offers\x18\x0e \x03(\x0b\x32 .bayplan.api.report.v1.NumaOffer\x12\x17\n\x0f\x63laims_obstacle\x18\x0f \x01(\t\x12!\n\x19prefer_closest_numa_nodes\x18\x1e \x01(\x08\x12\x1a\n\x12ignores_pod_policy\x18\x1f \x01(\x08\"\x91\x02\n\tNumaOffer\x12\x11\n\tnuma_node\x18\x01 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12@\n\x08\x63\x61pacity\x18\x03 \x03(\x0b\x32..bayplan.api.report.v1.NumaOffer.CapacityEntry\x12>\n\x07\x63laimed\x18\x04 \x03(\x0b\x32-.bayplan.api.report.v1.NumaOffer.ClaimedEntry\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0c\x43laimedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"^\n\x0b\x43laimedCpus\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tnuma_node\x18\x04 \x01(\x05\x12\x0c\n\x04\x63pus\x18\x05 \x03(\x05\"\xd6\x01\n\x0cPodPlacement\x12*\n\x03pod\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.PodRef\x12\x10\n\x08\x61\x64mitted\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x17\n\x0ftopology_policy\x18\x04 \x01(\t\x12=\n\ncontainers\x18\x05 \x03(\x0b\x32).bayplan.api.report.v1.ContainerPlacement\x12\x11\n\twould_fit\x18\x06 \x03(\t\x12\r\n\x05\x66lags\x18\x07 \x03(\t\"\xd8\x03\n\x12\x43ontainerPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\x05\x12\x14\n\x0cmemory_nodes\x18\x03 \x03(\x05\x12\x32\n\x06memory\x18\x04 \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12\x0c\n\x04init\x18\x05 \x01(\x08\x12I\n\x08requests\x18\x06 \x03(\x0b\x32\x37.bayplan.api.report.v1.ContainerPlacement.RequestsEntry\x12\x0f\n\x07reasons\x18\x07 \x03(\t\x12\x38\n\x0c\x61lternatives\x18\x08 \x03(\x0b\x32\".bayplan.api.report.v1.Alternative\x12?\n\x10plugin_resources\x18\t \x03(\x0b\x32%.bayplan.api.report.v1.PluginResource\x12\x32\n\x06\x63laims\x18\n \x03(\x0b\x32\".bayplan.api.report.v1.ClaimedCpus\x12\x12\n\nmisaligned\x18\x0b \x01(\x08\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"1\n\x0b\x41lternative\x12\x12\n\nnuma_nodes\x18\x01 \x03(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xbc\x03\n\x0ePluginResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x10is_node_resource\x18\x02 \x01(\x08\x12\x1a\n\x12is_scalar_resource\x18\x03 \x01(\x08\x12\x10\n\x08quantity\x18\x04 \x01(\x01\x12\\\n\x15quantity_by_numa_node\x18\x05 \x03(\x0b\x32=.bayplan.api.report.v1.PluginResource.QuantityByNumaNodeEntry\x12\x15\n\rfull_quantity\x18\x06 \x01(\x01\x12\x65\n\x1a\x66ull_quantity_by_numa_node\x18\x07 \x03(\x0b\x32\x41.bayplan.api.report.v1.PluginResource.FullQuantityByNumaNodeEntry\x1a\x39\n\x17QuantityByNumaNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a=\n\x1b\x46ullQuantityByNumaNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&bayplan/api/report/v1/placements.proto\x12\x15\x62\x61yplan.api.report.v1\x1a!bayplan/api/report/v1/types.proto\"\xcb\x04\n\x10PlacementsReport\x12/\n\x07machine\x18\x01 \x01(\x0b\x32\x1e.bayplan.api.report.v1.Machine\x12\x0c\n\x04mode\x18\x02 \x01(\t\x12\x17\n\x0ftopology_policy\x18\x03 \x01(\t\x12\x16\n\x0etopology_scope\x18\x04 \x01(\t\x12\x13\n\x0b\x63pu_options\x18\x05 \x03(\t\x12\x15\n\rreserved_cpus\x18\x06 \x03(\x05\x12\x13\n\x0bshared_cpus\x18\x07 \x03(\x05\x12\x18\n\x10\x61llocatable_cpus\x18\x08 \x03(\x05\x12>\n\x12\x61llocatable_memory\x18\t \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12\x31\n\x04pods\x18\n \x03(\x0b\x32#.bayplan.api.report.v1.PodPlacement\x12\x13\n\x0b\x65nforcement\x18\x0b \x01(\t\x12\x14\n\x08warnings\x18\x0c \x03(\tB\x02\x18\x01\x12?\n\x10plugin_resources\x18\r \x03(\x0b\x32%.bayplan.api.report.v1.PluginResource\x12\x35\n\x0bnuma_offers\x18\x0e \x03(\x0b\x32 .bayplan.api.report.v1.NumaOffer\x12\x17\n\x0f\x63laims_obstacle\x18\x0f \x01(\t\x12!\n\x19prefer_closest_numa_nodes\x18\x1e \x01(\x08\x12\x1a\n\x12ignores_pod_policy\x18\x1f \x01(\x08\"\x91\x02\n\tNumaOffer\x12\x11\n\tnuma_node\x18\x01 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12@\n\x08\x63\x61pacity\x18\x03 \x03(\x0b\x32..bayplan.api.report.v1.NumaOffer.CapacityEntry\x12>\n\x07\x63laimed\x18\x04 \x03(\x0b\x32-.bayplan.api.report.v1.NumaOffer.ClaimedEntry\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0c\x43laimedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"^\n\x0b\x43laimedCpus\x12\r\n\x05\x63laim\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tnuma_node\x18\x04 \x01(\x05\x12\x0c\n\x04\x63pus\x18\x05 \x03(\x05\"\xd6\x01\n\x0cPodPlacement\x12*\n\x03pod\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.PodRef\x12\x10\n\x08\x61\x64mitted\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x17\n\x0ftopology_policy\x18\x04 \x01(\t\x12=\n\ncontainers\x18\x05 \x03(\x0b\x32).bayplan.api.report.v1.ContainerPlacement\x12\x11\n\twould_fit\x18\x06 \x03(\t\x12\r\n\x05\x66lags\x18\x07 \x03(\t\"\xd8\x03\n\x12\x43ontainerPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x63pus\x18\x02 \x03(\x05\x12\x14\n\x0cmemory_nodes\x18\x03 \x03(\x05\x12\x32\n\x06memory\x18\x04 \x03(\x0b\x32\".bayplan.api.report.v1.MemoryBlock\x12\x0c\n\x04init\x18\x05 \x01(\x08\x12I\n\x08requests\x18\x06 \x03(\x0b\x32\x37.bayplan.api.report.v1.ContainerPlacement.RequestsEntry\x12\x0f\n\x07reasons\x18\x07 \x03(\t\x12\x38\n\x0c\x61lternatives\x18\x08 \x03(\x0b\x32\".bayplan.api.report.v1.Alternative\x12?\n\x10plugin_resources\x18\t \x03(\x0b\x32%.bayplan.api.report.v1.PluginResource\x12\x32\n\x06\x63laims\x18\n \x03(\x0b\x32\".bayplan.api.report.v1.ClaimedCpus\x12\x12\n\nmisaligned\x18\x0b \x01(\x08\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"1\n\x0b\x41lternative\x12\x12\n\nnuma_nodes\x18\x01 \x03(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xbc\x03\n\x0ePluginResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x10is_node_resource\x18\x02 \x01(\x08\x12\x1a\n\x12is_scalar_resource\x18\x03 \x01(\x08\x12\x10\n\x08quantity\x18\x04 \x01(\x01\x12\\\n\x15quantity_by_numa_node\x18\x05 \x03(\x0b\x32=.bayplan.api.report.v1.PluginResource.QuantityByNumaNodeEntry\x12\x15\n\rfull_quantity\x18\x06 \x01(\x01\x12\x65\n\x1a\x66ull_quantity_by_numa_node\x18\x07 \x03(\x0b\x32\x41.bayplan.api.report.v1.PluginResource.FullQuantityByNumaNodeEntry\x1a\x39\n\x17QuantityByNumaNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a=\n\x1b\x46ullQuantityByNumaNodeEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'bayplan.api.report.v1.placements_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PLACEMENTSREPORT'].fields_by_name['warnings']._loaded_options = None
+  _globals['_PLACEMENTSREPORT'].fields_by_name['warnings']._serialized_options = b'\030\001'
   _globals['_NUMAOFFER_CAPACITYENTRY']._loaded_options = None
   _globals['_NUMAOFFER_CAPACITYENTRY']._serialized_options = b'8\001'
   _globals['_NUMAOFFER_CLAIMEDENTRY']._loaded_options = None
@@ -43,27 +45,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLUGINRESOURCE_FULLQUANTITYBYNUMANODEENTRY']._loaded_options = None
   _globals['_PLUGINRESOURCE_FULLQUANTITYBYNUMANODEENTRY']._serialized_options = b'8\001'
   _globals['_PLACEMENTSREPORT']._serialized_start=101
-  _globals['_PLACEMENTSREPORT']._serialized_end=684
-  _globals['_NUMAOFFER']._serialized_start=687
-  _globals['_NUMAOFFER']._serialized_end=960
-  _globals['_NUMAOFFER_CAPACITYENTRY']._serialized_start=865
-  _globals['_NUMAOFFER_CAPACITYENTRY']._serialized_end=912
-  _globals['_NUMAOFFER_CLAIMEDENTRY']._serialized_start=914
-  _globals['_NUMAOFFER_CLAIMEDENTRY']._serialized_end=960
-  _globals['_CLAIMEDCPUS']._serialized_start=962
-  _globals['_CLAIMEDCPUS']._serialized_end=1056
-  _globals['_PODPLACEMENT']._serialized_start=1059
-  _globals['_PODPLACEMENT']._serialized_end=1273
-  _globals['_CONTAINERPLACEMENT']._serialized_start=1276
-  _globals['_CONTAINERPLACEMENT']._serialized_end=1748
-  _globals['_CONTAINERPLACEMENT_REQUESTSENTRY']._serialized_start=1701
-  _globals['_CONTAINERPLACEMENT_REQUESTSENTRY']._serialized_end=1748
-  _globals['_ALTERNATIVE']._serialized_start=1750
-  _globals['_ALTERNATIVE']._serialized_end=1799
-  _globals['_PLUGINRESOURCE']._serialized_start=1802
-  _globals['_PLUGINRESOURCE']._serialized_end=2246
-  _globals['_PLUGINRESOURCE_QUANTITYBYNUMANODEENTRY']._serialized_start=2126
-  _globals['_PLUGINRESOURCE_QUANTITYBYNUMANODEENTRY']._serialized_end=2183
-  _globals['_PLUGINRESOURCE_FULLQUANTITYBYNUMANODEENTRY']._serialized_start=2185
-  _globals['_PLUGINRESOURCE_FULLQUANTITYBYNUMANODEENTRY']._serialized_end=2246
+  _globals['_PLACEMENTSREPORT']._serialized_end=688
+  _globals['_NUMAOFFER']._serialized_start=691
+  _globals['_NUMAOFFER']._serialized_end=964
+  _globals['_NUMAOFFER_CAPACITYENTRY']._serialized_start=869
+  _globals['_NUMAOFFER_CAPACITYENTRY']._serialized_end=916
+  _globals['_NUMAOFFER_CLAIMEDENTRY']._serialized_start=918
+  _globals['_NUMAOFFER_CLAIMEDENTRY']._serialized_end=964
+  _globals['_CLAIMEDCPUS']._serialized_start=966
+  _globals['_CLAIMEDCPUS']._serialized_end=1060
+  _globals['_PODPLACEMENT']._serialized_start=1063
+  _globals['_PODPLACEMENT']._serialized_end=1277
+  _globals['_CONTAINERPLACEMENT']._serialized_start=1280
+  _globals['_CONTAINERPLACEMENT']._serialized_end=1752
+  _globals['_CONTAINERPLACEMENT_REQUESTSENTRY']._serialized_start=1705
+  _globals['_CONTAINERPLACEMENT_REQUESTSENTRY']._serialized_end=1752
+  _globals['_ALTERNATIVE']._serialized_start=1754
+  _globals['_ALTERNATIVE']._serialized_end=1803
+  _globals['_PLUGINRESOURCE']._serialized_start=1806
+  _globals['_PLUGINRESOURCE']._serialized_end=2250
+  _globals['_PLUGINRESOURCE_QUANTITYBYNUMANODEENTRY']._serialized_start=2130
+  _globals['_PLUGINRESOURCE_QUANTITYBYNUMANODEENTRY']._serialized_end=2187
+  _globals['_PLUGINRESOURCE_FULLQUANTITYBYNUMANODEENTRY']._serialized_start=2189
+  _globals['_PLUGINRESOURCE_FULLQUANTITYBYNUMANODEENTRY']._serialized_end=2250
 # @@protoc_insertion_point(module_scope)

@@ -17,6 +17,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -77,8 +82,9 @@ class PlacementsReport(_message.Message):
         """Pods that hold something, and pods that were refused."""
 
     @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What an operator should know, such as why the ORM only observes."""
+        """No longer filled: see Report.attention."""
 
     @_builtins.property
     def plugin_resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___PluginResource]:

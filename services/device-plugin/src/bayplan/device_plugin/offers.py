@@ -108,7 +108,7 @@ def devices_report(
     catalog: Catalog, lists: Mapping[str, AdvertisedIds], held: Mapping[str, Collection[str]] | None
 ) -> devices_pb2.DevicesReport:
     """Every id has an entry. If `held` is given, one entry stands for a device's free replicas."""
-    report = devices_pb2.DevicesReport(inventory_error=catalog.error, unmatched=catalog.unmatched)
+    report = devices_pb2.DevicesReport(unmatched=catalog.unmatched)
     for name, ids in lists.items():
         entry = catalog.entries.get(name)
         is_count = entry is not None and isinstance(entry.resource.source, Count)

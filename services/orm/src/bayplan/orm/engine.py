@@ -264,7 +264,6 @@ class Engine:
         return Trouble(
             mode=mode,
             enforcement=enforcement,
-            notes=[] if wanted else _sentences(absent),
             faults=_sentences([*absent, *faults] if wanted else faults),
             inventory_error=self.config.inventory.value.error,
             claims_obstacle=obstacle,

@@ -23,9 +23,7 @@ class Trouble:
 
     mode: str
     enforcement: str
-    notes: Sequence[str]
     faults: Sequence[str]
-    """Warnings like the notes, but these need attention."""
     inventory_error: str
     claims_obstacle: str
     unenforced: Mapping[str, str]
@@ -53,7 +51,6 @@ def build_report(
             for uid, record in sorted(state.records.items())
         ],
         enforcement=trouble.enforcement,
-        warnings=filter(None, [*trouble.notes, *trouble.faults, trouble.inventory_error]),
         plugin_resources=syncs.allocatable(),
         numa_offers=[_offer(state, offer) for offer in state.offers],
         claims_obstacle=trouble.claims_obstacle,

@@ -35,8 +35,6 @@ START_SECONDS = 2.0
 class Catalog:
     entries: Mapping[str, Entry] = field(default_factory=dict)
     """By resource name, in the inventory's order."""
-    error: str = ""
-    """What the operator must fix, in the inventory or in a source."""
     in_force: InForce = field(default_factory=lambda: InForce(Inventory()))
     """What the entries were made from."""
 
@@ -103,8 +101,7 @@ def merged(found: Sequence[Entry], in_force: InForce, door: Door) -> tuple[Catal
         else:
             entries[name] = with_faults(entries[name], messages, still_works=True)
             errors.append(min(messages.values()))
-    error = "; ".join(filter(None, [in_force.error, *errors]))
-    return Catalog(entries, error, in_force), {*errors, *warnings} - {""}
+    return Catalog(entries, in_force), {*errors, *warnings} - {""}
 
 
 def _with_cordons(entry: Entry, cordons: Iterable[Cordon]) -> Entry:

@@ -74,12 +74,7 @@ class ClaimsReporter:
         offer, catalog = self._prepared.offer.value, self._catalog.value
         self._helper.problems.set("attributes", *offer.problems)
         problems = list(self._helper.problems) if catalog.entries else []
-        report = ClaimsReport(
-            driver=self._helper.name,
-            inventory_error=catalog.error,
-            problems=problems,
-            unmatched=catalog.unmatched,
-        )
+        report = ClaimsReport(driver=self._helper.name, unmatched=catalog.unmatched)
         self._node = report.SerializeToString(deterministic=True)
         self._compact = sum(each.replicas for each in offer.devices.values()) > MAX_LISTED_IDS
         self._devices = {name: self._device(each, []) for name, each in offer.devices.items()}

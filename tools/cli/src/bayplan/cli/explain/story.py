@@ -23,7 +23,7 @@ from bayplan.cli.explain.obstacles import (
 from bayplan.cli.explain.sharing import why_not_placed
 from bayplan.cli.explain.stock import Obstacle
 from bayplan.cli.nodes.attention import needing_attention, pod_name
-from bayplan.cli.nodes.figures import ReadableIds, physical_devices
+from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
@@ -233,14 +233,13 @@ def _containers(
     plans = {each.name: each for each in placement.containers}
     held = {each.name: each for each in holdings.containers}
     known = {(device.resource, device.id): device for device in physical_devices(node)}
-    readable_id = ReadableIds(node)
 
     def device(each: HeldDevice) -> ExplainedDevice:
-        physical = known.get((each.resource, readable_id(each)))
+        physical = known.get((each.resource, each.physical_id))
         return ExplainedDevice(
             resource=each.resource,
             id=each.id,
-            physical_id=readable_id(each),
+            physical_id=each.physical_id,
             full_id=physical.full_id if physical else "",
             numa_nodes=list(each.numa_nodes),
             claim=each.claim,

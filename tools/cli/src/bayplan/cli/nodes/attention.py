@@ -1,7 +1,7 @@
 """What an operator would act on: the one list behind `status` and `doctor`. No I/O.
 
 Each service reports its own trouble. This adds what no service can say of itself (that it has
-stopped, or that its node has), and what the reports of an older release only imply.
+stopped, or that its node has), and the unhealthy devices that no service names.
 """
 
 import re
@@ -75,20 +75,12 @@ def _of_node(node: NodeReports) -> Iterator[Item]:
         for name in NODE_SERVICES
         for each in node.report(name).attention
     ]
-    said = {_topic(item) for item in reported}
     once: dict[Item | str, Item] = {}
-    for item in (*reported, *(each for each in _implied(node) if _topic(each) not in said)):
+    for item in (*reported, *_unhealthy(node, reported)):
         if item.kind not in _OF_A_RUNNING_SERVICE or node.view(item.service).freshness != STALE:
             # Several services read the inventory, and each has its own words for a refusal.
             once.setdefault(item.kind if item.kind == "inventory-refused" else item, item)
     yield from once.values()
-
-
-def _topic(item: Item) -> tuple[str, ...]:
-    """Equal for two ways of telling the same trouble."""
-    if item.id and item.kind in ("device-lost", "device-unhealthy"):
-        return "device", item.resource, item.id
-    return item.kind, item.service if item.kind == "service-degraded" else item.pod
 
 
 def _silences(node: NodeReports) -> Iterator[Item]:
@@ -108,30 +100,10 @@ def _silences(node: NodeReports) -> Iterator[Item]:
         yield Item("report-stale", node.name, message + f": {cause}" * bool(cause), service=name)
 
 
-def _implied(node: NodeReports) -> Iterator[Item]:
-    def item(kind: Kind, service: str, message: str, **subject: str) -> Item:
-        return Item(kind, node.name, message, service=service, **subject)
-
-    claims = node.report("dra-driver").claims
-    for service, error in (
-        ("device-plugin", node.report("device-plugin").devices.inventory_error),
-        ("dra-driver", claims.inventory_error),
-    ):
-        # The field also holds a source's errors, which a newer service reports as what they are.
-        if error and not node.report(service).attention:
-            yield item("inventory-refused", service, f"the inventory was refused: {error}")
-    for problem in claims.problems:
-        yield item("service-degraded", "dra-driver", f"the DRA driver: {problem}")
-    reported = {each.message for each in node.report("orm").attention}
-    # Where nothing is to be pinned, the ORM's warnings are only notes.
-    for warning in node.orm.warnings if node.orm.pods or node.orm.mode in ("all", "claims") else ():
-        if not any(warning in message for message in reported):
-            yield item("service-degraded", "orm", f"the ORM: {warning}")
-    for placement in node.orm.pods:
-        if not placement.admitted:
-            yield item("pod-refused", "orm", placement.reason, pod=pod_name(placement.pod))
-    for device in physical_devices(node):
-        if device.fault:
-            subject = {"resource": device.resource, "id": device.id}
-            for holder in dict.fromkeys(map(pod_name, device.holders)) or [""]:
-                yield item("device-unhealthy", "", device.fault, pod=holder, **subject)
+def _unhealthy(node: NodeReports, reported: Iterable[Item]) -> Iterator[Item]:
+    """Such as a device that kubelet does not offer, which only the merged reports show."""
+    told = {(i.resource, i.id) for i in reported if i.kind in ("device-lost", "device-unhealthy")}
+    for each in physical_devices(node):
+        if each.fault and (each.resource, each.id) not in told:
+            for pod in dict.fromkeys(map(pod_name, each.holders)) or [""]:
+                yield Item("device-unhealthy", node.name, each.fault, pod, each.resource, each.id)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from bayplan.api.report.v1.holdings_pb2 import HeldDevice
 from bayplan.api.report.v1.types_pb2 import DOOR_DRA, Door, PodRef
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.view import NODE_SERVICES
@@ -72,24 +71,13 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
         device.replicas += 1 + each.unlisted_ids
         if not each.healthy and not device.cordoned:
             device.fault = device.fault or each.health_reason or "no reason is given"
-    readable_id = ReadableIds(node)
     for pod in node.holdings.pods:
         # Containers may share a claim, and an init container hands its device on.
         shares = {(d.resource, d.pool, d.id, d.claim): d for c in pod.containers for d in c.devices}
         for held in shares.values():
-            if found := devices.get((held.resource, held.pool, readable_id(held))):
+            if found := devices.get((held.resource, held.pool, held.physical_id)):
                 found.holders.append(pod.pod)
     return list(devices.values())
-
-
-class ReadableIds:
-    """Gives a held device's id as `bayplan devices` prints it, also from an older podresources."""
-
-    def __init__(self, node: NodeReports) -> None:
-        self._ids = {(d.resource, d.pool, d.id): d.physical_id for d in node.holdings.devices}
-
-    def __call__(self, held: HeldDevice) -> str:
-        return held.physical_id or self._ids.get((held.resource, held.pool, held.id)) or held.id
 
 
 def resource_figures(node: NodeReports) -> list[ResourceFigures]:

@@ -112,8 +112,6 @@ class Installation:
             except httpx.HTTPError as error:
                 kind = CommandError if tunnel.forbidden else NoAnswerError
                 raise kind(tunnel.error or describe(error)) from None
-        if reply.status_code == httpx.codes.NOT_FOUND:
-            raise NoAnswerError("its release is too old to be asked directly; upgrade it")
         if not reply.is_success:
             raise NoAnswerError(reply.text[:500].strip())
         return reply.content

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.types_pb2 import Freshness
 from bayplan.cli.nodes.attention import Item, needing_attention
-from bayplan.cli.nodes.figures import ReadableIds, resource_figures
+from bayplan.cli.nodes.figures import resource_figures
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, NOT_DEPLOYED, STALE
 
@@ -42,10 +42,8 @@ def _item(item: Item) -> Data:
 
 
 def _node(node: NodeReports, namespace: str | None) -> Data:
-    readable_id = ReadableIds(node)
-
     def device(held: HeldDevice) -> Data:
-        data: Data = {"resource": held.resource, "id": held.id, "physical_id": readable_id(held)}
+        data: Data = {"resource": held.resource, "id": held.id, "physical_id": held.physical_id}
         return data | ({"container_unknown": True} if held.container_unknown else {})
 
     def container(held: ContainerHoldings) -> Data:

@@ -13,7 +13,6 @@ from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.nodes.attention import Item, pod_name
 from bayplan.cli.nodes.figures import (
     PhysicalDevice,
-    ReadableIds,
     ResourceFigures,
     physical_devices,
     resource_figures,
@@ -175,7 +174,6 @@ def _holders(nodes: Sequence[NodeReports], namespace: str | None, wide: bool) ->
 
 
 def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[Sequence[str]]:
-    readable_id = ReadableIds(node)
     hints = {
         (device.resource, device.id): _lost_beginning(device) for device in physical_devices(node)
     }
@@ -192,7 +190,7 @@ def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterat
                     node.name,
                     "refused" if refused else _cpus(container, placement, wide),
                     format_cpulist(container.memory_nodes) or ("-" if refused else "any"),
-                    _devices(container, readable_id, hints, wide) or "-",
+                    _devices(container, hints, wide) or "-",
                     pod.pod.uid or "-",
                 )
 
@@ -214,19 +212,14 @@ def _lost_beginning(device: PhysicalDevice) -> str:
     return f"{beginning}..." if beginning != device.full_id else beginning
 
 
-def _devices(
-    container: ContainerHoldings,
-    readable_id: ReadableIds,
-    hints: Mapping[tuple[str, str], str],
-    wide: bool,
-) -> str:
+def _devices(container: ContainerHoldings, hints: Mapping[tuple[str, str], str], wide: bool) -> str:
     by_resource: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
     for device in container.devices:
-        facts = [hint] if (hint := hints.get((device.resource, readable_id(device)))) else []
+        facts = [hint] if (hint := hints.get((device.resource, device.physical_id))) else []
         facts += [f"claim {device.claim}"] * bool(wide and device.claim)
         facts += [f"NUMA {format_cpulist(device.numa_nodes)}"] * bool(wide and device.numa_nodes)
         facts += ["perhaps another container's"] * device.container_unknown
-        by_resource[device.resource][readable_id(device), ", ".join(facts)] += 1
+        by_resource[device.resource][device.physical_id, ", ".join(facts)] += 1
 
     def described(devices: Counter[tuple[str, str]]) -> str:
         names = [
