@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayplan.cli.plan.manifests import read_manifests
+from bayplan.cli.workloads.manifests import read_manifests
 from bayplan.common.errors import ConfigError
 from testkit.machines import unpack_capture
 from testkit.workloads import bayplan, cpus, planned, pod, workload

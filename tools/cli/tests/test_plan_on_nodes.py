@@ -10,9 +10,9 @@ from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects, PublishedDe
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.plan.cluster import ClusterFacts
 from bayplan.cli.plan.fit import fit_on, plan_on_cluster
-from bayplan.cli.plan.manifests import manifests_of
-from bayplan.cli.plan.values import from_json
-from bayplan.cli.plan.workloads import objects_in
+from bayplan.cli.workloads.manifests import manifests_of
+from bayplan.cli.workloads.objects import objects_in
+from bayplan.cli.workloads.values import from_json
 from bayplan.common.kube.objects import Key
 from bayplan.common.reports.view import FRESH, ReportView
 from bayplan.hardware.topology_report import machine_message

@@ -11,7 +11,7 @@ from bayplan.cli.access import Access, ContextOption, KubeconfigOption
 from bayplan.cli.output import warn
 
 if TYPE_CHECKING:
-    from bayplan.cli.plan.align import DraResource
+    from bayplan.cli.align.rewriting import DraResource
 
 
 def align(
@@ -29,10 +29,10 @@ def align(
     context: ContextOption = None,
 ) -> None:
     """Print the same workloads with claims that put their CPUs, memory and devices together."""
-    from bayplan.cli.plan import dra_resources
-    from bayplan.cli.plan.align import align as aligned
-    from bayplan.cli.plan.workloads import read_file
+    from bayplan.cli.align import dra_resources
+    from bayplan.cli.align.rewriting import align as aligned
     from bayplan.cli.screen import run
+    from bayplan.cli.workloads.objects import read_file
 
     listed = dra_resources.from_inventory(config) if config else None
 

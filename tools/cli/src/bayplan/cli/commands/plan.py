@@ -53,8 +53,8 @@ def plan(
     """Show where pods would go, and why: on this machine if it were empty, or on the cluster."""
     from bayplan.cli.machine.survey import survey
     from bayplan.cli.plan.dry_run import dry_run
-    from bayplan.cli.plan.manifests import read_manifests
     from bayplan.cli.plan.view import plan_data, plan_view
+    from bayplan.cli.workloads.manifests import read_manifests
 
     if cluster:
         settings_given = topology_policy or topology_scope or reserved_cpus or cpu_option
@@ -87,10 +87,10 @@ def plan(
 def _plan_on_cluster(paths: list[Path], access: Access, output: Format) -> list["PlannedPod"]:
     from bayplan.cli.plan.cluster import read_cluster
     from bayplan.cli.plan.fit import plan_on_cluster
-    from bayplan.cli.plan.manifests import manifests_of
     from bayplan.cli.plan.view import cluster_data, cluster_view
-    from bayplan.cli.plan.workloads import names_of, read_objects
     from bayplan.cli.screen import Screen, run
+    from bayplan.cli.workloads.manifests import manifests_of
+    from bayplan.cli.workloads.objects import names_of, read_objects
 
     credentials = access.credentials()
     objects = read_objects(paths, warn, credentials.namespace if credentials else "")

@@ -8,8 +8,8 @@ from bayplan.cli.access import Access
 from bayplan.cli.explain.dra_objects import DraObjects, read_dra_objects
 from bayplan.cli.nodes.reading import read_nodes
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.plan.values import from_json
-from bayplan.cli.plan.workloads import Object
+from bayplan.cli.workloads.objects import Object
+from bayplan.cli.workloads.values import from_json
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.resources import NODES, Resource

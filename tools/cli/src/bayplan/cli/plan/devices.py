@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from bayplan.cli.plan.manifests import Claim, DeviceRequest
+from bayplan.cli.workloads.manifests import Claim, DeviceRequest
 from bayplan.placement import NumaGrant
 from bayplan.placement.device_choice import order_numa_nodes
 from bayplan.placement.grants import CLAIMS_DRIVER

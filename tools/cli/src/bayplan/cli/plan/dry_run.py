@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from bayplan.cli.machine.survey import Survey
 from bayplan.cli.plan.devices import FreeDevices, GivenDevice, LackError, Share
-from bayplan.cli.plan.manifests import Claim, Manifest
+from bayplan.cli.workloads.manifests import Claim, Manifest
 from bayplan.common.kube.objects import Container
 from bayplan.common.quantity import parse_quantity, units
 from bayplan.hardware.topology import Machine

@@ -8,9 +8,9 @@ from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.plan.cluster import ClusterFacts, read_cluster_facts
 from bayplan.cli.plan.dry_run import PlannedPod
 from bayplan.cli.plan.live_node import LiveNode
-from bayplan.cli.plan.manifests import Manifest, read_manifest
-from bayplan.cli.plan.values import from_json
-from bayplan.cli.plan.workloads import Object
+from bayplan.cli.workloads.manifests import Manifest, read_manifest
+from bayplan.cli.workloads.objects import Object
+from bayplan.cli.workloads.values import from_json
 from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.objects import Key
 from bayplan.common.kube.resources import PODS

@@ -17,8 +17,8 @@ from bayplan.cli.nodes.requests import effective_requests, unrequested
 from bayplan.cli.plan.cluster import ClusterFacts
 from bayplan.cli.plan.devices import FreeDevices, GivenDevice
 from bayplan.cli.plan.dry_run import IMPLICIT_RESOURCE, PlannedPod, SimulatedNode
-from bayplan.cli.plan.manifests import DeviceRequest, Manifest
 from bayplan.cli.plan.node_filters import objections
+from bayplan.cli.workloads.manifests import DeviceRequest, Manifest
 from bayplan.common.kube.objects import Key
 from bayplan.common.quantity import format_bytes
 from bayplan.hardware.topology import Cpu, Machine, NumaNode

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from bayplan.cli.plan.values import get, items, mapping, text, texts
+from bayplan.cli.workloads.values import get, items, mapping, text, texts
 from bayplan.common.documents import Value
 from bayplan.common.kube.client import Json
 

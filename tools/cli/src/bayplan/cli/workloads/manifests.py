@@ -4,7 +4,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bayplan.cli.plan.values import (
+from bayplan.cli.workloads.objects import (
+    Identity,
+    Object,
+    Warn,
+    names_of,
+    read_objects,
+    workloads_in,
+)
+from bayplan.cli.workloads.values import (
     check_spelling,
     count,
     get,
@@ -14,7 +22,6 @@ from bayplan.cli.plan.values import (
     text,
     texts,
 )
-from bayplan.cli.plan.workloads import Identity, Object, Warn, names_of, read_objects, workloads_in
 from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.objects import ClaimUse, Container, Metadata, Pod, PodSpec, Resources

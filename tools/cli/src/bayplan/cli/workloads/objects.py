@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from bayplan.cli.plan.values import check_spelling, count, get, items, mapping, probe, text
+from bayplan.cli.workloads.values import check_spelling, count, get, items, mapping, probe, text
 from bayplan.common.documents import MAX_BYTES, Value, parse_values, read_content
 
 Warn = Callable[[str], None]

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import xxhash
 from msgspec import structs
 
+from bayplan.cli.align.patching import data_of, patch_yaml
 from bayplan.cli.plan.dry_run import IMPLICIT_RESOURCE
-from bayplan.cli.plan.manifests import Manifest, read_manifest
-from bayplan.cli.plan.patching import data_of, patch_yaml
-from bayplan.cli.plan.workloads import Identity, Object, Template, Warn, objects_in, workloads_in
+from bayplan.cli.workloads.manifests import Manifest, read_manifest
+from bayplan.cli.workloads.objects import Identity, Object, Template, Warn, objects_in, workloads_in
 from bayplan.common.documents import decode_text, json_documents, parse_values
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import Json

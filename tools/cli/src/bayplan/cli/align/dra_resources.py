@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from bayplan.cli.align.rewriting import DraResource
 from bayplan.cli.explain.dra_objects import read_dra_objects
-from bayplan.cli.plan.align import DraResource
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.credentials import Credentials

@@ -1,0 +1,1 @@
+"""`bayplan align`: rewrites workloads to claim their CPUs beside their devices."""
