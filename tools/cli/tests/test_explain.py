@@ -231,7 +231,9 @@ def dra_node(name="n1", *, held=(), allocatable=None, **bodies):
     ]
     hog = {
         "pod": {"namespace": "ml", "name": "hog"},
-        "containers": [{"devices": [common | {"id": f"acc{n}-hash"} for n in held]}],
+        "containers": [
+            {"devices": [common | {"id": f"acc{n}-hash", "physical_id": f"acc{n}"} for n in held]}
+        ],
     }
     return node_reports(
         name,

@@ -75,7 +75,7 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
         # Containers may share a claim, and an init container hands its device on.
         shares = {(d.resource, d.pool, d.id, d.claim): d for c in pod.containers for d in c.devices}
         for held in shares.values():
-            if found := devices.get((held.resource, held.pool, held.physical_id)):
+            if found := devices.get((held.resource, held.pool, held.physical_id or held.id)):
                 found.holders.append(pod.pod)
     return list(devices.values())
 
