@@ -1,6 +1,7 @@
 """Pods that started under the release's services keep everything under this checkout's."""
 
 import json
+import re
 
 import pytest
 
@@ -33,7 +34,7 @@ def start_the_release(node):
             services.start_service(node, service, node.inventory)
     for service in SERVICES:
         node.wait_ready(service)
-    assert "bayplan_attention" not in node.metrics("orm"), "this is not the release"
+    assert re.search(r'"version": ?"0.1.0"', (node.home / "logs/orm.log").read_text())
 
 
 def holdings(node):
@@ -84,7 +85,6 @@ def test_kubelets_checkpoint_names_the_request_of_each_claimed_device(upgraded):
 
 def test_what_was_held_goes_to_the_next_pod_only_when_its_holder_has_gone(upgraded):
     node, _, before = upgraded
-    # The release's class has gained its extended resource name, so this pod needs no claim.
     node.create_pod(pod("next", limits={**WHOLE_CPU, "example.com/zero": 1, "example.com/full": 1}))
     stays(lambda: node.read_pod("next")["status"]["phase"] == "Pending", during=2)
     node.delete_pods("holder")

@@ -11,7 +11,7 @@ from pathlib import Path
 from bayplan.sandbox import toolchain
 from testkit.fixtures import skip_unless_in_ci
 
-RELEASE = "da04d70"
+RELEASE = "47461c3"
 ROOT = Path(__file__).parents[2]
 
 
