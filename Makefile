@@ -4,7 +4,7 @@ READY := .venv/.ready
 # uv trusts the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test test-slow test-numa unit lint format protos chart pins bench chaos images push release test-release
+.PHONY: demo test test-slow test-hardware unit lint format protos chart pins bench chaos images push release test-release
 
 ## A real node, the five services and three pods. Without root, the parts that need none.
 demo: $(READY)
@@ -18,10 +18,9 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(ARGS)
 
-## Pods beside their devices in an emulated machine with two NUMA nodes and cgroup v2. Needs root.
-test-numa: $(READY)
-	PYTHONPATH=tests $(BIN)/python tests/numa/guest.py $(BIN)/python -m pytest \
-		-c /dev/null --rootdir . --noconftest -p no:cacheprovider -sv tests/numa/check_alignment.py
+## Real drivers and a real node in an emulated machine. Needs root. CASES names a folder or a file.
+test-hardware: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m hardware $(or $(CASES),tests/hardware) $(ARGS)
 
 ## The tests that start no node.
 unit: $(READY)

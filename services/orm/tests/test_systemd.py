@@ -1,4 +1,4 @@
-"""Pinning under systemd, crun and nsdelegate, at the wire. `make test-numa` runs the real ones."""
+"""Pinning under systemd, crun and nsdelegate, at the wire. `make test-hardware` has real ones."""
 
 import errno
 import os

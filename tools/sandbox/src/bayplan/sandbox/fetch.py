@@ -35,11 +35,14 @@ async def _install_from_conda(into: Path, cache: Path, specs: list[str]) -> None
     await rattler.install(records, into, cache_dir=cache / "packages", show_progress=False)
 
 
-def from_apt(packages: list[str], into: Path, *, debian_suite: str = "") -> None:
+def from_apt(
+    packages: list[str], into: Path, *, debian_suite: str = "", self_contained: bool = False
+) -> None:
     """Unpack packages from the host's own mirror, by way of a private apt state.
 
     The host's suite comes with whatever libraries the host lacks. Another Debian suite's
-    packages come alone, so they must need nothing newer than the host has.
+    packages come alone, so they must need nothing newer than the host has. `self_contained`
+    brings every dependency instead, down to the C library.
     """
     if not shutil.which("apt-get"):
         raise SandboxError("apt: this is not Debian or Ubuntu")
@@ -58,6 +61,8 @@ def from_apt(packages: list[str], into: Path, *, debian_suite: str = "") -> None
         source = f"deb [signed-by={DEBIAN_KEYRING}] {_debian_mirror()} {debian_suite} main\n"
         (state / "sources.list").write_text(source)
         settings |= {"Dir::Etc::SourceList": state / "sources.list", "Dir::Etc::SourceParts": "-"}
+    if self_contained:
+        settings["Dir::State::status"] = os.devnull
     apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
     failure = None
     try:
@@ -66,7 +71,7 @@ def from_apt(packages: list[str], into: Path, *, debian_suite: str = "") -> None
         failure = error  # An unrelated source may be broken; only the download tells.
     try:
         run([*apt, "download", *packages], cwd=state / "archives")
-        if not debian_suite:
+        if self_contained or not debian_suite:
             run([*apt, "install", "--yes", "--download-only", *packages])
     except SandboxError as error:
         raise failure or error from None

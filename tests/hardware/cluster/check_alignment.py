@@ -1,26 +1,25 @@
-"""Runs inside the guest of guest.py. `make test-numa` names this file; plain pytest passes it by.
+"""Pods' CPUs and memory beside their devices.
 
 Both disks are on node 1, and a pod with no device goes to node 0. So only a pod that was really
 placed by its device ends up on node 1. The node runs systemd, and the ORM is a pod. The tests share
 that node, and run in the order in which they are written.
 """
 
-import json
 import os
 import re
-import shlex
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from hardware.lab import say
+from hardware.machine import NODE_CPUS
+from hardware.node import cgroups_now, emulated_node, run_pods
+from hardware.orm_daemonset import OrmDaemonSet
 
 from bayplan.common.cpulist import parse_cpulist
 from bayplan.hardware.topology import read_machine
-from bayplan.sandbox import boot, cgroups, toolchain
-from bayplan.sandbox.options import Options
-from numa.orm_daemonset import OrmDaemonSet
-from testkit.sandbox import Node, pod
+from bayplan.sandbox import cgroups
+from testkit.sandbox import pod
 from testkit.waiting import stays, wait_for
 
 INVENTORY = """
@@ -56,105 +55,13 @@ PODS = {
     "by-claim": pod("by-claim", limits=ONE_CPU, claims=["disk"], command=COMMAND),
     "shared": pod("shared", command=COMMAND),
 }
-NODE_CPUS = {0: {0, 1, 2, 3}, 1: {4, 5, 6, 7}}
-# The control plane is emulated too, so it does no more than these pods need.
-LIGHTER = {
-    "apiserver": ["--enable-priority-and-fairness=false", "--etcd-readycheck-timeout=30s"],
-    "controller-manager": [
-        "--controllers=serviceaccount-controller,root-ca-certificate-publisher-controller",
-        "--controllers=node-lifecycle-controller,resourceclaim-controller",
-        "--controllers=daemonset-controller",
-        "--node-monitor-grace-period=10m",
-    ],
-}
-CRUN = """
-[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.crun]
-runtime_type = "io.containerd.runc.v2"
-options = {{SystemdCgroup = true, BinaryName = {}}}
-"""
-# Debian 12's crun refuses the OCI version that containerd writes, though it knows every field.
-CRUN_WRAPPER = """#!/bin/sh
-for argument; do
-  [ "$previous" = --bundle ] &&
-    sed -i 's/"ociVersion":"[^"]*"/"ociVersion":"1.0.2"/' "$argument/config.json"
-  previous=$argument
-done
-exec {} "$@"
-"""
 EVERY = frozenset(range(8))
-BEGAN = time.monotonic()
-
-
-def say(message):
-    print(f"[{time.monotonic() - BEGAN:4.0f} s] {message}", flush=True)
-
-
-class EmulatedNode(Node):
-    @property
-    def environment(self):
-        # Eight emulated CPUs share far fewer real ones, so idle Go threads must not spin on all.
-        return super().environment | {"GOMAXPROCS": "2", "GOGC": "300"}
-
-    def spawn(self, name, command, env=None):
-        say(f"  {name}")
-        if name == "containerd":
-            crun = self.node.folder / "crun"
-            crun.write_text(CRUN_WRAPPER.format(shlex.quote(str(toolchain.program("crun")))))
-            crun.chmod(0o755)
-            with (self.node.folder / "containerd.toml").open("a") as config:
-                config.write(CRUN.format(json.dumps(str(crun))))
-        super().spawn(name, [*command, *LIGHTER.get(name, ())], env)
-
-
-def cgroups_now():
-    """Every cgroup, and the controllers that it passes down."""
-    files = cgroups.ROOT.rglob("cgroup.subtree_control")
-    return {file.parent: file.read_text().split() for file in files}
-
-
-def run_pods(node, *manifests):
-    for manifest in manifests:
-        node.create_pod(manifest)
-    told = {}
-
-    def running():
-        listed = node.cluster.read("/api/v1/namespaces/default/pods")
-        assert listed, "the API server does not answer"
-        for each in listed["items"]:
-            name, status = each["metadata"]["name"], each["status"]
-            [container] = status.get("containerStatuses") or [{"state": status.get("conditions")}]
-            state = "running" if "running" in (container["state"] or {}) else container["state"]
-            if told.get(name) != state:
-                say(f"  {name}: {state}")
-                told[name] = state
-            if status["phase"] == "Failed" or container.get("restartCount"):
-                pytest.fail(f"{name} failed: {status}")
-        return all(told.get(each["metadata"]["name"]) == "running" for each in manifests)
-
-    wait_for(running, within=600)
 
 
 @pytest.fixture(scope="module")
-def bare_node(tmp_path_factory):
-    inventory = tmp_path_factory.mktemp("numa") / "inventory.yaml"
-    inventory.write_text(INVENTORY)
-    options = Options(
-        config=inventory,
-        services=["device-plugin", "dra-driver"],
-        kubernetes=toolchain.NEWEST_KUBERNETES,
-        cgroup_driver="systemd",
-        kubelet_config={"nodeStatusUpdateFrequency": "10s", "localStorageCapacityIsolation": False},
-    )
-    node, before = EmulatedNode(), cgroups_now()
-    boot.up(node, options, say)
-    try:
+def bare_node():
+    with emulated_node(INVENTORY, ["device-plugin", "dra-driver"]) as node:
         yield node
-    finally:
-        for log in (node.home / "logs").glob("*.log"):
-            Path("/guest/logs", log.name).write_bytes(log.read_bytes())
-        node.down()
-    assert cgroups_now() == before, "the sandbox did not leave the cgroups as they were"
-    say("The sandbox is down, and the cgroups are as they were")
 
 
 @pytest.fixture(scope="module")
@@ -240,7 +147,7 @@ def test_under_crun_a_late_placement_lifts_the_quota(bare_node, orm):
 )
 def test_cpus_and_memory_are_on_the_devices_node(node, name, disk, count, expected):
     def said():
-        log = node.cluster.read(f"/api/v1/namespaces/default/pods/{name}/log") or ""
+        log = node.log_of(name)
         return "that is all" in log and log
 
     seen = wait_for(said, within=300)

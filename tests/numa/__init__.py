@@ -1,1 +1,0 @@
-"""Tests in an emulated machine with two NUMA nodes and cgroup v2."""
