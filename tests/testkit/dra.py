@@ -254,8 +254,12 @@ class Rig:
         """Without `pods`, it is reserved for one of its own name that the API server lacks."""
         usual = {"driver": DRIVER, "pool": self.name, **({"adminAccess": True} if admin else {})}
         filled = [{"request": f"r{n}", **usual, **result} for n, result in enumerate(results)]
+        here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [self.name]}]}
         claim["status"] = {
-            "allocation": {"devices": {"results": filled, "config": list(config)}},
+            "allocation": {
+                "devices": {"results": filled, "config": list(config)},
+                "nodeSelector": {"nodeSelectorTerms": [here]},
+            },
             "reservedFor": [
                 {"resource": "pods", "name": pod["metadata"]["name"], "uid": uid_of(pod)}
                 for pod in pods or [claim]

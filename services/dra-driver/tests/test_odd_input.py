@@ -16,7 +16,6 @@ from bayplan.dra_driver.offer import attribute_text, device_name, physical_name
 from bayplan.dra_driver.prepare.parameters import typed_parameters
 from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.dra_driver.state.specs import SpecEntry, Specs
-from bayplan.hardware.inventory.resource import Resource
 from testkit.dra import DRIVER
 
 STORED = Path(__file__).parent / "stored"
@@ -43,14 +42,11 @@ class Parameters:
     lanes: dict[str, Port] = field(default_factory=dict)
 
 
-RESOURCE = Resource(name="example.com/board", source=SimpleNamespace(parameters=Parameters))
-
-
 @seeded
 @given(VALUES)
 def test_parameters_fit_the_schema_or_are_refused(value):
     with suppress(RefusedError):
-        assert isinstance(typed_parameters(RESOURCE, value), Parameters)
+        assert isinstance(typed_parameters("example.com/board", Parameters, value), Parameters)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +61,7 @@ def test_parameters_fit_the_schema_or_are_refused(value):
 )
 def test_a_refusal_of_parameters_names_the_cause(value, error):
     with pytest.raises(RefusedError, match=error):
-        typed_parameters(RESOURCE, value)
+        typed_parameters("example.com/board", Parameters, value)
 
 
 @seeded

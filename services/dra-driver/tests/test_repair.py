@@ -7,7 +7,7 @@ import pytest
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.resources import PODS
 from bayplan.dra.claims import Ref
-from bayplan.dra_driver.state.records import Grant, Record
+from bayplan.dra_driver.state.records import Additions, Grant, Record, StepRecord
 from bayplan.dra_driver.state.store import ClaimStore
 from testkit.dra import SERIAL, KubeletsPods, serial, uid_of
 from testkit.processes import free_port
@@ -169,11 +169,11 @@ async def test_a_claim_that_was_allocated_anew_gives_up_its_old_device(rig, driv
 
 async def test_a_checkpoint_of_a_later_release_is_refused_untouched(rig):
     rig.records.mkdir(parents=True)
-    (later := rig.records / "later.json").write_text('{"version": 2}')
-    with pytest.raises(ConfigError, match="has format 2"):
+    (later := rig.records / "later.json").write_text('{"version": 99}')
+    with pytest.raises(ConfigError, match="has format 99"):
         async with rig.driver():
             pass
-    assert later.read_text() == '{"version": 2}'
+    assert later.read_text() == '{"version": 99}'
 
 
 async def test_the_stored_format_is_read_whole(tmp_path):
@@ -188,11 +188,10 @@ async def test_the_stored_format_is_read_whole(tmp_path):
         physical_id="0",
         hardware=("pci:0000:3b:00.0",),
         share_id="6f1e",
-        shares=2,
+        replicas=2,
         parameters={"bitstream": "aes"},
         beside=("fpga-0-1a2b3c4d", "nic-0-5e6f7a8b"),
-        hooked=True,
-        env={"FPGA_BITSTREAM": "aes"},
+        steps={"hooks": StepRecord(added=Additions(env={"FPGA_BITSTREAM": "aes"}))},
     )
     assert list(store.records.values()) == [
         Record(claim=Ref("ml", "board", "uid-1"), grants=(grant,), pods=(Ref("ml", "p", "uid-2"),)),

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import Key, KubeObject
 from bayplan.dra.api import ResourceApi
 from bayplan.dra.claims import UID, Ref, RefusedError, ResourceClaim
@@ -56,6 +56,30 @@ class ClaimLookup:
             return found | {rest[0]: await self._get(api, rest[0])}
         answers = await asyncio.gather(*(self._get(api, key) for key in rest))
         return found | dict(zip(rest, answers, strict=True))
+
+    async def set_status(self, claim: Ref, devices: Sequence[Json]) -> None:
+        """Replaces this driver's entries in `status.devices`, unless the claim has left the node.
+
+        Raises ApiError.
+        """
+        if not (api := self._discovery.api.value):
+            raise ApiError(0, "the cluster's DRA API is not known yet")
+        ours = {"driver": self._driver, "pool": self._pool}
+        body = {
+            "apiVersion": api.claims.api_version,
+            "kind": "ResourceClaim",
+            "metadata": {"name": claim.name, "uid": claim.uid},
+            "status": {"devices": [ours | each for each in devices]},
+        }
+        where = {"namespace": claim.namespace, "subresource": "status"}
+        try:
+            await self._kube.patch(api.claims, claim.name, body, kind="apply", **where)
+        except ApiError:
+            found = await self._get(api, claim.key)
+            if not isinstance(self._checked(claim, found), RefusedError) or isinstance(
+                found, Exception
+            ):
+                raise
 
     def _checked(self, wanted: Ref, claim: Found) -> ResourceClaim | RefusedError:
         if isinstance(claim, Exception):

@@ -3,11 +3,12 @@
     offer    The inventory's devices on this node, under the names and attributes that DRA allows.
     replica  One of the shares of a device that several claims may hold at once.
     record   What is stored of a prepared claim: its pods, and a grant for each of its devices.
+    step     One kind of set-up, which is applied for each grant and undone when the claim goes.
     spec     A claim's CDI file, from which the runtime gives a container its devices.
 
 `publish` turns the offer into ResourceSlices. `prepare` answers kubelet: it checks that a claim's
-devices are free, stores the record and writes the spec. `state` owns the records and the specs.
-`status` tells people what is held and what went wrong.
+devices are free, stores the record, runs the `steps` and writes the spec. `state` owns the records
+and the specs. `status` tells people what is held and what went wrong.
 
     async with node_server(Settings(config=Path("inventory.yaml"))) as server:
         async for devices in server.watch_devices():

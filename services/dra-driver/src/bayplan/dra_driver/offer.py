@@ -1,7 +1,7 @@
 """The catalog's devices under the names and attributes that DRA allows. No I/O."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -29,9 +29,28 @@ _REPLICA = re.compile("-(r|x[0-9]+n)[0-9]+$")
 """The suffix of a single or a bundle; see `publish.replicas`."""
 
 
+class Requirement:
+    """What the offer must know about a kind of set-up. `steps.step.Step` has the rest."""
+
+    name: str
+    """Stored with each claim, so it never changes."""
+
+    def applies(self, resource: Resource) -> bool:
+        """Whether the resource's devices need it."""
+        raise NotImplementedError
+
+    def obstacle(self, resource: Resource, device: Device) -> str:
+        """Why this node cannot set the device up, which keeps new claims off it; else empty."""
+        return ""
+
+    def parameters(self, resource: Resource) -> type | None:
+        """The schema of a claim's opaque parameters. Of a resource's steps, the first's holds."""
+        return None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Offered:
-    """One physical device."""
+    """One physical device, as the scheduler and Prepare see it."""
 
     name: str
     resource: Resource
@@ -43,6 +62,10 @@ class Offered:
     """Why not even its holders may have its device nodes: another device's holder has them."""
     cordon: str | None = None
     """Why an operator took it out of service. Its holders keep it."""
+    steps: tuple[str, ...] = ()
+    """The names of the steps that set it up."""
+    schema: type | None = None
+    """What a claim's opaque parameters must fit; None if it takes none."""
 
     @property
     def obstacle(self) -> str:
@@ -71,6 +94,8 @@ class Offered:
 
 @dataclass(frozen=True)
 class Offer:
+    """The devices that this node has for DRA at one moment."""
+
     devices: Mapping[str, Offered] = field(default_factory=dict)
     """By name, in the catalog's order."""
     retired: Mapping[str, Offered] = field(default_factory=dict)
@@ -97,10 +122,6 @@ def replica_name(name: str, number: int) -> str:
     return f"{name}-r{number}" if number else name
 
 
-def has_hooks(resource: Resource) -> bool:
-    return hasattr(resource.source, "prepare") or hasattr(resource.source, "unprepare")
-
-
 def physical_name(name: str) -> str:
     """The name of the device that a slice's entry stands for."""
     return _REPLICA.sub("", name)
@@ -122,13 +143,20 @@ def build_offer(
     unclean: Mapping[DeviceKey, str] = MappingProxyType({}),
     held: Collection[str] = (),
     before: Offer | None = None,
+    steps: Sequence[Requirement] = (),
 ) -> Offer:
     """The offer for this catalog. A `held` device that is only in `before` becomes retired."""
     devices: dict[str, Offered] = {}
     problems: dict[str, None] = {}
     for entry in catalog.entries.values():
         resource = entry.resource
-        for device in entry.devices or ():
+        needed = [step for step in steps if step.applies(resource)]
+        schema = next(filter(None, (step.parameters(resource) for step in needed)), None)
+        for found in entry.devices or ():
+            device = found
+            for obstacle in filter(None, (step.obstacle(resource, found) for step in needed)):
+                problems[f"{resource.name} is not offered: {obstacle}"] = None
+                device = device.with_fault(device.fault or obstacle, still_works=True)
             attributes: dict[str, Attribute] = {}
             for name, value in _attributes(resource, device):
                 if reason := _objection(name, value, attributes):
@@ -148,6 +176,8 @@ def build_offer(
                 fault=device.fault or unclean.get(key) or closed,
                 withheld=closed,
                 cordon=entry.cordons.get(device.id),
+                steps=tuple(step.name for step in needed),
+                schema=schema,
             )
     gone = (before.find(name) for name in held if name not in devices) if before else ()
     origins = {

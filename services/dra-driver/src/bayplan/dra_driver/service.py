@@ -13,19 +13,22 @@ from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
 from bayplan.dra.helper import Helper
-from bayplan.dra_driver.prepare.hooks import Hooks
 from bayplan.dra_driver.prepare.preparer import Preparer
 from bayplan.dra_driver.prepare.recovery import Recovery
 from bayplan.dra_driver.prepare.repair import Repair
+from bayplan.dra_driver.prepare.set_up import SetUp
 from bayplan.dra_driver.publish.devices import Publication
 from bayplan.dra_driver.server import NodeServer
 from bayplan.dra_driver.settings import Settings
 from bayplan.dra_driver.state.pod_sources import PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.specs import Specs
+from bayplan.dra_driver.status.claim_status import keep_claim_status
 from bayplan.dra_driver.status.events import ClaimEvents
 from bayplan.dra_driver.status.holders import TaintRemover, follow_holders
 from bayplan.dra_driver.status.report import ClaimsReporter
+from bayplan.dra_driver.steps.source_hooks import SourceHooks
+from bayplan.dra_driver.steps.step import Step
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.live import live_inventory
@@ -60,8 +63,12 @@ async def node_server(
         ledger = await enter(door_ledger(settings, "dra", live_pods=pods.live_pods))
         reporter = await enter(reporting(SERVICE, settings, readiness))
 
+        # In the order in which they are applied.
+        steps: list[Step] = [
+            SourceHooks(in_force, sysroot),
+        ]
         specs = Specs(settings.cdi_root, driver=name, sysroot=sysroot)
-        prepared = PreparedClaims(folder / "claims", specs, devices, ledger)
+        prepared = PreparedClaims(folder / "claims", specs, devices, ledger, steps)
         try:
             await prepared.load()
         except OSError as error:
@@ -72,7 +79,7 @@ async def node_server(
             helper=helper,
             prepared=prepared,
             ledger=ledger,
-            hooks=Hooks(folder / "locks", in_force, sysroot=sysroot, timeout=settings.hook_timeout),
+            set_up=SetUp(steps, prepared, folder / "locks", settings.hook_timeout),
             recovery=Recovery(helper, prepared, specs, pods),
             pods=pods,
         )
@@ -108,6 +115,7 @@ async def node_server(
         tasks.start("offer", prepared.keep_offer_current)
         tasks.start("publication", publication.run)
         tasks.start("report", report.run)
+        tasks.start("claim-status", partial(keep_claim_status, helper, prepared, reporter.leading))
         tasks.start("repair-files", repair.follow_files)
         tasks.start("repair-cluster", repair.follow_cluster)
         tasks.start("holders", partial(follow_holders, watch, prepared, devices, pods, events))

@@ -39,7 +39,7 @@ class Settings(NodeServiceSettings):
     instance_id: Annotated[str, _instance_id] = flag(
         "", "The pod's UID, so that two instances can overlap in a rolling update."
     )
-    hook_timeout: Interval = flag(30.0, "The time limit of a source's prepare or unprepare hook.")
+    hook_timeout: Interval = flag(30.0, "The time limit of each step of a device's set-up.")
     reclaim_after: Interval = flag(
         30.0, "How long a claim and its pods must be gone before its devices are taken back."
     )

@@ -1,6 +1,7 @@
 """Decides what a claim is granted, or why it is refused. No I/O."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from bayplan.common.kube.objects import Pod
 from bayplan.dra.claims import AllocatedDevice, RefusedError
 from bayplan.dra_driver.offer import REPLICAS_CAPACITY, Offer, Offered
-from bayplan.dra_driver.prepare.parameters import takes_parameters, typed_parameters
+from bayplan.dra_driver.prepare.parameters import typed_parameters
 from bayplan.dra_driver.state.records import ClaimGrant, Grant, Record, grant_of
 from bayplan.node.claims import includes, requests_used
 from bayplan.node.ledger.records import DeviceKey
@@ -24,12 +25,12 @@ def grants_for(devices: Sequence[AllocatedDevice], offer: Offer) -> tuple[Grant,
                 "the inventory"
             )
         found.append((each, offered))
-    has_taker = any(takes_parameters(offered.resource) for _, offered in found)
+    has_taker = any(offered.schema for _, offered in found)
     return tuple(
         replace(
             grant_of(each.device, offered, admin=each.admin, share_id=each.share_id),
             request=each.request,
-            shares=max(each.consumed.get(REPLICAS_CAPACITY, 1), 1),
+            replicas=max(each.consumed.get(REPLICAS_CAPACITY, 1), 1),
             parameters=_parameters(each, offered, has_taker=has_taker),
         )
         for each, offered in found
@@ -41,9 +42,10 @@ def _parameters(allocation: AllocatedDevice, offered: Offered, *, has_taker: boo
 
     Raises RefusedError if any entry is not valid.
     """
+    typed = partial(typed_parameters, offered.resource.name, offered.schema)
     if allocation.admin:
         return None
-    if not takes_parameters(offered.resource):
+    if not offered.schema:
         # An entry for all requests may be meant for another device of the claim.
         for config in allocation.configs:
             if config.parameters and (config.targeted or not has_taker):
@@ -53,10 +55,10 @@ def _parameters(allocation: AllocatedDevice, offered: Offered, *, has_taker: boo
                 )
         return None
     for config in allocation.configs:
-        typed_parameters(offered.resource, config.parameters, origin=config.origin)
+        typed(config.parameters, config.origin)
     if allocation.configs:
         return allocation.configs[-1].parameters
-    typed_parameters(offered.resource, None)
+    typed(None)
     return None
 
 
@@ -87,13 +89,14 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -
     label = offered.device.label
     if offered.obstacle:
         raise RefusedError(f"device {label} cannot be used: {offered.obstacle}")
-    shares = grant.shares
+    shares = grant.replicas
+    typed = partial(typed_parameters, offered.resource.name, offered.schema)
     for record, other in holders:
         if other.admin:
             continue
         if record.cleanup_error:
             raise RefusedError(f"device {label} cannot be used: {record.cleanup_error}")
-        shares += other.shares
+        shares += other.replicas
         same_slot = other.device == grant.device and not (grant.share_id and other.share_id)
         if same_slot or shares > offered.replicas:
             taken = "is" if same_slot else f"has {offered.replicas} replicas, and the last is"
@@ -101,9 +104,7 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -
                 f"device {label} {taken} still held by claim {record.claim}; "
                 "it is free once that claim is unprepared"
             )
-        if grant.hooked and typed_parameters(
-            offered.resource, grant.parameters
-        ) != typed_parameters(offered.resource, other.parameters):
+        if typed(grant.parameters) != typed(other.parameters):
             raise RefusedError(
                 f"device {label} is shared with claim {record.claim}, "
                 "which set it up with other parameters"

@@ -1,4 +1,4 @@
-"""Checks opaque parameters, which pod authors write, against a source's schema. No I/O."""
+"""Checks opaque parameters, which pod authors write, against a step's schema. No I/O."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from bayplan.dra.claims import RefusedError
-from bayplan.hardware.inventory.resource import Resource
 
 MAX_BYTES = 10 << 10
 MAX_DEPTH = 16
@@ -14,13 +13,9 @@ _TYPE_MARKS = ("apiVersion", "kind")
 """Customary in opaque parameters, and ignored unless the schema has them."""
 
 
-def takes_parameters(resource: Resource) -> bool:
-    return getattr(resource.source, "parameters", None) is not None
-
-
-def typed_parameters(resource: Resource, given: Any, *, origin: str = "claim") -> Any:
-    """An instance of the source's schema; None if it has none. Raises RefusedError."""
-    if (schema := getattr(resource.source, "parameters", None)) is None:
+def typed_parameters(resource: str, schema: type | None, given: Any, origin: str = "claim") -> Any:
+    """Gives an instance of the schema, or None if there is no schema. Raises RefusedError."""
+    if schema is None:
         return None
     given = {} if given is None else given
     try:
@@ -33,7 +28,7 @@ def typed_parameters(resource: Resource, given: Any, *, origin: str = "claim") -
         return msgspec.convert(given, schema)
     except (ValueError, msgspec.ValidationError) as error:
         raise RefusedError(
-            f"the {origin}'s parameters for {resource.name} are not valid: {str(error)[:400]}"
+            f"the {origin}'s parameters for {resource} are not valid: {str(error)[:400]}"
         ) from None
 
 

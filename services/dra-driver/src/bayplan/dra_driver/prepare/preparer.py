@@ -1,7 +1,7 @@
 """Prepare and unprepare."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -12,11 +12,12 @@ from bayplan.common.kube.objects import Pod
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra.helper import Helper
 from bayplan.dra_driver.prepare.admission import check_free, grants_for, with_neighbours
-from bayplan.dra_driver.prepare.hooks import Hooks
 from bayplan.dra_driver.prepare.recovery import Recovery
+from bayplan.dra_driver.prepare.set_up import Outcomes, SetUp, after
 from bayplan.dra_driver.state.pod_sources import NoAnswerError, PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Grant, Record
+from bayplan.dra_driver.steps.step import Step
 from bayplan.node.ledger.ledger import DoorClosedError, Ledger
 
 
@@ -33,6 +34,14 @@ class Call:
     @property
     def grants(self) -> list[Grant]:
         return [grant for record in self.records.values() for grant in record.grants]
+
+    def take(self, step: Step, outcomes: Outcomes) -> None:
+        """Puts a step's outcomes into the records, and fails the claims that it failed for."""
+        for uid, record in list(self.records.items()):
+            with self.failing(uid):
+                self.records[uid], error = after(step, record, outcomes)
+                if error:
+                    raise RefusedError(error)
 
     @contextmanager
     def failing(self, *uids: str) -> Iterator[None]:
@@ -52,10 +61,12 @@ class Call:
 
 @dataclass(kw_only=True)
 class Preparer:
+    """Gives claims their devices when kubelet asks, and takes them back."""
+
     helper: Helper
     prepared: PreparedClaims
     ledger: Ledger
-    hooks: Hooks
+    set_up: SetUp
     recovery: Recovery
     pods: PodSources
     under_way: Counter[str] = field(default_factory=Counter)
@@ -64,7 +75,7 @@ class Preparer:
     async def prepare(self, claims: Sequence[Ref]) -> Call:
         """From kubelet's call to the CDI specs.
 
-        Kubelet repeats the call after a reboot, so a claim that is already recorded has its hooks
+        Kubelet repeats the call after a reboot, so a claim that is already recorded has its steps
         run and its spec written again.
         """
         # 1. Read what the scheduler allocated, and find those devices on this node.
@@ -73,24 +84,19 @@ class Preparer:
             return call
         await self.prepared.outwait_replugs(call.grants)
         pod = await self._pod_of(call)
-        has_hooks = any(grant.hooked for grant in call.grants)
         with call.failing(*call.records), self._busy_with(call):
             # 2. A claim that was allocated anew gives up the devices that it had before.
             await self._release_earlier_allocations(call)
-            async with self.hooks.exclusive(call.grants):
+            async with self.set_up.exclusive(call.grants):
                 async with self.prepared.locked(), AsyncExitStack() as admitted:
                     await self.recovery.complete()
                     # 3. Refuse each claim whose devices another claim, or the other door, holds.
                     new = await self._admit(call, admitted)
                     self._note_neighbours(call, pod)
-                    # 4. Sync the records, then write the specs, unless a hook must add to them.
-                    if has_hooks:
-                        await self.prepared.save(call.records.values())
-                    else:
-                        await self._save_with_specs(call)
-                if has_hooks:
-                    with call.failing(*call.records):
-                        await self._run_hooks_and_save(call)
+                    await self._save(call)
+                # 4. Set the devices up, and write the specs.
+                with call.failing(*call.records):
+                    await self._run_steps(call, pod)
                 # 5. Undo each new claim that failed on the way. No container can be using it yet.
                 stored = self.prepared.records
                 await self._undo([stored[uid] for uid in new & call.errors.keys() & stored.keys()])
@@ -100,27 +106,26 @@ class Preparer:
         """From local state alone. A failed clean-up withholds the device but lets the pod go."""
         call, stored = Call(claims), self.prepared.records
         with call.failing(*call.claims):
-            # Hooks run with the store unlocked, so another instance may change a record meanwhile.
+            # Steps run with the store unlocked, so another instance may change a record meanwhile.
             while True:
                 async with self.prepared.locked():
                     found = filter(None, map(stored.get, call.claims))
                     held = {record.uid: record for record in found if not record.cleanup_error}
-                    call.records |= held
-                    if not any(grant.hooked for each in held.values() for grant in each.grants):
-                        await self.prepared.remove(held.keys())
-                        break
+                if not held:
+                    break
+                call.records |= held
                 await self.release(held.values())
         return call
 
     async def release(self, records: Collection[Record]) -> None:
         """Frees these claims' devices, unless a record has changed meanwhile. Raises OSError."""
-        async with self.hooks.exclusive(grant for record in records for grant in record.grants):
+        async with self.set_up.exclusive(grant for record in records for grant in record.grants):
             await self._undo(records)
 
     async def restore(self, records: Collection[Record]) -> None:
         """Makes partial records whole, as a Prepare would, but grants and releases nothing."""
         call = await self._read([record.claim for record in records])
-        async with self.hooks.exclusive(call.grants):
+        async with self.set_up.exclusive(call.grants):
             async with self.prepared.locked():
                 call.records = {
                     uid: _carrying_over(old, new)
@@ -130,7 +135,7 @@ class Preparer:
                     and old.is_of_allocation(new)
                 }
             if call.records:
-                await self._run_hooks_and_save(call)
+                await self._run_steps(call, None)
 
     async def _read(self, claims: Sequence[Ref]) -> Call:
         """Reads each claim's allocation from the API server, and finds its devices in the offer."""
@@ -149,10 +154,11 @@ class Preparer:
     async def _pod_of(self, call: Call) -> Pod | None:
         """The pod that kubelet is starting: the one that all of the claims are reserved for.
 
-        It is needed only to tell which of several devices meet in a container.
+        It is needed only by steps, and to tell which of several devices meet in a container.
         """
         records = call.records.values()
-        if len(call.grants) < 2 or not (pods := set.intersection(*(set(r.pods) for r in records))):
+        pods = set.intersection(*(set(record.pods) for record in records))
+        if not pods or not (len(call.grants) > 1 or call.grants[0].steps):
             return None
         return await self.pods.pod_with(min(pods), [record.claim.name for record in records])
 
@@ -196,8 +202,7 @@ class Preparer:
                     if (offered := offer.find(name)) and offered.withheld:
                         label = offered.device.label
                         raise RefusedError(f"device {label} cannot be used: {offered.withheld}")
-                if not old.partial:
-                    call.records[uid] = _carrying_over(old, record)
+                call.records[uid] = _carrying_over(old, record)
         return set(new)
 
     def _note_neighbours(self, call: Call, pod: Pod | None) -> None:
@@ -216,21 +221,17 @@ class Preparer:
                 if is_unwritten(record) or len(record.pods) == 1:
                     call.records[record.uid] = record
 
-    async def _run_hooks_and_save(self, call: Call) -> None:
-        """The store is unlocked while the hooks run, so that a slow one delays no other device."""
-        outcomes = await self.hooks.prepare(call.grants, self.prepared.offer.value)
+    async def _run_steps(self, call: Call, pod: Pod | None) -> None:
+        """The store is unlocked while a step runs, so that a slow one delays no other device."""
+        for step in self.set_up.steps_of(call.records.values()):
+            call.take(step, await self.set_up.plan(step, call.records.values(), pod))
+            async with self.prepared.locked():
+                self._refuse_unprepared(call)
+                await self._save(call)
+            call.take(step, await self.set_up.apply(step, call.records.values(), pod))
         async with self.prepared.locked():
-            for uid, record in list(call.records.items()):
-                with call.failing(uid):
-                    stored = self.prepared.records.get(uid)
-                    if not (stored and stored.is_of_allocation(record)):
-                        raise RefusedError(f"claim {record.claim} was unprepared meanwhile")
-                    grants = tuple(_with_env(grant, outcomes) for grant in record.grants)
-                    call.records[uid] = replace(record, grants=grants)
-            await self._save_with_specs(call)
-
-    async def _save_with_specs(self, call: Call) -> None:
-        written = await self.prepared.save_with_specs(list(call.records.values()))
+            self._refuse_unprepared(call)
+            written = await self.prepared.save_with_specs(list(call.records.values()))
         for uid, record in list(call.records.items()):
             with call.failing(uid):
                 if (outcome := written.get(uid)) is None:
@@ -238,54 +239,51 @@ class Preparer:
                 if isinstance(outcome, OSError):
                     raise outcome
 
+    def _refuse_unprepared(self, call: Call) -> None:
+        for uid, record in list(call.records.items()):
+            with call.failing(uid):
+                if not ((old := self.prepared.records.get(uid)) and old.is_of_allocation(record)):
+                    raise RefusedError(f"claim {record.claim} was unprepared meanwhile")
+
+    async def _save(self, call: Call) -> None:
+        """Syncs the records. A recovered one stays partial until all of its steps have run."""
+        stored = self.prepared.records
+        await self.prepared.save(
+            [replace(r, partial=stored.get(uid, r).partial) for uid, r in call.records.items()]
+        )
+
     async def _undo(self, records: Collection[Record]) -> None:
-        """Runs the clean-up hooks, then forgets the claims. The caller has locked the devices."""
+        """Undoes the steps, last first, then forgets the claims. The caller has locked the devices.
+
+        A claim stops at its first failure, since the steps before that one may be needed for it.
+        """
 
         def unchanged() -> dict[str, Record]:
             return {r.uid: r for r in records if self.prepared.records.get(r.uid) == r}
 
         if not records:
             return
-        failures: Mapping[str, RefusedError] = {}
-        if any(grant.hooked for record in records for grant in record.grants):
-            async with self.prepared.locked():
-                leaving = unchanged()
-                last_out = [
-                    grant
-                    for record in leaving.values()
-                    for grant in record.grants
-                    if all(
-                        other.grant.admin or other.record.uid in leaving
-                        for other in self.prepared.holders(grant.physical_name)
-                    )
-                ]
-            failures = await self.hooks.unprepare(last_out, self.prepared.offer.value)
         async with self.prepared.locked():
             leaving = unchanged()
-            unclean = filter(None, (_left_unclean(record, failures) for record in leaving.values()))
-            await self.prepared.remove(leaving.keys(), leaving=list(unclean))
-
-
-def _with_env(grant: Grant, outcomes: Mapping[str, dict[str, str] | RefusedError]) -> Grant:
-    outcome = outcomes[grant.physical_name] if grant.hooked else grant.env
-    if isinstance(outcome, RefusedError):
-        raise outcome
-    return replace(grant, env=outcome)
-
-
-def _left_unclean(record: Record, failures: Mapping[str, RefusedError]) -> Record | None:
-    left = tuple(g for g in record.grants if g.hooked and g.physical_name in failures)
-    errors = dict.fromkeys(str(failures[grant.physical_name]) for grant in left)
-    return replace(record, grants=left, cleanup_error="; ".join(errors)) if left else None
+        unclean: list[Record] = []
+        for step in reversed(self.set_up.steps_of(leaving.values())):
+            outcomes = await self.set_up.undo(step, leaving.values())
+            for uid, record in list(leaving.items()):
+                leaving[uid], error = after(step, record, outcomes)
+                if error:
+                    left = tuple(grant for grant in leaving.pop(uid).grants if grant.steps)
+                    unclean.append(replace(record, grants=left, cleanup_error=error))
+        async with self.prepared.locked():
+            uids = unchanged().keys()
+            await self.prepared.remove(uids, leaving=[r for r in unclean if r.uid in uids])
 
 
 def _carrying_over(old: Record, new: Record) -> Record:
-    """`new`, with the neighbours and hook variables of `old`, so that its spec stays the same."""
-    earlier = {grant.device: grant for grant in old.grants}
-    return replace(
-        new,
-        grants=tuple(
-            replace(g, beside=earlier[g.device].beside, env=earlier[g.device].env)
-            for g in new.grants
-        ),
-    )
+    """Gives `new` the neighbours and steps of `old`, so that its spec and undo stay the same."""
+    earlier = {(grant.device, grant.share_id): grant for grant in old.grants}
+
+    def carried(grant: Grant) -> Grant:
+        before = earlier.get((grant.device, grant.share_id), grant)
+        return replace(grant, beside=before.beside, steps=grant.steps | before.steps)
+
+    return replace(new, grants=tuple(map(carried, new.grants)))

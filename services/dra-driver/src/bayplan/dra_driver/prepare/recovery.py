@@ -100,6 +100,6 @@ class Recovery:
         except RefusedError:
             names = [SpecEntry(claim.ref.uid, a.device, a.admin, a.share_id) for a in ours]
             return replace(self._prepared.partial_record(claim.ref, names), pods=claim.pods)
-        # What a hook returned is lost, so it must run again before such a spec is written.
-        partial = any(grant.hooked for grant in grants)
+        # What a step added is lost, so it must run again before such a spec is written.
+        partial = any(grant.steps for grant in grants)
         return Record(claim=claim.ref, grants=grants, pods=claim.pods, partial=partial)

@@ -74,7 +74,7 @@ def held_entries(grants: Iterable[Grant]) -> dict[str, SliceEntry]:
     held: dict[str, SliceEntry] = {}
     for grant in grants:
         if not grant.admin:
-            size = grant.shares + (held[grant.device].size if grant.device in held else 0)
+            size = grant.replicas + (held[grant.device].size if grant.device in held else 0)
             held[grant.device] = SliceEntry(grant.device, size, size + 1 if grant.share_id else 0)
     return held
 

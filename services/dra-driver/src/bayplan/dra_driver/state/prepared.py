@@ -15,7 +15,7 @@ from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver import metrics
-from bayplan.dra_driver.offer import build_offer, physical_name
+from bayplan.dra_driver.offer import Requirement, build_offer, physical_name
 from bayplan.dra_driver.state.records import ClaimGrant, Grant, Record, grant_of
 from bayplan.dra_driver.state.specs import SpecEntry, Specs
 from bayplan.dra_driver.state.store import ClaimStore
@@ -29,15 +29,24 @@ REPLUGGED = "it has just been replugged"
 
 
 class PreparedClaims:
-    """Read it at any time. Call the methods that change it only inside `locked`."""
+    """Holds the prepared claims.
+
+    Read it at any time. Call the methods that change it only inside `locked`.
+    """
 
     def __init__(
-        self, folder: Path, specs: Specs, catalog: Latest[Catalog], ledger: Ledger
+        self,
+        folder: Path,
+        specs: Specs,
+        catalog: Latest[Catalog],
+        ledger: Ledger,
+        steps: Sequence[Requirement],
     ) -> None:
         self._store = ClaimStore(folder, self._index)
         self._specs = specs
         self._catalog = catalog
         self._ledger = ledger
+        self._steps = steps
         self._holders: dict[str, dict[tuple[str, int], ClaimGrant]] = {}
         """By physical name, then by the claim's UID and the grant's position."""
         self._uses: dict[str, Use] = {}
@@ -47,7 +56,7 @@ class PreparedClaims:
         self.records: Mapping[str, Record] = self._store.records
         """By the claim's UID."""
         self.folders = folder, specs.root
-        self.offer = Latest(build_offer(catalog.value, withheld={}))
+        self.offer = Latest(build_offer(catalog.value, withheld={}, steps=steps))
         self.changed = Latest(None)
 
     @property
@@ -121,10 +130,10 @@ class PreparedClaims:
 
     async def save_with_specs(self, records: Sequence[Record]) -> dict[str, bool | OSError]:
         """The records, then their specs, in one visit to a thread. See `Specs.write`."""
-        offer, hook_env = self.offer.value, self._hook_env(records)
+        offer, step_env = self.offer.value, self._step_env(records)
         written: dict[str, bool | OSError] = {}
         await self._store.save(
-            records, then=lambda: written.update(self._specs.write(records, offer, hook_env))
+            records, then=lambda: written.update(self._specs.write(records, offer, step_env))
         )
         self._announce()
         return written
@@ -147,20 +156,20 @@ class PreparedClaims:
             for uid, record in self.records.items()
             if not (record.partial or record.cleanup_error or uid in sparing)
         ]
-        hook_env = self._hook_env(records)
+        step_env = self._step_env(records)
 
         def mend() -> dict[str, bool | OSError]:
             stale = [record for record in records if not self._specs.is_current(record, offer)]
-            return self._specs.write(stale, offer, hook_env)
+            return self._specs.write(stale, offer, step_env)
 
         return await to_thread_whole(mend) if records else {}
 
-    def _hook_env(self, records: Iterable[Record]) -> dict[str, Mapping[str, str]]:
-        """By physical name: what the hooks returned for these claims' devices and neighbours."""
+    def _step_env(self, records: Iterable[Record]) -> dict[str, Mapping[str, str]]:
+        """By entry: the variables that steps added for these claims' grants and neighbours."""
         grants = [grant for record in records for grant in record.grants]
         neighbours = {physical_name(name) for grant in grants for name in grant.beside}
         stored = [holder.grant for name in neighbours for holder in self.holders(name)]
-        return {grant.physical_name: grant.env for grant in (*stored, *grants) if grant.env}
+        return {grant.device: grant.added.env for grant in (*stored, *grants) if grant.steps}
 
     async def _refresh_offer(self) -> float | None:
         """Gives the seconds for which the offer is good, if time alone will change it."""
@@ -178,6 +187,7 @@ class PreparedClaims:
                 unclean=self._unclean.value,
                 held=self._holders,
                 before=self.offer.value,
+                steps=self._steps,
             )
         )
         return min(waits.values(), default=None)

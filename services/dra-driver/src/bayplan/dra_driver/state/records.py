@@ -5,12 +5,31 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 
 from bayplan.dra.claims import Ref
-from bayplan.dra_driver.offer import Offered, has_hooks, physical_name
+from bayplan.dra_driver.offer import Offered, physical_name
 from bayplan.node.ledger.records import DeviceKey
 
 
+class Additions(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a step adds for one grant, as plain JSON data."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    """Variables, which combine with other devices' as the device's own do."""
+    edits: dict[str, list[Any]] = field(default_factory=dict)
+    """The lists of CDI's `containerEdits`: mounts, deviceNodes, hooks and so on."""
+    status: dict[str, Any] = field(default_factory=dict)
+    """Fields of the device's entry in the claim's `status.devices`, such as networkData."""
+
+
+class StepRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What is stored of one step of one grant."""
+
+    saved: Any = None
+    """What its undo needs."""
+    added: Additions = field(default_factory=Additions)
+
+
 class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One device of a claim."""
+    """The part of a claim that is one device, or a share of one."""
 
     device: str
     """Its name in the ResourceSlice."""
@@ -24,15 +43,26 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     admin: bool = False
     share_id: str = ""
     """Set where the scheduler allocated a share of the device's capacity."""
-    shares: int = 1
+    replicas: int = 1
     """How many of the device's replicas it takes."""
+    memory: int = 0
+    """The bytes of the device's memory that it is limited to; 0 where it is not a share of it."""
     parameters: Any = None
     beside: tuple[str, ...] = ()
     """The devices that some container gets along with it, itself included, if there are any."""
-    hooked: bool = False
-    """Its source has something to do before and after use."""
-    env: dict[str, str] = field(default_factory=dict)
-    """What the prepare hook returned."""
+    steps: dict[str, StepRecord] = field(default_factory=dict)
+    """By name: the steps that set it up, and that must be undone."""
+
+    @property
+    def added(self) -> Additions:
+        """What all of its steps have added."""
+        merged = Additions()
+        for step in self.steps.values():
+            merged.env.update(step.added.env)
+            merged.status.update(step.added.status)
+            for name, edits in step.added.edits.items():
+                merged.edits.setdefault(name, []).extend(edits)
+        return merged
 
     @property
     def key(self) -> DeviceKey:
@@ -44,6 +74,8 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What is stored of one prepared claim."""
+
     claim: Ref
     grants: tuple[Grant, ...]
     pods: tuple[Ref, ...] = ()
@@ -87,5 +119,14 @@ def grant_of(name: str, offered: Offered | None, *, admin: bool, share_id: str) 
         origin=offered.resource.source_digest,
         admin=admin,
         share_id=share_id,
-        hooked=has_hooks(offered.resource) and not admin,
+        steps={} if admin else dict.fromkeys(offered.steps, StepRecord()),
     )
+
+
+def from_version_1(records: Any) -> Any:
+    """Migrates the format in which a source's hooks were the only set-up."""
+    for grant in (grant for record in records for grant in record["grants"]):
+        grant["replicas"] = grant.pop("shares", 1)
+        if grant.pop("hooked", False):
+            grant["steps"] = {"hooks": {"added": {"env": grant.pop("env", {})}}}
+    return records

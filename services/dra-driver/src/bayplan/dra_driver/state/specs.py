@@ -12,7 +12,7 @@ import msgspec
 
 from bayplan.common.files import FileIdentity, identify
 from bayplan.dra.claims import UID
-from bayplan.dra_driver.offer import Offer, physical_name
+from bayplan.dra_driver.offer import Offer
 from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.hardware.cdi import build_spec, container_edits, write_spec
 from bayplan.hardware.device import Device, DeviceNode, Mount, container_env, kept_apart
@@ -45,7 +45,7 @@ class _Spec(msgspec.Struct):
 
 
 class Specs:
-    """The methods that touch files block. `hook_env` is by physical name."""
+    """The methods that touch files block. `step_env` is by entry."""
 
     def __init__(self, root: Path, *, driver: str, sysroot: Path) -> None:
         self.root = root
@@ -64,13 +64,13 @@ class Specs:
         return f"{self._kind}={_name(record, grant)}", *vendors
 
     def write(
-        self, records: Iterable[Record], offer: Offer, hook_env: Mapping[str, Mapping[str, str]]
+        self, records: Iterable[Record], offer: Offer, step_env: Mapping[str, Mapping[str, str]]
     ) -> dict[str, bool | OSError]:
         """By UID: whether the file had to change.
 
         A claim is left out, and keeps the spec that it has, while one of its devices is unknown.
         """
-        edits = _Edits(offer, hook_env, self._sysroot)
+        edits = _Edits(offer, step_env, self._sysroot)
         outcomes: dict[str, bool | OSError] = {}
         for record in records:
             uid, path = record.uid, self.path(record.uid)
@@ -150,10 +150,10 @@ class _Edits:
     """
 
     def __init__(
-        self, offer: Offer, hook_env: Mapping[str, Mapping[str, str]], sysroot: Path
+        self, offer: Offer, step_env: Mapping[str, Mapping[str, str]], sysroot: Path
     ) -> None:
         self._offer = offer
-        self._hook_env = hook_env
+        self._step_env = step_env
         self._sysroot = sysroot
         self._combined: dict[tuple[str, ...], dict[str, str]] = {}
         self._placed: dict[tuple[str, ...], list[Device]] = {}
@@ -182,7 +182,10 @@ class _Edits:
             env[plain] = self._combined[group][plain]
             env[_variable(f"{prefix}_{name.replace('{index}', '')}")] = value
         edits = container_edits([device], self._sysroot, env=False)
-        return edits | {"env": [f"{name}={value}" for name, value in env.items()]}
+        edits["env"] = [f"{name}={value}" for name, value in env.items()]
+        for name, added in grant.added.edits.items():
+            edits[name] = [*edits.get(name, ()), *added]
+        return edits
 
     def _proofs_of_presence(self, grant: Grant, device: Device) -> list[Mount]:
         """Mounts that fail once the device is unplugged, even if the driver is not running.
@@ -201,7 +204,7 @@ class _Edits:
     def _device(self, name: str) -> Device:
         offered = self._offer.find(name)
         device = offered.device if offered else Device(id=name)
-        added = self._hook_env.get(physical_name(name))
+        added = self._step_env.get(name)
         return replace(device, env={**device.env, **added}) if added else device
 
 

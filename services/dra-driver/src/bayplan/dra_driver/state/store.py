@@ -17,7 +17,7 @@ import structlog
 from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.files import FileIdentity, file_lock, identify, sync_folder
-from bayplan.dra_driver.state.records import Record
+from bayplan.dra_driver.state.records import Record, from_version_1
 
 log = structlog.get_logger()
 
@@ -163,4 +163,10 @@ class ClaimStore:
                 self._on_change(uid, old, record)
 
     def _checkpoint(self, name: str) -> Checkpoint[tuple[Record, ...]]:
-        return Checkpoint(self.folder / name, tuple[Record, ...], kind="dra-claims")
+        return Checkpoint(
+            self.folder / name,
+            tuple[Record, ...],
+            kind="dra-claims",
+            version=2,
+            migrations={1: from_version_1},
+        )
