@@ -9,13 +9,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayplan.cli.workloads.manifests import read_manifests
+from bayplan.cli.workloads.manifests import manifests_of
+from bayplan.cli.workloads.objects import read_objects
 from bayplan.common.errors import ConfigError
 from testkit.machines import unpack_capture
 from testkit.workloads import bayplan, cpus, planned, pod, workload
 
 EXAMPLES = Path(__file__).parents[3] / "examples/plan"
 INVENTORY = ("--config", EXAMPLES / "inventory.yaml")
+
+
+def read_manifests(paths):
+    return manifests_of(read_objects(paths, print), str(paths[0]), print)
 
 
 def test_topology_as_json():
@@ -208,14 +213,6 @@ def test_real_keys_are_not_taken_for_misspellings():
     spec |= {"ephemeralContainers": [], "restartPolicy": "Never"}
     spec["containers"][0] |= {"resizePolicy": [], "restartPolicyRules": []}
     assert cpus(planned([job])) == {"w-0": [1]}
-
-
-def test_a_workload_that_cannot_be_counted_is_not_left_out_in_silence(tmp_path):
-    job = {"apiVersion": "example.com/v1", "kind": "TrainingJob", "spec": pod()["spec"]}
-    file, warnings = tmp_path / "pods.json", []
-    file.write_text(json.dumps([pod(), {"kind": "Service"}, job]))
-    assert [each.name for each in read_manifests([file], warnings.append)] == ["p"]
-    assert warnings == [f"{file}:1: this TrainingJob is left out: its pods cannot be counted"]
 
 
 def test_namesakes_are_told_apart_by_namespace():

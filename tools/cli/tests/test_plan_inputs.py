@@ -113,6 +113,65 @@ def test_pod_templates_are_found_in_other_kinds(kind, spec, names):
     assert list(planned([custom])) == [f"w-{name}" for name in names.split()]
 
 
+def custom(group, kind, **spec):
+    return {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": "x"}, "spec": spec}
+
+
+def strictly(*objects):
+    options = "--sysroot", "example", "--strict", "-o", "json"
+    done = invoke("plan", "-f", "-", *options, stdin=json.dumps(objects))
+    return [each["name"] for each in json.loads(done.stdout)["pods"]], done.exit_code, done.stderr
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        custom("kubevirt.io", "VirtualMachine", template={"spec": {"domain": {"cpu": {}}}}),
+        custom("trainer.kubeflow.org", "TrainJob", trainer={"numNodes": 4}),
+        custom("serving.kserve.io", "InferenceService", predictor={"model": {"name": "m"}}),
+        custom("sparkoperator.k8s.io", "SparkApplication", executor={"template": TEMPLATE}),
+        custom("argoproj.io", "Rollout", workloadRef={"kind": "Deployment"}),
+        custom("postgresql.cnpg.io", "Cluster", instances=3),
+        custom("example.com", "TrainingJob", **pod()["spec"]),
+    ],
+    ids=lambda each: each["kind"],
+)
+def test_a_workload_that_cannot_be_counted_is_named_and_fails_a_strict_plan(hidden):
+    names, status, said = strictly(pod(), hidden)
+    assert (names, status) == (["p"], 1)
+    assert f"{hidden['kind']} x is left out: its pods cannot be counted" in said
+    assert strictly(hidden)[:2] == ([], 1)
+
+
+@pytest.mark.parametrize(
+    "blueprint",
+    [
+        custom("trainer.kubeflow.org", "ClusterTrainingRuntime", template=TEMPLATE),
+        custom("kyverno.io", "ClusterPolicy", rules=[{"validate": {"pattern": TEMPLATE}}]),
+        custom("kueue.x-k8s.io", "Workload", podSets=[{"template": TEMPLATE}]),
+        custom("cert-manager.io", "Certificate", secretName="s"),
+    ],
+    ids=lambda each: each["kind"],
+)
+def test_what_starts_no_pods_is_named_and_gives_none(blueprint):
+    names, status, said = strictly(pod(), blueprint)
+    assert (names, status, f"{blueprint['kind']} x" in said) == (["p"], 0, True)
+
+
+def test_pods_that_are_guessed_from_an_unknown_kind_are_said_to_be():
+    search = custom("k8s.elastic.co", "Search", nodeSets=[{"count": 3, "podTemplate": TEMPLATE}])
+    assert "Search x is of an unknown kind, and is taken to start 3 pods" in strictly(search)[2]
+
+
+def test_a_ray_group_counts_as_at_least_its_minimum_and_may_have_empty_metadata():
+    group = counted(0, groupName="g", minReplicas=2) | {"template": TEMPLATE | {"metadata": None}}
+    assert strictly(custom("ray.io", "RayCluster", workerGroupSpecs=[group])) == (
+        ["x-0", "x-1"],
+        0,
+        "",
+    )
+
+
 def test_the_work_grows_linearly_with_pods_and_devices(tmp_path):
     def calls(count):
         config = tmp_path / "inventory.yaml"

@@ -18,7 +18,8 @@ from msgspec import structs
 from bayplan.cli.align.patching import data_of, patch_yaml
 from bayplan.cli.plan.dry_run import IMPLICIT_RESOURCE
 from bayplan.cli.workloads.manifests import Manifest, read_manifest
-from bayplan.cli.workloads.objects import Identity, Object, Template, Warn, objects_in, workloads_in
+from bayplan.cli.workloads.objects import Identity, Object, Warn, objects_in
+from bayplan.cli.workloads.templates import Template, workloads_in
 from bayplan.common.documents import decode_text, json_documents, parse_values
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import Json
@@ -50,7 +51,7 @@ def align(content: bytes, file: str, find_resources: FindResources, warn: Warn) 
     old = [each for each in old if each is not None]
     new, added = deepcopy(old), [list[Json]() for _ in old]
     aligner = _Aligner(objects, new, find_resources, warn)
-    for workload, templates in workloads_in(objects, lambda message: None):
+    for workload, templates in ((w.object, w.templates) for w in workloads_in(objects)):
         made = [each for template in templates for each in aligner.align(workload, template)]
         *around, last = workload.location
         (_at(new, around) if around else added[int(last)]).extend(made)

@@ -44,7 +44,8 @@ def plan(
         bool, typer.Option("--cluster", help="Try them on the live nodes, with what those hold.")
     ] = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit 1 for a refused pod or an unknown resource.")
+        bool,
+        typer.Option("--strict", help="Exit 1 for a refused pod, or what is unknown or left out."),
     ] = False,
     output: OutputOption = Format.TABLE,
     kubeconfig: KubeconfigOption = None,
@@ -54,18 +55,20 @@ def plan(
     from bayplan.cli.machine.survey import survey
     from bayplan.cli.plan.dry_run import dry_run
     from bayplan.cli.plan.view import plan_data, plan_view
-    from bayplan.cli.workloads.manifests import read_manifests
+    from bayplan.cli.workloads.manifests import manifests_of, uncounted
+    from bayplan.cli.workloads.objects import names_of, read_objects
 
     if cluster:
         settings_given = topology_policy or topology_scope or reserved_cpus or cpu_option
         if config or label or settings_given or sysroot != Path("/"):
             raise ConfigError("with --cluster, each node's own machine and settings are used")
         access = Access(kubeconfig=kubeconfig, context=context)
-        _finish(_plan_on_cluster(filename, access, output), strict=strict)
+        _plan_on_cluster(filename, access, output, strict=strict)
         return
     if kubeconfig or context:
         raise ConfigError("--kubeconfig and --context go with --cluster")
-    manifests = read_manifests(filename, warn)
+    objects = read_objects(filename, warn)
+    manifests = manifests_of(objects, names_of(filename), warn)
     found = survey(sysroot, config, label or ())
     settings = Settings.from_config(found.inventory.placement)
     settings = replace(
@@ -81,15 +84,15 @@ def plan(
         screen = console()
         for part in plan_view(found, pods, settings, output is Format.WIDE):
             screen.print(part)
-    _finish(pods, strict=strict)
+    _finish(pods, uncounted(objects), strict=strict)
 
 
-def _plan_on_cluster(paths: list[Path], access: Access, output: Format) -> list["PlannedPod"]:
+def _plan_on_cluster(paths: list[Path], access: Access, output: Format, *, strict: bool) -> None:
     from bayplan.cli.plan.cluster import read_cluster
     from bayplan.cli.plan.fit import plan_on_cluster
     from bayplan.cli.plan.view import cluster_data, cluster_view
     from bayplan.cli.screen import Screen, run
-    from bayplan.cli.workloads.manifests import manifests_of
+    from bayplan.cli.workloads.manifests import manifests_of, uncounted
     from bayplan.cli.workloads.objects import names_of, read_objects
 
     credentials = access.credentials()
@@ -100,14 +103,14 @@ def _plan_on_cluster(paths: list[Path], access: Access, output: Format) -> list[
     manifests = manifests_of(objects, names_of(paths), warn, facts.objects)
     pods = list(plan_on_cluster(manifests, nodes, facts))
     Screen(output, watch=False).show(cluster_data(pods), cluster_view(pods, output is Format.WIDE))
-    return [pod.planned for pod in pods]
+    _finish([pod.planned for pod in pods], uncounted(objects), strict=strict)
 
 
-def _finish(pods: list["PlannedPod"], *, strict: bool) -> None:
+def _finish(pods: list["PlannedPod"], left_out: list[str], *, strict: bool) -> None:
     refused = [pod.manifest.name for pod in pods if not pod.decision.admitted]
     unknown = list(dict.fromkeys(name for pod in pods for name in pod.unknown))
-    if strict and (refused or unknown):
-        faults = {"refused": refused, "unknown": unknown}
+    if strict and (refused or unknown or left_out):
+        faults = {"refused": refused, "unknown": unknown, "left out": left_out}
         warn("; ".join(f"{what}: {some(names)}" for what, names in faults.items() if names))
         raise typer.Exit(1)
 

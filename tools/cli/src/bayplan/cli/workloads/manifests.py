@@ -2,16 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from bayplan.cli.workloads.objects import (
-    Identity,
-    Object,
-    Warn,
-    names_of,
-    read_objects,
-    workloads_in,
-)
+from bayplan.cli.output import counted, some
+from bayplan.cli.workloads.kinds import is_known_workload
+from bayplan.cli.workloads.objects import Identity, Object, Warn
+from bayplan.cli.workloads.templates import Omission, Workload, workloads_in
 from bayplan.cli.workloads.values import (
     check_spelling,
     count,
@@ -78,23 +73,19 @@ class Manifest:
     claims: Mapping[str, Claim] = field(default_factory=dict)
 
 
-def read_manifests(paths: Iterable[Path], warn: Warn = lambda message: None) -> list[Manifest]:
-    """In order, with workloads expanded to their replicas. The path "-" is standard input."""
-    paths = list(paths)
-    return manifests_of(read_objects(paths, warn), names_of(paths), warn)
-
-
 def manifests_of(
     objects: Sequence[Object], source: str, warn: Warn, others: Iterable[Object] = ()
 ) -> list[Manifest]:
     """`others` are a cluster's claims and RuntimeClasses, for those that the files lack."""
     known = {each.identity: each.value for each in (*others, *objects)}
-    if not (workloads := workloads_in(objects, warn)):
-        kinds = ", ".join(sorted({each.kind for each in objects})) or "nothing"
-        raise ConfigError(f"{source} holds no Pod or workload; found {kinds}")
+    workloads = workloads_in(objects)
+    _say_what_is_uncertain(workloads, warn)
+    if all(each.omission in (Omission.BLUEPRINT, Omission.NO_SIGN) for each in workloads):
+        found = ", ".join(sorted({each.kind for each in objects})) or "nothing"
+        raise ConfigError(f"{source} holds no Pod or workload; found {found}")
     manifests: list[Manifest] = []
     seen: dict[Identity, Value] = {}
-    for workload, templates in workloads:
+    for workload, templates in ((w.object, w.templates) for w in workloads if w.templates):
         value, (kind, _, name) = workload.value, workload.identity
         if (
             get(value, "metadata", "name")
@@ -110,6 +101,29 @@ def manifests_of(
             names = [name] if kind == "Pod" else [f"{stem}-{n}" for n in range(template.count)]
             manifests += [replace(first, name=each) for each in names]
     return manifests
+
+
+def uncounted(objects: Sequence[Object]) -> list[str]:
+    """The names of the workloads whose pods `manifests_of` leaves out."""
+    return [str(w.object) for w in workloads_in(objects) if w.omission is Omission.UNCOUNTABLE]
+
+
+def _say_what_is_uncertain(workloads: Sequence[Workload], warn: Warn) -> None:
+    for each in workloads:
+        subject = f"{each.object.value.place}: {each.object}"
+        if each.omission is Omission.UNCOUNTABLE:
+            warn(f"{subject} is left out: {each.omission}")
+        elif each.templates and not is_known_workload(each.object):
+            pods = sum(template.count for template in each.templates)
+            warn(f"{subject} is of an unknown kind, and is taken to start {counted(pods, 'pod')}")
+    for omission, why in (
+        (Omission.FINISHED, "left out as finished"),
+        (Omission.OWNED, "left out as counted with a controller in the files"),
+        (Omission.BLUEPRINT, "left out as starting no pods themselves"),
+        (Omission.NO_SIGN, "taken to start no pods"),
+    ):
+        if names := [str(each.object) for each in workloads if each.omission is omission]:
+            warn(f"{why}: {some(names, 3 if omission is Omission.OWNED else None)}")
 
 
 def read_manifest(workload: Object, template: Value, known: Mapping[Identity, Value]) -> Manifest:

@@ -24,7 +24,7 @@ def probe(value: Value, *keys: str) -> object:
 
 
 def mapping(value: Value | None) -> dict[str, Value]:
-    if value and not isinstance(value.content, dict):
+    if value and not value.is_null and not isinstance(value.content, dict):
         raise value.error("expected keys and values here")
     return value.content if value and isinstance(value.content, dict) else {}
 
