@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from hardware.lab import say
-from hardware.machine import NODE_CPUS
-from hardware.node import cgroups_now, emulated_node, run_pods
-from hardware.orm_daemonset import OrmDaemonSet
 
 from bayplan.common.cpulist import parse_cpulist
 from bayplan.hardware.topology import read_machine
 from bayplan.sandbox import cgroups
+from hardware.lab import say
+from hardware.machine import NODE_CPUS
+from hardware.node import cgroups_now, emulated_node, run_pods
+from hardware.orm_daemonset import OrmDaemonSet
 from testkit.sandbox import pod
 from testkit.waiting import stays, wait_for
 

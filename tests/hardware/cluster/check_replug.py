@@ -1,9 +1,9 @@
 """A pod that is not root reads from its stick, before and after a replug."""
 
 import pytest
+
 from hardware.lab import PATIENCE, Sticks, say
 from hardware.node import emulated_node, run_pods
-
 from testkit.devices import inventory_text
 from testkit.sandbox import pod
 from testkit.waiting import wait_for

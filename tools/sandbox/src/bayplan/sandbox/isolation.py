@@ -102,6 +102,8 @@ def _mount_kernel_views(machine: Path) -> None:
     hierarchies = cgroups.hierarchies()
     aliases = {path: path.readlink() for path in cgroups.ROOT.iterdir() if path.is_symlink()}
     mount("proc", Path("/proc"), "proc")
+    # Where the network namespace is the host's, the kernel will not mount its sysfs on itself.
+    mount("tmpfs", Path("/sys"), "tmpfs")
     mount("sysfs", Path("/sys"), "sysfs")
     if machine.exists():
         mounts.bind(machine / "sys", Path("/sys"))
