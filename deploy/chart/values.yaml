@@ -65,8 +65,9 @@ monitoring:
   # For those two objects, so that your Prometheus selects them.
   labels: {}
 
-# Lets the inventory's `onLoss: evict` and `onRefusal: evict` remove pods.
-eviction: false
+# Each node's services see only that node's pods, claims and slices. Without a value, it is on from
+# Kubernetes 1.36, which is the first that can.
+actAsNode:
 # Makes the device plugin and the DRA driver privileged, for probes and sources that open a device.
 openDevices: false
 # Such as /var/lib/k0s/kubelet, or /var/snap/microk8s/common/var/lib/kubelet.

@@ -38,7 +38,7 @@ COMPONENTS = {
     "informer-hpa": "informer.autoscaling=true",
     "informer-nodes-proxy": "informer.nodesProxy=true",
     "crds": "informer.crds=true",
-    "eviction": "eviction=true",
+    "before-1.36": "actAsNode=false",
     "open-devices": "openDevices=true",
     "talos": "distribution=talos",
     "openshift": "distribution=openshift",
@@ -47,8 +47,8 @@ COMPONENTS = {
 }
 
 
-def chart(*settings, flags=("--no-hooks",), namespace=NAMESPACE):
-    chosen = [f"--set={setting}" for setting in settings]
+def chart(*settings, flags=("--no-hooks",), namespace=NAMESPACE, kubernetes="1.36.0"):
+    chosen = [f"--kube-version={kubernetes}", *(f"--set={setting}" for setting in settings)]
     return by_kind_and_name(helm("template", CHART, f"--namespace={namespace}", *flags, *chosen))
 
 
@@ -87,6 +87,12 @@ def test_the_defaults_are_the_devices_only_overlay():
     assert comparable(chart()) == comparable(render(DEPLOY / "overlays/devices-only"))
     about = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert about["version"] == about["appVersion"] == VERSION
+
+
+def test_only_an_older_cluster_gets_the_wider_rights():
+    older = chart(kubernetes="1.35.6-eks-1")
+    assert older == chart("actAsNode=false") != chart()
+    assert chart("actAsNode=true", kubernetes="1.35.6") == chart(kubernetes="1.37.0+k3s1")
 
 
 @pytest.mark.parametrize("service", SERVICES)

@@ -17,6 +17,9 @@ NO_CONTROLLERS = [
 
 
 class ApiServer(Cluster):
+    confines_nodes = False
+    """Most tests have a claim and no pod, or no Node, so accounts also get the wider rights."""
+
     def kubeconfig_for(self, service, *, node=""):
         """The service's own account, with its shipped rights. `node` must exist."""
         self.grant_rights([service])

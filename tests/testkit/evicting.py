@@ -20,7 +20,7 @@ SERVICE = "device-plugin"
 
 
 def eviction_rights():
-    return (Path(manifests_dir()).parent / "components/eviction/rbac.yaml").read_text()
+    return (Path(manifests_dir()) / "before-1.36/rbac.yaml").read_text()
 
 
 class PretendNode:

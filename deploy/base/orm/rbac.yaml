@@ -9,18 +9,49 @@ kind: ClusterRole
 metadata:
   name: bayplan-orm
 rules:
-  # This node's pods: their containers in order, their priority, and when they end.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # It acts as its own node, so the API server lets it reach these only where that node may.
+  - {apiGroups: [authentication.k8s.io], resources: [nodes], verbs: ["impersonate:associated-node"]}
   # This node's labels, where the inventory differs by node; and its UID, to own its slices.
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
-  - {apiGroups: [""], resources: [events], verbs: [create]}
-  # Where DRA devices are, and which ones a container has when kubelet doesn't say.
-  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
-  # In mode claims, to offer this node's CPUs. The policies below confine both.
-  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [create, update, delete]}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs:
+      - impersonate-on:associated-node:get
+      - impersonate-on:associated-node:list
+      - impersonate-on:associated-node:watch
+  # Their containers in order, their priority, and when they end.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs:
+      - impersonate-on:associated-node:list
+      - impersonate-on:associated-node:watch
+  # Which DRA devices a container has, when kubelet doesn't say.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs:
+      - impersonate-on:associated-node:get
+  # Where DRA devices are; and in mode claims, to offer this node's CPUs.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs:
+      - impersonate-on:associated-node:list
+      - impersonate-on:associated-node:watch
+      - impersonate-on:associated-node:create
+      - impersonate-on:associated-node:update
+      - impersonate-on:associated-node:delete
+  # To have a pod replaced, within its disruption budget.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs:
+      - impersonate-on:associated-node:create
+  - apiGroups: [""]
+    resources: [pods]
+    verbs:
+      - impersonate-on:associated-node:delete
+
+  # The rest it does under its own name.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, create]}
-  # To check who asks for its report through a port-forward.
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To check who asks for its report or its metrics.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 ---
@@ -31,47 +62,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-orm}
 subjects:
   - {kind: ServiceAccount, name: bayplan-orm, namespace: bayplan-system}
----
-# RBAC cannot confine an account by node. A pod's token names its node, and this compares the two.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: bayplan-orm-own-slices
-spec:
-  failurePolicy: Fail
-  matchConstraints:
-    resourceRules:
-      - apiGroups: [resource.k8s.io]
-        apiVersions: ["*"]
-        operations: [CREATE, UPDATE, DELETE]
-        resources: [resourceslices]
-  matchConditions:
-    - name: is-the-orm
-      expression: >-
-        request.userInfo.username.matches('^system:serviceaccount:[^:]+:bayplan-orm$')
-  variables:
-    - name: node
-      expression: >-
-        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
-    - name: slices
-      expression: >-
-        [dyn(object), dyn(oldObject)].filter(s, s != null).map(s, s.spec)
-  validations:
-    - expression: variables.node != ''
-      message: the token is not bound to a node, so it may not change ResourceSlices
-    - expression: >-
-        variables.slices.all(s, s.driver == 'cpus.bayplan.dev' && has(s.nodeName)
-        && s.nodeName == variables.node
-        && (request.operation == 'DELETE' || s.pool.name == variables.node))
-      messageExpression: "'the ORM on ' + variables.node + ' may only offer the CPUs of that node'"
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: bayplan-orm-own-slices
-spec:
-  policyName: bayplan-orm-own-slices
-  validationActions: [Deny]
 ---
 # A class can carry parameters, and can capture an extended resource. The ORM's does neither.
 apiVersion: admissionregistration.k8s.io/v1

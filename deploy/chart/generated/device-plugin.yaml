@@ -4,14 +4,32 @@ objects:
     apiVersion: v1
     kind: ServiceAccount
     metadata: {name: bayplan-device-plugin, namespace: bayplan-system}
+  Role/bayplan-device-plugin-evictions:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: Role
+    metadata: {name: bayplan-device-plugin-evictions, namespace: bayplan-system}
+    rules:
+    - apiGroups: ['']
+      resourceNames: [bayplan-device-plugin-evictions]
+      resources: [configmaps]
+      verbs: [get, patch]
   ClusterRole/bayplan-device-plugin:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRole
     metadata: {name: bayplan-device-plugin}
     rules:
+    - apiGroups: [authentication.k8s.io]
+      resources: [nodes]
+      verbs: ['impersonate:associated-node']
     - apiGroups: ['']
       resources: [nodes, pods]
-      verbs: [list, watch]
+      verbs: ['impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch']
+    - apiGroups: ['']
+      resources: [pods/eviction]
+      verbs: ['impersonate-on:associated-node:create']
+    - apiGroups: ['']
+      resources: [pods]
+      verbs: ['impersonate-on:associated-node:delete']
     - apiGroups: ['']
       resources: [events]
       verbs: [create]
@@ -24,6 +42,13 @@ objects:
     - apiGroups: [authorization.k8s.io]
       resources: [subjectaccessreviews]
       verbs: [create]
+  RoleBinding/bayplan-device-plugin-evictions:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: RoleBinding
+    metadata: {name: bayplan-device-plugin-evictions, namespace: bayplan-system}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-device-plugin-evictions}
+    subjects:
+    - {kind: ServiceAccount, name: bayplan-device-plugin, namespace: bayplan-system}
   ClusterRoleBinding/bayplan-device-plugin:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRoleBinding
@@ -31,6 +56,10 @@ objects:
     roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-device-plugin}
     subjects:
     - {kind: ServiceAccount, name: bayplan-device-plugin, namespace: bayplan-system}
+  ConfigMap/bayplan-device-plugin-evictions:
+    apiVersion: v1
+    kind: ConfigMap
+    metadata: {name: bayplan-device-plugin-evictions, namespace: bayplan-system}
   DaemonSet/bayplan-device-plugin:
     apiVersion: apps/v1
     kind: DaemonSet
@@ -52,6 +81,7 @@ objects:
             - name: BAYPLAN_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - {name: BAYPLAN_ACT_AS_NODE, value: 'true'}
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}

@@ -18,21 +18,31 @@ objects:
     kind: ClusterRole
     metadata: {name: bayplan-dra-driver}
     rules:
+    - apiGroups: [authentication.k8s.io]
+      resources: [nodes]
+      verbs: ['impersonate:associated-node']
+    - apiGroups: ['']
+      resources: [nodes]
+      verbs: ['impersonate-on:associated-node:get', 'impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch']
+    - apiGroups: ['']
+      resources: [pods]
+      verbs: ['impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch']
     - apiGroups: [resource.k8s.io]
       resources: [resourceclaims]
-      verbs: [get, list]
+      verbs: ['impersonate-on:associated-node:get']
     - apiGroups: [resource.k8s.io]
       resources: [resourceslices]
-      verbs: [list, watch, create, update, delete]
+      verbs: ['impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch', 'impersonate-on:associated-node:create',
+        'impersonate-on:associated-node:update', 'impersonate-on:associated-node:delete']
+    - apiGroups: ['']
+      resources: [pods/eviction]
+      verbs: ['impersonate-on:associated-node:create']
+    - apiGroups: ['']
+      resources: [pods]
+      verbs: ['impersonate-on:associated-node:delete']
     - apiGroups: [resource.k8s.io]
       resources: [deviceclasses]
       verbs: [get, list, create, patch]
-    - apiGroups: ['']
-      resources: [nodes]
-      verbs: [get, list, watch]
-    - apiGroups: ['']
-      resources: [pods]
-      verbs: [list, watch]
     - apiGroups: ['']
       resources: [events]
       verbs: [create]
@@ -143,34 +153,6 @@ objects:
       - {expression: dyn(object).spec.extendedResourceName, name: name}
       - {expression: 'r''(?m)^([^#\n]*[\s{,])?["\x27]?name["\x27]?\s*:\s*["\x27]?'' + variables.name.replace(''.'',
           ''[.]'') + r''(["\x27,}\s]|$)''', name: entry}
-  ValidatingAdmissionPolicy/bayplan-dra-driver-own-slices:
-    apiVersion: admissionregistration.k8s.io/v1
-    kind: ValidatingAdmissionPolicy
-    metadata: {name: bayplan-dra-driver-own-slices}
-    spec:
-      failurePolicy: Fail
-      matchConditions:
-      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-dra-driver$'')',
-        name: is-the-driver}
-      matchConstraints:
-        resourceRules:
-        - apiGroups: [resource.k8s.io]
-          apiVersions: ['*']
-          operations: [CREATE, UPDATE, DELETE]
-          resources: [resourceslices]
-      validations:
-      - {expression: variables.node != '', message: 'the token is not bound to a node, so it may not change
-          ResourceSlices'}
-      - {expression: 'variables.slices.all(s, has(s.nodeName) && s.nodeName == variables.node)', messageExpression: '''the
-          driver on '' + variables.node + '' may only change the ResourceSlices of that node'''}
-      - {expression: 'request.operation == ''DELETE'' || variables.slices.all(s, has(s.pool) && s.pool.name
-          == variables.node)', messageExpression: '''the driver on '' + variables.node + '' may only publish
-          the pool of that name'''}
-      variables:
-      - {expression: 'request.userInfo.?extra[?''authentication.kubernetes.io/node-name''][?0].orValue('''')',
-        name: node}
-      - {expression: '[dyn(object), dyn(oldObject)].filter(s, s != null).map(s, has(s.spec) ? s.spec :
-          s)', name: slices}
   ValidatingAdmissionPolicyBinding/bayplan-dra-driver-canonical-classes:
     apiVersion: admissionregistration.k8s.io/v1
     kind: ValidatingAdmissionPolicyBinding
@@ -185,13 +167,6 @@ objects:
     spec:
       paramRef: {name: bayplan-inventory, namespace: bayplan-system, parameterNotFoundAction: Deny}
       policyName: bayplan-dra-driver-inventory-names
-      validationActions: [Deny]
-  ValidatingAdmissionPolicyBinding/bayplan-dra-driver-own-slices:
-    apiVersion: admissionregistration.k8s.io/v1
-    kind: ValidatingAdmissionPolicyBinding
-    metadata: {name: bayplan-dra-driver-own-slices}
-    spec:
-      policyName: bayplan-dra-driver-own-slices
       validationActions: [Deny]
   DaemonSet/bayplan-dra-driver:
     apiVersion: apps/v1
@@ -215,6 +190,7 @@ objects:
             - name: BAYPLAN_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - {name: BAYPLAN_ACT_AS_NODE, value: 'true'}
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}

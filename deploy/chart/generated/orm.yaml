@@ -9,27 +9,34 @@ objects:
     kind: ClusterRole
     metadata: {name: bayplan-orm}
     rules:
-    - apiGroups: ['']
-      resources: [pods]
-      verbs: [list, watch]
+    - apiGroups: [authentication.k8s.io]
+      resources: [nodes]
+      verbs: ['impersonate:associated-node']
     - apiGroups: ['']
       resources: [nodes]
-      verbs: [get, list, watch]
+      verbs: ['impersonate-on:associated-node:get', 'impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch']
     - apiGroups: ['']
-      resources: [events]
-      verbs: [create]
-    - apiGroups: [resource.k8s.io]
-      resources: [resourceslices]
-      verbs: [list, watch]
+      resources: [pods]
+      verbs: ['impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch']
     - apiGroups: [resource.k8s.io]
       resources: [resourceclaims]
-      verbs: [get, list]
+      verbs: ['impersonate-on:associated-node:get']
     - apiGroups: [resource.k8s.io]
       resources: [resourceslices]
-      verbs: [create, update, delete]
+      verbs: ['impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch', 'impersonate-on:associated-node:create',
+        'impersonate-on:associated-node:update', 'impersonate-on:associated-node:delete']
+    - apiGroups: ['']
+      resources: [pods/eviction]
+      verbs: ['impersonate-on:associated-node:create']
+    - apiGroups: ['']
+      resources: [pods]
+      verbs: ['impersonate-on:associated-node:delete']
     - apiGroups: [resource.k8s.io]
       resources: [deviceclasses]
       verbs: [get, create]
+    - apiGroups: ['']
+      resources: [events]
+      verbs: [create]
     - apiGroups: [authentication.k8s.io]
       resources: [tokenreviews]
       verbs: [create]
@@ -65,44 +72,12 @@ objects:
           selects its own devices'}
       variables:
       - {expression: dyn(object).spec, name: spec}
-  ValidatingAdmissionPolicy/bayplan-orm-own-slices:
-    apiVersion: admissionregistration.k8s.io/v1
-    kind: ValidatingAdmissionPolicy
-    metadata: {name: bayplan-orm-own-slices}
-    spec:
-      failurePolicy: Fail
-      matchConditions:
-      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-orm$'')',
-        name: is-the-orm}
-      matchConstraints:
-        resourceRules:
-        - apiGroups: [resource.k8s.io]
-          apiVersions: ['*']
-          operations: [CREATE, UPDATE, DELETE]
-          resources: [resourceslices]
-      validations:
-      - {expression: variables.node != '', message: 'the token is not bound to a node, so it may not change
-          ResourceSlices'}
-      - {expression: 'variables.slices.all(s, s.driver == ''cpus.bayplan.dev'' && has(s.nodeName) && s.nodeName
-          == variables.node && (request.operation == ''DELETE'' || s.pool.name == variables.node))', messageExpression: '''the
-          ORM on '' + variables.node + '' may only offer the CPUs of that node'''}
-      variables:
-      - {expression: 'request.userInfo.?extra[?''authentication.kubernetes.io/node-name''][?0].orValue('''')',
-        name: node}
-      - {expression: '[dyn(object), dyn(oldObject)].filter(s, s != null).map(s, s.spec)', name: slices}
   ValidatingAdmissionPolicyBinding/bayplan-orm-own-class:
     apiVersion: admissionregistration.k8s.io/v1
     kind: ValidatingAdmissionPolicyBinding
     metadata: {name: bayplan-orm-own-class}
     spec:
       policyName: bayplan-orm-own-class
-      validationActions: [Deny]
-  ValidatingAdmissionPolicyBinding/bayplan-orm-own-slices:
-    apiVersion: admissionregistration.k8s.io/v1
-    kind: ValidatingAdmissionPolicyBinding
-    metadata: {name: bayplan-orm-own-slices}
-    spec:
-      policyName: bayplan-orm-own-slices
       validationActions: [Deny]
   DaemonSet/bayplan-orm:
     apiVersion: apps/v1
@@ -125,6 +100,7 @@ objects:
             - name: BAYPLAN_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - {name: BAYPLAN_ACT_AS_NODE, value: 'true'}
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}

@@ -9,9 +9,15 @@ objects:
     kind: ClusterRole
     metadata: {name: bayplan-podresources}
     rules:
+    - apiGroups: [authentication.k8s.io]
+      resources: [nodes]
+      verbs: ['impersonate:associated-node']
     - apiGroups: ['']
       resources: [pods]
-      verbs: [list, watch]
+      verbs: ['impersonate-on:associated-node:list', 'impersonate-on:associated-node:watch']
+    - apiGroups: [resource.k8s.io]
+      resources: [resourceclaims]
+      verbs: ['impersonate-on:associated-node:get']
     - apiGroups: [authentication.k8s.io]
       resources: [tokenreviews]
       verbs: [create]
@@ -46,6 +52,7 @@ objects:
             - name: BAYPLAN_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - {name: BAYPLAN_ACT_AS_NODE, value: 'true'}
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}

@@ -14,7 +14,7 @@
 {{ if .informer.autoscaling }}- informer-hpa{{ end }}
 {{ if .informer.nodesProxy }}- informer-nodes-proxy{{ end }}
 {{ if .informer.crds }}- crds{{ end }}
-{{ if .eviction }}- eviction{{ end }}
+{{ if not .actAsNode }}- before-1.36{{ end }}
 {{ if .openDevices }}- open-devices{{ end }}
 {{ with .distribution }}- {{ . }}{{ end }}
 {{ if ne (clean .kubeletDir) "/var/lib/kubelet" }}- k0s{{ end }}

@@ -4,7 +4,11 @@ part, which adds some objects and edits others. The values choose the parts, and
 */}}
 {{- include "bayplan.checkValues" .Values }}
 {{- $objects := dict }}
-{{- range include "bayplan.parts" .Values | fromYamlArray }}
+{{- $choices := deepCopy .Values }}
+{{- if kindIs "invalid" .Values.actAsNode }}
+  {{- $_ := set $choices "actAsNode" (semverCompare ">=1.36.0-0" .Capabilities.KubeVersion.Version) }}
+{{- end }}
+{{- range include "bayplan.parts" $choices | fromYamlArray }}
   {{- include "bayplan.addPart" (dict "root" $ "name" . "objects" $objects) }}
 {{- end }}
 {{- include "bayplan.setInventory" (dict "values" .Values "objects" $objects) }}

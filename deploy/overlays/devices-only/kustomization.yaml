@@ -6,6 +6,8 @@ resources:
   - ../../base/device-plugin
   - ../../base/dra-driver
 components:
+  # Kubernetes 1.35 and older need this one.
+  # - ../../components/before-1.36
   # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s

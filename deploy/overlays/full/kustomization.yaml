@@ -15,6 +15,8 @@ components:
   # - ../../components/monitoring
   # - ../../components/informer-hpa
   # - ../../components/crds
+  # Kubernetes 1.35 and older need this one.
+  # - ../../components/before-1.36
   # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s

@@ -157,7 +157,7 @@ async def test_without_the_right_the_report_says_what_to_install(api_server, nod
     node.call("DELETE", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/bayplan-eviction")
     account = "--as=system:serviceaccount:bayplan-system:bayplan-device-plugin"
     await eventually(
-        lambda: "pods/eviction" not in api_server.kubectl("auth", "can-i", "--list", account)
+        lambda: "[delete]" not in api_server.kubectl("auth", "can-i", "--list", account)
     )
     async with node.evictor() as (evictions, attention):
         evictions.want(wish(node.add_pod("p")))

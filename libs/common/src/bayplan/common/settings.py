@@ -32,7 +32,17 @@ class ServiceSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeServiceSettings(ServiceSettings):
+    """The flags of a service that runs on every node."""
+
     node_name: str = flag("", "This node's name. Without it: $NODE_NAME, else the host name.")
+    act_as_node: bool = flag(
+        False, "Reach pods, claims and slices as this node, so as to see no other's. From 1.36."
+    )
+
+    @property
+    def acts_as(self) -> str:
+        """The node whose identity the service takes at the API server; empty for none."""
+        return self.node_name if self.act_as_node else ""
 
     def __post_init__(self) -> None:
         if not self.node_name:

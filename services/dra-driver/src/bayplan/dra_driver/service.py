@@ -134,7 +134,8 @@ async def clean_up(settings: Settings) -> None:
 
 
 def _client(settings: Settings) -> KubeClient:
-    return KubeClient(load_credentials(settings.kubeconfig), field_manager=COMPONENT)
+    credentials = load_credentials(settings.kubeconfig, as_node=settings.acts_as)
+    return KubeClient(credentials, field_manager=COMPONENT)
 
 
 def _helper(kube: KubeClient, settings: Settings) -> Helper:

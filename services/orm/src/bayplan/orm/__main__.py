@@ -26,7 +26,9 @@ async def _service(settings: Settings, readiness: Readiness) -> AsyncIterator[ob
 async def _withdraw_claims(settings: Settings) -> None:
     from bayplan.orm.claims.driver import withdraw
 
-    async with optional_client(settings.kubeconfig, field_manager=COMPONENT) as client:
+    async with optional_client(
+        settings.kubeconfig, field_manager=COMPONENT, as_node=settings.acts_as
+    ) as client:
         await withdraw(client, settings)
 
 

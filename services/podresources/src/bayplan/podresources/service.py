@@ -54,7 +54,9 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
     async with AsyncExitStack() as stack:
         reporter = await stack.enter_async_context(reporting("podresources", settings, readiness))
         client = await stack.enter_async_context(
-            optional_client(settings.kubeconfig, field_manager="bayplan-podresources")
+            optional_client(
+                settings.kubeconfig, field_manager="bayplan-podresources", as_node=settings.acts_as
+            )
         )
         pods = NodePods(client, settings.node_name) if client else None
         kubelet = Kubelet(layout, max_age=settings.max_age)

@@ -3,6 +3,7 @@
 import json
 import ssl
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +67,15 @@ class Cluster:
             return None
         return reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
 
+    @cached_property
+    def confines_nodes(self) -> bool:
+        """Whether a service can act as its own node here, as it can from Kubernetes 1.36."""
+        return int(self.call("GET", "/version").json()["minor"].rstrip("+")) >= 36
+
     def grant_rights(self, services: Iterable[str]) -> None:
-        """Give the services the accounts and the rights that a deployment gives them."""
+        """Give the services the accounts and the rights that the chart would give them here."""
         files = ["common/namespace.yaml", "common/cli-rbac.yaml"]
+        files += [] if self.confines_nodes else ["before-1.36/rbac.yaml"]
         files += [f"{service}/rbac.yaml" for service in services]
         self.apply("\n---\n".join((manifests_dir() / file).read_text() for file in files))
 

@@ -63,7 +63,9 @@ def start_service(
     traced = "jaeger" in sandbox.ask("status")
     # No service may fall back on the administrator's kubeconfig.
     variables = {"KUBECONFIG": "", **(tracing if traced else {})}
-    if service == "informer":
+    if service != "informer":
+        variables["BAYPLAN_ACT_AS_NODE"] = str(sandbox.cluster.confines_nodes)
+    else:
         variables["BAYPLAN_KUBELET_SERVICE_ACCOUNT"] = f"{NAMESPACE}/bayplan-kubelet-reader"
     sandbox.spawn(name, command, variables)
 

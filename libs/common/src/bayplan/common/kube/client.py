@@ -1,6 +1,7 @@
 """Calls to the API server. Objects go out as plain data and come back as the type asked for."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -27,6 +28,12 @@ _PATCH_TYPES = {
     "apply": "application/apply-patch+yaml",
     "json": "application/json-patch+json",
 }
+_CONFINED_TO_A_NODE = re.compile(
+    r"/api/v1/(namespaces/[^/]+/)?(pods|nodes)(/.*)?"
+    r"|/apis/resource\.k8s\.io/[^/]+/(namespaces/[^/]+/)?resource(claims|slices)(/[^/]+)?"
+)
+"""The paths on which the Node authorizer lets a node reach only what is its own."""
+_NOT_THIS_NODES = "no relationship found between node"
 
 
 class ApiError(Exception):
@@ -104,11 +111,14 @@ class KubeClient:
     async def find(
         self, resource: Resource, name: str, schema: type[T], *, namespace: str = ""
     ) -> T | None:
-        """Like `get`, but None for an object that does not exist."""
+        """Like `get`, but None for an object that does not exist.
+
+        To a node, so is a claim that none of its pods names: the server won't say if it exists.
+        """
         try:
             return await self.get(resource, name, schema, namespace=namespace)
         except ApiError as error:
-            if error.status == 404:
+            if error.status == 404 or (error.status == 403 and _NOT_THIS_NODES in str(error)):
                 return None
             raise
 
@@ -206,7 +216,7 @@ class KubeClient:
                     path,
                     params=_without_blanks(query),
                     content=None if body is None else msgspec.json.encode(body),
-                    headers={"Content-Type": content_type},
+                    headers={"Content-Type": content_type, **self._identity(path)},
                 )
             except (httpx.HTTPError, OSError) as error:
                 raise ApiError(0, f"{method} {path}: {describe(error)}") from error
@@ -226,11 +236,12 @@ class KubeClient:
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The lines of a long reply. `silence` seconds without a byte is an ApiError."""
         timeout = httpx.Timeout(DEADLINE_SECONDS, read=silence)
+        params, headers = _without_blanks(query), self._identity(path)
         try:
             # A pool of its own: a shared one scans every open watch for each request.
             async with (
                 self._new_pool() as http,
-                http.stream("GET", path, params=_without_blanks(query), timeout=timeout) as reply,
+                http.stream("GET", path, params=params, headers=headers, timeout=timeout) as reply,
             ):
                 if not reply.is_success:
                     await reply.aread()
@@ -253,6 +264,11 @@ class KubeClient:
         )
         return msgspec.json.decode(content, type=Json)
 
+    def _identity(self, path: str) -> dict[str, str]:
+        node = self.credentials.node
+        confined = node and _CONFINED_TO_A_NODE.fullmatch(path)
+        return {"Impersonate-User": f"system:node:{node}"} if confined else {}
+
     def _new_pool(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
             base_url=self.credentials.server,
@@ -270,11 +286,11 @@ class KubeClient:
 
 @asynccontextmanager
 async def optional_client(
-    kubeconfig: Path | None, *, field_manager: str
+    kubeconfig: Path | None, *, field_manager: str, as_node: str = ""
 ) -> AsyncIterator[KubeClient | None]:
     """None where no cluster is configured. It does not wait for the API server."""
     try:
-        credentials = load_credentials(kubeconfig)
+        credentials = load_credentials(kubeconfig, as_node=as_node)
     except NoClusterError:
         credentials = None
     if credentials is None:

@@ -31,6 +31,8 @@ class Credentials:
     tls: ssl.SSLContext
     auth: httpx.Auth | None
     """Reads a token file again when the old token is rejected."""
+    node: str = ""
+    """The node to act as, for the objects that the API server confines a node to its share of."""
 
     @property
     def server(self) -> str:
@@ -47,7 +49,9 @@ def users_kubeconfig() -> Path | None:
     return default if not os.environ.get("KUBECONFIG") and os.access(default, os.F_OK) else None
 
 
-def load_credentials(kubeconfig: Path | None = None, *, context: str | None = None) -> Credentials:
+def load_credentials(
+    kubeconfig: Path | None = None, *, context: str | None = None, as_node: str = ""
+) -> Credentials:
     """From the given file, else from $KUBECONFIG, else from the pod's service account."""
     listed = [Path(path) for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
     files = [kubeconfig] if kubeconfig else [path for path in listed if path.exists()] or listed
@@ -64,7 +68,7 @@ def load_credentials(kubeconfig: Path | None = None, *, context: str | None = No
             _adapt(user.exec)
         tls = client_adapter.verify_cluster(config.cluster, user, config.abs_file)
         auth = client_adapter.user_auth(user)
-        return Credentials(config, tls, auth and _Login(auth))
+        return Credentials(config, tls, auth and _Login(auth), as_node)
     except (
         exceptions.ConfigError,
         msgspec.ValidationError,

@@ -189,6 +189,7 @@ async def _examine_cluster(
         (["dra-api"], cluster.check_dra_api(kube, needed=needs_dra)),
         (["doors"], cluster.check_doors(kube, known)),
         (["rbac"], rights.check_rbac(kube, namespace, deployed)),
+        (["confinement"], rights.check_confinement(kube, namespace, deployed)),
         (["redis", "collector"], backends.check_configured_services(kube, namespace)),
     ]
     if has_informer:

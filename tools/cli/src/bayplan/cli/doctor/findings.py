@@ -23,6 +23,7 @@ Check = Literal[
     "crds",
     "topology-writers",
     "rbac",
+    "confinement",
     "informer",
     "services",
     "pods",

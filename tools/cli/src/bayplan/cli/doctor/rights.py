@@ -1,10 +1,11 @@
-"""The check of each service's account against the rights that this release gives it."""
+"""Checks of the services' accounts: that they have this release's rights, and how wide."""
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
+import msgspec
 import yaml
 
 from bayplan.cli.doctor.findings import Finding
@@ -12,6 +13,7 @@ from bayplan.common.kube.callers import ACCESS_REVIEWS
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.objects import KubeObject
 from bayplan.common.kube.resources import SERVICE_ACCOUNTS
+from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.sandbox.cluster import manifests_dir
 from bayplan.sandbox.options import SERVICES
 
@@ -23,6 +25,10 @@ class _Right(NamedTuple):
     resource: str
     namespace: str
     name: str
+
+    @property
+    def action(self) -> str:
+        return f"{self.verb.removeprefix('impersonate-on:associated-node:')} {self.resource}"
 
 
 async def check_rbac(
@@ -41,7 +47,7 @@ async def check_rbac(
         allowed = await asyncio.gather(*(_is_allowed(kube, namespace, right) for right in rights))
         lacking = [right for right, ok in zip(rights, allowed, strict=True) if not ok]
         for account in dict.fromkeys(right.account for right in lacking):
-            what = ", ".join(f"{r.verb} {r.resource}" for r in lacking if r.account == account)
+            what = ", ".join(each.action for each in lacking if each.account == account)
             yield Finding("rbac", "fault", f"{account} may not {what}", fix)
         if not lacking:
             sound.append(service)
@@ -51,14 +57,42 @@ async def check_rbac(
         yield Finding("rbac", "skipped", f"no service has an account in {namespace}")
 
 
+async def check_confinement(
+    kube: KubeClient, namespace: str, deployed: Collection[str]
+) -> AsyncIterator[Finding]:
+    """Says whether the node services see only their own nodes' pods, or the whole cluster's."""
+    if not (accounts := [f"bayplan-{name}" for name in NODE_SERVICES if name in deployed]):
+        yield Finding("confinement", "skipped", "no node service is deployed")
+        return
+    version = msgspec.json.decode(await kube.request("GET", "/version"))
+    possible = int(version["minor"].rstrip("+")) >= 36
+    listing = (_Right(account, "list", "", "pods", "", "") for account in accounts)
+    wide = any(await asyncio.gather(*(_is_allowed(kube, namespace, each) for each in listing)))
+    if wide and possible:
+        fix = (
+            "drop the component before-1.36, or upgrade the Helm release; after kubectl apply, "
+            "run: kubectl delete -k deploy/base/before-1.36"
+        )
+        yield Finding("confinement", "warning", "every node can read every pod in the cluster", fix)
+    elif wide:
+        yield Finding("confinement", "ok", "every node can read every pod, as it must before 1.36")
+    elif possible:
+        yield Finding("confinement", "ok", "each node's services see only that node's pods")
+    else:
+        problem = "before Kubernetes 1.36 a service cannot act as its node, so these see no pods"
+        fix = "add the component before-1.36 to your overlay, or unset actAsNode in the chart"
+        yield Finding("confinement", "fault", problem, fix)
+
+
 def _shipped_rights(service: str, installed_in: str) -> Iterator[_Right]:
     text = (manifests_dir() / service / "rbac.yaml").read_text()
     objects: list[dict[str, Any]] = list(filter(None, yaml.safe_load_all(text)))
     rules = {(each["kind"], each["metadata"]["name"]): each.get("rules", ()) for each in objects}
     for binding in (each for each in objects if "roleRef" in each):
         namespace = installed_in if binding["kind"] == "RoleBinding" else ""
+        accounts = [each for each in binding["subjects"] if each["kind"] == "ServiceAccount"]
         for subject, rule in product(
-            binding["subjects"], rules[binding["roleRef"]["kind"], binding["roleRef"]["name"]]
+            accounts, rules[binding["roleRef"]["kind"], binding["roleRef"]["name"]]
         ):
             for verb, group, resource, name in product(
                 rule["verbs"], rule["apiGroups"], rule["resources"], rule.get("resourceNames", [""])
