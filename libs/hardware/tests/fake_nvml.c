@@ -6,6 +6,7 @@ enum { OK = 0, NOT_SUPPORTED = 3, TIMEOUT = 10, GPU_IS_LOST = 15 };
 struct pci { char legacy[16]; unsigned domain, bus, device, id, subsystem; char bus_id[32]; };
 struct event { long gpu; unsigned long long type, data; unsigned instance, compute_instance; };
 
+volatile int mig_gpu;
 volatile int init_error, lost, remap_failed, xid, xid_gpu, sessions, event_sets, listening, wait_error;
 
 /* A handle is the GPU's index plus one, so that 0 stands for none. */
@@ -20,6 +21,13 @@ int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *gpu) {
     *gpu = index + 1;
     return *gpu == lost ? GPU_IS_LOST : OK;
+}
+int nvmlDeviceGetHandleByUUID(const char *uuid, long *gpu) {
+    return sscanf(uuid, "GPU-%ld", gpu) == 1 ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetMigMode(long gpu, unsigned *current, unsigned *pending) {
+    *current = *pending = gpu == mig_gpu;
+    return OK;
 }
 int nvmlDeviceGetUUID(long gpu, char *out, unsigned size) {
     snprintf(out, size, "GPU-%ld", gpu);

@@ -6,7 +6,6 @@ import random
 import pytest
 import yaml
 
-from bayplan.common.errors import ConfigError
 from bayplan.hardware import cdi
 from bayplan.hardware.device import Device, DeviceNode, Mount
 from testkit.devices import mutated
@@ -117,12 +116,3 @@ def test_a_written_spec_resolves_links_and_asks_for_the_lowest_version(sysroot, 
     }
     written = [cdi.write_spec(tmp_path / "cdi/a.json", specs[n]) for n in (0, 0, 1)]
     assert written == [True, False, True]
-
-
-def test_a_whole_gpu_beside_its_slices_owns_its_node(sysroot):
-    slices = {f"0:{n}": ["/dev/nvidia0", f"/dev/nvidia-caps/cap{n}"] for n in range(2)}
-    sysroot.cdi_spec("/etc/cdi/n.json", "nvidia.com/gpu", {"0": ["/dev/nvidia0"], **slices})
-    sysroot.touch("/dev/nvidia0")
-    assert list(sysroot.devices(GPUS)) == ["0", "0:0", "0:1"]
-    with pytest.raises(ConfigError, match="both claim /dev/nvidia0"):
-        sysroot.scan(GPUS, "name: example.com/raw, paths: /dev/nvidia0")

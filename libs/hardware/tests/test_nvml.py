@@ -13,6 +13,7 @@ from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.live import InForce
+from bayplan.hardware.scan import scan_resource
 from testkit.waiting import eventually
 
 DRIVER_NOT_LOADED, UNKNOWN = 9, 999
@@ -48,7 +49,7 @@ def built(tmp_path_factory):
 
 @pytest.fixture
 def nvml(built, sysroot):
-    built.set(init_error=0, lost=0, remap_failed=0, xid=0, wait_error=0)
+    built.set(init_error=0, lost=0, remap_failed=0, xid=0, wait_error=0, mig_gpu=0)
     devices = {"GPU-1": ["/dev/nvidia1"], "0": ["/dev/nvidia1"], "1": ["/dev/nvidia0"]}
     sysroot.cdi_spec("/etc/cdi/nvidia.json", "nvidia.com/gpu", devices)
     yield built
@@ -59,7 +60,7 @@ def nvml(built, sysroot):
 async def following(sysroot, source):
     """Gives a function that waits until the GPUs' faults are as given."""
     inventory = Latest(InForce(Inventory((sysroot.scan(source).resource,))))
-    settings = ServiceSettings(sysroot=sysroot.root)
+    settings = ServiceSettings(sysroot=sysroot.root, state_dir=sysroot.path("state"))
     async with catalog(inventory, "device-plugin", settings, None) as live:
 
         def faults():
@@ -134,3 +135,47 @@ async def test_a_lost_event_stream_is_not_health(nvml, sysroot, monkeypatch):
         await faults_become(*["NVML's events cannot be read: Unknown Error"] * 2)
         nvml.set(wait_error=0)
         await faults_become("", "")
+
+
+async def test_an_xid_lasts_through_a_restart_until_a_reboot(nvml, sysroot, monkeypatch):
+    async with following(sysroot, nvml.source()) as faults_become:
+        nvml.set(xid_gpu=1, xid=79)
+        await faults_become("Xid 79", "")
+    resource = sysroot.scan(nvml.source()).resource
+
+    def first_scan():
+        entry = scan_resource(resource, sysroot.root, state_dir=sysroot.path("state"))
+        return [each.fault for each in entry.devices]
+
+    assert first_scan() == ["Xid 79", ""]
+    monkeypatch.setattr("bayplan.hardware.this_boot.boot_id", lambda: "the next boot")
+    assert first_scan() == ["", ""]
+
+
+async def test_deleting_its_file_forgets_an_xid(nvml, sysroot):
+    async with following(sysroot, nvml.source()) as faults_become:
+        nvml.set(xid_gpu=1, xid=79)
+        await faults_become("Xid 79", "")
+    async with following(sysroot, nvml.source("recoverAfter: 1h")) as faults_become:
+        await faults_become("Xid 79", "")
+        sysroot.path("state/xids/GPU-1.json").unlink()
+        await faults_become("", "")
+
+
+def test_a_gpu_in_mig_mode_is_not_offered_whole(nvml, sysroot):
+    nvml.set(mig_gpu=1)
+    entry = sysroot.scan(nvml.source())
+    assert [each.id for each in entry.devices] == ["GPU-2"]
+    assert "MIG mode" in entry.notes[0]
+
+
+@pytest.mark.parametrize("source", ["cdi: {kind: nvidia.com/gpu, names: 0}", "paths: /dev/nvidia1"])
+def test_other_sources_learn_a_gpus_memory_from_nvml(nvml, sysroot, source):
+    def facts():
+        [gpu] = sysroot.scan(source).devices
+        return gpu.attributes["model"], gpu.attributes.get("memoryBytes")
+
+    sysroot.nvidia_gpu("0000:1b:00.0", 1, "GPU-1")
+    assert facts() == ("Fake 80G", 80 << 30)
+    nvml.set(init_error=DRIVER_NOT_LOADED)
+    assert facts() == ("A100", None)

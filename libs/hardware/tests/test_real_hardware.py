@@ -41,8 +41,8 @@ def test_any_part_of_a_gpu_has_its_locality(gpus):
         "GPU-b": (0, "pci0000:31", ""),
         "MIG-1": (1, "pci0000:b1", ""),
         "MIG-2": (1, "pci0000:b1", ""),
-        "pair": (None, None, ""),
     }
+    entry = gpus.scan("cdi: {kind: nvidia.com/gpu, names: pair}")
     assert unplaced_warning(entry).startswith("the NUMA node of pair is not known")
 
 

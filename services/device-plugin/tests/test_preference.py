@@ -55,3 +55,15 @@ def test_the_answer_is_always_one_that_kubelet_can_use(data):
     chosen = prefer(devices, available, required, size)
     assert len(set(chosen)) == len(chosen) == size
     assert set(required) <= set(chosen) <= set(available)
+
+
+def test_a_pair_on_one_switch_beats_a_tighter_root_whose_devices_are_apart():
+    places = {"a": "r0 s0", "b": "r0 s1", "c": "r1 s2", "d": "r1 s3", "e": "r1 s3"}
+    devices = {
+        id_: Device(
+            id=id_, attributes=dict(zip(("pcieRoot", "pcieSwitch"), at.split(), strict=True))
+        )
+        for id_, at in places.items()
+    }
+    assert sorted(prefer(devices, devices, [], 2)) == ["d", "e"]
+    assert prefer(devices, devices, ["e"], 2) == ["e", "d"]

@@ -71,7 +71,7 @@ class SpecDevice:
     fault: str = ""
     file: str = ""
     needed_nodes: Mapping[str, str] = field(default_factory=dict)
-    """Every node that a container gets, with its number (c195:0) where the spec gives one."""
+    """Every node that a container gets, with the spec's number, if any: c195:0, or just 195:0."""
     needed_mounts: tuple[str, ...] = ()
 
     @property
@@ -152,8 +152,8 @@ def _spec_device(file: str, spec: _Spec, device: _SpecDevice) -> SpecDevice:
 
 def _number(node: _Node) -> str:
     """Empty where the runtime looks the node up on the host, as each container starts."""
-    given = node.type in ("c", "b") and node.major
-    return f"{node.type}{node.major}:{node.minor or 0}" if given else ""
+    given = node.type in ("c", "b", "", None) and node.major
+    return f"{node.type or ''}{node.major}:{node.minor or 0}" if given else ""
 
 
 def container_edits(devices: Iterable[Device], sysroot: Path, *, env: bool = True) -> Json:

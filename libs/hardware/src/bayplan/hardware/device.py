@@ -15,6 +15,8 @@ MAX_ID_LENGTH = 56
 """Kubelet allows 63 characters, and a replica's number takes the rest."""
 NO_NAMES = frozenset[str]()
 """Shared, since each empty set takes 216 bytes and a resource may have 100,000 devices."""
+BINDING = "binding:"
+"""Begins the item of `Device.numbers` that changes when a network card's driver is bound anew."""
 _REPLICA = re.compile(r"::[0-9]+$")
 
 
@@ -63,8 +65,12 @@ class Device:
     still_works: bool = False
     """The fault keeps new pods off the device, but one that holds it has lost nothing."""
     numbers: frozenset[str] = frozenset()
-    """The major and minor (c188:0) of each device node in `hardware` that a container gets. A
-    source leaves it empty, and the scan fills it in."""
+    """The major and minor (c188:0) of each device node in `hardware` that a container gets. The
+    scan fills these in; a source gives at most a `BINDING`."""
+    busy: str = ""
+    """Why something else seems to be using it. It is withheld, unless a pod holds it."""
+    pcie_path: tuple[str, ...] = ()
+    """Its root complex, each bridge above it, and its address. The scan fills it in."""
 
     @property
     def healthy(self) -> bool:

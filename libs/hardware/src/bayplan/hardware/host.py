@@ -38,6 +38,7 @@ class Host:
         news: object = None,
         earlier: Sequence[Device] = (),
         memory: dict[str, Any] | None = None,
+        state_dir: Path | None = None,
     ) -> None:
         self.resource = resource
         """The name of the resource that is being scanned."""
@@ -47,6 +48,12 @@ class Host:
         """What the last scan found, if this process has made one."""
         self.memory = {} if memory is None else memory
         """Whatever the source wants to keep from one scan to the next."""
+        self.cache: dict[str, Any] = {}
+        """Whatever is worth working out only once in this scan."""
+        self.state_dir = state_dir
+        """The service's state folder. A command that only tries a file has none."""
+        self.problems: list[str] = []
+        """What the operator must fix, although the scan has found its devices."""
         self.notes: list[str] = []
         self.folders: set[str] = set()
         self.reads_files = False
@@ -123,6 +130,25 @@ class Host:
             return stat.S_ISCHR(os.stat(f"{self._root}/dev/null").st_mode)
         return False
 
+    @cached_property
+    def numa_nodes(self) -> list[int]:
+        """A kernel without NUMA has node 0. Empty for a capture that does not say."""
+        system = f"{self._root}/sys/devices/system"
+        with suppress(OSError):
+            names = os.listdir(f"{system}/node")
+            return sorted(int(name[4:]) for name in names if re.fullmatch("node[0-9]+", name))
+        return [0] if os.path.exists(f"{system}/cpu") else []
+
+    @cached_property
+    def shares_network(self) -> bool:
+        """Whether this process is in the host's network namespace.
+
+        The kernel has one sysfs for each such namespace, so the two /sys are then the same.
+        """
+        with suppress(OSError):
+            return os.path.samefile(f"{self._root}/sys", "/sys")
+        return False
+
     def proc_text(self, path: str) -> str:
         """A file of /proc, read once in a scan; empty if it cannot be read."""
         if path not in self._proc_texts:
@@ -141,13 +167,10 @@ class Host:
         """Where /proc is read: under the sysroot, or this process's own.
 
         A pod on the host's network needs no mount of the host's /proc, since its own shows the same
-        drivers and routes. It is recognised by its /sys being the sysroot's: the kernel has one
-        sysfs for each network namespace. A capture must never be mixed with this machine's /proc.
+        drivers and routes. A capture must never be mixed with this machine's /proc.
         """
-        with suppress(OSError):
-            if os.path.samefile(f"{self._root}/sys", "/sys"):
-                return self._root if os.path.exists(f"{self._root}/proc/1") else ""
-        return self._root
+        own = self.shares_network and not os.path.exists(f"{self._root}/proc/1")
+        return "" if own else self._root
 
     def glob(self, pattern: str) -> list[str]:
         """The paths that exist, sorted. *, ? and [] match within one part of a path."""

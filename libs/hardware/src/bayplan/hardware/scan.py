@@ -11,9 +11,12 @@ from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.limits import MAX_IDS, list_problem, total_problem
 from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.pcie import pcie_path, pcie_switch
 from bayplan.hardware.source import NotKnownYetError
 from bayplan.hardware.sources.device_nodes import nodes_at, why_unusable
-from bayplan.hardware.sources.sysfs import has_several_numa_nodes
+from bayplan.hardware.sources.gpu_facts import gpu_facts
+from bayplan.hardware.sources.mig import slices_behind
+from bayplan.hardware.sources.sysfs import PCI_DEVICES
 from bayplan.hardware.text import as_text, with_valid_text
 
 
@@ -74,13 +77,22 @@ def scan_resource(
     news: object = None,
     earlier: Sequence[Device] = (),
     memory: dict[str, Any] | None = None,
+    state_dir: Path | None = None,
 ) -> Entry:
     """Blocks. Whatever a source raises becomes the entry's error."""
-    host = Host(sysroot, resource=resource.name, news=news, earlier=earlier, memory=memory)
+    host = Host(
+        sysroot,
+        resource=resource.name,
+        news=news,
+        earlier=earlier,
+        memory=memory,
+        state_dir=state_dir,
+    )
     entry = Entry(resource)
     try:
-        devices = _fitting(resource, tuple(_distinct(resource, host)))
-        entry = Entry(resource, devices, unplaced=_unplaced(devices, host))
+        devices = _fitting(resource, tuple(_distinct(resource, host)), host)
+        error = as_text("; ".join(f"{resource.name}: {each}" for each in host.problems))
+        entry = Entry(resource, devices, error=error, unplaced=_unplaced(devices, host))
     except _TooLongError as problem:
         entry = Entry(resource, error=str(problem), too_long=True)
     except NotKnownYetError as reason:
@@ -158,17 +170,23 @@ def _distinct(resource: Resource, host: Host) -> Iterator[Device]:
 
 
 def completed(device: Device, resource: Resource, host: Host) -> Device:
-    """Adds what any source's device gets: a valid id, the resource's keys, and basic faults."""
+    """Adds what any source's device gets: a valid id, its place, the resource's keys, faults."""
     id_, paths = short_id(device.id), [node.host_path for node in device.nodes]
     hardware = device.hardware or frozenset(map(host.resolve, paths))
     given = {host.resolve(node) for path in paths for node in nodes_at(host, path)}
     full_id = {"fullId": device.id} if id_ != device.id else {}
+    numbers = device.numbers | host.numbers(hardware if device.cdi_names else hardware & given)
+    device, unplaced = _on_pci(device, host), device.numa_node is None
     device = replace(
         device,
         id=id_,
         attributes={**device.attributes, **full_id, **resource.own_attributes},
-        hardware=hardware or frozenset([f"{resource.name}={id_}"]),
-        numbers=host.numbers(hardware if device.cdi_names else hardware & given) or NO_NAMES,
+        hardware=hardware | slices_behind(host, hardware) or frozenset([f"{resource.name}={id_}"]),
+        numbers=numbers or NO_NAMES,
+        # Firmware often gives no NUMA node where there is only one.
+        numa_node=host.numa_nodes[0]
+        if unplaced and len(host.numa_nodes) == 1
+        else device.numa_node,
     )
     if not device.lost and (fault := why_unusable(host, paths)):
         device = device.with_fault(fault)
@@ -179,10 +197,22 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
     return replace(device, env={**device.env, **added})
 
 
-def _fitting(resource: Resource, devices: tuple[Device, ...]) -> tuple[Device, ...]:
+def _on_pci(device: Device, host: Host) -> Device:
+    """Adds what follows from a PCI address, whichever source gave it."""
+    if not (address := device.attributes.get("pciBusID")):
+        return device
+    path = pcie_path(host.resolve(f"{PCI_DEVICES}/{address}"))
+    switch = {"pcieSwitch": pcie_switch(path)} if pcie_switch(path) else {}
+    known = {**gpu_facts(host, device), **switch, **device.attributes}
+    return replace(device, attributes={**device.attributes, **known}, pcie_path=path)
+
+
+def _fitting(resource: Resource, devices: tuple[Device, ...], host: Host) -> tuple[Device, ...]:
     id_length = sum(len(device.id) for device in devices)
     with_numa = sum(device.numa_node is not None for device in devices)
     if problem := list_problem(resource, len(devices), id_length, with_numa):
+        if len(host.numa_nodes) == 1 and with_numa:  # Kubelet loses nothing by not being told.
+            return _fitting(resource, tuple(replace(e, numa_node=None) for e in devices), host)
         raise _TooLongError(problem)
     return devices
 
@@ -193,7 +223,7 @@ def _unplaced(devices: Iterable[Device], host: Host) -> tuple[str, ...]:
         for device in devices
         if device.numa_node is None and (device.cdi_names or "pciBusID" in device.attributes)
     )
-    return ids if ids and has_several_numa_nodes(host) else ()
+    return ids if ids and len(host.numa_nodes) > 1 else ()
 
 
 def unplaced_warning(entry: Entry) -> str:

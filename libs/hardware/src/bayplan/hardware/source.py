@@ -8,6 +8,7 @@ import dataclasses
 import importlib
 from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, cast, runtime_checkable
 
 from bayplan.hardware.device import Device
@@ -31,8 +32,12 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Surroundings:
+    """What the service gives to a source's `watch`."""
+
     client: "KubeClient | None" = None
     node_name: str = ""
+    sysroot: Path = Path("/")
+    state_dir: Path | None = None
 
 
 @runtime_checkable

@@ -12,6 +12,8 @@ from bayplan.hardware.device import Device
 _LEVELS: tuple[Callable[[Device], Hashable], ...] = (
     lambda device: device.numa_node,
     lambda device: device.attributes.get("pcieRoot"),
+    lambda device: device.attributes.get("pcieSwitch"),
+    lambda device: device.pcie_path[:-3],  # Switches nest: this is the way to the nearest.
 )
 
 
@@ -22,7 +24,7 @@ def prefer(
     size: int,
     cpu_room: Mapping[int, float] | None = None,
 ) -> list[str]:
-    """Distinct physical devices, on one NUMA node and PCIe root, and the least shared of them.
+    """Distinct physical devices, on one NUMA node, PCIe root and switch, and the least shared.
 
     Of NUMA nodes that would do equally well, it takes the one with most `cpu_room`.
     Never fails, because an error would reject the pod; kubelet tops up a short answer.
@@ -77,16 +79,21 @@ class _Choice:
         near = set(map(levels[0], self.mine))
         picked: list[str] = []
 
-        def rank(place: Hashable) -> tuple[bool, int, int, float, int]:
+        def rank(place: Hashable) -> tuple[bool, int, int, bool, float, int]:
             group, lacking = groups[place], need - len(picked)
             missing, room = max(lacking - len(group), 0), self.cpu_room.get(place, 0)
             sharing = 0 if missing else sum(heapq.nsmallest(lacking, map(self._sharing, group)))
-            return place not in near, missing, sharing, -room, len(group)
+            apart = lacking > 1 and self._most_on_one_switch(group) < lacking
+            return place not in near, missing, sharing, apart, -room, len(group)
 
         while groups and len(picked) < need:
             best = groups.pop(min(groups, key=rank))
             picked += self.closest(best, need - len(picked), levels[1:])
         return picked
+
+    def _most_on_one_switch(self, ids: list[str]) -> int:
+        switches = (self.devices[id_].attributes.get("pcieSwitch") for id_ in ids)
+        return max(Counter(filter(None, switches)).values(), default=0)
 
     def _sharing(self, id_: str) -> int:
         return self.holders.get(_physical(self.devices[id_]), 0)

@@ -136,7 +136,8 @@ class Follower:
         if self._scanning:
             await self._outcome(self._scanning)
         scan = partial(scan_resource, news=self._news, earlier=self._earlier, memory=self._memory)
-        self._scanning = in_own_thread(partial(scan, self.resource, self._sysroot))
+        scan = partial(scan, self.resource, self._sysroot, state_dir=self._around.state_dir)
+        self._scanning = in_own_thread(scan)
         return await self._outcome(self._scanning)
 
     async def _outcome(self, scanning: asyncio.Future[Entry]) -> Entry:

@@ -54,7 +54,7 @@ async def catalog(
     """
     with FolderWatch(backstop=BACKSTOP_SECONDS) as folders, ExitStack() as stack:
         async with Supervisor() as tasks:
-            around = Surroundings(client, settings.node_name)
+            around = Surroundings(client, settings.node_name, settings.sysroot, settings.state_dir)
             followers = _Followers(inventory, door, settings.sysroot, around, folders, tasks, stack)
             followers.adopt()
             tasks.start("catalog-inventory", followers.follow_inventory)

@@ -33,7 +33,8 @@ def _node_problem(host: Host, device: SpecDevice) -> str:
         status = found[path]
         if number:
             # The runtime makes this node from the number, whatever the host has.
-            if (now := device_number(status)) not in ("", number):
+            now = device_number(status)
+            if now and number not in (now, now[1:]):
                 return f"{path} is now {now}, not {number}"
         elif not status and path.startswith("/dev/") and any(found.values()):
             return f"{path} does not exist"
@@ -68,7 +69,7 @@ def _gpu_problem(host: Host, device: SpecDevice) -> str:
     if device.name.startswith("GPU-") and gpu.uuid not in ("", device.name):
         return f"{gpu.node} is now {gpu.uuid}"
     for path in sorted(device.node_paths):
-        if (address := _address(host, path)) not in ("", gpu.address):
+        if (address := address_of(host, path)) not in ("", gpu.address):
             return f"{path} belongs to {address}, not to {gpu.address}"
     return ""
 
@@ -81,7 +82,7 @@ def named_twice(host: Host, devices: Sequence[SpecDevice]) -> dict[str, str]:
     faults: dict[str, str] = {}
     owners: dict[str, SpecDevice] = {}
     for device in reversed(devices):
-        cards = _card_nodes(host, device)
+        cards = card_nodes(host, device)
         rivals = [path for path in cards if owners.get(path, device).file != device.file]
         if rivals:
             other = owners[rivals[0]]
@@ -93,15 +94,15 @@ def named_twice(host: Host, devices: Sequence[SpecDevice]) -> dict[str, str]:
     return faults
 
 
-def _card_nodes(host: Host, device: SpecDevice) -> list[str]:
+def card_nodes(host: Host, device: SpecDevice) -> list[str]:
     """The nodes that tell it from other devices, unlike a control node such as /dev/kfd."""
     paths = sorted(device.node_paths)
     return [path for path in paths if path.startswith(nvidia.SLICE_NODES)] or [
         path
         for path in paths
-        if path.startswith("/dev/dri/") or nvidia.GPU_NODE.fullmatch(path) or _address(host, path)
+        if path.startswith("/dev/dri/") or nvidia.GPU_NODE.fullmatch(path) or address_of(host, path)
     ]
 
 
-def _address(host: Host, path: str) -> str:
+def address_of(host: Host, path: str) -> str:
     return str(nodes_locality(host, [path]).attributes.get("pciBusID", ""))

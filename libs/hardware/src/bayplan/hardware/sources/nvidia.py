@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bayplan.hardware.host import Host
 
+KIND = "nvidia.com/gpu"
 GPUS = "/proc/driver/nvidia/gpus"
 DRIVER_VERSION = "/sys/module/nvidia/version"
 VERSIONED_LIBRARY = re.compile(r"/libnvidia-ml\.so\.([0-9]+(?:\.[0-9]+)+)$")
@@ -19,6 +20,7 @@ class Gpu(NamedTuple):
     node: str
     uuid: str
     """Empty until the driver has opened the GPU."""
+    model: str
 
 
 def gpus(host: Host) -> list[Gpu]:
@@ -27,7 +29,9 @@ def gpus(host: Host) -> list[Gpu]:
         text = host.proc_text(f"{GPUS}/{address}/information")
         uuid = re.search(r"(?m)^GPU UUID:\s*(GPU-[-\w]+)\s*$", text)
         if minor := re.search(r"(?m)^Device Minor:\s*([0-9]+)", text):
-            found.append(Gpu(address.lower(), f"/dev/nvidia{minor[1]}", uuid[1] if uuid else ""))
+            model = re.search(r"(?m)^Model:[ \t]*(?!Unknown)(\S.*)", text)
+            texts = (match[1].strip() if match else "" for match in (uuid, model))
+            found.append(Gpu(address.lower(), f"/dev/nvidia{minor[1]}", *texts))
     return found
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import time
 from collections.abc import AsyncIterator, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,10 +13,12 @@ from bayplan.common.flags import Interval
 from bayplan.hardware.cdi import SpecDevice, parse_kind, read_devices
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
+from bayplan.hardware.nvml_library import NvmlNotInstalledError, NvmlUnavailableError, nvml_session
 from bayplan.hardware.source import NotKnownYetError, Surroundings
 from bayplan.hardware.sources.cdi_health import why_libraries_are_stale, why_stale
 from bayplan.hardware.sources.fields import AbsolutePath
 from bayplan.hardware.sources.sysfs import PCI_DEVICES, locality
+from bayplan.hardware.sources.xids import XidLog
 
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 RETRY_SECONDS = 5.0
@@ -43,35 +44,36 @@ class Nvml:
     ignored_xids: tuple[int, ...] = APPLICATION_XIDS
     """Xids that are the workload's fault, not the GPU's."""
     recover_after: Interval | None = None
-    """How long a GPU stays unhealthy after an Xid. Unset: until the service restarts."""
+    """How long a GPU stays unhealthy after an Xid. Unset: until the node reboots."""
 
     def scan(self, host: Host) -> Iterator[Device]:
-        events = host.news if isinstance(host.news, _Events) else _Events()
+        events = host.news
+        if not isinstance(events, _Events):
+            events = _Events(self._standing(XidLog(host.state_dir)))
         with self._started() as nvml:
             specs = read_devices(host, self.kind)
             if not (count := nvml.nvmlDeviceGetCount()):
                 host.note("NVML finds no GPU")
             for index in range(count):
                 try:
-                    yield self._device(nvml, index, host, specs, events)
+                    if _is_sliced(nvml, index):
+                        host.note(f"GPU {index} is in MIG mode; offer its slices with `cdi`")
+                    else:
+                        yield self._device(nvml, index, host, specs, events)
                 except nvml.NVMLError as error:
                     host.note(f"GPU {index} does not answer: {error}")
 
     async def watch(self, surroundings: Surroundings) -> AsyncIterator[_Events]:
-        latest: dict[str, tuple[int, float]] = {}
-        # Forget any Xid from before an edit: its time is lost, so it would never expire.
-        yield (said := _Events())
+        history = XidLog(surroundings.state_dir)
+        yield (said := _Events(await asyncio.to_thread(self._standing, history)))
         while True:
-            xids = self._xids()
+            xids = self._xids(history)
             try:
                 while True:
                     # Cancelling must not close the generator while its thread is still in it.
                     waiting = in_own_thread(xids.__next__)
                     await asyncio.wait([waiting])
-                    now, lasting = time.monotonic(), self.recover_after or float("inf")
-                    latest = {uuid: xid for uuid, xid in latest.items() if now - xid[1] < lasting}
-                    latest |= {uuid: (xid, now) for uuid, xid in waiting.result().items()}
-                    if (news := _Events({uuid: xid for uuid, (xid, _) in latest.items()})) != said:
+                    if (news := _Events(waiting.result())) != said:
                         yield (said := news)
             except Exception as error:
                 if (news := _Events(said.xids, describe(error))) != said:
@@ -81,8 +83,11 @@ class Nvml:
                     xids.close()
             await asyncio.sleep(RETRY_SECONDS)
 
-    def _xids(self) -> Generator[dict[str, int], None, None]:
-        """Blocks for up to a second a step. It ends only by raising, when NVML fails."""
+    def _standing(self, history: XidLog) -> dict[str, int]:
+        return history.current(self.recover_after, self.ignored_xids)
+
+    def _xids(self, history: XidLog) -> Generator[dict[str, int], None, None]:
+        """Yields the Xids that stand, at least every second. It ends only when NVML fails."""
         with self._started() as nvml:
             events = nvml.nvmlEventSetCreate()
             try:
@@ -99,32 +104,26 @@ class Nvml:
                     try:
                         event = nvml.nvmlEventSetWait(events, _WAIT_MILLISECONDS)
                     except nvml.NVMLError_Timeout:
-                        yield {}
+                        yield self._standing(history)
                         continue
                     # An event from no known GPU may concern any of them.
                     uuid = uuids.get(_address_of(event.device))
-                    hit = dict.fromkeys([uuid] if uuid else uuids.values(), event.eventData)
-                    yield {} if event.eventData in self.ignored_xids else hit
+                    if event.eventData not in self.ignored_xids:
+                        for each in [uuid] if uuid else uuids.values():
+                            history.add(each, event.eventData)
+                    yield self._standing(history)
             finally:
                 nvml.nvmlEventSetFree(events)
 
     @contextmanager
     def _started(self) -> Iterator[Any]:
         try:
-            import pynvml
-        except ImportError:
-            raise RuntimeError("it needs NVIDIA's bindings: pip install 'bayplan[nvml]'") from None
-        try:
-            if self.library:
-                ctypes.CDLL(self.library)  # The bindings then find it, already loaded, by name.
-            pynvml.nvmlInit()
-        except (OSError, pynvml.NVMLError) as error:
-            # At boot the driver may simply not be loaded yet.
-            raise NotKnownYetError(f"NVML does not start: {error}") from None
-        try:
-            yield pynvml
-        finally:
-            pynvml.nvmlShutdown()
+            with nvml_session(self.library) as nvml:
+                yield nvml
+        except NvmlNotInstalledError:
+            raise
+        except NvmlUnavailableError as error:
+            raise NotKnownYetError(str(error)) from None
 
     def _device(
         self, nvml: Any, index: int, host: Host, specs: list[SpecDevice], events: _Events
@@ -175,8 +174,13 @@ def _address_of(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
+def _is_sliced(nvml: Any, index: int) -> bool:
+    with suppress(nvml.NVMLError):
+        return bool(nvml.nvmlDeviceGetMigMode(nvml.nvmlDeviceGetHandleByIndex(index))[0])
+    return False
+
+
 def _memory_fault(nvml: Any, gpu: Any) -> str:
-    """Unlike an Xid, this is still there to be seen after a restart."""
     with suppress(nvml.NVMLError):
         *_, pending, failed = nvml.nvmlDeviceGetRemappedRows(gpu)
         if failed or pending:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bayplan.hardware.device import Attribute
 from bayplan.hardware.host import Host, device_number
-from bayplan.hardware.sources import nvidia
+from bayplan.hardware.sources import amd, nvidia
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -39,13 +39,17 @@ def nodes_locality(host: Host, paths: Iterable[str]) -> Locality:
 
     A device that spans NUMA nodes is on none.
     """
-    places = [
-        place
-        for path in paths
-        if (folder := sysfs_folder(host, path)) and (place := locality(host, folder)).attributes
-    ]
+    found = (_node_locality(host, path) for path in paths)
+    places = [place for place in found if place.attributes]
     spans = len({place.numa_node for place in places} - {None}) > 1
     return places[0] if places and not spans else Locality(None, {})
+
+
+def _node_locality(host: Host, path: str) -> Locality:
+    folder = sysfs_folder(host, path)
+    if amd.PARTITION_FOLDER in folder and (part := amd.partition_at(host, path)):
+        folder = f"{PCI_DEVICES}/{part.address}"
+    return locality(host, folder) if folder else Locality(None, {})
 
 
 def sysfs_folder(host: Host, path: str) -> str:
@@ -64,8 +68,3 @@ def sysfs_folder(host: Host, path: str) -> str:
         folders = [f"/sys/class/drm/{name}"] if parent == "/dev/dri" else []
     resolved = (host.resolve(folder) for folder in folders)
     return next((folder for folder in resolved if folder.startswith("/sys/devices/")), "")
-
-
-def has_several_numa_nodes(host: Host) -> bool:
-    names = host.names("/sys/devices/system/node")
-    return sum(bool(re.fullmatch("node[0-9]+", name)) for name in names) > 1
