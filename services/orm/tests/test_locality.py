@@ -4,13 +4,11 @@ import asyncio
 import json
 import uuid
 
-import msgspec
 import pytest
 
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.resources import Resource
 from bayplan.node.claims import claim_names
-from bayplan.orm.decide import slices
 from bayplan.wire import podresources_v1_pb2 as v1
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.fake_runtime import RefusedError
@@ -188,13 +186,6 @@ async def test_containers_that_use_different_requests_of_one_claim_each_follow_t
     )
     assert (await home(pod, "first"), await home(pod, "second")) == ({1}, {0})
     assert not (await node.reported(pod)).flags
-
-
-async def test_a_list_of_numa_nodes_begins_with_the_devices_own(short_tmp):
-    """The API server keeps lists only behind an alpha gate."""
-    listed = b'{"resource.kubernetes.io/numaNode": {"ints": [1, 0]}}'
-    attributes = msgspec.json.decode(listed, type=dict[str, slices._Attribute])
-    assert slices.Slices(None, "node", short_tmp)._node_of(attributes) == 1
 
 
 async def test_advice_names_a_free_device_beside_free_cpus(node):

@@ -1,13 +1,18 @@
-"""A ResourceClaim's allocation, as far as it concerns one driver. No I/O."""
+"""ResourceClaims: what they ask for, and what the scheduler has allocated to them. No I/O."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field
+from msgspec.structs import replace
 
-from bayplan.common.kube.objects import Fields, Key, KubeObject, Quantity
+from bayplan.common.kube.client import Json
+from bayplan.common.kube.objects import Fields, Key, KubeObject, Metadata, Quantity
 from bayplan.common.quantity import units
+from bayplan.dra.selection import NodeSelector, Toleration
+from bayplan.dra.slices import DeviceId
+from bayplan.dra.versions import ResourceHandle, exactly_of
 
 UID = "[A-Za-z0-9][A-Za-z0-9.-]{0,127}"
 """The UIDs of claims that may be prepared. They are safe in file names and in CDI names."""
@@ -59,7 +64,64 @@ class AllocatedDevice:
     """Those that apply, weakest first."""
 
 
-class _Result(Fields, frozen=True):
+class _Selector(Fields, frozen=True):
+    cel: dict[str, str] = field(default_factory=dict)
+
+
+class _Amounts(Fields, frozen=True):
+    requests: dict[str, Quantity] = field(default_factory=dict)
+
+
+class Request(Fields, frozen=True):
+    """What a request of a claim asks for, or one entry of its `firstAvailable`."""
+
+    name: str = ""
+    """Of such an entry: request/subrequest."""
+    device_class_name: str = ""
+    count: int = 1
+    allocation_mode: str = ""
+    admin_access: bool = False
+    selectors: tuple[_Selector, ...] = ()
+    capacity: _Amounts = field(default_factory=_Amounts)
+    tolerations: tuple[Toleration, ...] = ()
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        return tuple(each.cel.get("expression", "") for each in self.selectors)
+
+    @property
+    def wants_all(self) -> bool:
+        return self.allocation_mode == "All"
+
+
+class Constraint(Fields, frozen=True):
+    """Asks that some requests' devices all have the same value of an attribute, or each another."""
+
+    requests: tuple[str, ...] = ()
+    match_attribute: str = ""
+    distinct_attribute: str = ""
+
+    @property
+    def attribute(self) -> str:
+        return self.match_attribute or self.distinct_attribute
+
+    def covers(self, request: str) -> bool:
+        names = self.requests
+        return not names or request in names or request.partition("/")[0] in names
+
+
+class _Wanted(Fields, frozen=True):
+    requests: tuple[Json, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+
+
+class _Spec(Fields, frozen=True):
+    devices: _Wanted = field(default_factory=_Wanted)
+
+
+class Result(Fields, frozen=True):
+    """One device of an allocation, of any driver."""
+
     request: str = ""
     driver: str = ""
     pool: str = ""
@@ -67,6 +129,10 @@ class _Result(Fields, frozen=True):
     admin_access: bool | None = None
     share_id: str | None = field(default=None, name="shareID")
     consumed_capacity: dict[str, Quantity] = field(default_factory=dict)
+
+    @property
+    def device_id(self) -> DeviceId:
+        return DeviceId(self.driver, self.pool, self.device)
 
 
 class _Opaque(Fields, frozen=True):
@@ -81,32 +147,14 @@ class _Config(Fields, frozen=True):
 
 
 class _Devices(Fields, frozen=True):
-    results: tuple[_Result, ...] = ()
+    results: tuple[Result, ...] = ()
     config: tuple[_Config, ...] = ()
-
-
-class _NamedResult(Fields, frozen=True):
-    named_resources: dict[str, str] = field(default_factory=dict)
-    vendor_request_parameters: Any = None
-
-
-class _StructuredData(Fields, frozen=True):
-    node_name: str = ""
-    vendor_class_parameters: Any = None
-    vendor_claim_parameters: Any = None
-    results: tuple[_NamedResult, ...] = ()
-
-
-class _Handle(Fields, frozen=True):
-    """Kubernetes 1.30's form of an allocation."""
-
-    driver_name: str = ""
-    structured_data: _StructuredData = field(default_factory=_StructuredData)
 
 
 class _Allocated(Fields, frozen=True):
     devices: _Devices = field(default_factory=_Devices)
-    resource_handles: tuple[_Handle, ...] = ()
+    resource_handles: tuple[ResourceHandle, ...] = ()
+    node_selector: NodeSelector | None = None
 
 
 class _Consumer(Fields, frozen=True):
@@ -121,9 +169,25 @@ class _Status(Fields, frozen=True):
 
 
 class ResourceClaim(KubeObject, frozen=True):
-    """Reads every version of the API."""
+    """A claim, in any version of the API."""
 
+    spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
+
+    @classmethod
+    def of(cls, spec: Any, name: str = "", namespace: str = "") -> "ResourceClaim":
+        """An unallocated claim, such as a template makes. Raises ValueError for a faulty spec."""
+        metadata = Metadata(name=name, namespace=namespace)
+        return cls(metadata=metadata, spec=convert(spec, _Spec, strict=False))
+
+    @property
+    def requests(self) -> list[list[Request]]:
+        """For each request, the choices that would satisfy it, best first."""
+        return [list(_choices(each)) for each in self.spec.devices.requests]
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return self.status.allocation.devices.results if self.status.allocation else ()
 
     @property
     def ref(self) -> Ref:
@@ -141,6 +205,12 @@ class ResourceClaim(KubeObject, frozen=True):
         if not (allocated := self.status.allocation):
             return ()
         return (*_current(allocated.devices, driver), *_of_1_30(allocated.resource_handles, driver))
+
+
+def _choices(request: Json) -> Iterator[Request]:
+    name, listed = request.get("name", ""), request.get("firstAvailable")
+    for choice in convert(listed or [exactly_of(request)], list[Request], strict=False):
+        yield replace(choice, name=f"{name}/{choice.name}" if listed else name)
 
 
 def _current(devices: _Devices, driver: str) -> Iterator[AllocatedDevice]:
@@ -172,7 +242,7 @@ def _current(devices: _Devices, driver: str) -> Iterator[AllocatedDevice]:
         )
 
 
-def _of_1_30(handles: tuple[_Handle, ...], driver: str) -> Iterator[AllocatedDevice]:
+def _of_1_30(handles: tuple[ResourceHandle, ...], driver: str) -> Iterator[AllocatedDevice]:
     for data in (handle.structured_data for handle in handles if handle.driver_name == driver):
         for result in data.results:
             configs = (

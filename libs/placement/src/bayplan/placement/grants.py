@@ -17,7 +17,6 @@ from bayplan.placement.settings import CpuOption, Settings
 
 CLAIMS_DRIVER = "cpus.bayplan.dev"
 """The DRA driver that offers each NUMA node as a device, and its DeviceClass."""
-NUMA_NODE_ATTRIBUTE = "resource.kubernetes.io/numaNode"
 
 
 def capacity_name(resource: str) -> str:

@@ -15,19 +15,19 @@ from bayplan.common.readiness import Readiness
 from bayplan.dra.claims import Ref, RefusedError, ResourceClaim
 from bayplan.dra.driver import Capacity, DeviceClass, Features, PreparedDevice, SliceDevice
 from bayplan.dra.helper import Helper
+from bayplan.dra.slices import NUMA_ATTRIBUTES
 from bayplan.orm.claims import guard
 from bayplan.orm.engine import Engine
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.records import DEVICE_PREFIX, PlacementRefusedError
 from bayplan.orm.state.workloads import ENDING
 from bayplan.placement import NumaGrant, cpu_step
-from bayplan.placement.grants import CLAIMS_DRIVER, NUMA_NODE_ATTRIBUTE, capacity_name
+from bayplan.placement.grants import CLAIMS_DRIVER, capacity_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY
 
 PREPARE_SECONDS = 20.0
 """How long Prepare waits for a pod that is ending to leave. Kubelet gives up after 45 s, and after
 a refusal it waits more than a minute to try again."""
-_NUMA_ATTRIBUTES = (NUMA_NODE_ATTRIBUTE, "dra.net/numaNode", "dra.cpu/numaNodeID", "numaNode")
 _NO_CAPACITY = (
     "the cluster lacks consumable capacity, which mode claims needs; upgrade to Kubernetes 1.36, "
     "or from 1.34 turn on the feature gate DRAConsumableCapacity"
@@ -105,7 +105,7 @@ class CpuDriver:
 
     def devices(self, features: Features) -> Iterator[SliceDevice]:
         _, offers, step = self.changed.value
-        return (_device(offer, step) for offer in offers)
+        return (numa_device(offer, step) for offer in offers)
 
     def classes(self) -> Sequence[DeviceClass]:
         cpus = DeviceClass(CLAIMS_DRIVER, f'device.driver == "{CLAIMS_DRIVER}"')
@@ -174,7 +174,8 @@ class CpuDriver:
         return dict.fromkeys(claim.uid for claim in claims)
 
 
-def _device(offer: NumaGrant, step: int) -> SliceDevice:
+def numa_device(offer: NumaGrant, step: int) -> SliceDevice:
+    """The slice's entry for what one NUMA node offers."""
     capacity = {CPU: Capacity(offer.cpus, default=step, minimum=step, step=step)}
     for type_, size in offer.memory.items():
         if size:
@@ -183,7 +184,7 @@ def _device(offer: NumaGrant, step: int) -> SliceDevice:
     name = f"{DEVICE_PREFIX}{offer.numa_node}"
     return SliceDevice(
         name=name,
-        attributes=dict.fromkeys(_NUMA_ATTRIBUTES, offer.numa_node),
+        attributes=dict.fromkeys(NUMA_ATTRIBUTES, offer.numa_node),
         capacity=capacity,
         shareable=True,
         # A slice each, since Kubernetes 1.34 passes over a slice whose first device is full.

@@ -14,9 +14,10 @@ from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.rpc.channel import has_code
 from bayplan.dra.claims import ResourceClaim
+from bayplan.dra.slices import DeviceId
 from bayplan.node.claims import WHOLE_CLAIM, includes, requests_used
 from bayplan.node.kubelet_checkpoint import read_allocations
-from bayplan.orm.decide.slices import DraDevice, Slices
+from bayplan.orm.decide.slices import Slices
 from bayplan.placement import DeviceLocality
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.wire import podresources_v1_pb2 as v1
@@ -117,12 +118,12 @@ class Locator:
         container: Container,
         answered: Mapping[str, v1.ContainerResources],
         claims: Mapping[str, ResourceClaim],
-    ) -> list[DraDevice]:
+    ) -> list[DeviceId]:
         used, answer = requests_used(pod, container.name), answered.get(container.name)
         if used and self._slices:
             await self._slices.listed.until(bool)
         named = [
-            DraDevice(each.driver_name, each.pool_name, each.device_name)
+            DeviceId(each.driver_name, each.pool_name, each.device_name)
             for claim in (answer.dynamic_resources if answer else ())
             for each in claim.claim_resources
             if each.device_name
@@ -133,14 +134,13 @@ class Locator:
             return named
         claims = claims or await self._slices.claims(pod, used)
         return [
-            DraDevice(result.driver, result.pool, result.device)
+            result.device_id
             for name, claim in claims.items()
-            if claim.status.allocation
-            for result in claim.status.allocation.devices.results
+            for result in claim.results
             if includes(used.get(name, ()), result.request) and result.driver != CLAIMS_DRIVER
         ]
 
-    def _place(self, devices: list[DraDevice], unlisted: list[str]) -> Iterator[DeviceLocality]:
+    def _place(self, devices: list[DeviceId], unlisted: list[str]) -> Iterator[DeviceLocality]:
         for device in devices:
             nodes = self._slices.numa_nodes(device) if self._slices else None
             if nodes is None:

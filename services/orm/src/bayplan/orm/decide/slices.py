@@ -5,69 +5,21 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-
-from msgspec import field
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.retry import retrying
 from bayplan.common.aio.tasks import first_of
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
-from bayplan.common.kube.objects import Fields, KubeObject, Pod
+from bayplan.common.kube.objects import AnyObject, Pod
 from bayplan.dra.api import ResourceApi, discover
 from bayplan.dra.claims import ResourceClaim
+from bayplan.dra.slices import Device, DeviceId, pools_of
 
 DISCOVERY_SECONDS = 60.0
-# Drivers agree on no one name, so any domain will do.
-_NUMA_ATTRIBUTES = ("numanode", "numa", "numanodeid", "numa_node")
 _PCI_ATTRIBUTES = ("pcibusid", "pciaddress", "pcieroot")
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _PCI_ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
-
-
-class DraDevice(NamedTuple):
-    driver: str
-    pool: str
-    name: str
-
-
-class _Attribute(Fields, frozen=True):
-    number: int | None = field(default=None, name="int")
-    string: str = ""
-    ints: tuple[int, ...] = ()
-    strings: tuple[str, ...] = ()
-
-    @property
-    def first(self) -> str:
-        """A list of NUMA nodes begins with the device's own; the rest are only near it."""
-        values = (self.number, *self.ints, *self.strings, self.string)
-        return str(next(each for each in values if each is not None))
-
-
-class _Basic(Fields, frozen=True):
-    attributes: dict[str, _Attribute] = field(default_factory=dict)
-
-
-class _Device(_Basic, frozen=True):
-    name: str = ""
-    basic: _Basic | None = None
-    """Where the attributes are before v1beta2."""
-
-
-class _Pool(Fields, frozen=True):
-    name: str = ""
-    generation: int = 0
-
-
-class _SliceSpec(Fields, frozen=True):
-    driver: str = ""
-    pool: _Pool = _Pool()
-    devices: tuple[_Device, ...] = ()
-
-
-class _Slice(KubeObject, frozen=True):
-    spec: _SliceSpec = _SliceSpec()
 
 
 class Slices:
@@ -80,7 +32,9 @@ class Slices:
         self.listed = Latest(False)
         """True once the slices, or the lack of DRA, have been learnt."""
         self._api: ResourceApi | None = None
-        self._watch: ListWatch[_Slice] | None = None
+        self._watch: ListWatch[AnyObject] | None = None
+        self._seen: object = None
+        self._devices: dict[DeviceId, Device] = {}
 
     async def run(self) -> None:
         while True:
@@ -95,7 +49,7 @@ class Slices:
     async def _follow(self, api: ResourceApi) -> None:
         """Until an upgrade of the cluster withdraws this version."""
         fields = f"spec.nodeName={self.node_name}"
-        self._watch = watch = ListWatch(self._client, api.slices, _Slice, fields=fields)
+        self._watch = watch = ListWatch(self._client, api.slices, AnyObject, fields=fields)
 
         async def withdrawn() -> None:
             await watch.synced.until(bool)
@@ -115,36 +69,31 @@ class Slices:
             for name in names
         }
 
-    def numa_nodes(self, wanted: DraDevice) -> frozenset[int] | None:
+    def numa_nodes(self, wanted: DeviceId) -> frozenset[int] | None:
         """Empty if its slice doesn't say, and None if no slice of this node lists it."""
-        if (attributes := self._attributes(wanted)) is None:
+        if not (device := self._find(wanted)):
             return None
-        node = self._node_of(attributes)
+        node = self._node_by_pci(device) if device.numa_node is None else device.numa_node
         return frozenset([node] if node >= 0 else [])
 
-    def label(self, wanted: DraDevice) -> str:
+    def label(self, wanted: DeviceId) -> str:
         """For a person. One of bayplan's own devices goes by the resource and id of `status`."""
-        attributes = self._attributes(wanted) or {}
-        if "resource" in attributes and "id" in attributes:
-            return f"{attributes['resource'].first} {attributes['id'].first}"
+        if (device := self._find(wanted)) and device.resource:
+            return f"{device.resource} {device.readable_id}"
         return f"{wanted.driver}/{wanted.name}"
 
-    def _attributes(self, wanted: DraDevice) -> dict[str, _Attribute] | None:
-        specs = [each.spec for each in self._watch.objects.value.values()] if self._watch else []
-        for spec in sorted(specs, key=lambda spec: -spec.pool.generation):
-            if (spec.driver, spec.pool.name) == (wanted.driver, wanted.pool):
-                for device in spec.devices:
-                    if device.name == wanted.name:
-                        return (device.basic or device).attributes
-        return None
+    def _find(self, wanted: DeviceId) -> Device | None:
+        if self._watch and (seen := (self._watch, self._watch.objects.version)) != self._seen:
+            pools = pools_of(self._watch.objects.value.values())
+            self._seen, self._devices = seen, {d.id: d for pool in pools for d in pool.devices}
+        return self._devices.get(wanted)
 
-    def _node_of(self, attributes: dict[str, _Attribute]) -> int:
-        plain = {name.rpartition("/")[2].lower(): value for name, value in attributes.items()}
-        for value in filter(None, map(plain.get, _NUMA_ATTRIBUTES)):
-            with suppress(ValueError):
-                return int(value.first)
+    def _node_by_pci(self, device: Device) -> int:
+        plain = {name.rpartition("/")[2].lower(): each for name, each in device.attributes.items()}
         for value in filter(None, map(plain.get, _PCI_ATTRIBUTES)):
-            for file in self._numa_files(value.first.lower()):
+            for file in self._numa_files(
+                str(value[0] if isinstance(value, tuple) else value).lower()
+            ):
                 with suppress(OSError, ValueError):
                     return int(file.read_text())
         return -1

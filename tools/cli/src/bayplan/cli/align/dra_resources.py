@@ -8,11 +8,11 @@ from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.credentials import Credentials
 from bayplan.dra.api import discover
+from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.sources.count import Count
 from bayplan.hardware.sources.paths import Paths
 from bayplan.hardware.sources.usb import Usb
-from bayplan.placement.grants import NUMA_NODE_ATTRIBUTE
 
 _ADVICE = "pass --config with the inventory instead"
 

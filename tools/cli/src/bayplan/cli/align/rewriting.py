@@ -25,7 +25,8 @@ from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Container, Resources
 from bayplan.common.quantity import millis, units
-from bayplan.placement.grants import CLAIMS_DRIVER, NUMA_NODE_ATTRIBUTE, capacity_name
+from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
+from bayplan.placement.grants import CLAIMS_DRIVER, capacity_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY
 
 CPU_REQUEST = "cpus"

@@ -21,6 +21,7 @@ from bayplan.cli.plan.node_filters import objections
 from bayplan.cli.workloads.manifests import DeviceRequest, Manifest
 from bayplan.common.kube.objects import Key
 from bayplan.common.quantity import format_bytes
+from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
 from bayplan.hardware.topology import Cpu, Machine, NumaNode
 from bayplan.hardware.topology_report import machine_of
 from bayplan.placement import (
@@ -36,7 +37,7 @@ from bayplan.placement import (
     allocatable_memory,
     cpu_step,
 )
-from bayplan.placement.grants import CLAIMS_DRIVER, NUMA_NODE_ATTRIBUTE
+from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.placement.request import CPU
 
 _UNKNOWN_MACHINE = Machine(

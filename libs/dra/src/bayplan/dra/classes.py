@@ -1,0 +1,33 @@
+"""DeviceClasses as the scheduler reads them. No I/O."""
+
+import re
+from dataclasses import dataclass
+
+from bayplan.common.kube.objects import AnyObject
+
+IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
+"""With a class's name after it, asks for its devices in a container's limits."""
+EXTENDED_RESOURCES_SINCE = 36
+"""The minor version of Kubernetes from which DRA serves limits by default."""
+
+
+@dataclass(frozen=True)
+class DeviceClass:
+    """The name under which a claim asks for a kind of device."""
+
+    name: str
+    selectors: tuple[str, ...] = ()
+    """CEL expressions, all of which a device must meet."""
+    extended_resource: str = ""
+
+    @classmethod
+    def of(cls, found: AnyObject) -> "DeviceClass":
+        listed = found.spec.get("selectors") or ()
+        selectors = tuple(each["cel"]["expression"] for each in listed if "cel" in each)
+        return cls(found.metadata.name, selectors, found.spec.get("extendedResourceName", ""))
+
+    @property
+    def resource(self) -> str:
+        """The inventory's resource, if the class is one of bayplan's."""
+        found = re.search(r'\.resource == "([^"]+)"', " ".join(self.selectors))
+        return found[1] if found else ""
