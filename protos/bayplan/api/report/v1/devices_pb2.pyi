@@ -121,6 +121,7 @@ class Device(_message.Message):
     DRIVER_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     UNLISTED_IDS_FIELD_NUMBER: _builtins.int
+    HARDWARE_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """The resource's name: example.com/serial."""
     id: _builtins.str
@@ -146,6 +147,10 @@ class Device(_message.Message):
         known. pciBusID and pcieRoot on any PCI device.
         """
 
+    @_builtins.property
+    def hardware(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it consists of: the real paths of its device nodes, pci:ADDRESS, usb:PORT, cdi:NAME."""
+
     def __init__(
         self,
         *,
@@ -160,10 +165,11 @@ class Device(_message.Message):
         driver: _builtins.str = ...,
         pool: _builtins.str = ...,
         unlisted_ids: _builtins.int = ...,
+        hardware: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "numa_node", b"numa_node", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "hardware", b"hardware", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "numa_node", b"numa_node", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015

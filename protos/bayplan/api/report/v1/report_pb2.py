@@ -30,7 +30,7 @@ from bayplan.api.report.v1 import types_pb2 as bayplan_dot_api_dot_report_dot_v1
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"bayplan/api/report/v1/report.proto\x12\x15\x62\x61yplan.api.report.v1\x1a\"bayplan/api/report/v1/claims.proto\x1a#bayplan/api/report/v1/devices.proto\x1a$bayplan/api/report/v1/holdings.proto\x1a&bayplan/api/report/v1/placements.proto\x1a!bayplan/api/report/v1/types.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetReportRequest\"B\n\x11GetReportResponse\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.Report\"\x14\n\x12WatchReportRequest\"D\n\x13WatchReportResponse\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.Report\"\xb2\x03\n\x06Report\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x31\n\x08revision\x18\x03 \x01(\x0b\x32\x1f.bayplan.api.report.v1.Revision\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x37\n\x07\x64\x65vices\x18\x05 \x01(\x0b\x32$.bayplan.api.report.v1.DevicesReportH\x00\x12\x35\n\x06\x63laims\x18\x06 \x01(\x0b\x32#.bayplan.api.report.v1.ClaimsReportH\x00\x12=\n\nplacements\x18\x07 \x01(\x0b\x32\'.bayplan.api.report.v1.PlacementsReportH\x00\x12\x39\n\x08holdings\x18\x08 \x01(\x0b\x32%.bayplan.api.report.v1.HoldingsReportH\x00\x12\x33\n\tattention\x18\t \x03(\x0b\x32 .bayplan.api.report.v1.AttentionB\x06\n\x04\x62ody\"*\n\x08Revision\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ounter\x18\x02 \x01(\x04\x32\xd7\x01\n\rReportService\x12^\n\tGetReport\x12\'.bayplan.api.report.v1.GetReportRequest\x1a(.bayplan.api.report.v1.GetReportResponse\x12\x66\n\x0bWatchReport\x12).bayplan.api.report.v1.WatchReportRequest\x1a*.bayplan.api.report.v1.WatchReportResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"bayplan/api/report/v1/report.proto\x12\x15\x62\x61yplan.api.report.v1\x1a\"bayplan/api/report/v1/claims.proto\x1a#bayplan/api/report/v1/devices.proto\x1a$bayplan/api/report/v1/holdings.proto\x1a&bayplan/api/report/v1/placements.proto\x1a!bayplan/api/report/v1/types.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetReportRequest\"B\n\x11GetReportResponse\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.Report\"\x14\n\x12WatchReportRequest\"D\n\x13WatchReportResponse\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1d.bayplan.api.report.v1.Report\"\xdd\x03\n\x06Report\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x31\n\x08revision\x18\x03 \x01(\x0b\x32\x1f.bayplan.api.report.v1.Revision\x12/\n\x0bupdate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x37\n\x07\x64\x65vices\x18\x05 \x01(\x0b\x32$.bayplan.api.report.v1.DevicesReportH\x00\x12\x35\n\x06\x63laims\x18\x06 \x01(\x0b\x32#.bayplan.api.report.v1.ClaimsReportH\x00\x12=\n\nplacements\x18\x07 \x01(\x0b\x32\'.bayplan.api.report.v1.PlacementsReportH\x00\x12\x39\n\x08holdings\x18\x08 \x01(\x0b\x32%.bayplan.api.report.v1.HoldingsReportH\x00\x12\x33\n\tattention\x18\t \x03(\x0b\x32 .bayplan.api.report.v1.Attention\x12\x0f\n\x07version\x18\n \x01(\t\x12\x18\n\x10inventory_digest\x18\x0b \x01(\tB\x06\n\x04\x62ody\"*\n\x08Revision\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0f\n\x07\x63ounter\x18\x02 \x01(\x04\x32\xd7\x01\n\rReportService\x12^\n\tGetReport\x12\'.bayplan.api.report.v1.GetReportRequest\x1a(.bayplan.api.report.v1.GetReportResponse\x12\x66\n\x0bWatchReport\x12).bayplan.api.report.v1.WatchReportRequest\x1a*.bayplan.api.report.v1.WatchReportResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,9 +46,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHREPORTRESPONSE']._serialized_start=390
   _globals['_WATCHREPORTRESPONSE']._serialized_end=458
   _globals['_REPORT']._serialized_start=461
-  _globals['_REPORT']._serialized_end=895
-  _globals['_REVISION']._serialized_start=897
-  _globals['_REVISION']._serialized_end=939
-  _globals['_REPORTSERVICE']._serialized_start=942
-  _globals['_REPORTSERVICE']._serialized_end=1157
+  _globals['_REPORT']._serialized_end=938
+  _globals['_REVISION']._serialized_start=940
+  _globals['_REVISION']._serialized_end=982
+  _globals['_REPORTSERVICE']._serialized_start=985
+  _globals['_REPORTSERVICE']._serialized_end=1200
 # @@protoc_insertion_point(module_scope)

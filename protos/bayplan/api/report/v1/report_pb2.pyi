@@ -109,9 +109,15 @@ class Report(_message.Message):
     PLACEMENTS_FIELD_NUMBER: _builtins.int
     HOLDINGS_FIELD_NUMBER: _builtins.int
     ATTENTION_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    INVENTORY_DIGEST_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     service: _builtins.str
     """"device-plugin", "dra-driver", "orm" or "podresources"."""
+    version: _builtins.str
+    """The service's release. Empty in a report of 0.1.0."""
+    inventory_digest: _builtins.str
+    """Of the inventory file as the service last read it, whether or not it took effect."""
     @_builtins.property
     def revision(self) -> Global___Revision: ...
     @_builtins.property
@@ -140,10 +146,12 @@ class Report(_message.Message):
         placements: _placements_pb2.PlacementsReport | None = ...,
         holdings: _holdings_pb2.HoldingsReport | None = ...,
         attention: _abc.Iterable[_types_pb2.Attention] | None = ...,
+        version: _builtins.str = ...,
+        inventory_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "claims", b"claims", "devices", b"devices", "holdings", b"holdings", "placements", b"placements", "revision", b"revision", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "body", b"body", "claims", b"claims", "devices", b"devices", "holdings", b"holdings", "node", b"node", "placements", b"placements", "revision", b"revision", "service", b"service", "update_time", b"update_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "body", b"body", "claims", b"claims", "devices", b"devices", "holdings", b"holdings", "inventory_digest", b"inventory_digest", "node", b"node", "placements", b"placements", "revision", b"revision", "service", b"service", "update_time", b"update_time", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["devices", "claims", "placements", "holdings"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015

@@ -264,6 +264,7 @@ class Controller:
         named = {name: held[name].all for name in lists} if is_short else None
         if self._reported != (inputs := (catalog, lists, named)):
             self._reported = inputs
+            self.reporter.set_inventory_digest(catalog.in_force.digest)
             self.reporter.set_attention("catalog", catalog_attention(catalog))
             self.reporter.publish(devices_report(catalog, lists, named))
 

@@ -125,6 +125,7 @@ def devices_report(
                 numa_node=device.numa_node,
                 attributes={key: attribute_text(each) for key, each in device.attributes.items()},
                 unlisted_ids=unlisted,
+                hardware=sorted(device.hardware),
             )
     return report
 

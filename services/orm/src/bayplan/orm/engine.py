@@ -226,6 +226,7 @@ class Engine:
         trouble = self._trouble()
         report = build_report(self.state, self.workloads, self.syncs, trouble)
         self._reporter.publish(report)
+        self._reporter.set_inventory_digest(self.config.inventory.value.digest)
         self._reporter.set_attention("orm", attention_items(self.state, self.workloads, trouble))
         shared = len(report.shared_cpus)
         metrics.CPUS.labels("shared").set(shared)

@@ -26,6 +26,7 @@ from bayplan.common.reports.view import report_socket
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import keep_served
 from bayplan.common.settings import ServiceSettings
+from bayplan.common.version import VERSION
 
 Body = DevicesReport | ClaimsReport | PlacementsReport | HoldingsReport
 _FIELD_OF: dict[type[Body], str] = {
@@ -47,6 +48,7 @@ class Reporter:
         self._counter = 0
         self._body: Body | None = None
         self._attention: dict[str, list[Attention]] = {}
+        self._inventory_digest = ""
         self.report: Latest[Report | None] = Latest(None)
         self.leading = Latest(False)
         """True once this process is the writer. Only the writer publishes slices or talks NRI."""
@@ -64,6 +66,11 @@ class Reporter:
             count_attention(self._all_attention())
             self._stamp()
 
+    def set_inventory_digest(self, digest: str) -> None:
+        if digest != self._inventory_digest:
+            self._inventory_digest = digest
+            self._stamp()
+
     def _all_attention(self) -> list[Attention]:
         return [item for items in self._attention.values() for item in items]
 
@@ -78,6 +85,7 @@ class Reporter:
         self._counter += 1
         revision = Revision(epoch=self._epoch, counter=self._counter)
         report = Report(node=self._node, service=self._service, revision=revision)
+        report.version, report.inventory_digest = VERSION, self._inventory_digest
         report.attention.extend(self._all_attention())
         report.update_time.GetCurrentTime()
         body = getattr(report, _FIELD_OF[type(self._body)])

@@ -7,11 +7,12 @@ restart: each service keeps a copy in the state folder.
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 import structlog
+import xxhash
 from prometheus_client import Counter, Gauge
 
 from bayplan.common.aio.folder_watch import FolderWatch
@@ -46,6 +47,13 @@ class InForce:
     error: str = ""
     """Why the file was refused; empty when it is the one in force."""
     cordons: tuple[Cordon, ...] = ()
+    digest: str = ""
+    """`file_digest` of the file as it was last read, whether or not it was refused."""
+
+
+def file_digest(content: bytes) -> str:
+    """Lets a reader of reports tell which services have seen an edit."""
+    return xxhash.xxh3_64_hexdigest(content)
 
 
 @asynccontextmanager
@@ -80,9 +88,10 @@ async def live_inventory(
             await node.follow()
 
         async def for_this_node() -> InForce:
-            whole, error = loaded.value.inventory, loaded.value.error
-            labels = await node.labels_to_select_by() if whole.label_keys else {}
-            return InForce(whole.for_node(labels), error, node.cordons.value if resources else ())
+            whole = loaded.value
+            labels = await node.labels_to_select_by() if whole.inventory.label_keys else {}
+            cordons = node.cordons.value if resources else ()
+            return replace(whole, inventory=whole.inventory.for_node(labels), cordons=cordons)
 
         async def keep_current() -> None:
             async for _ in changes_of(loaded, node.labels, node.cordons):
@@ -111,6 +120,7 @@ class _InventoryFile:
         self._path = path
         self._last_good = SavedCopy(copy, _GoodFile, kind="inventory")
         self._parse = parse
+        self._digest = ""
 
     async def open(self) -> None:
         """Raises the file's ConfigError, unless there is a good copy of it."""
@@ -124,7 +134,7 @@ class _InventoryFile:
                     return
             raise
         await self._last_good.save(file)
-        self.loaded.set(InForce(inventory))
+        self.loaded.set(InForce(inventory, digest=self._digest))
 
     async def follow(self) -> None:
         with FolderWatch(backstop=BACKSTOP_SECONDS, writes=True) as folders:
@@ -152,6 +162,7 @@ class _InventoryFile:
 
     def _read(self) -> tuple[_GoodFile, Inventory]:
         file = _GoodFile(ascii(str(self._path)), read_content(self._path))
+        self._digest = file_digest(file.content)
         return file, self._parsed(file)
 
     def _parsed(self, file: _GoodFile) -> Inventory:
@@ -159,9 +170,9 @@ class _InventoryFile:
 
     async def _accept(self, file: _GoodFile, inventory: Inventory) -> None:
         await self._last_good.save(file)
-        if self.loaded.value != InForce(inventory):
+        if self.loaded.value.error or self.loaded.value.inventory != inventory:
             log.info("the inventory was reloaded", resources=len(inventory.resources))
-            self.loaded.set(InForce(inventory))
+        self.loaded.set(InForce(inventory, digest=self._digest))
 
     def _refuse(self, error: ConfigError, *, keep: Inventory) -> None:
         if str(error) != self.loaded.value.error:
@@ -169,4 +180,4 @@ class _InventoryFile:
             log.error(
                 "the inventory was refused; the last good one stays in force", error=str(error)
             )
-            self.loaded.set(InForce(keep, str(error)))
+        self.loaded.set(InForce(keep, str(error), digest=self._digest))

@@ -81,6 +81,7 @@ class ClaimsReporter:
         self._held = {
             n: [] for n, d in offer.devices.items() if d.replicas > 1 or d.obstacle != d.loss
         }
+        self._reporter.set_inventory_digest(catalog.in_force.digest)
         self._reporter.set_attention("catalog", catalog_attention(catalog))
         self._reporter.set_attention("driver", (attention("service-degraded", p) for p in problems))
         metrics.PROBLEMS.set(len(problems))
@@ -125,6 +126,7 @@ class ClaimsReporter:
                 health_reason=fault,
                 numa_node=offered.device.numa_node,
                 attributes=attributes,
+                hardware=sorted(offered.device.hardware),
                 driver=self._helper.name,
                 pool=self._helper.pool,
                 unlisted_ids=free - len(spare) if spare[:1] == [name] else 0,
