@@ -171,6 +171,57 @@ def test_a_cordon_keeps_new_pods_off_through_a_restart_and_a_replug(node):
         bayplan(node, "uncordon", "sandbox", resource, held[resource])
 
 
+@pytest.mark.parametrize("resource", DOORS)
+def test_a_drained_device_loses_its_pod_to_the_other_and_can_be_tested(node, resource):
+    labels = {"app": "drained"}
+    template = {"metadata": {"labels": labels}, "spec": pod("", limits={resource: 1})["spec"]}
+    specs = {
+        "apps/v1 Deployment": {"selector": {"matchLabels": labels}, "template": template},
+        "policy/v1 PodDisruptionBudget": {"selector": {"matchLabels": labels}, "minAvailable": 1},
+    }
+    for kind, spec in specs.items():
+        head = dict(zip(("apiVersion", "kind"), kind.split(), strict=True))
+        node.kubectl(
+            "apply", "-f-", stdin=json.dumps(head | {"metadata": {"name": "drained"}, "spec": spec})
+        )
+
+    def replica(but=None):
+        listed = node.cluster.read("/api/v1/pods?labelSelector=app%3Ddrained")["items"]
+        return next((p["metadata"]["name"] for p in listed if p["metadata"]["name"] != but), None)
+
+    first = wait_for(replica)
+    held = held_by(node, first)
+    drain = "drain", "sandbox", f"/dev/{held}"
+    assert f"and evict default/{first}" in bayplan(node, *drain, "--dry-run")
+    blocked = on_laptop(node, *drain, "--timeout=3s")
+    assert (blocked.returncode, "budget still protects" in blocked.stderr) == (1, True)
+    node.kubectl("delete", "pdb", "drained")
+    assert bayplan(node, *drain).splitlines()[1:] == [
+        f"evicted default/{first}",
+        f"{held} of {resource} on sandbox is drained",
+    ]
+    other = held_by(node, wait_for(lambda: replica(but=first)))
+    assert other == held[:-1] + "10"[int(held[-1])]
+
+    if DOORS[resource] == "dra-driver":
+        toleration = {"key": "devices.bayplan.dev/cordoned", "operator": "Exists"}
+        request = {"deviceClassName": "claimed.example.com", "tolerations": [toleration]}
+        claim = {"metadata": {"name": "test"}}
+        claim["spec"] = {"devices": {"requests": [{"name": "r", "exactly": request}]}}
+        node.cluster.call(
+            "POST", "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims", claim
+        )
+        tester = pod("tester", resourceClaims=[{"name": "c", "resourceClaimName": "test"}])
+        tester["spec"]["containers"][0]["resources"] = {"claims": [{"name": "c"}]}
+        node.create_pod(tester)
+        assert held_by(node, "tester") == held
+        bare = on_laptop(node, *drain)
+        assert (bare.returncode, "has no controller" in bare.stderr) == (1, True)
+        assert "evicted default/tester" in bayplan(node, *drain, "--force")
+    node.kubectl("delete", "deployment", "drained", "--cascade=foreground")
+    assert "is back in service" in bayplan(node, "uncordon", "sandbox", f"/dev/{held}")
+
+
 def test_an_idle_device_that_goes_missing_reaches_status_doctor_and_a_metric(node):
     for name in ("plain1", "claimed1"):
         node.path(f"/dev/{name}").unlink()

@@ -343,7 +343,7 @@ def test_a_long_name_keeps_its_id_and_shows_its_readable_part(sysroot):
     sysroot.touch(f"/dev/{name}")
     [device] = sysroot.scan("paths: /dev/serial/by-id/*").devices
     assert device.id.startswith(f"{'ab' * 16}-if00-port0-")
-    assert device.label == f"{device.id} ({name})"
+    assert device.label == name.rpartition("/")[2]
 
 
 def test_a_boolean_attribute_is_filled_in_as_it_was_written(sysroot):

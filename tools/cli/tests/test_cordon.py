@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from bayplan.cli.nodes.figures import PhysicalDevice
+from bayplan.cli.nodes.naming import device_named
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.objects import Node
 from bayplan.common.kube.resources import NODES, Resource
 from bayplan.hardware.device import short_id
@@ -65,3 +68,33 @@ async def test_cordons_come_and_go_one_at_a_time(bayplan, kube):
 
     absent = bayplan("cordon", "no-such-node", "a.io/vf", "x")
     assert (absent.returncode, "no node named 'no-such-node'" in absent.stderr) == (1, True)
+
+
+DEVICES = [
+    PhysicalDevice(resource="a.io/x", id=short_id(name), full_id=name, hardware=hardware)
+    for name, hardware in {
+        "GPU-5f2c11aa": ["pci:0000:3b:00.0", "/dev/nvidia0"],
+        "GPU-5f9d22bb": ["pci:0001:3b:00.0", "/dev/nvidia1"],
+        LONG: ["/dev/ttyUSB1"],
+        "ttyS10": ["/dev/ttyS10"],
+    }.items()
+]
+
+
+@pytest.mark.parametrize(
+    ("index", "names"),
+    [
+        (0, ["GPU-5f2", "3B:00.0", "00000000:3B:00.0", "/dev/nvidia0", "nvidia0"]),
+        (1, ["0001:3b:00.0", "GPU-5f9d22bb::3"]),
+        (2, [LONG, f"/dev/{LONG}", short_id(LONG), "usb-ITead", "/dev/ttyUSB1", "ttyUSB1"]),
+        (None, ["ttyS1", "/dev/nvidia", "3b:00.1", ""]),
+    ],
+)
+def test_any_unambiguous_name_finds_the_device(index, names):
+    expected = None if index is None else DEVICES[index]
+    assert {name: device_named(DEVICES, name) for name in names} == dict.fromkeys(names, expected)
+
+
+def test_an_ambiguous_name_is_refused_with_the_candidates():
+    with pytest.raises(CommandError, match=r"any of a.io/x GPU-5f2c11aa, a.io/x GPU-5f9d22bb$"):
+        device_named(DEVICES, "GPU-5f")

@@ -186,13 +186,16 @@ def test_a_device_is_named_once_in_a_row(shown):
     assert "device-unhealthy n1 a.com/x x1: x10 is too hot\n" in text
 
 
-def test_a_long_name_keeps_its_readable_beginning(shown):
+def test_a_long_name_is_shown_once_and_without_its_hash(shown):
     name = "usb-ITead_Sonoff_Zigbee_Plus_0c4f1d8e5a29ec11a5c76f7840c9ce8d-if00-port0"
     stick = {"resource": "a.com/x", "id": short_id(name), "physical_id": short_id(name)}
     known = stick | {"healthy": True, "attributes": {"fullId": name}}
     node = node_reports(holdings=HoldingsReport(devices=[known], pods=[holder("a", stick)]))
     text = shown(cluster_view([node], None, wide=False))
-    assert f"a.com/x: {short_id(name)} (usb-ITead_Sonoff_Zigbee_Plus_...)\n" in text
+    assert f"a.com/x: {name}\n" in text
+    lost = attention("device-lost", f"{name} of a.com/x: gone", resource="a.com/x", id=stick["id"])
+    text = shown(cluster_view([reporting(dra_driver=Report(attention=[lost]))], None, wide=False))
+    assert f"device-lost n1 {name} of a.com/x: gone\n" in text
 
 
 def test_a_resource_that_matches_nothing_is_shown_with_0_and_the_reason(shown):

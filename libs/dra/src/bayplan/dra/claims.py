@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Fields, Key, KubeObject, Metadata, Quantity
 from bayplan.common.quantity import units
-from bayplan.dra.selection import NodeSelector, Toleration
+from bayplan.dra.selection import NodeSelector, Taint, Toleration
 from bayplan.dra.slices import DeviceId
 from bayplan.dra.versions import ResourceHandle, exactly_of
 
@@ -62,6 +62,13 @@ class AllocatedDevice:
     """Of a shareable device: how much of each capacity the claim has."""
     configs: tuple[Config, ...] = ()
     """Those that apply, weakest first."""
+    driver: str = ""
+    tolerations: tuple[Toleration, ...] = ()
+
+    def tolerates(self, key: str) -> bool:
+        """Whether its request tolerates the driver's NoSchedule taint with this key."""
+        taint = Taint(key=f"{self.driver}/{key}", effect="NoSchedule")
+        return any(each.tolerates(taint) for each in self.tolerations)
 
 
 class _Selector(Fields, frozen=True):
@@ -129,6 +136,7 @@ class Result(Fields, frozen=True):
     admin_access: bool | None = None
     share_id: str | None = field(default=None, name="shareID")
     consumed_capacity: dict[str, Quantity] = field(default_factory=dict)
+    tolerations: tuple[Toleration, ...] = ()
 
     @property
     def device_id(self) -> DeviceId:
@@ -222,6 +230,8 @@ def _current(devices: _Devices, driver: str) -> Iterator[AllocatedDevice]:
         parent = result.request.partition("/")[0]
         yield AllocatedDevice(
             request=parent,
+            driver=driver,
+            tolerations=result.tolerations,
             pool=result.pool,
             device=result.device,
             admin=bool(result.admin_access),

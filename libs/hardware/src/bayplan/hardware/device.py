@@ -83,11 +83,15 @@ class Device:
 
     @property
     def label(self) -> str:
-        """For a person: the id, and the whole name where the id is only its end."""
-        return f"{self.id} ({name})" if (name := self.attributes.get("fullId")) else self.id
+        return readable_name(self.id, str(self.attributes.get("fullId", "")))
 
     def with_fault(self, fault: str, *, still_works: bool = False) -> "Device":
         return replace(self, fault=fault, still_works=still_works and not self.lost)
+
+
+def readable_name(id_: str, full_id: str) -> str:
+    """For a person: the id, unless that is only the end of a long name and a hash."""
+    return full_id.rpartition("/")[2] or id_
 
 
 def short_id(name: str) -> str:

@@ -10,6 +10,8 @@ import msgspec
 import xxhash
 
 PREFIX = "cordon.bayplan.dev/"
+CORDON_TAINT = "cordoned"
+"""The key of a cordoned device's taint, after the DRA driver's name."""
 
 
 class Cordon(msgspec.Struct, frozen=True, order=True):

@@ -11,6 +11,7 @@ from bayplan.dra.claims import AllocatedDevice, RefusedError
 from bayplan.dra_driver.offer import REPLICAS_CAPACITY, Offer, Offered
 from bayplan.dra_driver.prepare.parameters import typed_parameters
 from bayplan.dra_driver.state.records import ClaimGrant, Grant, Record, grant_of
+from bayplan.hardware.inventory.cordons import CORDON_TAINT
 from bayplan.node.claims import includes, requests_used
 from bayplan.node.ledger.records import DeviceKey
 
@@ -30,6 +31,7 @@ def grants_for(devices: Sequence[AllocatedDevice], offer: Offer) -> tuple[Grant,
         replace(
             grant_of(each.device, offered, admin=each.admin, share_id=each.share_id),
             request=each.request,
+            tolerates_cordon=each.tolerates(CORDON_TAINT),
             replicas=max(each.consumed.get(REPLICAS_CAPACITY, 1), 1),
             parameters=_parameters(each, offered, has_taker=has_taker),
         )
@@ -87,8 +89,8 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -
     if grant.admin:
         return
     label = offered.device.label
-    if offered.obstacle:
-        raise RefusedError(f"device {label} cannot be used: {offered.obstacle}")
+    if obstacle := offered.fault if grant.tolerates_cordon else offered.obstacle:
+        raise RefusedError(f"device {label} cannot be used: {obstacle}")
     shares = grant.replicas
     typed = partial(typed_parameters, offered.resource.name, offered.schema)
     for record, other in holders:

@@ -9,9 +9,10 @@ from bayplan.dra_driver.publish.replicas import Form, SliceEntry, form_of, held_
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Grant
 from bayplan.hardware.catalog import Catalog
+from bayplan.hardware.inventory.cordons import CORDON_TAINT
 
 UNHEALTHY = Taint("unhealthy")
-CORDONED = Taint("cordoned")
+CORDONED = Taint(CORDON_TAINT)
 LOST = Taint("lost", "NoExecute")
 """The cluster's controller manager deletes the pods whose claim has a device with this taint."""
 

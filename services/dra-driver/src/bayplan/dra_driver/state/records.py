@@ -41,6 +41,7 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     origin: str = ""
     """`Resource.source_digest`. While it stays, a device that goes was unplugged."""
     admin: bool = False
+    tolerates_cordon: bool = False
     share_id: str = ""
     """Set where the scheduler allocated a share of the device's capacity."""
     replicas: int = 1

@@ -1,4 +1,4 @@
-"""`bayplan cordon` and `bayplan uncordon`."""
+"""`bayplan cordon`, `bayplan drain` and `bayplan uncordon`."""
 
 from typing import Annotated
 
@@ -8,17 +8,25 @@ from bayplan.cli.access import Access, ContextOption, KubeconfigOption
 from bayplan.cli.completion import node_names
 
 NodeArgument = Annotated[str, typer.Argument(help="The device's node.", autocompletion=node_names)]
-ResourceArgument = Annotated[str, typer.Argument(help="Such as example.com/gpu.")]
-IdArgument = Annotated[
-    str, typer.Argument(metavar="ID", help="As `bayplan devices` and `bayplan status` print it.")
+ResourceArgument = Annotated[
+    str, typer.Argument(metavar="[RESOURCE]", help="Such as example.com/gpu. It may be left out.")
 ]
+DeviceArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="DEVICE",
+        help="Its id or the beginning of that, its PCI address, or its device node.",
+        show_default=False,
+    ),
+]
+ReasonOption = Annotated[str, typer.Option(help="Why; `bayplan status` shows it.")]
 
 
 def cordon(
     node: NodeArgument,
     resource: ResourceArgument,
-    device_id: IdArgument,
-    reason: Annotated[str, typer.Option(help="Why; `bayplan status` shows it.")] = "",
+    device: DeviceArgument = None,
+    reason: ReasonOption = "",
     force: Annotated[
         bool, typer.Option("--force", help="Even if the node does not have the device now.")
     ] = False,
@@ -26,22 +34,65 @@ def cordon(
     context: ContextOption = None,
 ) -> None:
     """Keep new pods off one device. A pod that holds it keeps it."""
-    from bayplan.cli.nodes.cordons import add_cordon
+    from bayplan.cli.nodes.cordons import add_cordon, target_of
     from bayplan.cli.screen import run
 
     access = Access(kubeconfig=kubeconfig, context=context)
-    run(add_cordon(access, node, resource, device_id, reason, force=force))
+    run(add_cordon(access, target_of(node, resource, device), reason, force=force))
+
+
+def drain(
+    node: NodeArgument,
+    resource: ResourceArgument,
+    device: DeviceArgument = None,
+    reason: ReasonOption = "",
+    force: Annotated[
+        bool, typer.Option("--force", help="Also evict a pod that no controller would replace.")
+    ] = False,
+    delete_emptydir_data: Annotated[
+        bool, typer.Option("--delete-emptydir-data", help="Also evict a pod that has an emptyDir.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say which pods would go, and change nothing.")
+    ] = False,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long to wait, such as 90s.")
+    ] = "5m",
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+) -> None:
+    """Cordon one device, evict the pods that hold it, and wait until it is free."""
+    from bayplan.cli.nodes import draining
+    from bayplan.cli.nodes.cordons import target_of
+    from bayplan.cli.screen import run
+    from bayplan.common.errors import ConfigError
+    from bayplan.common.flags import parse_duration
+
+    try:
+        seconds = parse_duration(timeout)
+    except ValueError as error:
+        raise ConfigError(f"--timeout: {error}") from None
+    options = draining.DrainOptions(
+        reason=reason,
+        force=force,
+        delete_emptydir_data=delete_emptydir_data,
+        dry_run=dry_run,
+        timeout=seconds,
+    )
+    access = Access(kubeconfig=kubeconfig, context=context)
+    run(draining.drain(access, target_of(node, resource, device), options))
 
 
 def uncordon(
     node: NodeArgument,
     resource: ResourceArgument,
-    device_id: IdArgument,
+    device: DeviceArgument = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
 ) -> None:
     """Put a cordoned device back in service."""
-    from bayplan.cli.nodes.cordons import remove_cordon
+    from bayplan.cli.nodes.cordons import remove_cordon, target_of
     from bayplan.cli.screen import run
 
-    run(remove_cordon(Access(kubeconfig=kubeconfig, context=context), node, resource, device_id))
+    access = Access(kubeconfig=kubeconfig, context=context)
+    run(remove_cordon(access, target_of(node, resource, device)))

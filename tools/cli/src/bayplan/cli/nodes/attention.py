@@ -25,6 +25,8 @@ _ORDER = list(dict.fromkeys([*_FIRST, *get_args(Kind)]))
 
 @dataclass(frozen=True)
 class Item:
+    """One thing that needs attention."""
+
     kind: str
     node: str
     message: str
@@ -34,12 +36,14 @@ class Item:
     id: str = ""
     service: str = field(default="", compare=False)
     """The service that says it, or that it is about."""
+    label: str = ""
+    """The device's readable name, where the message lacks it."""
 
     @property
     def sentence(self) -> str:
-        """The message, after those of its pod, resource and id that it does not name itself."""
-        words = set(re.findall(r"[^\s,;]*[^\s,;:]", self.message))
-        device = " ".join(each for each in (self.resource, self.id) if each and each not in words)
+        """The message, after its pod and device. A message that has the resource names both."""
+        is_named = self.resource in re.findall(r"[^\s,;]*[^\s,;:]", self.message)
+        device = "" if is_named else f"{self.resource} {self.label or self.id}".strip()
         subject = ", ".join(filter(None, [self.pod, device]))
         return f"{subject}: {self.message}" if subject else self.message
 
@@ -106,4 +110,12 @@ def _unhealthy(node: NodeReports, reported: Iterable[Item]) -> Iterator[Item]:
     for each in physical_devices(node):
         if each.fault and (each.resource, each.id) not in told:
             for pod in dict.fromkeys(map(pod_name, each.holders)) or [""]:
-                yield Item("device-unhealthy", node.name, each.fault, pod, each.resource, each.id)
+                yield Item(
+                    "device-unhealthy",
+                    node.name,
+                    each.fault,
+                    pod,
+                    each.resource,
+                    each.id,
+                    label=each.label,
+                )

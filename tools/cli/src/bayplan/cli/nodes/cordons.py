@@ -1,10 +1,12 @@
 """Puts a cordon on a Node, or takes one off. It needs only `get` and `patch` on that Node."""
 
-from pathlib import PurePosixPath
+from dataclasses import dataclass
 
 from bayplan.cli.access import Access
-from bayplan.cli.nodes.figures import physical_devices
+from bayplan.cli.nodes.attention import pod_name
+from bayplan.cli.nodes.figures import PhysicalDevice, physical_devices
 from bayplan.cli.nodes.installation import Installation
+from bayplan.cli.nodes.naming import device_named, own_id
 from bayplan.cli.nodes.reading import look_at_cluster
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import printable, some, warn
@@ -14,7 +16,6 @@ from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Node
 from bayplan.common.kube.resources import NODES
 from bayplan.common.reports.view import FRESH
-from bayplan.hardware.device import device_id_of, short_id
 from bayplan.hardware.inventory.cordons import Cordon, cordons_in
 from bayplan.hardware.inventory.resource import parse_resource_name
 from bayplan.hardware.text import as_text
@@ -22,64 +23,93 @@ from bayplan.hardware.text import as_text
 MAX_REASON_LENGTH = 500
 
 
-async def add_cordon(
-    access: Access, node: str, resource: str, given_id: str, reason: str, *, force: bool
-) -> None:
+@dataclass(frozen=True)
+class Target:
+    """A device as the command line names it. The resource may be left out."""
+
+    node: str
+    resource: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name} of {self.resource}" if self.resource else self.name
+
+    def among(self, devices: list[PhysicalDevice]) -> list[PhysicalDevice]:
+        return [each for each in devices if self.resource in ("", each.resource)]
+
+
+def target_of(node: str, first: str, second: str | None) -> Target:
+    """From the arguments NODE [RESOURCE] DEVICE."""
+    if second is None:
+        return Target(node, "", first)
     try:
-        parse_resource_name(resource)
+        parse_resource_name(first)
     except ValueError as error:
         raise ConfigError(f"RESOURCE: {error}") from None
+    return Target(node, first, second)
+
+
+async def add_cordon(access: Access, target: Target, reason: str, *, force: bool) -> None:
+    async with client_of(access) as kube:
+        await cordons_of(kube, target.node)
+        reports = await reports_of(kube, access, target.node)
+        devices = target.among(physical_devices(reports))
+        if not (device := device_named(devices, target.name, by_prefix=not force)):
+            if not (force and target.resource):
+                refuse_if_absent(reports, target)
+                unread = f"the reports of {target.node} cannot be read"
+                if not target.resource:
+                    raise CommandError(f"{unread}, so give the resource and the whole id")
+                warn(f"{unread}, so the resource and the id are not checked")
+            device = _unlisted(target.resource, target.name)
+        await put_cordon(kube, target.node, device, reason)
+    holders = sorted(set(map(pod_name, device.holders)))
+    kept = f"; it stays with {some(holders)}" if holders else ""
+    print(printable(f"{device} on {target.node} is cordoned{kept}"))
+
+
+async def put_cordon(kube: KubeClient, node: str, device: PhysicalDevice, reason: str) -> None:
     if len(reason) > MAX_REASON_LENGTH:
         raise ConfigError(f"--reason: keep it to {MAX_REASON_LENGTH} characters")
-    async with _cluster(access) as kube:
-        await _cordons_of(kube, node)
-        reports = await _reports(kube, access, node)
-        id_ = _own_id(reports, resource, given_id)
-        devices = [each for each in physical_devices(reports) if each.resource == resource]
-        device = next((each for each in devices if each.id == id_), None)
-        if not device and not force:
-            _refuse_if_certain(reports, resource, given_id)
-            warn(
-                f"the reports of {node} cannot be read, so the resource and the id are not checked"
-            )
-        cordon = Cordon(resource, id_, as_text(reason.strip()))
-        await kube.patch(NODES, node, {"metadata": {"annotations": cordon.annotation}})
-    holders = sorted({f"{pod.namespace}/{pod.name}" for pod in device.holders} if device else ())
-    kept = f"; it stays with {some(holders)}" if holders else ""
-    print(printable(f"{id_} of {resource} on {node} is cordoned{kept}"))
+    cordon = Cordon(device.resource, device.id, as_text(reason.strip()))
+    await kube.patch(NODES, node, {"metadata": {"annotations": cordon.annotation}})
 
 
-async def remove_cordon(access: Access, node: str, resource: str, given_id: str) -> None:
-    async with _cluster(access) as kube:
-        cordons = await _cordons_of(kube, node)
-        ids = {each.id for each in cordons.values() if each.resource == resource}
-        id_ = short_id(device_id_of(given_id))
-        if ids and id_ not in ids:
-            id_ = _own_id(await _reports(kube, access, node), resource, given_id)
-        keys = [key for key, each in cordons.items() if (each.resource, each.id) == (resource, id_)]
-        if keys:
-            await kube.patch(NODES, node, {"metadata": {"annotations": dict.fromkeys(keys)}})
-            print(printable(f"{id_} of {resource} on {node} is back in service"))
+async def remove_cordon(access: Access, target: Target) -> None:
+    async with client_of(access) as kube:
+        cordons = await cordons_of(kube, target.node)
+        # A cordon outlasts its device, so the reports may lack it.
+        known = {(each.resource, each.id): _unlisted(each.resource, each.id) for each in cordons}
+        device = device_named(target.among([*known.values()]), target.name, by_prefix=False)
+        if cordons and not device:
+            present = physical_devices(await reports_of(kube, access, target.node))
+            known |= {(each.resource, each.id): each for each in present}
+            device = device_named(target.among([*known.values()]), target.name)
+        named = device and (device.resource, device.id)
+        if keys := [key for each, key in cordons.items() if (each.resource, each.id) == named]:
+            await kube.patch(NODES, target.node, {"metadata": {"annotations": dict.fromkeys(keys)}})
+            print(printable(f"{device} on {target.node} is back in service"))
             return
     # As with kubectl, doing it twice is no error.
-    others = some(f"{each.resource} {each.id}" for each in sorted(cordons.values()))
+    others = some(f"{each.resource} {each.id}" for each in sorted(cordons))
     listed = f"; these are: {others}" if others else ""
-    warn(f"{given_id} of {resource} is not cordoned on {node}{listed}")
+    warn(f"{target} is not cordoned on {target.node}{listed}")
 
 
-def _cluster(access: Access) -> KubeClient:
+def client_of(access: Access) -> KubeClient:
     if not (credentials := access.credentials()):
         raise CommandError("no cluster is configured; pass --kubeconfig")
     return KubeClient(credentials)
 
 
-async def _cordons_of(kube: KubeClient, name: str) -> dict[str, Cordon]:
+async def cordons_of(kube: KubeClient, name: str) -> dict[Cordon, str]:
+    """Each with its annotation's key."""
     if not name or not (node := await kube.find(NODES, name, Node)):
         raise CommandError(f"the cluster has no node named {name!r}")
-    return cordons_in(node.metadata.annotations)
+    return {cordon: key for key, cordon in cordons_in(node.metadata.annotations).items()}
 
 
-async def _reports(kube: KubeClient, access: Access, name: str) -> NodeReports:
+async def reports_of(kube: KubeClient, access: Access, name: str) -> NodeReports:
     """Empty where they cannot be read, which takes more rights than a cordon does."""
     try:
         look = await look_at_cluster(Installation(kube, await system_namespace(kube)), access, name)
@@ -88,31 +118,25 @@ async def _reports(kube: KubeClient, access: Access, name: str) -> NodeReports:
     return next((each for each in look.nodes if each.name == name), NodeReports(name, {}))
 
 
-def _own_id(reports: NodeReports, resource: str, given: str) -> str:
-    """The device's id, also for a replica, a name in a slice, or a path or file name in /dev."""
-    devices = [each for each in physical_devices(reports) if each.resource == resource]
-    for device in devices:
-        if given == device.id or given in device.names:
-            return device.id
-    named = [
-        device.id
-        for device in devices
-        if PurePosixPath("/dev", device.full_id or device.id).as_posix() == given
-        or PurePosixPath(device.full_id or device.id).name == given
-    ]
-    return named[0] if len(named) == 1 else short_id(device_id_of(given))
-
-
-def _refuse_if_certain(reports: NodeReports, resource: str, given: str) -> None:
-    """A cordon with a typing mistake would leave the device in service."""
+def lists_its_devices(reports: NodeReports) -> bool:
     services = [each for each in ("device-plugin", "dra-driver") if each in reports.deployed]
-    if not services or any(reports.view(each).freshness != FRESH for each in services):
+    return bool(services) and all(reports.view(each).freshness == FRESH for each in services)
+
+
+def refuse_if_absent(reports: NodeReports, target: Target) -> None:
+    """A cordon with a typing mistake would leave the device in service."""
+    if not lists_its_devices(reports):
         return
     devices = physical_devices(reports)
-    ids = [device.id for device in devices if device.resource == resource]
+    names = [device.label for device in target.among(devices)]
     resources = sorted({device.resource for device in devices})
-    has = f"it has {some(ids, 10)}" if ids else f"it has devices of {some(resources, 10) or 'none'}"
+    has = some(names, 10) or f"devices of {some(resources, 10) or 'none'}"
     raise CommandError(
-        f"{reports.name} has no device {given} of {resource}; {has}. "
-        "For one that is unplugged, add --force"
+        f"{reports.name} has no device {target}; it has {has}. "
+        "For one that is unplugged, give `cordon --force` its resource and its whole id"
     )
+
+
+def _unlisted(resource: str, name: str) -> PhysicalDevice:
+    id_ = own_id(name)
+    return PhysicalDevice(resource=resource, id=id_, full_id="" if name.startswith(id_) else name)

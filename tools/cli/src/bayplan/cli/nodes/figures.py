@@ -1,11 +1,12 @@
 """A node's devices and resources, counted: how many there are, and how many are held. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from bayplan.api.report.v1.types_pb2 import DOOR_DRA, Door, PodRef
+from bayplan.api.report.v1.types_pb2 import DOOR_DRA, DOOR_UNSPECIFIED, Door, PodRef
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.view import NODE_SERVICES
+from bayplan.hardware.device import readable_name
 
 
 @dataclass(kw_only=True)
@@ -17,8 +18,9 @@ class PhysicalDevice:
     """The id that `bayplan devices` prints."""
     full_id: str = ""
     """The whole name, where that id is only its end."""
-    door: Door.ValueType
-    numa_node: int | None
+    door: Door.ValueType = DOOR_UNSPECIFIED
+    numa_node: int | None = None
+    hardware: Sequence[str] = ()
     names: set[str] = field(default_factory=set)
     """Its ids at kubelet, or its names in a ResourceSlice."""
     replicas: int = 0
@@ -26,6 +28,13 @@ class PhysicalDevice:
     cordoned: bool = False
     holders: list[PodRef] = field(default_factory=list)
     """One entry for each replica that is held."""
+
+    def __str__(self) -> str:
+        return f"{self.label} of {self.resource}"
+
+    @property
+    def label(self) -> str:
+        return readable_name(self.id, self.full_id)
 
     @property
     def held(self) -> int:
@@ -63,6 +72,7 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
                 id=id_,
                 full_id=each.attributes.get("fullId", ""),
                 door=each.door,
+                hardware=each.hardware,
                 numa_node=each.numa_node if each.HasField("numa_node") else None,
                 cordoned=(each.resource, id_) in cordons,
             ),

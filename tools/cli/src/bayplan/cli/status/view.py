@@ -12,7 +12,6 @@ from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.nodes.attention import Item, pod_name
 from bayplan.cli.nodes.figures import (
-    PhysicalDevice,
     ResourceFigures,
     physical_devices,
     resource_figures,
@@ -60,7 +59,7 @@ def node_view(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[
     devices = [
         DrawnDevice(
             device.resource,
-            device.id,
+            device.label,
             device.numa_node,
             list(map(pod_name, device.holders)),
             healthy=not device.fault,
@@ -174,9 +173,7 @@ def _holders(nodes: Sequence[NodeReports], namespace: str | None, wide: bool) ->
 
 
 def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[Sequence[str]]:
-    hints = {
-        (device.resource, device.id): _lost_beginning(device) for device in physical_devices(node)
-    }
+    labels = {(device.resource, device.id): device.label for device in physical_devices(node)}
     placements = {(pod_name(each.pod), each.pod.uid): each for each in node.orm.pods}
     for pod in pods_in(node, namespace):
         placement = placements.get((pod_name(pod.pod), pod.pod.uid))
@@ -190,7 +187,7 @@ def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterat
                     node.name,
                     "refused" if refused else _cpus(container, placement, wide),
                     format_cpulist(container.memory_nodes) or ("-" if refused else "any"),
-                    _devices(container, hints, wide) or "-",
+                    _devices(container, labels, wide) or "-",
                     pod.pod.uid or "-",
                 )
 
@@ -204,22 +201,16 @@ def _cpus(container: ContainerHoldings, placement: PodPlacement | None, wide: bo
     return format_cpulist(container.cpus) + source
 
 
-def _lost_beginning(device: PhysicalDevice) -> str:
-    """A long name's id is its end and a hash, but its beginning says what the device is."""
-    if not device.full_id:
-        return ""
-    beginning = device.full_id.removesuffix(device.id.rpartition("-")[0])
-    return f"{beginning}..." if beginning != device.full_id else beginning
-
-
-def _devices(container: ContainerHoldings, hints: Mapping[tuple[str, str], str], wide: bool) -> str:
+def _devices(
+    container: ContainerHoldings, labels: Mapping[tuple[str, str], str], wide: bool
+) -> str:
     by_resource: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
     for device in container.devices:
-        facts = [hint] if (hint := hints.get((device.resource, device.physical_id))) else []
-        facts += [f"claim {device.claim}"] * bool(wide and device.claim)
+        label = labels.get((device.resource, device.physical_id), device.physical_id)
+        facts = [f"claim {device.claim}"] * bool(wide and device.claim)
         facts += [f"NUMA {format_cpulist(device.numa_nodes)}"] * bool(wide and device.numa_nodes)
         facts += ["perhaps another container's"] * device.container_unknown
-        by_resource[device.resource][device.physical_id, ", ".join(facts)] += 1
+        by_resource[device.resource][label, ", ".join(facts)] += 1
 
     def described(devices: Counter[tuple[str, str]]) -> str:
         names = [
