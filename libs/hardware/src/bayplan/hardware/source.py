@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from bayplan.common.kube.client import KubeClient
 
 ENTRY_POINT_GROUP = "bayplan.sources"
-BUILT_IN = ("paths", "usb", "pci", "cdi", "nvml", "count")
+BUILT_IN = ("paths", "usb", "pci", "net", "cdi", "nvml", "count")
 
 
 class NotKnownYetError(Exception):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -53,6 +53,7 @@ class Follower:
         sysroot: Path,
         around: Surroundings,
         changed: Callable[[], None],
+        before_showing: Callable[["Follower", Entry], Awaitable[None]],
         *,
         offered: bool,
     ) -> None:
@@ -65,6 +66,9 @@ class Follower:
         self._sysroot = sysroot
         self._around = around
         self._changed = changed
+        self._before_showing = before_showing
+        self._shown = Latest(0)
+        """The version of `stale` at which the last scan that was shown had begun."""
         self._found = Entry(resource)
         """The last scan's entry, before the probe's verdicts."""
         self._patient_until = 0.0
@@ -108,11 +112,19 @@ class Follower:
                 if found.devices is not None:
                     self._earlier = found.devices
                     await self._probe_new(found.devices, tasks)
+                    await self._before_showing(self, found)
                 if not self._awaits_first_news(found):
                     self._show(found)
+                self._shown.set(seen)
                 # However many events come, scanning takes at most half of the time.
                 await asyncio.sleep(min(time.monotonic() - began, 1))
                 await self.stale.changed(seen, within=POLL_SECONDS if self._polled else None)
+
+    async def refresh(self) -> None:
+        """Returns when a scan that begins from now on has been shown."""
+        self.stale.touch()
+        asked = self.stale.version
+        await self._shown.until(lambda version: version >= asked)
 
     @property
     def _polled(self) -> bool:

@@ -27,6 +27,8 @@ from bayplan.hardware.source import Surroundings
 
 log = structlog.get_logger()
 BACKSTOP_SECONDS = 60.0
+RIVAL_SECONDS = 5.0
+"""How long a device may wait for the resource that had it before to look again."""
 START_SECONDS = 2.0
 """How long a slow source or probe may hold back the other resources when a service starts."""
 
@@ -124,6 +126,10 @@ def _to_follow(resources: Sequence[Resource], door: Door) -> list[Resource]:
     return [each for each in resources if each.expose == door or each.name in rivals]
 
 
+def _hardware(entry: Entry | None) -> set[str]:
+    return {name for device in (entry and entry.devices) or () for name in device.hardware}
+
+
 @dataclass
 class _Followers:
     """Runs a follower for each resource of `_to_follow`, and tells them of changes on the host."""
@@ -169,13 +175,38 @@ class _Followers:
                 self._running[resource.name] = before.pop(resource.name)
                 continue
             offered = resource.expose == self.door
-            follower = Follower(resource, self.sysroot, self.around, self._publish, offered=offered)
+            follower = Follower(
+                resource,
+                self.sysroot,
+                self.around,
+                self._publish,
+                self._ask_rivals,
+                offered=offered,
+            )
             if old and old.resource.expose == resource.expose:
                 follower.succeed(old)
             self._running[resource.name] = follower, self.tasks.start("catalog", follower.run)
         self._publish()
         for _, task in before.values():
             task.cancel()
+
+    async def _ask_rivals(self, follower: Follower, found: Entry) -> None:
+        """Has each resource look again that last had hardware which this one has gained.
+
+        A device that is bound to another driver may move between resources, which are scanned at
+        different moments. Without this, both would seem to claim it.
+        """
+        if isinstance(found.resource.source, Fixed):
+            return
+        gained = _hardware(found) - _hardware(follower.entry)
+        rivals = [
+            other
+            for other, _ in (self._running.values() if gained and follower.entry else ())
+            if not isinstance(other.resource.source, Fixed) and gained & _hardware(other.entry)
+        ]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(RIVAL_SECONDS):
+                await asyncio.gather(*(each.refresh() for each in rivals))
 
     def _publish(self) -> None:
         followers = [follower for follower, _ in self._running.values()]

@@ -2,19 +2,29 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Annotated
 
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.fields import Access, HexId, hex_digits
-from bayplan.hardware.sources.pci_function import RDMA_CONTROL, VFIO_CONTROL, Function, functions
+from bayplan.hardware.sources.interface import AWAY
+from bayplan.hardware.sources.interface_names import address_named
+from bayplan.hardware.sources.pci_function import (
+    DISPLAY,
+    IOMMUFD_CONTROL,
+    NETWORK,
+    RDMA_CONTROL,
+    VFIO_CONTROL,
+    Function,
+    functions,
+)
 from bayplan.hardware.sources.sysfs import PCI_ADDRESS, locality
 from bayplan.hardware.sources.uplink import uplinks
 
-NETWORK_CLASS, DISPLAY_CLASS = "02", "03"
+_Test = tuple[str, tuple[str, ...], Callable[[Function], list[str]]]
+"""A key, the values that the file wants, and those that a function has."""
 
 
 def _parse_class(text: str) -> str:
@@ -47,6 +57,8 @@ class Pci(Access):
     """Only the VFs of this PF, by interface name or address."""
     address: tuple[Annotated[str, _parse_address], ...] = ()
     """Only these functions."""
+    interface: tuple[str, ...] = ()
+    """Only the functions that have these network interfaces."""
     link_health: bool = True
     """Whether a link that is down makes it unhealthy."""
     all_functions: bool = False
@@ -55,20 +67,17 @@ class Pci(Access):
     """Offer even a function that carries the node's default route, to share only its RDMA nodes."""
 
     def __post_init__(self) -> None:
-        if not any(wanted for _, wanted, _ in self._tests()):
+        if not any(wanted for _, wanted, _ in self._tests({})):
             raise ValueError("this would match every PCI device; add vendor, class or address")
 
     def scan(self, host: Host) -> Iterator[Device]:
         in_a_card: set[str] = set()
-        node_uplinks = cache(partial(uplinks, host))
         for function in self._matching(host):
             if function.address in in_a_card:
                 continue
             parts = [function, *(function.siblings if self.all_functions else ())]
             in_a_card |= {part.address for part in parts}
-            carrying = [
-                name for part in parts for name in part.interfaces if name in node_uplinks()
-            ]
+            carrying = [name for part in parts for name in part.interfaces if name in uplinks(host)]
             if any(part.has_vfs for part in parts) and not self.address:
                 host.note(f"{function.address} is left out: its VFs depend on it")
             elif carrying and not self.allow_uplink:
@@ -79,7 +88,10 @@ class Pci(Access):
 
     def _matching(self, host: Host) -> list[Function]:
         matching = functions(host)
-        for key, wanted, values in self._tests():
+        names = (
+            e for e in (*self.physical_function, *self.interface) if not PCI_ADDRESS.fullmatch(e)
+        )
+        for key, wanted, values in self._tests({each: address_named(host, each) for each in names}):
             if not wanted:
                 continue
             found = [(each, values(each)) for each in matching]
@@ -93,17 +105,26 @@ class Pci(Access):
                 break
         return matching
 
-    def _tests(self) -> list[tuple[str, tuple[str, ...], Callable[[Function], list[str]]]]:
+    def _tests(self, addresses: Mapping[str, str]) -> list[_Test]:
+        """`addresses` has the functions that the file calls by an interface's name."""
+
+        def names_of(function: Function | None) -> list[str]:
+            if not function:
+                return []
+            known = [name for name, address in addresses.items() if address == function.address]
+            return [
+                function.address,
+                *known,
+                *(e for e in function.interfaces if e not in addresses),
+            ]
+
         return [
             ("address", self.address, lambda f: [f.address]),
             ("vendor", self.vendor, lambda f: [f.hex("vendor")]),
             ("device", self.device, lambda f: [f.hex("device")]),
             ("class", self.class_, lambda f: [f.hex("class")[:n] for n in (2, 4, 6)]),
-            (
-                "physicalFunction",
-                self.physical_function,
-                lambda f: [f.parent.address, *f.parent.interfaces] if f.parent else [],
-            ),
+            ("physicalFunction", self.physical_function, lambda f: names_of(f.parent)),
+            ("interface", self.interface, lambda f: names_of(f)[1:]),
             ("driver", self.driver, lambda f: [f.link("driver")]),
         ]
 
@@ -111,7 +132,7 @@ class Pci(Access):
         """The first function gives the id and the attributes."""
         function, addresses = parts[0], sorted(part.address for part in parts)
         nodes = {inside: path for part in parts for inside, path in part.device_nodes().items()}
-        if not nodes and not function.hex("class").startswith(NETWORK_CLASS):
+        if not nodes and not function.hex("class").startswith(NETWORK):
             driver = function.link("driver") or "no driver"
             host.note(
                 f"no device node was found for {function.address} (bound to {driver}), so a "
@@ -131,7 +152,9 @@ class Pci(Access):
             attributes=attributes,
             numa_node=numa_node,
             fault=next(filter(None, self._faults(parts)), ""),
-            hardware=frozenset(hardware - {VFIO_CONTROL, RDMA_CONTROL}),
+            hardware=frozenset(hardware - {VFIO_CONTROL, RDMA_CONTROL, IOMMUFD_CONTROL}),
+            numbers=frozenset(filter(None, (part.binding for part in parts))),
+            busy=AWAY if any(part.interface_is_away for part in parts) else "",
         )
 
     def _faults(self, parts: list[Function]) -> Iterator[str]:
@@ -155,6 +178,6 @@ def _attributes(function: Function) -> dict[str, Attribute]:
         "rdma": "".join(function.names("infiniband/*")[:1]),
         "pfBusID": parent.address if parent else "",
         "pfInterface": "".join(parent.interfaces[:1]) if parent else "",
-        "type": "gpu" if function.hex("class").startswith(DISPLAY_CLASS) else "",
+        "type": "gpu" if function.hex("class").startswith(DISPLAY) else "",
     }
     return {name: value for name, value in attributes.items() if value}

@@ -4,12 +4,17 @@ import posixpath
 import re
 from dataclasses import dataclass
 
+from bayplan.hardware.device import BINDING
 from bayplan.hardware.host import Host
-from bayplan.hardware.sources.device_nodes import natural
+from bayplan.hardware.sources.device_nodes import files_below, natural
+from bayplan.hardware.sources.interface import Interface, binding_of
 from bayplan.hardware.sources.sysfs import PCI_DEVICES
 
 VFIO_CONTROL, RDMA_CONTROL = "/dev/vfio/vfio", "/dev/infiniband/rdma_cm"
-_IFF_UP = 1
+IOMMUFD_CONTROL = "/dev/iommu"
+DISK, NETWORK, DISPLAY, BRIDGE, SERIAL_BUS = "01", "02", "03", "06", "0c"
+"""The first two digits of a class."""
+_NOT_ITS_JOB = ("drm", "graphics", "mtd", "ptp", "uio", "vfio-dev", "watchdog")
 _REPRESENTOR = re.compile("(c[0-9]+)?(pf[0-9]+)?([vs]f[0-9]+)?|[0-9]+")
 _NO_DMA_DRIVERS = ("", "pci-stub", "pcieport")
 """With VFIO's own, the drivers that the kernel allows in an IOMMU group that VFIO opens."""
@@ -21,6 +26,8 @@ def functions(host: Host) -> list["Function"]:
 
 @dataclass(frozen=True)
 class Function:
+    """One PCI function. Every property reads sysfs afresh."""
+
     host: Host
     address: str
 
@@ -55,7 +62,14 @@ class Function:
 
     @property
     def has_vfs(self) -> bool:
-        return self.hex("sriov_numvfs") not in ("", "0")
+        return bool(self.vfs)
+
+    @property
+    def vfs(self) -> list["Function"]:
+        """Reading sriov_numvfs would block for as long as a write to it does."""
+        if not self.host.stat(f"{self.folder}/sriov_numvfs"):
+            return []
+        return [each for each in functions(self.host) if each.link("physfn") == self.address]
 
     @property
     def interface_folders(self) -> list[str]:
@@ -77,6 +91,20 @@ class Function:
     @property
     def interfaces(self) -> list[str]:
         return [posixpath.basename(folder) for folder in self.interface_folders]
+
+    @property
+    def interface_is_away(self) -> bool:
+        """Whether its interface is in another network namespace, which leaves an empty folder."""
+        folders = self.children("net", "virtio*/net")
+        return bool(folders) and not any(map(self.host.names, folders))
+
+    @property
+    def binding(self) -> str:
+        """Changes when its interface is destroyed. Empty for a function that has none to lose."""
+        if folders := self.children("net", "virtio*/net"):
+            return binding_of(self.host, folders[0])
+        unbound = self.hex("class").startswith(NETWORK) and not self.link("driver")
+        return f"{BINDING}none:{self.address}" if unbound else ""
 
     @property
     def on_vfio(self) -> bool:
@@ -103,8 +131,10 @@ class Function:
         paths = [v for part in self.sriov_info().values() for v in part.values() if v[0] == "/"]
         cards = [f"/dev/dri/{name}" for name in self.names("drm/card*", "drm/renderD*")]
         paths += cards
-        paths += [f"/dev/accel/{name}" for name in self.names("accel/accel*")]
-        paths += [f"/dev/{name}" for name in self.names("apex/apex_*")]
+        paths += self._driver_nodes()
+        if self.on_vfio and self.host.stat(IOMMUFD_CONTROL):
+            own = [f"/dev/vfio/devices/{name}" for name in self.names("vfio-dev/vfio*")]
+            paths += [*own, IOMMUFD_CONTROL] if own and all(map(self.host.stat, own)) else []
         if cards:
             # Some libraries find a GPU only by these links.
             links = self.host.glob(f"/dev/dri/by-path/pci-{self.address}-*")
@@ -114,6 +144,19 @@ class Function:
         if f"/dev/vfio/{group}" in nodes and self._lacks_iommu(group):
             nodes[f"/dev/vfio/{group}"] = f"/dev/vfio/noiommu-{group}"
         return nodes
+
+    def _driver_nodes(self) -> list[str]:
+        """Whatever an accelerator's or a capture card's driver has made, as <class>/<node>/dev."""
+        if self.hex("class")[:2] in (DISK, NETWORK, DISPLAY, BRIDGE, SERIAL_BUS):
+            return []  # Their nodes are the host's disks, screens and buses.
+        found = []
+        for file in files_below(self.host, self.folder, depth=2):
+            match file.removeprefix(f"{self.folder}/").split("/"):
+                case [class_, name, "dev"] if class_ not in _NOT_ITS_JOB:
+                    event = self.host.read(f"{self.folder}/{class_}/{name}/uevent")
+                    named = re.findall("(?m)^DEVNAME=(.+)", event) or [f"{class_}/{name}", name]
+                    found += [path for each in named if self.host.stat(path := f"/dev/{each}")][:1]
+        return found
 
     def _lacks_iommu(self, group: str) -> bool:
         named = self.host.read(f"{self.folder}/iommu_group/name") == "vfio-noiommu"
@@ -135,12 +178,12 @@ class Function:
 
     def link_fault(self) -> str:
         """A VF has its PF's link. Any other interface may be switched off until a pod takes it."""
-        host, parent = self.host, self.parent
-        folders = (parent or self).interface_folders
-        for folder in folders:
-            flags = host.read(f"{folder}/flags")
-            off = re.fullmatch("0x[0-9a-f]+", flags) and not int(flags, 16) & _IFF_UP
-            state = host.read(f"{folder}/operstate")
-            if (off and not parent) or state not in ("down", "lowerlayerdown"):
-                return ""
-        return f"the link of {posixpath.basename(folders[0])} is down" if folders else ""
+        parent = self.parent
+        ports = [Interface(self.host, folder) for folder in (parent or self).interface_folders]
+        if not ports:
+            files = (parent or self).children("infiniband/*/ports/*/state")
+            down = files and all(self.host.read(each).endswith("DOWN") for each in files)
+            return f"the link of {files[0].split('/')[-4]} is down" if down else ""
+        if any((each.is_switched_off and not parent) or not each.is_down for each in ports):
+            return ""
+        return f"the link of {ports[0].name} is down"

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from bayplan.hardware.host import Host
+from bayplan.hardware.sources.interface import INTERFACES
+from bayplan.hardware.sources.netlink import default_route_interfaces
 
-INTERFACES = "/sys/class/net"
 OPEN_VSWITCH = "ovs-system"
 
 
@@ -13,8 +14,14 @@ def uplinks(host: Host) -> frozenset[str]:
 
     While there is no default route at all, as when a lease is renewed, the last answer stands.
     """
+    if "uplinks" not in host.cache:
+        host.cache["uplinks"] = _uplinks(host)
+    return frozenset(host.cache["uplinks"])
+
+
+def _uplinks(host: Host) -> frozenset[str]:
     found: set[str] = set()
-    waiting = list(_with_default_route(host))
+    waiting = [*default_route_interfaces(host), *_with_default_route(host)]
     while waiting:
         if (name := waiting.pop()) not in found:
             found.add(name)
@@ -25,6 +32,7 @@ def uplinks(host: Host) -> frozenset[str]:
 
 
 def _with_default_route(host: Host) -> Iterator[str]:
+    """From /proc. It has fewer routes than netlink, but a capture has it too."""
     for row in _table(host, "route"):
         if len(row) > 7 and row[1] == row[7] == "00000000" and row[0] != "*":
             yield row[0]

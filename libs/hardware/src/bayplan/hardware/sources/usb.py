@@ -99,7 +99,9 @@ class Usb(Access):
             ),
             attributes={name: value for name, value in attributes.items() if value} | where,
             numa_node=numa_node,
-            fault=self._fault(host, device, paths),
+            fault=(fault := self._fault(host, device, paths)),
+            # With the raw node, a holder's own program may have taken the device from its driver.
+            still_works=bool(fault) and paths == [device.node] and bool(host.stat(device.node)),
             hardware=frozenset([f"usb:{device.port}", *(p for ps in by_kind.values() for p in ps)]),
         )
 
