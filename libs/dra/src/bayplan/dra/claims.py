@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct, convert, field
+from msgspec import Meta, Struct, convert, field
 from msgspec.structs import replace
 
 from bayplan.common.kube.client import Json
@@ -85,7 +85,7 @@ class Request(Fields, frozen=True):
     name: str = ""
     """Of such an entry: request/subrequest."""
     device_class_name: str = ""
-    count: int = 1
+    count: Annotated[int, Meta(ge=0)] = 1
     allocation_mode: str = ""
     admin_access: bool = False
     selectors: tuple[_Selector, ...] = ()
@@ -218,7 +218,8 @@ class ResourceClaim(KubeObject, frozen=True):
 def _choices(request: Json) -> Iterator[Request]:
     name, listed = request.get("name", ""), request.get("firstAvailable")
     for choice in convert(listed or [exactly_of(request)], list[Request], strict=False):
-        yield replace(choice, name=f"{name}/{choice.name}" if listed else name)
+        own_name = f"{name}/{choice.name}" if listed else name
+        yield replace(choice, name=own_name, count=choice.count or 1)
 
 
 def _current(devices: _Devices, driver: str) -> Iterator[AllocatedDevice]:
