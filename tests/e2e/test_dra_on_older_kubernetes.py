@@ -1,7 +1,6 @@
 """A real pod gets its device from older releases, each with its own DRA."""
 
 import os
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -56,7 +55,7 @@ def test_the_beta_api_also_after_a_rolling_update(node, registrations):
 
 
 def test_on_1_34_with_consumable_capacity_every_replica_serves_a_pod():
-    """Its scheduler passes over a whole slice when the first device in it is full."""
+    """Its scheduler mishandles shareable devices, so each replica is an entry."""
     with running_sandbox(
         inventory=inventory_text({"name": "example.com/nic", "count": 2, "replicas": 2}),
         services=["dra-driver"],
@@ -70,8 +69,7 @@ def test_on_1_34_with_consumable_capacity_every_replica_serves_a_pod():
             node.wait_running(name)
         claims = node.get("resourceclaims")["items"]
         results = [each["status"]["allocation"]["devices"]["results"][0] for each in claims]
-        assert all("shareID" in each for each in results)
-        assert list(Counter(each["device"] for each in results).values()) == [2, 2]
+        assert len({each["device"] for each in results}) == 4
 
 
 @pytest.mark.parametrize("version", ["1.30.3"])

@@ -1,15 +1,30 @@
 """The least that a driver must write, against a real API server. The test plays kubelet."""
 
+import json
+from types import SimpleNamespace
+
 import pytest
 
 from bayplan.common.aio.latest import Latest
-from bayplan.common.kube.client import Json
+from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.kube.client import Json, KubeClient
+from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.readiness import Readiness
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.dra.api import best_of
 from bayplan.dra.claims import RefusedError
-from bayplan.dra.driver import Capacity, DeviceClass, Features, PreparedDevice, SliceDevice, Taint
+from bayplan.dra.driver import (
+    Capacity,
+    CounterUse,
+    DeviceClass,
+    Features,
+    PreparedDevice,
+    SliceDevice,
+    Taint,
+)
 from bayplan.dra.helper import Helper
+from bayplan.dra.problems import Problems
+from bayplan.dra.publish.publisher import SlicePublisher
 from bayplan.dra.publish.slices import slice_contents
 from testkit.dra import API, DRIVER, Instance, Rig
 from testkit.waiting import eventually
@@ -71,16 +86,56 @@ def contents(*devices, **features):
 
 def test_a_device_is_left_out_where_the_cluster_would_misread_it():
     tainted = SliceDevice(name="a", taints=(Taint("broken"),))
-    shared = SliceDevice(name="b", shareable=True, group="b")
+    shared = SliceDevice(name="b", shareable=True)
     assert contents(tainted, shared) == []
-    assert contents(tainted, shared, taints=True, consumable_capacity=True) == [
-        {
-            "devices": [
-                {"name": "a", "taints": [{"key": f"{DRIVER}/broken", "effect": "NoSchedule"}]}
-            ]
-        },
-        {"devices": [{"name": "b", "allowMultipleAllocations": True}]},
+    [both] = contents(tainted, shared, taints=True, consumable_capacity=True)
+    assert both["devices"] == [
+        {"name": "a", "taints": [{"key": f"{DRIVER}/broken", "effect": "NoSchedule"}]},
+        {"name": "b", "allowMultipleAllocations": True},
     ]
+
+
+def test_counters_that_a_device_draws_on_together_share_a_set():
+    def drawing(*counters):
+        uses = tuple(CounterUse(name, 4, 1) for name in counters)
+        return SliceDevice(name="".join(counters), consumes=uses)
+
+    entries, sets = contents(drawing("a"), drawing(*"abc"), drawing("d"), shared_counters=True)
+    assert {s["name"]: "".join(s["counters"]) for s in sets["sharedCounters"]} == {
+        "a": "abc",
+        "d": "d",
+    }
+    assert [len(each["consumesCounters"]) for each in entries["devices"]] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("version", "usable"),
+    [
+        ("v1.34.9", (False, False)),
+        ("v1.35.6", (True, False)),
+        ("v1.36.3+k3s1", (True, False)),
+        ("v1.36.4-eks-1", (True, True)),
+    ],
+)
+async def test_a_feature_is_used_only_where_the_scheduler_gets_it_right(
+    api_server, version, usable
+):
+    class OfThatVersion(KubeClient):
+        async def request(self, method, path, **options):
+            if path == "/version":
+                return json.dumps({"gitVersion": version}).encode()
+            return await super().request(method, path, **options)
+
+    features = Latest(None)
+    driver = SimpleNamespace(changed=Latest(0), devices=lambda _: [], classes=lambda: ["one"])
+    async with (
+        OfThatVersion(load_credentials(api_server.kubeconfig)) as kube,
+        Supervisor() as tasks,
+    ):
+        publisher = SlicePublisher(kube, API, Problems(), name=DRIVER, pool="versions")
+        tasks.start("publisher", lambda: publisher.run(driver, features))
+        found = await eventually(lambda: features.value)
+    assert (found.consumable_capacity, found.shared_counters) == usable
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import asyncio
 import sys
+import time
 from copy import deepcopy
 from types import SimpleNamespace
 from unittest.mock import ANY
@@ -21,7 +22,7 @@ from bayplan.dra.publish.slices import (
     slice_contents,
 )
 from bayplan.dra_driver.offer import device_name
-from bayplan.dra_driver.publish.devices import canonical_selector
+from bayplan.dra_driver.publish.entries import canonical_selector
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.resource import Resource
@@ -66,13 +67,14 @@ async def test_the_numa_node_is_published_where_it_is_known(rig, numa_node, publ
     assert device["attributes"].get("resource.kubernetes.io/numaNode") == published
 
 
-def test_with_taints_a_slice_has_64_devices_and_a_taint_keeps_its_time():
+def test_with_taints_a_slice_has_at_most_64_devices_and_a_taint_keeps_its_time():
     offered = [SliceDevice(name=f"a{n}", taints=(Taint("unhealthy"),)) for n in range(65)]
     features = Features(taints=True)
     full, last = slice_contents(offered, driver=DRIVER, version="v1beta1", features=features)
-    assert (len(full["devices"]), len(last["devices"])) == (64, 1)
+    assert (len(full["devices"]), len(last["devices"])) == (33, 32)
     stored = deepcopy(last)
-    stored["devices"][0]["basic"]["taints"][0]["timeAdded"] = "2026-01-01T00:00:00Z"
+    for device in stored["devices"]:
+        device["basic"]["taints"][0]["timeAdded"] = "2026-01-01T00:00:00Z"
     assert fingerprint(stored) == fingerprint(last)
     assert keeping_taint_times(last, stored) == stored
 
@@ -120,7 +122,7 @@ async def test_slices_follow_hot_plug_and_edits_and_split_at_the_limit(plain_rig
     await rig.until_published()
 
 
-async def test_the_generation_goes_up_through_a_reboot(rig):
+async def test_the_generation_goes_up_through_a_reboot_that_sets_the_clock_back(rig, monkeypatch):
     """The controller that acts on taints can keep a deleted slice, and heeds only the newest."""
     generations = []
     for _ in range(2):
@@ -129,8 +131,46 @@ async def test_the_generation_goes_up_through_a_reboot(rig):
         generations += await rig.generations()
         [only] = await rig.slices()
         await rig.kube.delete(API.slices, only["metadata"]["name"])
+        monkeypatch.setattr(time, "time_ns", lambda: 10**12)
     before, after = generations
-    assert after > before
+    assert after > before > time.time() * 1000, "0.1.0 published the time in milliseconds"
+
+
+async def test_a_device_that_flaps_is_left_out_until_it_is_steady(rig, monkeypatch):
+    monkeypatch.setattr("bayplan.dra_driver.publish.flapping.STEADY_SECONDS", 2.0)
+
+    def writes():
+        return REGISTRY.get_sample_value("bayplan_dra_slice_writes_total", {"verb": "update"}) or 0
+
+    async with rig.driver() as driver:
+        await rig.until_published(serial(0), serial(1))
+        before, listings = writes(), driver.server.watch_devices()
+        for _ in range(10):
+            for change, left in (((rig.dev / "ttyS0").unlink, 1), ((rig.dev / "ttyS0").touch, 2)):
+                change()
+                while len(await anext(listings)) != left:
+                    pass
+                await asyncio.sleep(0.1)
+        assert writes() - before <= 8
+        assert "ttyS0 of example.com/serial keeps failing" in (await rig.problems())[0]
+        await rig.until_published(serial(0), serial(1))
+
+
+async def test_however_often_devices_change_slices_are_written_once_a_second(rig):
+    offer, loop = Latest(0), asyncio.get_running_loop()
+    driver = SimpleNamespace(
+        changed=offer, devices=lambda _: [SliceDevice(name=f"d{offer.value}")], classes=list
+    )
+    async with KubeClient(load_credentials(rig.kubeconfig)) as kube, Supervisor() as tasks:
+        publisher = SlicePublisher(kube, API, Problems(), name=DRIVER, pool=rig.name)
+        tasks.start("publisher", lambda: publisher.run(driver, Latest(None)))
+        began = loop.time()
+        while loop.time() < began + 3:
+            offer.set(offer.value + 1)
+            await asyncio.sleep(0.01)
+        await rig.until_published(f"d{offer.value}")
+    [only] = await rig.slices()
+    assert only["metadata"]["generation"] <= 22 + loop.time() - began
 
 
 async def test_slices_come_back_however_they_are_spoilt(rig, driver):

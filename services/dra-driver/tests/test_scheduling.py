@@ -9,7 +9,7 @@ from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
-from testkit.dra import API, SERIAL, serial
+from testkit.dra import API, DRIVER, SERIAL, serial
 from testkit.dra_scheduler import ScheduledRig, running_scheduler
 from testkit.waiting import eventually
 
@@ -39,14 +39,11 @@ on_1_34 = pytest.mark.parametrize("rig", ["gated_1_34"], indirect=True)
 
 
 async def until_free(rig, replicas):
-    """Until the first port's counter, or else its shareable entries, offer so many."""
+    """Until the first port's counter offers so many."""
 
     async def matches():
-        specs = [each["spec"] for each in await rig.slices()]
-        counters = [c["counters"]["units"] for s in specs for c in s.get("sharedCounters", ())]
-        shareable = [d for s in specs for d in s.get("devices", ()) if "capacity" in d]
-        amounts = counters or [each["capacity"]["replicas"] for each in shareable]
-        assert [each["value"] for each in amounts] == [str(replicas)]
+        sets = [c for each in await rig.slices() for c in each["spec"].get("sharedCounters", ())]
+        assert [c["value"] for each in sets for c in each["counters"].values()] == [str(replicas)]
         return await rig.kube.find(API.classes, "serial.example.com", Json)
 
     await eventually(matches)
@@ -116,29 +113,69 @@ async def test_a_device_with_very_many_replicas_has_few_entries(rig):
         await rig.waits(replicas=25_000)
 
 
+@pytest.mark.parametrize("rig", ["newest", "gated_1_34"], indirect=True)
+async def test_after_replicas_are_lowered_no_pod_is_bound_only_to_be_refused(rig):
+    rig.offer(SERIAL | {"replicas": 4})
+    async with rig.driver() as driver:
+        await until_named(rig, SERIAL["name"])
+        await eventually(rig.published)
+        first, second, third, _ = [await rig.run(driver) for _ in range(4)]
+        rig.offer(SERIAL | {"replicas": 2, "attributes": {"edited": True}})
+
+        async def edited():
+            return all("edited" in each["attributes"] for each in (await rig.published()).values())
+
+        await eventually(edited)
+        # As after a deletion with no grace period: the scheduler knows before kubelet does.
+        await rig.deallocate(first)
+        await rig.waits()
+        await driver.unprepare(first)
+        await rig.end(driver, second)
+        await rig.waits()
+        await rig.end(driver, third)
+        await rig.run(driver)
+        await rig.waits()
+
+
+@on_1_34
+@pytest.mark.parametrize(("ports", "replicas"), [(1, 4), (129, 1)])
+async def test_on_1_34_a_count_does_not_crash_the_scheduler(rig, ports, replicas):
+    """It looks up the nth device of a request by that position in the candidate's slice."""
+    for number in range(ports):
+        (rig.dev / f"ttyS{number}").touch()
+    rig.offer(SERIAL | {"replicas": replicas})
+    async with rig.driver() as driver:
+        await until_named(rig, SERIAL["name"])
+        await eventually(rig.published)
+        ids = [s["spec"]["devices"][-1]["attributes"]["id"]["string"] for s in await rig.slices()]
+        last = [{"cel": {"expression": f'device.attributes["{DRIVER}"].id in {ids}'}}]
+        await rig.waits(count=5, selectors=last)
+        await rig.run(driver, count=2, selectors=last)
+
+
 @on_1_34
 async def test_on_1_34_a_full_device_does_not_block_the_next(rig):
     (rig.dev / "ttyS1").touch()
     rig.offer(SERIAL | {"replicas": 2})
     async with rig.driver() as driver:
-        await rig.until_published(serial(0), serial(1))
-        await eventually(lambda: rig.kube.find(API.classes, "serial.example.com", Json))
-        await rig.end(driver, await rig.run(driver, count=2))
-        for name in [await rig.ask() for _ in range(2)] + [None, None]:
-            await driver.prepare(await rig.bound(name or await rig.ask()))
+        await until_named(rig, SERIAL["name"])
+        await eventually(rig.published)
+        for claim in [await rig.bound(await rig.ask()) for _ in range(4)]:
+            await driver.prepare(claim)
         await rig.waits()
 
 
 @on_1_34
-async def test_with_capacity_alone_a_replica_from_before_blocks_nothing(rig):
+async def test_without_counters_an_amount_from_before_neither_blocks_nor_is_overbooked(rig):
     rig.offer(SERIAL | {"replicas": 3})
     async with rig.driver() as driver:
-        await driver.prepare(whole := await rig.claim(serial(0)))
-        await until_free(rig, 2)
-        await rig.run(driver, replicas=2)
-        await rig.waits()
-        await rig.end(driver, whole)
+        await until_named(rig, SERIAL["name"])
+        await driver.prepare(shared := await rig.claim(share(2)))
+        await rig.until_published(f"{serial(0)}-r1")
         await rig.run(driver)
+        await rig.waits()
+        await rig.end(driver, shared)
+        await rig.run(driver, count=2)
         await rig.waits()
 
 

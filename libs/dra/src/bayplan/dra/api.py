@@ -53,10 +53,15 @@ async def discover(kube: KubeClient) -> ResourceApi | None:
     return best_of(await kube.served_versions(GROUP))
 
 
-async def minor_version(kube: KubeClient) -> int:
-    """34 for an API server of Kubernetes 1.34. Raises ApiError."""
+async def server_version(kube: KubeClient) -> tuple[int, int]:
+    """(34, 3) for an API server of Kubernetes 1.34.3. Raises ApiError."""
     version = msgspec.json.decode(await kube.request("GET", "/version"), type=Json)
-    return minor_of(str(version.get("gitVersion", "")))
+    found = re.match(r"v1\.([0-9]+)\.([0-9]+)", str(version.get("gitVersion", "")))
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
+async def minor_version(kube: KubeClient) -> int:
+    return (await server_version(kube))[0]
 
 
 def minor_of(version: str) -> int:

@@ -12,13 +12,11 @@ Attribute = str | int | bool
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    """What this cluster's API server keeps of a slice, and how its scheduler reads one."""
+    """The optional parts of a slice that this cluster keeps, and that its scheduler gets right."""
 
     taints: bool = False
     consumable_capacity: bool = False
     shared_counters: bool = False
-    first_device_bug: bool = False
-    """Kubernetes 1.34 passes over a whole slice when its first shareable device is full."""
 
 
 class Capacity(NamedTuple):
@@ -54,9 +52,7 @@ class SliceDevice:
     shareable: bool = False
     """Several claims may have it at once, while its capacities last."""
     taints: tuple[Taint, ...] = ()
-    consumes: CounterUse | None = None
-    group: str = ""
-    """Devices of different groups never share a slice."""
+    consumes: tuple[CounterUse, ...] = ()
 
 
 class DeviceClass(NamedTuple):

@@ -48,7 +48,7 @@ class ClaimLookup:
             return dict.fromkeys(keys, error)
         found: dict[Key, Found] = {}
         for namespace, count in Counter(key.namespace for key in keys).items():
-            if count >= LIST_FROM:
+            if count >= LIST_FROM and not self._kube.credentials.node:  # A node may not list them.
                 with suppress(ApiError, ValueError):
                     found |= await self._list(api, namespace, count * LISTED_PER_CLAIM, set(keys))
         rest = [key for key in keys if key not in found]

@@ -26,7 +26,7 @@ _ATTRIBUTE_NAME = re.compile(
     rf"((?=[^/]{{1,63}}/){_LABEL}(\.{_LABEL})*/)?[A-Za-z_][A-Za-z0-9_]{{0,31}}"
 )
 _REPLICA = re.compile("-(r|x[0-9]+n)[0-9]+$")
-"""The suffix of a single or a bundle; see `publish.replicas`."""
+"""The suffix of an entry that is a part of a device; see `publish.entries`."""
 
 
 class Requirement:

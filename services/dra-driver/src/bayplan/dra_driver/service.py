@@ -106,7 +106,7 @@ async def node_server(
             state_dir=state_dir,
             failed_reason="DeviceFailed",
         )
-        publication = Publication(prepared, devices, remover.tainted, driver=name)
+        publication = Publication(helper, prepared, devices, remover.tainted)
         server = NodeServer(preparer, publication, events)
 
         tasks = await enter(Supervisor())

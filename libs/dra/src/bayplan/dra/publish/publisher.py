@@ -15,7 +15,7 @@ from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Fields, KubeObject, Node
 from bayplan.common.kube.resources import NODES
 from bayplan.dra import metrics
-from bayplan.dra.api import ResourceApi, minor_version
+from bayplan.dra.api import ResourceApi, server_version
 from bayplan.dra.driver import Capacity, CounterUse, Driver, Features, SliceDevice, Taint
 from bayplan.dra.problems import Problems
 from bayplan.dra.publish.slices import (
@@ -23,15 +23,24 @@ from bayplan.dra.publish.slices import (
     fields_of,
     fingerprint,
     keeping_taint_times,
+    lower_of,
     names_in,
-    shrinks,
     slice_contents,
 )
 
 log = structlog.get_logger()
 PAUSE_SECONDS = 0.05
 """Between rounds: gathers a burst of changes, and bounds a quarrel with another writer."""
+BURST = 20
+"""After so many rounds that wrote in quick succession, there is one such round a second."""
 RECHECK_FEATURES_SECONDS = 600.0
+FIRST_GENERATION = 1 << 42
+"""Above any time in milliseconds, which is what the generations of bayplan 0.1 began at."""
+SHAREABLE_FROM = (35, 0)
+"""1.34's scheduler crashes on a count of one shareable device (kubernetes#133705)."""
+COUNTERS_FROM = (36, 4)
+"""Earlier schedulers crash on a request for all devices (kubernetes#138885), or mix up the counters
+of two drivers whose pools are named after the node (kubernetes#140434)."""
 
 
 class _Pool(Fields, frozen=True):
@@ -76,6 +85,8 @@ class SlicePublisher:
         )
         self._features: Features | None = None
         self._generation = 0
+        self._rested_at = 0.0
+        """When the recent writes will be paid off, at one round a second."""
         # What the server made of content that it did not store as sent, both as fingerprints.
         self._stored_as: dict[int, int] = {}
 
@@ -89,7 +100,7 @@ class SlicePublisher:
                 await retrying("publish slices", when=lambda e: isinstance(e, ApiError))(
                     self._try, driver, features
                 )
-                await asyncio.sleep(PAUSE_SECONDS)
+                await asyncio.sleep(max(PAUSE_SECONDS, self._rested_at - time.monotonic() - BURST))
                 if not await any_changed(seen, within=RECHECK_FEATURES_SECONDS):
                     self._features = None
 
@@ -148,14 +159,23 @@ class SlicePublisher:
             for index in stale
         )
         if not in_place:
-            # After a reboot the clock keeps it rising. Kubernetes' taint controller remembers a
-            # slice whose deletion it missed, and ignores the taints of any lower generation.
-            self._generation = self._generation + 1 if self._generation else time.time_ns() // 10**6
+            # Kubernetes' taint controller remembers a slice whose deletion it missed, and ignores
+            # the taints of any lower generation. Unlike the node's clock and memory, the cluster's
+            # resource version rises through a reboot, and by at least one for each write.
+            fresh = FIRST_GENERATION + int(listing.resource_version)
+            self._generation = (
+                fresh if self._generation < FIRST_GENERATION else self._generation + 1
+            )
             pool = msgspec.structs.replace(pool, generation=self._generation)
             stale = list(range(len(wanted)))
-        # Counters that shrink go first, so that no moment offers more than either end.
-        stale.sort(key=lambda i: not ((old := kept[i]) and shrinks(old.content, wanted[i])))
+        self._rested_at = max(self._rested_at, time.monotonic()) + 1
         node = await self._kube.get(NODES, self._node_name, Node)
+        # Counters shrink first and grow last, so that no moment offers more than either end.
+        for index in stale if in_place and len(stale) > 1 else ():
+            if (old := kept[index]) and "sharedCounters" in wanted[index]:
+                kept[index] = await self._write(
+                    old, index, lower_of(old.content, wanted[index]), pool, node
+                )
         for index in stale:
             await self._write(kept[index], index, wanted[index], pool, node)
         log.info("published slices", slices=len(wanted), generation=self._generation)
@@ -171,7 +191,9 @@ class SlicePublisher:
 
     async def _write(
         self, old: _Slice | None, index: int, content: Json, pool: _Pool, node: Node
-    ) -> None:
+    ) -> _Slice:
+        if old and old.spec.pool == pool and self._holds(old, content):
+            return old
         body = self._body(index, keeping_taint_times(content, old.content if old else {}), pool)
         body["metadata"]["ownerReferences"] = [node.owner_reference]
         if old:
@@ -191,35 +213,30 @@ class SlicePublisher:
                 del self._stored_as[next(iter(self._stored_as))]
             self._stored_as[sent] = kept
             self._features = None
+        return msgspec.json.decode(msgspec.json.encode(stored), type=_Slice)
 
     async def _probe(self) -> Features:
         """Finds the cluster's features by which fields a dry run keeps. No API lists them."""
-        minor = await minor_version(self._kube)
-        shareable = SliceDevice(name="probe", capacity={"a": Capacity(2)}, shareable=True)
-        kept = await self._dry_run(replace(shareable, taints=(Taint("probe"),)))
-        features = Features(
-            taints="taints" in kept, consumable_capacity="allowMultipleAllocations" in kept
+        version = await server_version(self._kube)
+        probe = SliceDevice(
+            name="probe", capacity={"a": Capacity(2)}, shareable=True, taints=(Taint("probe"),)
         )
-        if features.consumable_capacity and minor == 34:
-            features = replace(features, first_device_bug=True)
-        elif features.consumable_capacity and minor >= 36:
-            # A default above the capacity keeps a device for the claims that name an amount.
-            counted = replace(
-                shareable, capacity={"a": Capacity(2, default=3)}, consumes=CounterUse("a", 2, 2)
-            )
-            try:
-                kept = await self._dry_run(counted)
-            except ApiError as error:
-                if error.status != 422:
-                    raise
-            features = replace(features, shared_counters="consumesCounters" in kept)
+        if version >= COUNTERS_FROM:
+            probe = replace(probe, consumes=(CounterUse("a", 2, 2),))
+        kept = await self._dry_run(probe)
+        shareable = "allowMultipleAllocations" in kept and version >= SHAREABLE_FROM
+        features = Features(
+            taints="taints" in kept,
+            consumable_capacity=shareable,
+            shared_counters="consumesCounters" in kept,
+        )
         for name in ("taints", "consumable_capacity", "shared_counters"):
             metrics.FEATURES.labels(name).set(getattr(features, name))
         return features
 
     async def _dry_run(self, device: SliceDevice) -> Json:
         """The fields that the server would store."""
-        content = {"devices": [device_entry(device, self._driver, self._api.version)]}
+        content = {"devices": [device_entry(device, self._driver, self._api.version, {"a": "a"})]}
         body = self._body(0, content, _Pool(name=self._node_name, resource_slice_count=1))
         query = {"dryRun": "All", "fieldValidation": "Ignore"}
         reply = await self._kube.request("POST", self._api.slices.path(), query=query, body=body)

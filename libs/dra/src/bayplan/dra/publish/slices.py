@@ -1,6 +1,6 @@
 """Turns a driver's devices into the content of ResourceSlices. No I/O."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import xxhash
@@ -12,38 +12,62 @@ from bayplan.dra.driver import Attribute, Capacity, Features, SliceDevice
 DEVICES_PER_SLICE = 128
 DEVICES_PER_SMALL_SLICE = 64
 """The API's limit for a slice that has taints or draws on counters."""
-COUNTERS_PER_SLICE = 8
-_COUNTER = "units"
+COUNTER_SETS_PER_SLICE = 8
+COUNTERS_PER_SET = 32
+SETS_PER_DEVICE = 2
+DEVICES_PER_CLAIM = 32
 
 
 def slice_contents(
     devices: Iterable[SliceDevice], *, driver: str, version: str, features: Features
 ) -> list[Json]:
     """For each slice, the part of its spec that holds `devices` or `sharedCounters`."""
-    groups: dict[str, list[Json]] = {}
-    totals: dict[str, int] = {}
-    for device in devices:
-        if _is_supported(device, features):
-            groups.setdefault(device.group, []).append(device_entry(device, driver, version))
-            if device.consumes:
-                totals[device.consumes.counter] = device.consumes.total
-    counters = [{"name": name, "counters": _counted(total)} for name, total in totals.items()]
-    size = DEVICES_PER_SMALL_SLICE if features.taints or counters else DEVICES_PER_SLICE
+    listed = [device for device in devices if _is_supported(device, features)]
+    set_of = _counter_sets(listed)
+    sets: dict[str, Json] = {}
+    for use in (use for device in listed for use in device.consumes):
+        sets.setdefault(set_of[use.counter], {})[use.counter] = {"value": _quantity(use.total)}
+    entries = [
+        device_entry(device, driver, version, set_of)
+        for device in listed
+        if len({set_of[use.counter] for use in device.consumes}) <= SETS_PER_DEVICE
+    ]
+    parts = _split(
+        entries, DEVICES_PER_SMALL_SLICE if features.taints or sets else DEVICES_PER_SLICE
+    )
+    # With DRAConsumableCapacity, Kubernetes 1.34 looks for a request's nth device at position n of
+    # the candidate's slice, and crashes if that slice is shorter.
+    if len(parts) > 1 and len(parts[-1]) < DEVICES_PER_CLAIM:
+        both = [*parts[-2], *parts[-1]]
+        parts[-2:] = both[:-DEVICES_PER_CLAIM], both[-DEVICES_PER_CLAIM:]
+    counters = [{"name": name, "counters": each} for name, each in sets.items()]
     return [
-        *({"devices": part} for entries in groups.values() for part in _split(entries, size)),
-        *({"sharedCounters": part} for part in _split(counters, COUNTERS_PER_SLICE)),
+        *({"devices": part} for part in parts),
+        *({"sharedCounters": part} for part in _split(counters, COUNTER_SETS_PER_SLICE)),
     ]
 
 
-def device_entry(device: SliceDevice, driver: str, version: str) -> Json:
-    used = device.consumes
+def _counter_sets(devices: Iterable[SliceDevice]) -> dict[str, str]:
+    """Names each counter's set. Those that a device draws on together share one, if they fit."""
+    sets: dict[str, list[str]] = {}
+    for device in devices:
+        own = [sets.setdefault(use.counter, [use.counter]) for use in device.consumes]
+        joined = sorted({counter for each in own for counter in each})
+        if len(own) > 1 and len(joined) <= COUNTERS_PER_SET:
+            sets |= dict.fromkeys(joined, joined)
+    return {counter: joined[0] for counter, joined in sets.items()}
+
+
+def device_entry(device: SliceDevice, driver: str, version: str, set_of: Mapping[str, str]) -> Json:
+    used: dict[str, Json] = {}
+    for counter, _, amount in device.consumes:
+        used.setdefault(set_of[counter], {})[counter] = {"value": _quantity(amount)}
     fields = {
         "attributes": {name: typed_value(value) for name, value in device.attributes.items()},
         "capacity": {name: _capacity(each, device) for name, each in device.capacity.items()},
         "allowMultipleAllocations": device.shareable,
         "taints": [{"key": f"{driver}/{key}", "effect": effect} for key, effect in device.taints],
-        "consumesCounters": used
-        and [{"counterSet": used.counter, "counters": _counted(used.amount)}],
+        "consumesCounters": [{"counterSet": name, "counters": c} for name, c in used.items()],
     }
     fields = {name: value for name, value in fields.items() if value}
     return {"name": device.name} | ({"basic": fields} if version == "v1beta1" else fields)
@@ -62,17 +86,21 @@ def typed_value(value: Attribute) -> Json:
 
 
 def names_in(content: Json) -> list[str]:
-    return [entry["name"] for entries in content.values() for entry in entries]
+    entries = [entry for entries in content.values() for entry in entries]
+    return [
+        name for entry in entries for name in (entry["name"], *sorted(entry.get("counters", ())))
+    ]
 
 
-def shrinks(old: Json, new: Json) -> bool:
-    """Whether a slice of counters comes to offer less."""
+def lower_of(old: Json, new: Json) -> Json:
+    """Of two slices with the same counters, one that has the lower value of each."""
 
-    def total(content: Json) -> int:
-        sets = content.get("sharedCounters", ())
-        return sum(units(each["value"]) for entry in sets for each in entry["counters"].values())
+    def lower(before: Json, after: Json) -> Json:
+        pairs = {name: (before["counters"][name], each) for name, each in after["counters"].items()}
+        values = {name: min(p, key=lambda each: units(each["value"])) for name, p in pairs.items()}
+        return after | {"counters": values}
 
-    return total(new) < total(old)
+    return {"sharedCounters": list(map(lower, old["sharedCounters"], new["sharedCounters"]))}
 
 
 def fingerprint(content: Json) -> int:
@@ -119,10 +147,6 @@ def _capacity(capacity: Capacity, device: SliceDevice) -> Json:
     return value | {"requestPolicy": {"default": _quantity(capacity.default), "validRange": valid}}
 
 
-def _counted(amount: int) -> Json:
-    return {_COUNTER: {"value": _quantity(amount)}}
-
-
 def _quantity(number: int) -> str:
     """In a form that the server stores unchanged. Whole mebibytes are taken to be bytes."""
     suffixes = ("Pi", "Ti", "Gi", "Mi", "P", "T", "G", "M", "k") if number else ()
@@ -130,5 +154,5 @@ def _quantity(number: int) -> str:
     return next(whole, str(number)) if number >= 1000 else str(number)
 
 
-def _split(entries: Sequence[Json], size: int) -> Iterator[Sequence[Json]]:
-    return (entries[start : start + size] for start in range(0, len(entries), size))
+def _split(entries: Sequence[Json], size: int) -> list[Sequence[Json]]:
+    return [entries[start : start + size] for start in range(0, len(entries), size)]

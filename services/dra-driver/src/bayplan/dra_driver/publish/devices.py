@@ -1,105 +1,91 @@
 """The offer as the kit publishes it: slice entries with their taints, classes, and health."""
 
+import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from bayplan.common.aio.latest import Latest, changes_of
-from bayplan.dra.driver import CounterUse, DeviceClass, Features, SliceDevice, Taint
-from bayplan.dra_driver.offer import RESOURCE_ATTRIBUTE, Offered, attribute_text
-from bayplan.dra_driver.publish.replicas import Form, SliceEntry, form_of, held_entries
+from bayplan.common.aio.latest import Latest, any_changed, versions_of
+from bayplan.dra.driver import DeviceClass, Features, SliceDevice, Taint
+from bayplan.dra.helper import Helper
+from bayplan.dra_driver.offer import RESOURCE_ATTRIBUTE, Offered
+from bayplan.dra_driver.publish.entries import device_classes, slice_devices
+from bayplan.dra_driver.publish.flapping import Flapping
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Grant
 from bayplan.hardware.catalog import Catalog
-from bayplan.hardware.inventory.cordons import CORDON_TAINT
 
-UNHEALTHY = Taint("unhealthy")
-CORDONED = Taint(CORDON_TAINT)
 LOST = Taint("lost", "NoExecute")
 """The cluster's controller manager deletes the pods whose claim has a device with this taint."""
 
 
-def canonical_selector(driver: str, resource: str) -> str:
-    """The only form that the admission policy lets the driver create."""
-    attribute = f'device.attributes["{driver}"].{RESOURCE_ATTRIBUTE}'
-    return f'device.driver == "{driver}" && {attribute} == "{attribute_text(resource)}"'
-
-
 class Publication:
+    """Follows the offer and its holders, and answers the kit's questions about them."""
+
     def __init__(
         self,
+        helper: Helper,
         prepared: PreparedClaims,
         catalog: Latest[Catalog],
         evicting: Latest[frozenset[str]],
-        *,
-        driver: str,
     ) -> None:
+        self._helper = helper
         self._prepared = prepared
         self._catalog = catalog
-        self._driver = driver
         self._evicting = evicting
         """The entries whose holders the cluster should remove."""
+        self._flapping = Flapping()
+        self._left_out: list[Offered] = []
+        self._held: list[Grant] = []
+        """The grants that make a difference to the slices."""
         self.changed: Latest[object] = Latest(None)
         self.health: Latest[Mapping[str, str]] = Latest({})
         self._update()
 
     async def run(self) -> None:
-        prepared = self._prepared
-        async for _ in changes_of(prepared.offer, prepared.changed, self._catalog, self._evicting):
+        prepared, looked_at = self._prepared, None
+        while True:
+            seen = versions_of(prepared.offer, prepared.changed, self._catalog, self._evicting)
+            if looked_at is not (looked_at := prepared.offer.value) or self._left_out:
+                self._left_out = self._flapping.update(looked_at.devices, time.monotonic())
             self._update()
+            await any_changed(seen, within=1 if self._left_out else None)
 
     def classes(self) -> list[DeviceClass]:
-        return [
-            DeviceClass(
-                entry.resource.class_name,
-                canonical_selector(self._driver, name),
-                extended_resource=name if entry.resource.extended_resource else "",
-            )
-            for name, entry in self._catalog.value.entries.items()
-        ]
+        resources = (entry.resource for entry in self._catalog.value.entries.values())
+        return device_classes(resources, self._helper.name)
 
     def devices(self, features: Features) -> Iterator[SliceDevice]:
-        forms = [
-            (each, form_of(name, each.replicas, self._grants(name), features))
-            for name, each in self._prepared.offer.value.devices.items()
-        ]
-        if features.first_device_bug:
-            # The scheduler asks only whether a slice's first devices have room.
-            forms.sort(key=lambda each: -each[1].free if each[0].replicas > 1 else 1)
-        unlisted = set(self._evicting.value)
-        for offered, form in forms:
-            unlisted.difference_update(entry.name for entry in form.entries)
-            yield from self._entries(offered, form, features)
+        offer, unlisted = self._prepared.offer.value, set(self._evicting.value)
+        flapping = {each.name for each in self._left_out}
+        steady = {name: each for name, each in offer.devices.items() if name not in flapping}
+        for entry in slice_devices(replace(offer, devices=steady), self._held, features):
+            evicting = entry.name in unlisted
+            unlisted.discard(entry.name)
+            yield replace(entry, taints=(*entry.taints, LOST)) if evicting else entry
         # A device that has gone needs an entry to carry its taint. No class selects this one.
         for name in sorted(unlisted):
             yield SliceDevice(name=name, attributes={RESOURCE_ATTRIBUTE: ""}, taints=(LOST,))
-
-    def _entries(self, offered: Offered, form: Form, features: Features) -> Iterator[SliceDevice]:
-        taints = (UNHEALTHY,) if offered.fault else (CORDONED,) if offered.obstacle else ()
-        for entry in form.entries:
-            shareable = bool(entry.default)
-            has_capacity = shareable or (offered.replicas > 1 and features.shared_counters)
-            yield SliceDevice(
-                name=entry.name,
-                attributes=offered.attributes,
-                capacity=entry.capacity if has_capacity else {},
-                shareable=shareable,
-                taints=(*taints, LOST) if entry.name in self._evicting.value else taints,
-                consumes=CounterUse(offered.name, form.free, entry.size) if entry.counted else None,
-                group=offered.resource.name if shareable and features.first_device_bug else "",
-            )
-
-    def _grants(self, name: str) -> list[Grant]:
-        return [holder.grant for holder in self._prepared.holders(name)]
 
     def _update(self) -> None:
         """Recomputes health and `changed`. Most claims alter neither, and so wake no writer."""
         prepared, offer = self._prepared, self._prepared.offer.value
         health = {name: each.loss for name, each in offer.devices.items()}
         health |= {grant.device: fault for grant, fault in prepared.absent()}
-        shared: list[SliceEntry] = []
+        self._held = []
         for name in filter(offer.devices.__contains__, prepared.held_devices()):
-            offered, held = offer.devices[name], held_entries(self._grants(name))
-            health |= dict.fromkeys(held, offered.loss)
-            if offered.replicas > 1 or held != {name: SliceEntry(name)}:
-                shared += held.values()
+            offered = offer.devices[name]
+            grants = [grant for _, grant in prepared.holders(name) if not grant.admin]
+            health |= {grant.device: offered.loss for grant in grants}
+            if offered.replicas > 1 or any(g.device != name or g.share_id for g in grants):
+                self._held += grants
         self.health.set(health)
-        self.changed.set((prepared.offer.version, self.classes(), shared, self._evicting.value))
+        flapping = [
+            f"{each.device.label} of {each.resource.name} keeps failing, and is not offered until "
+            "it is steady"
+            for each in self._left_out
+        ]
+        self._helper.problems.set("flapping", *flapping)
+        held = [(grant.device, grant.replicas) for grant in self._held]
+        self.changed.set(
+            (prepared.offer.version, self.classes(), held, flapping, self._evicting.value)
+        )

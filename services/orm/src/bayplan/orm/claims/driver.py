@@ -187,6 +187,4 @@ def numa_device(offer: NumaGrant, step: int) -> SliceDevice:
         attributes=dict.fromkeys(NUMA_ATTRIBUTES, offer.numa_node),
         capacity=capacity,
         shareable=True,
-        # A slice each, since Kubernetes 1.34 passes over a slice whose first device is full.
-        group=name,
     )
