@@ -135,6 +135,7 @@ def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) 
             suitable=r"v=([7-9]|\d\d)\.",
         ),
         _Bundle("nftables", ("nft",), (_apt("nftables"),), suitable=r"v1\."),
+        _Bundle("iproute2", ("ip",), (_apt("iproute2"),), ("-V",), "iproute2"),
         _Bundle("dnsmasq", ("dnsmasq",), (_apt("dnsmasq-base"),), suitable="version 2"),
         _Bundle(
             "systemd",

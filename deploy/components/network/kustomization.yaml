@@ -1,0 +1,36 @@
+# For an inventory that moves interfaces into pods, makes or binds VFs, or steers interrupts.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [rbac.yaml]
+patches:
+  - target: {kind: DaemonSet, name: bayplan-dra-driver}
+    patch: |-
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata:
+        name: any
+      spec:
+        template:
+          spec:
+            containers:
+              - name: main
+                # A move needs NET_ADMIN and SYS_ADMIN. But only a privileged container's mounts
+                # may outlive it, and one must: see `attachments` below.
+                securityContext: {privileged: true, allowPrivilegeEscalation: true}
+                volumeMounts:
+                  # To make VFs and bind drivers.
+                  - {name: sys, mountPath: /host/sys, readOnly: false, recursiveReadOnly: null}
+                  # To hear of each pod's network namespace, and to enter it.
+                  - {name: nri, mountPath: /host/run/nri, readOnly: true}
+                  - name: netns
+                    mountPath: /host/var/run/netns
+                    readOnly: true
+                    mountPropagation: HostToContainer
+                  # Keeps a pod's namespace until its interfaces are back, even with no driver.
+                  - name: attachments
+                    mountPath: /run/bayplan/network
+                    mountPropagation: Bidirectional
+            volumes:
+              - {name: nri, hostPath: {path: /run/nri, type: DirectoryOrCreate}}
+              - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
+              - {name: attachments, hostPath: {path: /run/bayplan/network, type: DirectoryOrCreate}}

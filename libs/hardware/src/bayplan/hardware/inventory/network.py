@@ -1,0 +1,50 @@
+"""A resource's `network` key: how its interfaces appear in a pod."""
+
+import re
+from dataclasses import dataclass
+from ipaddress import ip_network
+from typing import Annotated
+
+MAX_MTU = 65_535
+MAX_BITRATE = 1_000_000
+
+
+def _parse_interface(text: str) -> str:
+    # Linux allows 15 characters, and two are kept for the number of a pod's further interfaces.
+    if not re.fullmatch("[A-Za-z][-A-Za-z0-9_.]{0,12}", text):
+        raise ValueError(
+            f"{text[:80]!r} must be a letter and at most 12 more letters, digits, '-', '_' and '.'"
+        )
+    if text in ("lo", "eth0"):
+        raise ValueError(f"a pod has {text} already; choose another name, such as net1")
+    return text
+
+
+def _parse_range(text: str) -> str:
+    try:
+        return str(ip_network(text.strip()))
+    except ValueError:
+        raise ValueError(
+            f"{text[:80]!r} is not a range of addresses; write its start and length, "
+            "like 192.0.2.128/25"
+        ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """Has the DRA driver move each device's interface into the pod that claims it."""
+
+    interface: Annotated[str, _parse_interface] = "net1"
+    """Its name in the pod. Further interfaces of one pod count up from it: net2, net3."""
+    mtu: int = 0
+    """In the pod. Without it, the host's."""
+    bitrate: int = 0
+    """Of a CAN interface, in bits a second. Without it, the host's."""
+    allowed_addresses: tuple[Annotated[str, _parse_range], ...] = ()
+    """The ranges from which a claim may choose addresses, in place of the host's."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.mtu <= MAX_MTU:
+            raise ValueError(f"mtu must be at most {MAX_MTU:,} bytes, not {self.mtu:,}")
+        if not 0 <= self.bitrate <= MAX_BITRATE:
+            raise ValueError(f"bitrate must be at most {MAX_BITRATE:,}, not {self.bitrate:,}")

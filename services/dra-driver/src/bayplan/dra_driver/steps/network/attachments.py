@@ -1,0 +1,250 @@
+"""Keeps track of where each claimed interface is, and moves it there and back.
+
+An attachment is a folder under /run, which is lost at a reboot just as the changes that it records
+are. Its entries are made in this order, so that a killed driver's successor can carry on:
+
+    attachment.json   what the pod gets, and how the host had the interface
+    sandbox           a link to the runtime's file for the pod's network namespace
+    namespace         a mount of that namespace, without which the kernel would destroy a virtual
+                      interface if the pod ended while the driver was away
+    ready             a link to /dev, once the interface is in the pod and configured
+
+Containers are given a device node by way of `ready` and a mount by way of `sandbox`. So with no
+help from the driver, the runtime starts none before the move, or after that sandbox has gone.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import structlog
+import xxhash
+from msgspec import Struct
+
+from bayplan.common.files import write_atomically
+from bayplan.dra.claims import Ref, RefusedError
+from bayplan.dra_driver.state.records import Grant
+from bayplan.dra_driver.steps.network import rdma
+from bayplan.dra_driver.steps.network.links import Link, Links, checked, libc, links_of
+from bayplan.hardware.host import Host
+from bayplan.hardware.sources.interface import INTERFACES
+from bayplan.hardware.sources.uplink import uplinks
+
+log = structlog.get_logger()
+IN_CONTAINER = "/dev/.bayplan"
+RETURN_SECONDS = 5.0
+"""The kernel empties a namespace that has ended in the background."""
+_MS_BIND, _MNT_DETACH = 0x1000, 2
+
+
+class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One claimed interface, from Prepare to Unprepare."""
+
+    tag: str
+    claim: Ref
+    resource: str
+    device_id: str
+    pod_uid: str = ""
+    """The pod that it was prepared for, if that is known. Others may name the claim later."""
+    host: Link
+    pod: Link
+    parent: str = ""
+    """The sysfs folder of its hardware, which still finds it after a rebind."""
+    rdma: str = ""
+
+
+def tag_of(grant: Grant) -> str:
+    """Names the attachment's folder, and marks its interface. One claim holds a device at a time."""
+    return f"bp-{xxhash.xxh3_64_hexdigest(grant.physical_name)[:12]}"
+
+
+class Attachments:
+    """The node's attachments. The methods block, and exclude other instances of the driver."""
+
+    def __init__(self, folder: Path, sysroot: Path) -> None:
+        self._folder = folder
+        self._sysroot = sysroot
+
+    def all(self) -> list[Attachment]:
+        return list(filter(None, (self.get(each.name) for each in self._folder.glob("bp-*"))))
+
+    def get(self, tag: str) -> Attachment | None:
+        try:
+            content = (self._folder / tag / "attachment.json").read_bytes()
+        except FileNotFoundError:
+            return None
+        return msgspec.json.decode(content, type=Attachment)
+
+    def container_edits(self, tag: str) -> dict[str, list[object]]:
+        folder, inside = self._folder / tag, f"{IN_CONTAINER}/{tag}"
+        sandbox = {"hostPath": f"{folder}/sandbox", "containerPath": f"{inside}-sandbox"}
+        return {
+            "deviceNodes": [{"hostPath": f"{folder}/ready/null", "path": inside}],
+            "mounts": [sandbox | {"options": ["bind"]}],
+        }
+
+    def sandbox_of(self, tag: str) -> str:
+        """The network namespace that the interface was last given to; empty if none."""
+        with suppress(FileNotFoundError):
+            return os.readlink(self._folder / tag / "sandbox")
+        return ""
+
+    def is_ready_in(self, tag: str, sandbox: str) -> bool:
+        return self.sandbox_of(tag) == sandbox and (self._folder / tag / "ready").is_symlink()
+
+    def exists(self, sandbox: str) -> bool:
+        return _is_namespace(Host(self._sysroot).path(sandbox))
+
+    def read_host(self, name: str) -> tuple[Link, str]:
+        """An interface that may be moved, and its `parent`. Raises RefusedError."""
+        host = Host(self._sysroot)
+        with links_of() as links:
+            if not (index := links.index_of(name)):
+                raise RefusedError(f"the host has no interface {name}")
+            link = links.read(index)
+        self._check_movable(link.name)
+        device = f"{INTERFACES}/{link.name}/device"
+        return link, host.resolve(device) if host.stat(device) else ""
+
+    def add(self, attachment: Attachment) -> None:
+        with self._locked():
+            folder = self._folder / attachment.tag
+            folder.mkdir(exist_ok=True)
+            write_atomically(
+                folder / "attachment.json", msgspec.json.encode(attachment), durable=False
+            )
+
+    def attach(self, tag: str, sandbox: str) -> None:
+        """Makes sure that the interface is in this network namespace, and takes it from any other.
+
+        Raises RefusedError or OSError.
+        """
+        folder = self._folder / tag
+        with self._locked():
+            if not (attachment := self.get(tag)):
+                return
+            if self.sandbox_of(tag) != sandbox:
+                self._give_back(attachment)
+                (folder / "sandbox").symlink_to(sandbox)
+            pin = self._pin(folder, sandbox)
+            with links_of(pin) as links:
+                inside, taken = links.index_of(tag), links.index_of(attachment.pod.name)
+            if inside and self.is_ready_in(tag, sandbox):
+                return
+            (folder / "ready").unlink(missing_ok=True)
+            if taken not in (None, inside):
+                raise RefusedError(f"the pod has an interface {attachment.pod.name} already")
+            if not inside:
+                self._move_in(attachment, pin)
+            with links_of(pin) as links:
+                refused = links.configure(links.index_of(tag) or 0, attachment.pod)
+            (folder / "ready").symlink_to("/dev")
+            names = {"interface": attachment.host.name, "claim": str(attachment.claim)}
+            log.info("moved an interface into its pod", **names, routes_left_out=refused)
+
+    def close(self, tag: str, sandbox: str) -> None:
+        """Keeps further containers from starting, if the interface is in this stopped sandbox."""
+        if self.sandbox_of(tag) == sandbox:
+            (self._folder / tag / "ready").unlink(missing_ok=True)
+
+    def remove(self, tag: str) -> None:
+        """Gives the interface back as it was, and forgets it. Raises OSError."""
+        with self._locked():
+            if attachment := self.get(tag):
+                self._give_back(attachment)
+            shutil.rmtree(self._folder / tag, ignore_errors=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Held by the thread that works, which goes on even if its caller runs out of time."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _pin(self, folder: Path, sandbox: str) -> Path:
+        pin = folder / "namespace"
+        if not _is_namespace(pin):
+            if not self.exists(sandbox):
+                raise RefusedError(f"the driver cannot see the network namespace {sandbox}")
+            pin.touch()
+            source = Host(self._sysroot).path(sandbox)
+            checked(libc.mount(bytes(source), bytes(pin), None, _MS_BIND, None))
+        return pin
+
+    def _check_movable(self, name: str) -> None:
+        if use := self._use_on_host(name):
+            raise RefusedError(use)
+
+    def _use_on_host(self, name: str) -> str:
+        host = Host(self._sysroot)
+        if name in uplinks(host):
+            return f"{name} carries the node's default route"
+        for each in host.names(f"{INTERFACES}/{name}"):
+            if each.startswith("upper_"):
+                return f"the host's {each.removeprefix('upper_')} depends on {name}"
+        return ""
+
+    def _on_host(self, links: Links, attachment: Attachment) -> int | None:
+        """A rebind makes a new interface, with no tag. So does making a virtual one again."""
+        names = [attachment.host.name]
+        if attachment.parent:
+            ports = Host(self._sysroot).names(f"{attachment.parent}/net")
+            names = ports if len(ports) == 1 else [name for name in names if name in ports]
+        return next(filter(None, map(links.index_of, [attachment.tag, *names])), None)
+
+    def _move_in(self, attachment: Attachment, pin: Path) -> None:
+        with links_of() as links, pin.open("rb") as namespace:
+            if not (index := self._on_host(links, attachment)):
+                raise RefusedError(f"{attachment.host.name} is neither on the host nor in the pod")
+            self._check_movable(links.name_of(index))
+            links.set_tag(index, attachment.tag, present=True)
+            if attachment.rdma:
+                rdma.move(attachment.rdma, namespace.fileno())
+            links.move(index, namespace.fileno(), attachment.pod.name)
+
+    def _give_back(self, attachment: Attachment) -> None:
+        tag, folder = attachment.tag, self._folder / attachment.tag
+        if not (sandbox := self.sandbox_of(tag)):
+            return
+        (folder / "ready").unlink(missing_ok=True)
+        if _is_namespace(folder / "namespace") or self.exists(sandbox):
+            pin, name = self._pin(folder, sandbox), attachment.host.name
+            with links_of() as links:
+                name = tag.replace("-", "_") if links.index_of(name) else name
+            with open("/proc/thread-self/ns/net", "rb") as home, links_of(pin) as links:
+                if attachment.rdma:
+                    rdma.move(attachment.rdma, home.fileno())
+                if index := links.index_of(tag):
+                    links.move(index, home.fileno(), name)
+            checked(libc.umount2(bytes(pin), _MNT_DETACH))
+        self._restore(attachment)
+        (folder / "sandbox").unlink()
+
+    def _restore(self, attachment: Attachment) -> None:
+        name, deadline = attachment.host.name, time.monotonic() + RETURN_SECONDS
+        with links_of() as links:
+            while not (index := self._on_host(links, attachment)):
+                exists = attachment.parent and Host(self._sysroot).stat(attachment.parent)
+                if not exists or time.monotonic() > deadline:
+                    log.warning("an interface is gone, so it was not given back", interface=name)
+                    return
+                time.sleep(0.05)
+            # One without the tag never left, or is new. The host may have come to rely on it.
+            untouched = links.index_of(attachment.tag) != index
+            if untouched and (not attachment.parent or self._use_on_host(links.name_of(index))):
+                return
+            if links.index_of(name) not in (None, index):
+                raise RefusedError(f"another interface of the host has taken the name {name}")
+            refused = links.configure(index, attachment.host)
+            links.set_tag(index, attachment.tag, present=False)
+        log.info("gave an interface back", interface=name, routes_left_out=refused)
+
+
+def _is_namespace(file: Path) -> bool:
+    return file.exists() and file.stat().st_dev == os.stat("/proc/self/ns/net").st_dev

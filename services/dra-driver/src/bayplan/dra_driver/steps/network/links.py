@@ -1,0 +1,244 @@
+"""Reads, moves and configures network interfaces, over netlink. Everything here blocks."""
+
+import ctypes
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ipaddress import ip_interface
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+Message = dict[str, Any]
+"""An address or a route as the kernel told it, in the form of pyroute2's `dump`."""
+
+_CLONE_NEWNET = 0x40000000
+_IFF_UP = 1
+_RTM_NEWADDR, _RTM_NEWROUTE = 20, 24
+_CREATE = 0x605  # NLM_F_REQUEST, NLM_F_ACK, NLM_F_EXCL and NLM_F_CREATE
+_IFA_F_NODAD, _IFA_F_PERMANENT, _IFA_F_NOPREFIXROUTE = 0x02, 0x80, 0x200
+_IFAPROT_KERNEL_LL = 3
+_RTNH_F_ONLINK = 4
+_MAIN_TABLE = 254
+_SELF_RENEWING_ROUTES = (2, 9, 16)  # The kernel's own, router advertisements' and DHCP's.
+_ADDRESS_FIELDS = ("IFA_ADDRESS", "IFA_LOCAL", "IFA_BROADCAST", "IFA_LABEL", "IFA_RT_PRIORITY")
+_ROUTE_FIELDS = (
+    *("RTA_TABLE", "RTA_DST", "RTA_SRC", "RTA_GATEWAY", "RTA_VIA", "RTA_PREFSRC", "RTA_OIF"),
+    *("RTA_PRIORITY", "RTA_METRICS", "RTA_PREF", "RTA_MULTIPATH"),
+)
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An interface's settings. Leased addresses are left out, since their client gets new ones."""
+
+    name: str
+    index: int
+    mtu: int
+    up: bool
+    mac: str = ""
+    bitrate: int = 0
+    addresses: tuple[Message, ...] = ()
+    routes: tuple[Message, ...] = ()
+
+
+def checked(result: int) -> None:
+    """Raises OSError after a call of the C library's that failed."""
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+class Links:
+    """The interfaces of one network namespace. A refusal by the kernel is an OSError."""
+
+    def __init__(self, route: Any) -> None:
+        self._route = route
+
+    def index_of(self, name: str) -> int | None:
+        """Also by an alternative name."""
+        try:
+            return socket.if_nametoindex(name)
+        except OSError:
+            return None
+
+    def name_of(self, index: int) -> str:
+        return socket.if_indextoname(index)
+
+    def read(self, index: int) -> Link:
+        [link] = self._route.link("get", index=index)
+        addresses = (
+            _kept(each, _ADDRESS_FIELDS, flags=each.get("IFA_FLAGS") & _IFA_F_NOPREFIXROUTE)
+            for each in self._route.addr("dump", index=index)
+            if each["index"] == index and each["flags"] & _IFA_F_PERMANENT
+            if each.get("IFA_PROTO") != _IFAPROT_KERNEL_LL
+        )
+        routes = (
+            _kept(each, _ROUTE_FIELDS, flags=each["flags"] & _RTNH_F_ONLINK)
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for each in self._routes_through(index, family)
+            if each["proto"] not in _SELF_RENEWING_ROUTES
+        )
+        timing = link.get(("linkinfo", "data", "can_bittiming")) if _is_can(link) else None
+        return Link(
+            name=link.get("ifname"),
+            index=index,
+            mtu=link.get("mtu"),
+            up=bool(link["flags"] & _IFF_UP),
+            mac=link.get("address") or "",
+            bitrate=timing["bitrate"] if timing else 0,
+            addresses=tuple(addresses),
+            # A gateway must be reachable first, and a route with no gateway has a narrower scope.
+            routes=tuple(sorted(routes, key=lambda each: (-each["scope"], _has_gateway(each)))),
+        )
+
+    def _routes_through(self, index: int, family: int) -> list[Any]:
+        from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
+        from pyroute2.netlink.rtnl import RTM_GETROUTE
+        from pyroute2.netlink.rtnl.rtmsg import rtmsg
+
+        # The kernel filters. pyroute2's own filter would drop a route with several next hops.
+        request = rtmsg()
+        request["family"], request["attrs"] = family, [("RTA_OIF", index)]
+        found = self._route.nlm_request(request, RTM_GETROUTE, NLM_F_REQUEST | NLM_F_DUMP)
+        return [each for each in found if each["family"] == family]
+
+    def set_tag(self, index: int, tag: str, *, present: bool) -> None:
+        """A tag is an alternative name, which stays with the interface through moves and renames."""
+        if (self.index_of(tag) == index) != present:
+            self._route.link("property_add" if present else "property_del", index=index, altname=tag)
+
+    def move(self, index: int, namespace: int, name: str) -> None:
+        """Into the namespace of this file descriptor. It arrives down and without addresses."""
+        self._route.link("set", index=index, net_ns_fd=namespace, ifname=name)
+
+    def configure(self, index: int, wanted: Link) -> list[str]:
+        """Gives the interface these settings. Gives the kernel's reasons for routes it refused."""
+        now = self.read(index)
+        changes = {
+            key: value
+            for key, value, current in (
+                ("ifname", wanted.name, now.name),
+                ("mtu", wanted.mtu, now.mtu),
+                ("address", wanted.mac, now.mac),
+            )
+            if value and value != current
+        }
+        retime = wanted.bitrate not in (0, now.bitrate)
+        if now.up and (changes or retime or not wanted.up):
+            self._route.link("set", index=index, state="down")
+        if "ifname" in changes:  # udev may have given it that name as an alternative.
+            self.set_tag(index, wanted.name, present=False)
+        if retime:
+            timing = {"bitrate": wanted.bitrate}
+            self._route.link("set", index=index, kind="can", can_bittiming=timing)
+        if changes or wanted.up:
+            state = "up" if wanted.up else "down"
+            self._route.link("set", index=index, state=state, **changes)
+        for address in wanted.addresses:
+            self._add_address(index, address)
+        refusals = (self._add_route(index, each, wanted.index) for each in wanted.routes)
+        return list(filter(None, refusals))
+
+    def _add_address(self, index: int, saved: Message) -> None:
+        from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
+
+        # Duplicate detection would leave an IPv6 address unusable for the pod's first second.
+        flags = saved["flags"] | (_IFA_F_NODAD if saved["family"] == socket.AF_INET6 else 0)
+        attributes = [*saved["attrs"], ("IFA_FLAGS", flags)]
+        address = saved | {"index": index, "flags": 0, "attrs": attributes}
+        self._create(ifaddrmsg().load(address), _RTM_NEWADDR)
+
+    def _add_route(self, index: int, saved: Message, old_index: int) -> str:
+        from pyroute2 import NetlinkError
+        from pyroute2.netlink.rtnl.rtmsg import rtmsg
+
+        fields = dict(saved["attrs"])
+        if "RTA_OIF" in fields:
+            fields["RTA_OIF"] = index
+        if "RTA_MULTIPATH" in fields:
+            fields["RTA_MULTIPATH"] = [
+                hop
+                | {"flags": hop["flags"] & _RTNH_F_ONLINK}
+                | ({"oif": index} if hop["oif"] == old_index else {})
+                for hop in fields["RTA_MULTIPATH"]
+            ]
+        try:
+            self._create(rtmsg().load(saved | {"attrs": list(fields.items())}), _RTM_NEWROUTE)
+        except NetlinkError as error:
+            route = f"{fields.get('RTA_DST', 'default')}/{saved['dst_len']}"
+            return f"{route}: {os.strerror(error.code)}"
+        return ""
+
+    def _create(self, message: Any, kind: int) -> None:
+        from pyroute2 import NetlinkError
+
+        try:
+            list(self._route.nlm_request(message, kind, _CREATE))
+        except NetlinkError as error:
+            if error.code != errno.EEXIST:
+                raise
+
+
+@contextmanager
+def links_of(namespace: Path | None = None) -> Iterator[Links]:
+    """Puts this thread in that network namespace for the block. None is the thread's own."""
+    from pyroute2 import IPRoute, NetlinkError
+
+    with open("/proc/thread-self/ns/net", "rb") as own:
+        if namespace:
+            with namespace.open("rb") as other:
+                checked(libc.setns(other.fileno(), _CLONE_NEWNET))
+        try:
+            with IPRoute(strict_check=True, ext_ack=True) as route:
+                yield Links(route)
+        except NetlinkError as error:
+            raise OSError(error.code, error.args[1]) from None
+        finally:
+            if namespace:
+                checked(libc.setns(own.fileno(), _CLONE_NEWNET))
+
+
+def address_message(text: str) -> Message:
+    """From 192.0.2.5/24."""
+    address = ip_interface(text)
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    fields = [[name, str(address.ip)] for name in ("IFA_ADDRESS", "IFA_LOCAL")]
+    prefix = address.network.prefixlen
+    return {"family": family, "prefixlen": prefix, "flags": 0, "scope": 0, "attrs": fields}
+
+
+def address_text(address: Message) -> str:
+    fields = dict(address["attrs"])
+    return f"{fields.get('IFA_LOCAL') or fields['IFA_ADDRESS']}/{address['prefixlen']}"
+
+
+def for_a_pod(link: Link) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
+    """The addresses and routes that mean the same in another namespace, under another name."""
+    addresses = tuple(
+        each | {"attrs": [field for field in each["attrs"] if field[0] != "IFA_LABEL"]}
+        for each in link.addresses
+        if each["scope"] == 0
+    )
+    routes = tuple(
+        each
+        for each in link.routes
+        if each["table"] == _MAIN_TABLE and "RTA_OIF" in dict(each["attrs"])
+    )
+    return addresses, routes
+
+
+def _kept(message: Any, fields: tuple[str, ...], *, flags: int) -> Message:
+    whole = message.dump()
+    plain = {key: value for key, value in whole.items() if isinstance(value, int)}
+    return plain | {"flags": flags, "attrs": [each for each in whole["attrs"] if each[0] in fields]}
+
+
+def _has_gateway(route: Message) -> bool:
+    return not dict(route["attrs"]).keys().isdisjoint(("RTA_GATEWAY", "RTA_VIA", "RTA_MULTIPATH"))
+
+
+def _is_can(link: Any) -> bool:
+    return bool(link.get(("linkinfo", "kind")) == "can")

@@ -1,0 +1,129 @@
+"""Hears of pods' network namespaces from the runtime, and has each one given its interfaces."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from bayplan.common.aio.latest import Latest, changes_of
+from bayplan.common.aio.threads import in_own_thread
+from bayplan.common.errors import describe
+from bayplan.common.kube.events import EventRecorder, Subject
+from bayplan.dra.claims import RefusedError
+from bayplan.dra_driver.steps.network.attachments import IN_CONTAINER, Attachment, Attachments
+from bayplan.node.claims import claim_names
+from bayplan.node.nri import CallError, Plugin, network_namespace
+from bayplan.node.pods import NodePods
+from bayplan.wire import nri_pb2 as nri
+
+log = structlog.get_logger()
+BUDGET_SECONDS = 1.5
+RETRY_SECONDS = 5.0
+
+
+class Sandboxes(Plugin):
+    """The NRI plugin that moves interfaces as a sandbox starts, and catches up after an absence."""
+
+    def __init__(
+        self, socket: Path, attachments: Attachments, pods: NodePods, events: EventRecorder
+    ) -> None:
+        super().__init__(socket, name="bayplan-network", index="40", budget=BUDGET_SECONDS)
+        self._attachments = attachments
+        self._pods = pods
+        self._events = events
+        self._running: dict[str, nri.PodSandbox] = {}
+        """By id: the sandboxes that have a network namespace of their own."""
+        self._behind: Latest[object] = Latest(None)
+
+    async def synchronize(
+        self, pods: Sequence[nri.PodSandbox], containers: Sequence[nri.Container]
+    ) -> None:
+        self._running = {pod.id: _bare(pod) for pod in pods if network_namespace(pod)}
+
+    async def run_pod_sandbox(self, pod: nri.PodSandbox) -> None:
+        if network_namespace(pod):
+            self._running[pod.id] = _bare(pod)
+        await self._attach(pod, self._claimed_by(pod, self._attachments.all()))
+
+    async def create_container(self, pod: nri.PodSandbox, container: nri.Container) -> None:
+        every = self._attachments.all()
+        await self._attach(pod, self._claimed_by(pod, every))
+        # The pod may be so new that the API server has yet to tell which claims it names.
+        given = {device.path for device in container.linux.devices}
+        for each in every:
+            arrived = self._attachments.is_ready_in(each.tag, network_namespace(pod))
+            if f"{IN_CONTAINER}/{each.tag}" in given and not arrived:
+                raise CallError(f"{each.host.name} is not in this pod yet")
+
+    async def stop_pod_sandbox(self, pod: nri.PodSandbox) -> None:
+        # By now the runtime may no longer say which namespace the sandbox had.
+        if known := self._running.pop(pod.id, None):
+            for each in self._attachments.all():
+                self._attachments.close(each.tag, network_namespace(known))
+
+    async def remove_pod_sandbox(self, pod: nri.PodSandbox) -> None:
+        await self.stop_pod_sandbox(pod)
+
+    def call_failed(self, method: str, request: Any) -> None:
+        """A sandbox may start while a slow card is on its way, but no container may."""
+        self._behind.touch()
+        if method == "CreateContainer" and self._claimed_by(request.pod, self._attachments.all()):
+            raise CallError("its network interfaces are still being moved")
+
+    def catch_up_soon(self) -> None:
+        self._behind.touch()
+
+    async def catch_up(self) -> None:
+        """Serves the sandboxes that began while the driver was away, late, or unaware of a claim."""
+        triggers = (self.connected, self._behind, self._pods.changes)
+        async for _ in changes_of(*triggers, repeat_after=RETRY_SECONDS):
+            every = self._attachments.all() if self.connected.value else []
+            for pod in list(self._running.values()) if every else ():
+                sandbox = network_namespace(pod)
+                missing = [
+                    each
+                    for each in self._claimed_by(pod, every)
+                    if not self._attachments.is_ready_in(each.tag, sandbox)
+                ]
+                if missing and pod.id in self._running and self._attachments.exists(sandbox):
+                    try:
+                        await self._attach(pod, missing)
+                    except CallError as error:
+                        subject = Subject(name=pod.name, namespace=pod.namespace, uid=pod.uid)
+                        self._events.record(subject, "InterfaceNotMoved", str(error))
+
+    def _claimed_by(self, sandbox: nri.PodSandbox, every: list[Attachment]) -> list[Attachment]:
+        pod = self._pods.get(sandbox.uid) if every else None
+        claims = {(sandbox.namespace, name) for name in claim_names(pod)} if pod else ()
+        return [each for each in every if each.pod_uid == sandbox.uid or each.claim.key in claims]
+
+    async def _attach(self, pod: nri.PodSandbox, attachments: list[Attachment]) -> None:
+        sandbox = network_namespace(pod)
+        for each in attachments:
+            try:
+                if not sandbox:
+                    raise RefusedError("the pod is on the host's network; remove hostNetwork")
+                if other := self._other_holder(each, pod):
+                    raise RefusedError(f"pod {other.name} shares claim {each.claim}, and has it")
+                await in_own_thread(partial(self._attachments.attach, each.tag, sandbox))
+            except (RefusedError, OSError) as error:
+                reason = f"{each.host.name} cannot be moved into the pod: {describe(error)}"
+                log.warning("an interface was not moved", pod=pod.name, reason=reason)
+                raise CallError(reason) from None
+
+    def _other_holder(self, attachment: Attachment, pod: nri.PodSandbox) -> nri.PodSandbox | None:
+        """Kubelet stops a pod's sandbox before it makes another, so only other pods count."""
+        sandbox = self._attachments.sandbox_of(attachment.tag)
+        for other in self._running.values():
+            if other.uid != pod.uid and network_namespace(other) == sandbox:
+                return other if self._attachments.exists(sandbox) else None
+        return None
+
+
+def _bare(pod: nri.PodSandbox) -> nri.PodSandbox:
+    """A copy without labels and annotations, which would keep the whole request in memory."""
+    bare = nri.PodSandbox(id=pod.id, name=pod.name, uid=pod.uid, namespace=pod.namespace)
+    bare.linux.namespaces.extend(pod.linux.namespaces)
+    return bare

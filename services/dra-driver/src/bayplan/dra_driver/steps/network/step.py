@@ -1,0 +1,216 @@
+"""The step that decides how a claimed interface will look in its pod."""
+
+import asyncio
+import importlib
+import re
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from ipaddress import ip_interface, ip_network
+from itertools import chain, count
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.aio.threads import in_own_thread
+from bayplan.common.kube.events import EventRecorder
+from bayplan.dra.claims import RefusedError
+from bayplan.dra_driver.offer import Offer
+from bayplan.dra_driver.settings import Settings
+from bayplan.dra_driver.state.records import Additions, Grant
+from bayplan.dra_driver.steps.network.attachments import Attachment, Attachments, tag_of
+from bayplan.dra_driver.steps.network.links import Link, address_message, address_text, for_a_pod
+from bayplan.dra_driver.steps.network.sandboxes import Sandboxes
+from bayplan.dra_driver.steps.step import Step, Target
+from bayplan.hardware.device import Device
+from bayplan.hardware.host import Host
+from bayplan.hardware.inventory.network import Network
+from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.sources import loans
+from bayplan.node.pods import NodePods
+
+MAX_ADDRESSES = 16
+"""A claim's status holds no more."""
+_NET_ADMIN, _SYS_ADMIN = 12, 21
+
+
+class Parameters(msgspec.Struct, frozen=True):
+    """What a claim may choose."""
+
+    addresses: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_ADDRESSES)] = ()
+
+
+class MoveInterface(Step):
+    """Gives a pod the interface of each device whose resource has `network`."""
+
+    name = "network"
+
+    def __init__(
+        self, settings: Settings, pods: NodePods, events: EventRecorder, changed: Callable[[], None]
+    ) -> None:
+        """`changed` is called when `obstacle` has a new answer."""
+        self._settings = settings
+        self._changed = changed
+        self._socket = settings.sysroot / "run/nri/nri.sock"
+        self._attachments = _attachments(settings)
+        self._sandboxes = Sandboxes(self._socket, self._attachments, pods, events)
+        self._needed = Latest(bool(self._attachments.all()))
+        self._has_rights = _has_capabilities(_NET_ADMIN, _SYS_ADMIN)
+        self._has_nri = self._socket.exists()
+        self._planned: dict[str, tuple[str, str]] = {}
+        """By tag: the pod's UID and the interface's name in it."""
+
+    async def run(self) -> None:
+        """Joins the runtime, once an inventory or an earlier instance has given a reason to."""
+        await self._needed.until(bool)
+        await in_own_thread(partial(importlib.import_module, "pyroute2"))
+        async with Supervisor() as tasks:
+            tasks.start("network-nri", self._sandboxes.run)
+            tasks.start("network-catch-up", self._sandboxes.catch_up)
+            await self._sandboxes.connected.until(bool)
+            self._has_nri = True
+            self._changed()
+            await asyncio.Future()
+
+    def applies(self, resource: Resource) -> bool:
+        if resource.network and self._has_rights:
+            self._needed.set(True)
+        return bool(resource.network)
+
+    def obstacle(self, resource: Resource, device: Device) -> str:
+        known = device.attributes
+        if not self._has_rights:
+            return "moving an interface needs the network component (network=true in the chart)"
+        if not self._has_nri:
+            return "moving an interface needs NRI; turn it on in the container runtime"
+        if known.get("kind") == "wireless":
+            return f"{device.id} is wireless, and can only move together with its radio"
+        if known.get("driver") == "vfio-pci" or known.keys().isdisjoint(("interface", "pciBusID")):
+            return f"{device.id} has no network interface to move"
+        return ""
+
+    def parameters(self, resource: Resource) -> type:
+        return Parameters
+
+    async def plan(self, target: Target) -> Any:
+        """Gives the interface as the pod will have it, so that a reboot changes nothing of that."""
+        tag, network = tag_of(target.grant), target.offered.resource.network or Network()
+        if (known := self._attachments.get(tag)) and known.claim == target.claim:
+            return msgspec.to_builtins(known.pod)
+        # Before the first wait, so that a pod's interfaces are numbered in its claims' order.
+        name = self._free_name(tag, network, target.pod.node_uid if target.pod else "")
+        host, _ = await self._read_host(target)
+        addresses, routes = for_a_pod(host)
+        if chosen := getattr(target.parameters, "addresses", ()):
+            addresses, routes = tuple(address_message(_allowed(a, network)) for a in chosen), ()
+        planned = Link(
+            name=name,
+            index=host.index,
+            mtu=network.mtu or host.mtu,
+            up=True,
+            bitrate=network.bitrate,
+            addresses=addresses,
+            routes=routes,
+        )
+        return msgspec.to_builtins(planned)
+
+    async def apply(self, target: Target, saved: Any) -> Additions:
+        tag, device = tag_of(target.grant), target.offered.device
+        attachment = self._attachments.get(tag)
+        if not attachment or attachment.claim != target.claim:
+            await self._remove(tag)
+            host, parent = await self._read_host(target)
+            attachment = Attachment(
+                tag=tag,
+                claim=target.claim,
+                resource=target.grant.resource,
+                device_id=device.id,
+                pod_uid=target.pod.node_uid if target.pod else "",
+                host=host,
+                pod=msgspec.convert(saved, Link),
+                parent=parent,
+                rdma=str(device.attributes.get("rdma", "")),
+            )
+            lend = partial(loans.lend, self._settings.state_dir, attachment.resource, device)
+            await in_own_thread(lend)
+            await in_own_thread(partial(self._attachments.add, attachment))
+        # A sandbox that began before this would wait for kubelet's next try, ten seconds later.
+        try:
+            async with asyncio.timeout(self._settings.hook_timeout / 2):
+                await self._sandboxes.connected.until(bool)
+        except TimeoutError:
+            raise RefusedError(f"the container runtime does not answer at {self._socket}") from None
+        self._sandboxes.catch_up_soon()
+        data = {
+            "interfaceName": attachment.pod.name,
+            "hardwareAddress": attachment.host.mac,
+            "ips": [address_text(each) for each in attachment.pod.addresses[:MAX_ADDRESSES]],
+        }
+        return Additions(
+            env={"BAYPLAN_INTERFACES": attachment.pod.name},
+            edits=self._attachments.container_edits(tag),
+            status={"networkData": {key: value for key, value in data.items() if value}},
+        )
+
+    async def undo(self, grant: Grant, saved: Any, offer: Offer) -> None:
+        self._planned.pop(tag_of(grant), None)
+        await self._remove(tag_of(grant))
+        state_dir = self._settings.state_dir
+        await in_own_thread(partial(loans.returned, state_dir, grant.resource, grant.physical_id))
+
+    async def _remove(self, tag: str) -> None:
+        if self._attachments.get(tag):
+            await in_own_thread(partial(self._attachments.remove, tag))
+
+    def _free_name(self, tag: str, network: Network, pod_uid: str) -> str:
+        given = {each.tag: (each.pod_uid, each.pod.name) for each in self._attachments.all()}
+        others = (given | self._planned).items()
+        taken = {name for other, (uid, name) in others if other != tag and uid == pod_uid}
+        self._planned[tag] = pod_uid, (name := next(_names_from(network.interface, taken)))
+        return name
+
+    async def _read_host(self, target: Target) -> tuple[Link, str]:
+        device = target.offered.device
+        # The catalog may not have seen the interface come back from its last pod yet.
+        folder = f"/sys/bus/pci/devices/{device.attributes.get('pciBusID')}/net"
+        ports, named = Host(self._settings.sysroot).names(folder), device.attributes.get("interface")
+        if not (name := ports[0] if len(ports) == 1 else named):
+            raise RefusedError("it has no network interface on the host")
+        return await in_own_thread(partial(self._attachments.read_host, str(name)))
+
+
+def give_all_back(settings: Settings) -> None:
+    """For --cleanup. Blocks."""
+    attachments = _attachments(settings)
+    for each in attachments.all():
+        attachments.remove(each.tag)
+        loans.returned(settings.state_dir, each.resource, each.device_id)
+
+
+def _attachments(settings: Settings) -> Attachments:
+    return Attachments(settings.run_dir / "network" / settings.driver_name, settings.sysroot)
+
+
+def _has_capabilities(*numbers: int) -> bool:
+    found = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    return bool(found) and all(int(found[1], 16) >> number & 1 for number in numbers if found)
+
+
+def _names_from(first: str, taken: Collection[str]) -> Iterator[str]:
+    """net1, net2, net3; or data, data1, data2."""
+    stem = first.rstrip("0123456789")
+    later = (f"{stem}{number}" for number in count(int(first[len(stem) :] or 0) + 1))
+    return (name for name in chain([first], later) if name not in taken)
+
+
+def _allowed(text: str, network: Network) -> str:
+    try:
+        address = ip_interface(text if "/" in text and "%" not in text else "")
+    except ValueError:
+        raise RefusedError(f"{text[:80]!r} must be an address like 192.0.2.5/24") from None
+    if not any(address.ip in ip_network(each) for each in network.allowed_addresses):
+        allowed = ", ".join(network.allowed_addresses) or "none"
+        raise RefusedError(f"{address.ip} is outside the inventory's allowedAddresses: {allowed}")
+    return str(address)

@@ -1,0 +1,226 @@
+"""Interfaces that the DRA driver moves into pods, under a real kubelet and runtime."""
+
+import json
+import os
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from bayplan.sandbox import nodes
+from bayplan.sandbox.errors import SandboxError
+from testkit.dra import DRIVER, inventory_text
+from testkit.sandbox import pod, running_sandbox
+from testkit.veths import Veths
+from testkit.waiting import stays, wait_for
+
+RIGHTS = Path(__file__).parents[2] / "deploy/components/network/rbac.yaml"
+CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+ONE, PAIR = "example.com/one", "example.com/pair"
+INVENTORY = inventory_text(
+    {
+        "name": ONE,
+        "net": {"name": "lent0"},
+        "network": {"interface": "data", "mtu": 1300, "allowedAddresses": "198.18.0.128/25"},
+    },
+    {"name": PAIR, "net": {"name": ["lent1", "lent2"]}, "network": {}},
+)
+# Its first act is to ping, and it says so in a file that outlives it if that fails.
+PING = """
+ping -c 1 -W 5 198.18.0.1 >/dev/null && echo answered || { echo alone; touch /dev/shm/alone; }
+until rm /dev/shm/stop 2>/dev/null; do sleep 0.1; done
+"""
+
+
+@pytest.fixture(scope="module")
+def node():
+    with running_sandbox(inventory=INVENTORY, services=["dra-driver"], logs="network") as node:
+        node.apply(list(yaml.safe_load_all(RIGHTS.read_text())))
+        plug(Veths(node))
+        yield node
+
+
+def plug(veths):
+    veths.make(0, 1, 2)
+    veths.ip(
+        "address add 2001:db8::2/64 dev lent0",
+        "address add 198.19.0.2/24 brd + dev lent0 label lent0:old",
+        "route add 203.0.113.0/25 via 198.18.0.1 dev lent0 metric 7 mtu 1280",
+        "route add 203.0.113.128/25 table 1000 nexthop via 198.18.0.1 dev lent0 onlink"
+        " nexthop via 198.18.1.9 dev far1",
+        "route add 2001:db8:1::/48 via 2001:db8::1 dev lent0",
+    )
+
+
+@pytest.fixture
+def veths(node):
+    """After each test, every interface must be back as it was."""
+    veths = Veths(node)
+    before = {name: veths.state(name) for name in ("lent0", "lent1", "lent2")}
+    assert len(before["lent0"]["routes"]) == 3
+    yield veths
+    listed = node.cluster.read("/api/v1/namespaces/default/pods")["items"]
+    node.delete_pods(*(each["metadata"]["name"] for each in listed))
+
+    def as_before():
+        assert {name: veths.state(name) for name in before} == before
+        return True
+
+    wait_for(as_before)
+
+
+@contextmanager
+def driver_killed(node):
+    node.signal("dra-driver", signal.SIGKILL)
+    node.stop("dra-driver")
+    try:
+        yield
+    finally:
+        node.start("dra-driver")
+        node.wait_ready("dra-driver")
+
+
+def log_of(node, name):
+    return node.cluster.read(f"/api/v1/namespaces/default/pods/{name}/log") or ""
+
+
+def status_of(node, name):
+    return node.read_pod(name)["status"]["containerStatuses"][0]
+
+
+def answered(node, name, *, after=None):
+    """Waits for a container, other than `after`, to have had its answer. Gives its id."""
+
+    def running():
+        status = status_of(node, name)
+        return "running" in status["state"] and status["containerID"] != after and status
+
+    status = wait_for(running, within=90)
+    assert wait_for(lambda: log_of(node, name)) == "answered\n"
+    return status["containerID"]
+
+
+def warnings(node, name):
+    found = node.cluster.read(f"/api/v1/events?fieldSelector=involvedObject.name%3D{name}")
+    return "\n".join(each["message"] for each in found["items"] if each["type"] == "Warning")
+
+
+def kill_sandbox(node, name):
+    """As the kernel's OOM killer might. Kubelet then makes the pod another."""
+    listing = ["ctr", "--namespace=k8s.io", "containers", "list", "--quiet"]
+    labels = f'labels."io.kubernetes.pod.name"=={name},labels."io.cri-containerd.kind"==sandbox'
+    for id_ in node.run([*listing, labels]).split():
+        with suppress(SandboxError):  # An earlier one has ended already.
+            node.run(["ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=KILL", id_])
+
+
+def claim(node, name, addresses=()):
+    devices = {"requests": [{"name": "nic", "exactly": {"deviceClassName": "one.example.com"}}]}
+    if addresses:
+        devices["config"] = [{"opaque": {"driver": DRIVER, "parameters": {"addresses": addresses}}}]
+    body = {"metadata": {"name": name}, "spec": {"devices": devices}}
+    node.cluster.call("POST", CLAIMS, body).raise_for_status()
+
+
+def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_driver(node, veths):
+    mac = veths.state("lent0")["address"]
+    manifest = pod("pinger", limits={ONE: 1}, command=PING)
+    [main] = manifest["spec"]["containers"]
+    first = {"name": "first", "image": main["image"], "command": ["ping", "-c1", "198.18.0.1"]}
+    manifest["spec"]["initContainers"] = [first]
+    running = node.run_pod(manifest)
+    container = answered(node, "pinger")
+    assert running["status"]["initContainerStatuses"][0]["restartCount"] == 0
+    assert "lent0" not in veths.names()
+    seen = node.pod_exec("pinger", "echo $BAYPLAN_INTERFACES; ip address show data; ip route")
+    assert seen.startswith("data\n")
+    for expected in ("mtu 1300", mac, "2001:db8::2/64", "203.0.113.0/25 via 198.18.0.1 dev data"):
+        assert expected in seen
+
+    name = running["status"]["extendedResourceClaimStatus"]["resourceClaimName"]
+    [device] = wait_for(lambda: node.cluster.read(f"{CLAIMS}/{name}")["status"].get("devices"))
+    assert device["networkData"] == {
+        "interfaceName": "data",
+        "hardwareAddress": mac,
+        "ips": ["198.18.0.2/24", "198.19.0.2/24", "2001:db8::2/64"],
+    }
+
+    with driver_killed(node):
+        with suppress(SandboxError):  # The container may end before the command does.
+            node.pod_exec("pinger", "touch /dev/shm/stop")
+        answered(node, "pinger", after=container)
+    assert node.pod_exec("pinger", "ping -c 1 198.18.0.1")
+    assert not warnings(node, "pinger")
+
+
+def test_several_interfaces_are_numbered_and_outlive_a_pod_that_ends_with_no_driver(node, veths):
+    node.run_pod(pod("two", limits={PAIR: 2}))
+    node.pod_exec("two", "ping -c 1 -W 5 198.18.1.1 && ping -c 1 -W 5 198.18.2.1")
+    assert node.pod_exec("two", "echo $BAYPLAN_INTERFACES") == "net1,net2"
+    with driver_killed(node):
+        node.cluster.call("DELETE", "/api/v1/namespaces/default/pods/two")
+        wait_for(lambda: not os.listdir(node.path("/run/netns")))
+        stays(lambda: {"far1", "far2"} <= veths.names())
+
+
+def test_a_claim_chooses_addresses_only_within_the_inventorys_ranges(node, veths):
+    claim(node, "greedy", ["198.18.0.1/24"])
+    node.create_pod(pod("greedy", claims=["greedy"]))
+    outside = "198.18.0.1 is outside the inventory's allowedAddresses: 198.18.0.128/25"
+    wait_for(lambda: outside in warnings(node, "greedy"))
+    node.delete_pods("greedy")
+
+    claim(node, "modest", ["198.18.0.200/24"])
+    node.run_pod(pod("modest", claims=["modest"], command=PING))
+    answered(node, "modest")
+    listed = node.pod_exec("modest", "ip -o -4 address show data")
+    assert [line.split()[3] for line in listed.splitlines()] == ["198.18.0.200/24"]
+
+    node.create_pod(pod("second", claims=["modest"], command=PING))
+    wait_for(lambda: "pod modest shares claim default/modest" in warnings(node, "second"))
+    assert node.pod_exec("modest", "ping -c 1 198.18.0.1")
+
+
+def test_a_pod_on_the_hosts_network_is_refused_with_the_reason(node, veths):
+    node.create_pod(pod("on-host", limits={ONE: 1}, hostNetwork=True))
+    wait_for(lambda: "the pod is on the host's network" in warnings(node, "on-host"))
+    assert "lent0" in veths.names()
+
+
+@pytest.mark.slow
+def test_a_replaced_sandbox_gets_the_interface_and_nothing_runs_in_it_before(node, veths):
+    node.run_pod(pod("moved", limits={ONE: 1}, command=PING))
+    container = answered(node, "moved")
+    kill_sandbox(node, "moved")
+    container = answered(node, "moved", after=container)
+
+    with driver_killed(node):
+        kill_sandbox(node, "moved")
+        wait_for(lambda: "-sandbox" in json.dumps(status_of(node, "moved")), within=90)
+        assert "running" not in status_of(node, "moved")["state"]
+    answered(node, "moved", after=container)
+    node.pod_exec("moved", "test ! -e /dev/shm/alone")
+
+
+@pytest.mark.slow
+def test_after_a_reboot_the_pod_has_its_interface_again(node, veths):
+    node.run_pod(pod("survivor", limits={ONE: 1}, command=PING))
+    container = answered(node, "survivor")
+    node.kill()
+    nodes.power_on(node)
+    wait_for(lambda: "far0" not in veths.names())
+    veths.ip("link delete lent1", "link delete lent2")
+    plug(veths)  # As the host's own network configuration would at boot.
+    nodes.resume(node, wait=True)
+    answered(node, "survivor", after=container)
+
+
+@pytest.mark.slow
+def test_cleanup_gives_the_interfaces_back(node, veths):
+    node.run_pod(pod("left", limits={ONE: 1}))
+    with driver_killed(node):
+        flags = [f"--kubeconfig={node.pki}/dra-driver.kubeconfig", f"--node-name={node.name}"]
+        node.run(["python", "-m", "bayplan.dra_driver", *flags, "--cleanup"])
+        assert "lent0" in veths.names()
