@@ -44,6 +44,7 @@ mount -t devtmpfs dev /dev
 mkdir -p /dev/pts /dev/shm
 mount -t devpts -o newinstance,ptmxmode=0666 devpts /dev/pts
 mount -t tmpfs shm /dev/shm
+mount --bind /dev/null /dev/console
 mount -o remount,bind,rw /sys
 """
 

@@ -9,6 +9,7 @@ from typing import Annotated, cast
 from bayplan.common.flags import Interval
 from bayplan.hardware.device import Attribute, Door
 from bayplan.hardware.inventory.digests import source_digest
+from bayplan.hardware.inventory.network import Network
 from bayplan.hardware.inventory.remedy import Remedy
 from bayplan.hardware.source import Source
 
@@ -89,6 +90,8 @@ class ResourceKeys:
     """Added to each device: text, whole numbers, true or false."""
     probe: Probe | None = None
     """A health check."""
+    network: Network | None = None
+    """Moves each device's network interface into its pod."""
     node_selector: Selector = field(default_factory=dict)
     """Only nodes with these labels offer it."""
     device_class: Annotated[str, parse_domain] = ""
@@ -106,6 +109,10 @@ class ResourceKeys:
                 f"replicas must be from 1 to {MAX_REPLICAS:,}, not {self.replicas:,}: "
                 "kubelet takes a list of at most 4 MiB"
             )
+        if self.network and self.expose != "dra":
+            raise ValueError("only the DRA driver moves an interface; add expose: dra")
+        if self.network and self.replicas > 1:
+            raise ValueError("an interface can be in only one pod; remove replicas or network")
         if self.expose == "dra" and not _DOMAIN.fullmatch(self.class_name):
             raise ValueError(
                 f"{self.class_name!r} cannot name a DeviceClass; "

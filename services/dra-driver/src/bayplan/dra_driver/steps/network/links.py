@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Message = dict[str, Any]
 """An address or a route as the kernel told it, in the form of pyroute2's `dump`."""
@@ -20,6 +21,7 @@ _IFF_UP = 1
 _RTM_NEWADDR, _RTM_NEWROUTE = 20, 24
 _CREATE = 0x605  # NLM_F_REQUEST, NLM_F_ACK, NLM_F_EXCL and NLM_F_CREATE
 _IFA_F_NODAD, _IFA_F_PERMANENT, _IFA_F_NOPREFIXROUTE = 0x02, 0x80, 0x200
+_ADDRESS_FLAGS = _IFA_F_NODAD | _IFA_F_NOPREFIXROUTE
 _IFAPROT_KERNEL_LL = 3
 _RTNH_F_ONLINK = 4
 _MAIN_TABLE = 254
@@ -68,9 +70,8 @@ class Links:
         return socket.if_indextoname(index)
 
     def read(self, index: int) -> Link:
-        [link] = self._route.link("get", index=index)
         addresses = (
-            _kept(each, _ADDRESS_FIELDS, flags=each.get("IFA_FLAGS") & _IFA_F_NOPREFIXROUTE)
+            _kept(each, _ADDRESS_FIELDS, flags=each.get("IFA_FLAGS") & _ADDRESS_FLAGS)
             for each in self._route.addr("dump", index=index)
             if each["index"] == index and each["flags"] & _IFA_F_PERMANENT
             if each.get("IFA_PROTO") != _IFAPROT_KERNEL_LL
@@ -81,6 +82,15 @@ class Links:
             for each in self._routes_through(index, family)
             if each["proto"] not in _SELF_RENEWING_ROUTES
         )
+        return replace(
+            self._settings(index),
+            addresses=tuple(addresses),
+            # A gateway must be reachable first, and a route with no gateway has a narrower scope.
+            routes=tuple(sorted(routes, key=lambda each: (-each["scope"], _has_gateway(each)))),
+        )
+
+    def _settings(self, index: int) -> Link:
+        [link] = self._route.link("get", index=index)
         timing = link.get(("linkinfo", "data", "can_bittiming")) if _is_can(link) else None
         return Link(
             name=link.get("ifname"),
@@ -89,9 +99,6 @@ class Links:
             up=bool(link["flags"] & _IFF_UP),
             mac=link.get("address") or "",
             bitrate=timing["bitrate"] if timing else 0,
-            addresses=tuple(addresses),
-            # A gateway must be reachable first, and a route with no gateway has a narrower scope.
-            routes=tuple(sorted(routes, key=lambda each: (-each["scope"], _has_gateway(each)))),
         )
 
     def _routes_through(self, index: int, family: int) -> list[Any]:
@@ -116,7 +123,7 @@ class Links:
 
     def configure(self, index: int, wanted: Link) -> list[str]:
         """Gives the interface these settings. Gives the kernel's reasons for routes it refused."""
-        now = self.read(index)
+        now = self._settings(index)
         changes = {
             key: value
             for key, value, current in (
@@ -145,9 +152,7 @@ class Links:
     def _add_address(self, index: int, saved: Message) -> None:
         from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 
-        # Duplicate detection would leave an IPv6 address unusable for the pod's first second.
-        flags = saved["flags"] | (_IFA_F_NODAD if saved["family"] == socket.AF_INET6 else 0)
-        attributes = [*saved["attrs"], ("IFA_FLAGS", flags)]
+        attributes = [*saved["attrs"], ("IFA_FLAGS", saved["flags"])]
         address = saved | {"index": index, "flags": 0, "attrs": attributes}
         self._create(ifaddrmsg().load(address), _RTM_NEWADDR)
 
@@ -192,7 +197,8 @@ def links_of(namespace: Path | None = None) -> Iterator[Links]:
             with namespace.open("rb") as other:
                 checked(libc.setns(other.fileno(), _CLONE_NEWNET))
         try:
-            with IPRoute(strict_check=True, ext_ack=True) as route:
+            with IPRoute(strict_check=True, ext_ack=True, groups=0) as route:
+                route.status["nlm_generator"] = False  # nlm_request fails if this is unset.
                 yield Links(route)
         except NetlinkError as error:
             raise OSError(error.code, error.args[1]) from None
@@ -206,8 +212,8 @@ def address_message(text: str) -> Message:
     address = ip_interface(text)
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     fields = [[name, str(address.ip)] for name in ("IFA_ADDRESS", "IFA_LOCAL")]
-    prefix = address.network.prefixlen
-    return {"family": family, "prefixlen": prefix, "flags": 0, "scope": 0, "attrs": fields}
+    header = {"family": family, "prefixlen": address.network.prefixlen, "flags": 0, "scope": 0}
+    return _address_in_pod(header | {"attrs": fields})
 
 
 def address_text(address: Message) -> str:
@@ -217,17 +223,20 @@ def address_text(address: Message) -> str:
 
 def for_a_pod(link: Link) -> tuple[tuple[Message, ...], tuple[Message, ...]]:
     """The addresses and routes that mean the same in another namespace, under another name."""
-    addresses = tuple(
-        each | {"attrs": [field for field in each["attrs"] if field[0] != "IFA_LABEL"]}
-        for each in link.addresses
-        if each["scope"] == 0
-    )
+    addresses = tuple(_address_in_pod(each) for each in link.addresses if each["scope"] == 0)
     routes = tuple(
         each
         for each in link.routes
         if each["table"] == _MAIN_TABLE and "RTA_OIF" in dict(each["attrs"])
     )
     return addresses, routes
+
+
+def _address_in_pod(address: Message) -> Message:
+    # Duplicate detection would leave an IPv6 address unusable for the pod's first second.
+    flags = address["flags"] | (_IFA_F_NODAD if address["family"] == socket.AF_INET6 else 0)
+    fields = [field for field in address["attrs"] if field[0] != "IFA_LABEL"]
+    return address | {"flags": flags, "attrs": fields}
 
 
 def _kept(message: Any, fields: tuple[str, ...], *, flags: int) -> Message:
