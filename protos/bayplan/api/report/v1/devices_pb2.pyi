@@ -122,6 +122,7 @@ class Device(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     UNLISTED_IDS_FIELD_NUMBER: _builtins.int
     HARDWARE_FIELD_NUMBER: _builtins.int
+    EXTRA_HELD_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """The resource's name: example.com/serial."""
     id: _builtins.str
@@ -141,6 +142,8 @@ class Device(_message.Message):
     or the other devices of a large count. It is 0 unless the report would have over 2,048 ids.
     A held id always has its own entry.
     """
+    extra_held: _builtins.int
+    """How many more replicas than one the claims on this id have taken. DRA only."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Always type=gpu on a GPU; then also uuid, minor, model, memoryBytes and driverVersion where
@@ -166,10 +169,11 @@ class Device(_message.Message):
         pool: _builtins.str = ...,
         unlisted_ids: _builtins.int = ...,
         hardware: _abc.Iterable[_builtins.str] | None = ...,
+        extra_held: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "hardware", b"hardware", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "numa_node", b"numa_node", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "extra_held", b"extra_held", "hardware", b"hardware", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "numa_node", b"numa_node", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015

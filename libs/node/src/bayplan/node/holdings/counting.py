@@ -33,7 +33,7 @@ class Unit:
     healthy: bool
     held: bool
     count: int = 1
-    """More for the free replicas that a long report does not list."""
+    """More for a claim on several replicas, or the free ones that a long report omits."""
 
     @property
     def free(self) -> bool:
@@ -55,6 +55,7 @@ def units(report: HoldingsReport) -> list[Unit]:
             device.numa_node if device.HasField("numa_node") else None,
             device.healthy,
             device_key(device) in held,
+            1 + device.extra_held,
         )
         for device in report.devices
     ]

@@ -29,8 +29,8 @@ class ClaimsReporter:
         self._catalog = catalog
         self._node = b""
         self._devices: dict[str, bytes] = {}
-        self._held: dict[str, list[str]] = {}
-        """The held entries of each device whose part depends on them."""
+        self._held: dict[str, Counter[str]] = {}
+        """Of each device whose part depends on them: the replicas held, by entry."""
         self._compact = False
         self._claims: dict[str, tuple[Record, bytes]] = {}
 
@@ -51,7 +51,10 @@ class ClaimsReporter:
             if not record.cleanup_error
         }
         for name, before in self._held.items():
-            held = sorted({holder.grant.device for holder in self._prepared.holders(name)})
+            held = Counter[str]()
+            for holder in self._prepared.holders(name):
+                if not holder.grant.admin:
+                    held[holder.grant.device] += holder.grant.replicas
             if held != before and (offered := self._prepared.offer.value.devices.get(name)):
                 self._held[name], self._devices[name] = held, self._device(offered, held)
         claims = (encoded for _, encoded in self._claims.values())
@@ -77,9 +80,11 @@ class ClaimsReporter:
         report = ClaimsReport(driver=self._helper.name, unmatched=catalog.unmatched)
         self._node = report.SerializeToString(deterministic=True)
         self._compact = sum(each.replicas for each in offer.devices.values()) > MAX_LISTED_IDS
-        self._devices = {name: self._device(each, []) for name, each in offer.devices.items()}
+        self._devices = {
+            name: self._device(each, Counter()) for name, each in offer.devices.items()
+        }
         self._held = {
-            n: [] for n, d in offer.devices.items() if d.replicas > 1 or d.obstacle != d.loss
+            n: Counter() for n, d in offer.devices.items() if d.replicas > 1 or d.obstacle != d.loss
         }
         self._reporter.set_inventory_digest(catalog.in_force.digest)
         self._reporter.set_attention("catalog", catalog_attention(catalog))
@@ -107,9 +112,9 @@ class ClaimsReporter:
             )
         return record, report.SerializeToString()
 
-    def _device(self, offered: Offered, held: list[str]) -> bytes:
+    def _device(self, offered: Offered, held: Counter[str]) -> bytes:
         """An id for each replica; in a compact report, only the held ones and one that is free."""
-        report, free = ClaimsReport(), max(offered.replicas - len(held), 0)
+        report, free = ClaimsReport(), max(offered.replicas - held.total(), 0)
         names = (replica_name(offered.name, number) for number in count())
         spare = list(
             islice((n for n in names if n not in held), min(free, 1) if self._compact else free)
@@ -129,6 +134,7 @@ class ClaimsReporter:
                 hardware=sorted(offered.device.hardware),
                 driver=self._helper.name,
                 pool=self._helper.pool,
+                extra_held=max(held[name] - 1, 0),
                 unlisted_ids=free - len(spare) if spare[:1] == [name] else 0,
             )
         return report.SerializeToString(deterministic=True)

@@ -113,7 +113,7 @@ def _count(devices: Iterable[Device]) -> Counter[Place]:
     counts = Counter[Place]()
     for device in devices:
         if device.HasField("numa_node") and _DEVICE_RESOURCE.fullmatch(device.resource):
-            counts[device.resource, device.numa_node] += 1 + device.unlisted_ids
+            counts[device.resource, device.numa_node] += 1 + device.extra_held + device.unlisted_ids
     return counts
 
 

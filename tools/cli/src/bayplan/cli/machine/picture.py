@@ -23,6 +23,8 @@ HOLDERS_NAMED = 4
 
 @dataclass(frozen=True)
 class DrawnDevice:
+    """One physical device, as the picture shows it."""
+
     resource: str
     id: str
     numa_node: int | None = None
@@ -30,6 +32,10 @@ class DrawnDevice:
     healthy: bool = True
     replicas: int = 1
     cordoned: bool = False
+    held: int = 0
+    """In replicas."""
+    note: str = ""
+    """Why it is of less use than it seems, in a word."""
 
     @property
     def named_holders(self) -> list[str]:
@@ -94,10 +100,11 @@ class _Marks:
         letters = (self.letters[name] for name in device.named_holders)
         text = Text(":").join([Text(printable(device.id)), *letters])
         if device.replicas > 1:
-            text.append(f"({len(device.holders)}/{device.replicas} held)")
+            text.append(f"({device.held}/{device.replicas} held)")
         elif device.holders and not device.named_holders:
             text.append(f"({len(device.holders)} holders)")
         text.append("(cordoned)" * device.cordoned, "yellow")
+        text.append(f"({device.note})" * bool(device.note), "yellow")
         return text.append("" if device.healthy else "(unhealthy)", "bold red")
 
 

@@ -7,6 +7,7 @@ from bayplan.api.report.v1.types_pb2 import DOOR_DRA, DOOR_UNSPECIFIED, Door, Po
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.hardware.device import readable_name
+from bayplan.node.holdings.counting import device_key
 
 
 @dataclass(kw_only=True)
@@ -27,7 +28,9 @@ class PhysicalDevice:
     fault: str = ""
     cordoned: bool = False
     holders: list[PodRef] = field(default_factory=list)
-    """One entry for each replica that is held."""
+    """A pod once for each id that it holds."""
+    held: int = 0
+    """In replicas. One that several pods share counts once."""
 
     def __str__(self) -> str:
         return f"{self.label} of {self.resource}"
@@ -35,10 +38,6 @@ class PhysicalDevice:
     @property
     def label(self) -> str:
         return readable_name(self.id, self.full_id)
-
-    @property
-    def held(self) -> int:
-        return min(len(self.holders), self.replicas)
 
     @property
     def free(self) -> int:
@@ -63,6 +62,8 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
     items = [item for service in NODE_SERVICES for item in node.report(service).attention]
     cordons = {(item.resource, item.id) for item in items if item.kind == "device-cordoned"}
     devices: dict[tuple[str, str, str], PhysicalDevice] = {}
+    containers = (container for pod in node.holdings.pods for container in pod.containers)
+    held_ids = {device_key(each) for container in containers for each in container.devices}
     for each in node.holdings.devices:
         id_ = each.physical_id or each.id
         device = devices.setdefault(
@@ -78,7 +79,8 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
             ),
         )
         device.names.add(each.id)
-        device.replicas += 1 + each.unlisted_ids
+        device.replicas += 1 + each.extra_held + each.unlisted_ids
+        device.held += (1 + each.extra_held) * (device_key(each) in held_ids)
         if not each.healthy and not device.cordoned:
             device.fault = device.fault or each.health_reason or "no reason is given"
     for pod in node.holdings.pods:

@@ -64,6 +64,7 @@ def node_view(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[
             list(map(pod_name, device.holders)),
             healthy=not device.fault,
             replicas=device.replicas,
+            held=device.held,
             cordoned=device.cordoned,
         )
         for device in physical_devices(node)
