@@ -11,10 +11,16 @@ class FakeCgroups:
         (self.root / "cgroup.controllers").touch()
 
     def start(self, pod_uid):
-        """Returns the new container's id."""
-        container_id = secrets.token_hex(32)
-        (self.root / f"kubepods/pod{pod_uid}/{container_id}").mkdir(parents=True)
+        """Returns the new container's id. A pod's first comes after its sandbox."""
+        pod = self.root / f"kubepods/pod{pod_uid}"
+        for _ in range(1 if pod.exists() else 2):
+            (pod / (container_id := secrets.token_hex(32))).mkdir(parents=True)
         return container_id
+
+    def restart(self, container_id):
+        [folder] = self.root.glob(f"kubepods/*/{container_id}")
+        self.stop(container_id)
+        return self.start(folder.parent.name.removeprefix("pod"))
 
     def stop(self, container_id):
         for folder in self.root.glob(f"kubepods/*/{container_id}"):

@@ -31,7 +31,7 @@ def book(short_tmp):
 
 @pytest.fixture
 def door(short_tmp, monkeypatch):
-    monkeypatch.setattr("bayplan.node.ledger.ledger.GONE_SECONDS", 0)
+    monkeypatch.setattr("bayplan.node.departures.PATIENCE_SECONDS", 0)
 
     @asynccontextmanager
     async def door(name, *, offers=(), holds=(), **options):
@@ -209,6 +209,16 @@ def test_what_a_held_device_loses_stays_with_its_holder_of_the_time(before, afte
                 book, DoorView(door="dra", offered={wanted.key: wanted}, held={})
             )
         assert refused.keys() == ({wanted.key} if closed else set()), uids
+
+
+def test_a_held_function_that_is_rebound_stays_out_of_the_other_resource():
+    held, other = (
+        Use(name, "vf", frozenset(["pci:0000:01:10.0"])) for name in ("a.io/b", "a.io/c")
+    )
+    book, offered = Records({"dra": (held,)}), {other.key: other, held.key: held}
+    for holders, closed in [(None, other), ({held.key: held}, other), ({}, held), (None, held)]:
+        book, refused = settle(book, DoorView(door="dra", offered=offered, held=holders))
+        assert refused.keys() == {closed.key}
 
 
 @pytest.mark.parametrize("stored_copy", [False, True])

@@ -8,6 +8,8 @@ from bayplan.common.readiness import Readiness
 from bayplan.device_plugin import holders
 from bayplan.device_plugin.service import device_plugin
 from bayplan.device_plugin.settings import Settings
+from bayplan.node import departures
+from testkit.cgroups import FakeCgroups
 from testkit.device_manager import device_manager, device_plugin_arguments
 from testkit.devices import Sysroot, inventory_text
 
@@ -16,7 +18,7 @@ from testkit.devices import Sysroot, inventory_text
 def _no_cluster_and_short_waits(monkeypatch):
     for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(holders, "GONE_SECONDS", 0.1)
+    monkeypatch.setattr(departures, "PATIENCE_SECONDS", 0.1)
     monkeypatch.setattr(holders, "POLL_SECONDS", 0.05)
 
 
@@ -29,6 +31,11 @@ async def kubelet(short_tmp):
 @pytest.fixture
 def machine(short_tmp):
     return Sysroot(short_tmp / "host")
+
+
+@pytest.fixture
+def cgroups(machine):
+    return FakeCgroups(machine.root)
 
 
 class Service:

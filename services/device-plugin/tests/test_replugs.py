@@ -30,12 +30,34 @@ def sticks(machine):
 
 @pytest.fixture
 def node(api_server, tmp_path, monkeypatch):
-    monkeypatch.setattr(holder_watch, "STATUS_SECONDS", 0)
     monkeypatch.setattr(holder_watch, "DEAD_SECONDS", 0)
     monkeypatch.setattr(evictor, "POLL_SECONDS", 0.05)
     node = PretendNode(api_server, tmp_path)
     node.flags = f"--node-name={node.name}", f"--kubeconfig={node.kubeconfig}"
     return node
+
+
+def show(node, name, container_id):
+    """As kubelet reports a container, at once or minutes later."""
+    pod = node.call("GET", f"{node.pods_path}/{name}")
+    pod["status"]["containerStatuses"][0]["containerID"] = f"containerd://{container_id}"
+    node.call("PUT", f"{node.pods_path}/{name}/status", pod)
+
+
+async def run_pod(node, kubelet, cgroups, name, *ids, shown=True):
+    """Gives the id of its container."""
+    await kubelet.admit(name, NAME, *ids, uid=(uid := node.add_pod(name)))
+    container_id = cgroups.start(uid)
+    if shown:
+        show(node, name, container_id)
+    return container_id
+
+
+def swap_in(sticks):
+    """B takes A's number, and A comes back under another."""
+    sticks.unplug(A)
+    sticks.plug(B, 0)
+    sticks.plug(A, 1)
 
 
 async def attention(service):
@@ -98,6 +120,118 @@ async def test_a_holding_ends_although_the_next_pod_gets_its_id_at_once(kubelet,
         kubelet.prune("uid-of-first")
         await kubelet.admit("second", NAME, A)
         await kubelet.sees(NAME, {A: True, B: True})
+
+
+async def test_a_container_that_its_pods_status_does_not_show_keeps_its_numbers(
+    node, kubelet, cgroups, sticks, service
+):
+    """Kubelet shows none while a postStart hook runs."""
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=(uid := node.add_pod("hub", started=None)))
+        container = cgroups.start(uid)
+        swap_in(sticks)
+        await kubelet.sees(NAME, {A: True, B: False})
+        await needs(service, ("device-unhealthy", ""))
+        await stays_async(lambda: not kubelet.current(NAME).health[B], during=1.5)
+        cgroups.restart(container)
+        await kubelet.sees(NAME, {A: True, B: True})
+
+
+async def test_a_container_that_was_created_before_a_replug_and_starts_after_keeps_its_numbers(
+    node, kubelet, cgroups, sticks, service
+):
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        cgroups.stop(await run_pod(node, kubelet, cgroups, "hub", A))
+        assert not await kubelet.current(NAME).start_container(A)
+        swap_in(sticks)
+        await kubelet.sees(NAME, {A: True, B: False})
+        uid = node.call("GET", f"{node.pods_path}/hub")["metadata"]["uid"]
+        show(node, "hub", container := cgroups.start(uid))
+        await needs(service, ("dead-device-node", "hub"), ("device-unhealthy", ""))
+        cgroups.restart(container)
+        await kubelet.sees(NAME, {A: True, B: True})
+
+
+async def test_two_holders_whose_sticks_swap_while_they_are_down_both_restart(
+    node, kubelet, cgroups, sticks, service
+):
+    sticks.plug(A, 0)
+    sticks.plug(B, 1)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        for name, stick in (("a", A), ("b", B)):
+            cgroups.stop(await run_pod(node, kubelet, cgroups, name, stick))
+            assert not await kubelet.current(NAME).start_container(stick)  # The creation fails.
+        sticks.unplug(B)
+        swap_in(sticks)
+        await kubelet.sees(NAME, {A: False, B: False})
+
+        async def both_start():
+            return [await kubelet.current(NAME).start_container(each) for each in (A, B)] == [
+                ""
+            ] * 2
+
+        await eventually(both_start)
+
+
+async def test_a_pod_that_was_deleted_by_force_holds_until_its_processes_end(
+    node, kubelet, cgroups, sticks, service
+):
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        await kubelet.admit("first", NAME, A, uid=(uid := node.add_pod("first")))
+        cgroups.start(uid)
+        swap_in(sticks)
+        await kubelet.sees(NAME, {A: True, B: False})
+        node.remove_pod("first")
+        kubelet.end_pod("first")
+        kubelet.prune(uid)
+        await kubelet.admit("second", NAME, A, uid=node.add_pod("second"))
+        await stays_async(lambda: not kubelet.current(NAME).health[B], during=1.5)
+        assert "still being stopped" in await kubelet.current(NAME).start_container(A)
+        cgroups.remove_pod(uid)
+        await kubelet.sees(NAME, {A: True, B: True})
+        assert not await kubelet.current(NAME).start_container(A)
+
+
+async def test_without_cgroups_old_numbers_stay_with_the_pod_which_is_told_and_not_evicted(
+    node, kubelet, sticks, service
+):
+    node.grant_eviction()
+    sticks.plug(A, 0)
+    service.edit(f"{BY_ID}, onLoss: {{action: evict, after: 1h}}")
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub"))
+        swap_in(sticks)
+        kinds = ("dead-device-node", "hub"), ("eviction-blocked", "hub"), ("device-unhealthy", "")
+        assert "cgroups cannot be read" in (await needs(service, *kinds))[kinds[0]]
+        assert not node.is_evicted("hub")
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_holder_outranks_a_resource_that_is_added_above_its_own(
+    kubelet, sticks, service, restart
+):
+    by_tty, tty = "name: example.com/tty, paths: /dev/ttyUSB*", "ttyUSB0"
+    sticks.plug(A, 0)
+    service.edit(by_tty)
+    async with service.running():
+        await kubelet.admit("hub", "example.com/tty", tty)
+        if not restart:
+            service.edit(BY_ID, by_tty)
+            await kubelet.sees(NAME, {A: False})
+    service.edit(BY_ID, by_tty)
+    async with service.running():
+        await kubelet.sees(NAME, {A: False})
+        with pytest.raises(grpc.RpcError, match=r"is held as example\.com/tty"):
+            await kubelet.current(NAME).allocate(A)
+        kubelet.end_pod("hub")
+        await kubelet.sees(NAME, {A: True})
 
 
 async def test_an_unplugged_device_has_no_spec_until_it_is_back(kubelet, machine, sticks, service):
@@ -225,7 +359,9 @@ async def test_kubelet_is_not_told_to_ask_while_dra_may_serve_the_same_name(
         await eventually(lambda: asks() == [True])
 
 
-async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, sticks, service):
+async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(
+    node, kubelet, cgroups, sticks, service
+):
     def count():
         labels = {"resource": NAME, "kind": "dead-device-node"}
         return REGISTRY.get_sample_value("bayplan_holder_troubles_total", labels) or 0
@@ -234,7 +370,7 @@ async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, 
     service.edit(BY_ID)
     before, told = count(), []
     async with service.running(*node.flags):
-        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub"))
+        container = await run_pod(node, kubelet, cgroups, "hub", A)
         for _ in range(2):
             sticks.unplug(A)
             await needs(service, ("device-lost", "hub"))
@@ -249,7 +385,7 @@ async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, 
         await kubelet.sees(NAME, {A: True, B: False})
 
         assert not await kubelet.current(NAME).start_container(A)
-        node.start_container("hub", time.time())
+        cgroups.restart(container)
         await needs(service)
         await kubelet.sees(NAME, {A: True, B: True})
         told += ["DeviceUnhealthy", "DeadDeviceNode", "DeviceRecovered"]
@@ -257,12 +393,14 @@ async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(node, kubelet, 
     assert count() == before + 1
 
 
-async def test_on_loss_spares_a_flap_and_evicts_a_dead_node_at_once(node, kubelet, sticks, service):
+async def test_on_loss_spares_a_flap_and_evicts_a_dead_node_at_once(
+    node, kubelet, cgroups, sticks, service
+):
     node.grant_eviction()
     sticks.plug(A, 0)
     service.edit(f"{BY_ID}, onLoss: {{action: evict, after: 1h}}")
     async with service.running(*node.flags):
-        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub"))
+        await run_pod(node, kubelet, cgroups, "hub", A)
         sticks.unplug(A)
         await needs(service, ("device-lost", "hub"))
         sticks.plug(A, 0)

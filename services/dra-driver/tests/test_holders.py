@@ -11,6 +11,7 @@ from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.reader import read_report
 from bayplan.dra_driver.offer import device_name
 from bayplan.hardware.inventory.cordons import Cordon
+from testkit.cgroups import FakeCgroups
 from testkit.devices import Sticks, Sysroot
 from testkit.dra import DRIVER, SERIAL, serial
 from testkit.evicting import eviction_rights
@@ -20,9 +21,10 @@ EVICTING = SERIAL | {"onLoss": {"action": "evict", "after": "10ms"}}
 LOST = (f"{DRIVER}/lost", "NoExecute")
 
 
-async def start(rig, name, at):
+async def start(rig, name, at, container_id="1"):
     started = datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    container = {"name": "c0", "containerID": "containerd://1", "image": "i", "imageID": "i"}
+    container = {"name": "c0", "containerID": f"containerd://{container_id}"}
+    container |= {"image": "i", "imageID": "i"}
     statuses = [container | {"state": {"running": {"startedAt": started}}}]
     status = {"status": {"phase": "Running", "containerStatuses": statuses}}
     await rig.kube.patch(PODS, name, status, namespace=rig.name, subresource="status")
@@ -91,19 +93,45 @@ async def test_an_unplugged_device_is_unhealthy_and_no_stranger_stands_in(rig, w
         await eventually(becomes(attention, rig, set()))
 
 
-async def test_a_container_that_restarts_right_after_a_replug_has_no_dead_device_node(rig):
-    sticks = Sticks(Sysroot(rig.dev.parent))
-    sticks.plug("stick", 0)
-    rig.offer(SERIAL | {"paths": ["/dev/stick"]})
+async def uid_of_pod(rig, name):
+    return (await rig.kube.get(PODS, name, Json, namespace=rig.name))["metadata"]["uid"]
+
+
+async def test_old_numbers_are_kept_until_the_container_ends_whatever_its_status_says(rig):
+    sticks, cgroups = Sticks(Sysroot(rig.dev.parent)), FakeCgroups(rig.dev.parent)
+    sticks.plug("by-id/A", 0)
+    rig.offer(SERIAL | {"paths": ["/dev/by-id/*"]})
+    a, b = (device_name(SERIAL["name"], f"by-id/{each}") for each in "AB")
     async with rig.driver() as driver:
-        _, reply = await holder(rig, driver, "user", device_name(SERIAL["name"], "stick"))
-        sticks.unplug("stick")
-        sticks.plug("stick", 1)
+        _, reply = await holder(rig, driver, "user", a)
+        await start(rig, "user", time.time() + 60)  # Of a container that has gone.
+        container = cgroups.start(await uid_of_pod(rig, "user"))
+        sticks.unplug("by-id/A")
+        sticks.plug("by-id/B", 0)
+        sticks.plug("by-id/A", 1)
         await eventually(lambda: rig.container(reply)[1] == ["/dev/ttyUSB1"])
-        restarted = time.time()
-        await eventually(becomes(attention, rig, {("dead-device-node", "user")}))
-        await start(rig, "user", restarted)
-        await eventually(becomes(attention, rig, set()), within=5)
+        withheld = {("device-unhealthy", "by-id/B")}
+        await eventually(becomes(attention, rig, withheld))
+        await stays_async(becomes(attention, rig, withheld), during=1.5)
+        assert "may still have c188:0" in await driver.refusal(await rig.claim(b))
+        await start(rig, "user", time.time(), container)
+        await eventually(becomes(attention, rig, withheld | {("dead-device-node", "user")}))
+        cgroups.restart(container)
+        await eventually(becomes(attention, rig, set()))
+
+
+async def test_a_holder_outranks_a_resource_that_is_added_above_its_own(rig, driver):
+    claim, reply = await holder(rig, driver, "user", serial(0))
+    (rig.dev / "by-id").symlink_to("ttyS0")
+    rig.offer({"name": "example.com/above", "expose": "dra", "paths": ["/dev/by-id"]}, SERIAL)
+    above = device_name("example.com/above", "by-id")
+    await eventually(lambda: above in driver.server.health.value)
+    second = await rig.claim(above)
+    assert f"is held as {SERIAL['name']}" in await driver.refusal(second)
+    assert rig.container(reply)[1] == ["/dev/ttyS0"]
+    await driver.unprepare(claim)
+    await eventually(lambda: not driver.server.health.value[above])
+    await driver.prepare(second)
 
 
 async def test_a_device_that_an_edit_drops_stays_in_its_holders_spec(rig, driver):

@@ -6,14 +6,10 @@ was started with. Each trouble, and its end, becomes an Event on the pod. While 
 attention, and under `onLoss: evict` the pod is handed to the evictor.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import structlog
 from prometheus_client import Counter
@@ -22,16 +18,16 @@ from bayplan.api.report.v1.types_pb2 import Attention, PodRef
 from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.common.kube.objects import Pod
-from bayplan.common.reports.attention import Kind, attention
+from bayplan.common.reports.attention import attention
 from bayplan.common.reports.writer import Reporter
 from bayplan.hardware.catalog import Entry
 from bayplan.hardware.catalog.attention import MAX_UNHEALTHY
 from bayplan.hardware.device import Device
 from bayplan.node.eviction.evictor import Eviction, Evictor
 from bayplan.node.eviction.seen_healthy import SeenHealthy
+from bayplan.node.holder_containers import Holder, HolderContainers, Trouble
 from bayplan.node.ledger.ledger import Ledger
-from bayplan.node.ledger.records import DeviceKey, nodes_given
-from bayplan.node.ledger.rules import Running
+from bayplan.node.ledger.records import DeviceKey
 from bayplan.node.pods import NodePods
 
 log = structlog.get_logger()
@@ -40,39 +36,17 @@ TROUBLES = Counter(
     "Times that a pod's device was lost or unhealthy, or its device node died.",
     ["resource", "kind"],
 )
-STATUS_SECONDS = 5.0
-"""How long kubelet may take to show a container that has started in its pod's status."""
-CATCH_UP_SECONDS = 30.0
-"""The same, after the API server was away: kubelet sends a lost status again only every 10 s."""
 DEAD_SECONDS = 3.0
 """A device's nodes do not all come back at once, so even a dead one gets this long."""
 UNPLUGGED = "it was unplugged, or is no longer in the inventory"
-
-
-class Trouble(NamedTuple):
-    kind: Kind
-    reason: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Holder:
-    """One pod's hold on one device."""
-
-    key: DeviceKey
-    pod_uid: str
-    """As kubelet knows it. Empty if the pod is not known yet."""
-    pod: Subject | None = None
-    """For a pod that only kubelet can name."""
-    containers: frozenset[str] = frozenset()
-    """Those that are given the device. Empty stands for all."""
-    claim: Subject | None = None
-    """It gets the Events too."""
-    trouble: Trouble | None = None
-    """What only the door can know. It counts if nothing worse is found here."""
+NO_CGROUPS = (
+    "it was replugged, and the node's cgroups cannot be read to see whether a container still has "
+    "its old device node; mount them under the sysroot, or replace the pod"
+)
 
 
 class HolderWatch:
-    """Works while `run` runs. Without `pods` it cannot see containers, and so no dead nodes."""
+    """Reports holders' troubles while `run` runs. Without `pods` it finds no dead device nodes."""
 
     def __init__(
         self,
@@ -102,8 +76,7 @@ class HolderWatch:
         self._labels: dict[DeviceKey, str] = {}
         """Of the held devices, kept while one is unplugged."""
         self._told: dict[tuple[DeviceKey, Subject], Trouble] = {}
-        self._statuses_current_from = 0.0
-        ledger.running = self._running
+        self.containers = ledger.witness = HolderContainers(ledger.containers, pods)
 
     def update(self, holders: Iterable[Holder], entries: Mapping[str, Entry]) -> None:
         """All of the door's holders, and its catalog's entries."""
@@ -111,6 +84,7 @@ class HolderWatch:
         for holder in holders:
             by_device[holder.key].append(holder)
         self._holders.set(dict(by_device))
+        self.containers.update(each for same in by_device.values() for each in same)
         if entries != self._entries.value:
             self._entries.set(entries)
             self._found = {
@@ -153,15 +127,8 @@ class HolderWatch:
             return Trouble("device-lost", UNPLUGGED)
         if device.lost:
             return Trouble("device-unhealthy", device.fault)
-        history = self._ledger.old_nodes.value.get(holder.key, ())
-        for container, started in self._containers(holder) if history else ():
-            old = next(nodes_given(history, started), None)
-            if old and old.numbers - old.edited - device.numbers:
-                return Trouble(
-                    "dead-device-node",
-                    f"it was replugged, and container {container} still has its old device node; "
-                    "the container must be restarted",
-                )
+        if reason := self._dead_node(holder, device):
+            return Trouble("dead-device-node", reason)
         if not holder.trouble and (reason := self._ledger.withheld.value.get(holder.key)):
             return Trouble("device-unhealthy", reason)
         return holder.trouble
@@ -172,32 +139,26 @@ class HolderWatch:
     def _pod(self, holder: Holder) -> Pod | None:
         return self._pods.get(holder.pod_uid) if self._pods else None
 
-    def _containers(self, holder: Holder) -> Iterator[tuple[str, float]]:
-        """The holder's running containers, each with the time at which it started."""
-        if not (pod := self._pod(holder)):
-            return
-        for status in (*pod.status.init_container_statuses, *pod.status.container_statuses):
-            state = status.state.get("running")
-            if state and (not holder.containers or status.name in holder.containers):
-                at = state.started_at
-                yield status.name, datetime.fromisoformat(at).timestamp() if at else 0.0
-
-    def _running(self, key: DeviceKey) -> Running:
-        holders = self._holders.value.get(key)
-        if not (holders and self._pods):
-            return Running()
-        if not self._pods.connected.value:
-            if any(map(self._pod, holders)):  # Otherwise the watch has only not begun yet.
-                self._statuses_current_from = time.monotonic() + CATCH_UP_SECONDS
-            return Running()
-        if time.monotonic() < self._statuses_current_from:
-            return Running()
-        pods = [self._pod(holder) for holder in holders]
-        # Anyone can write a mirror pod, so its status frees nothing.
-        if not all(pod and not pod.is_mirror for pod in pods):
-            return Running()
-        starts = [started for holder in holders for _, started in self._containers(holder)]
-        return Running(starts, time.time() - STATUS_SECONDS)
+    def _dead_node(self, holder: Holder, device: Device) -> str:
+        history = self._ledger.old_nodes.value.get(holder.key, ())
+        # One that only lost a node, as when a program takes it from its driver, works as before.
+        dead = [
+            old
+            for old in history
+            if old.numbers - old.edited - device.numbers and device.numbers - old.numbers
+        ]
+        if not dead:
+            return ""
+        for id_, name in self.containers.named(holder).items():
+            if next((old for old in history if id_ in (old.containers or ())), None) in dead:
+                return (
+                    f"it was replugged, and container {name} still has its old device node; "
+                    "the container must be restarted"
+                )
+        is_blind = self._ledger.containers.listing.value is None
+        if is_blind and any(holder.uid in old.holders for old in dead):
+            return NO_CGROUPS
+        return ""
 
     def _tell(self, holders: list[Holder], troubles: Mapping[Holder, Trouble]) -> None:
         """Each change is told once, however many containers of a pod hold the device."""
@@ -270,7 +231,8 @@ class HolderWatch:
                 continue
             why = f"{self._name(key)}: {reason}"
             if kind == "dead-device-node":
-                yield Eviction(holder.pod_uid, why, min(after, DEAD_SECONDS), cause=kind)
+                doubt = "its containers may have restarted since" if reason == NO_CGROUPS else ""
+                yield Eviction(holder.pod_uid, why, min(after, DEAD_SECONDS), kind, objection=doubt)
             elif not device or device.lost:
                 objection = ""
                 if not self._seen_healthy.since_last_edit(key):

@@ -14,7 +14,7 @@ from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.reports.writer import Reporter
 from bayplan.device_plugin import metrics
 from bayplan.device_plugin.cpu_room import CpuRoom
-from bayplan.device_plugin.holders import Grant, HeldIds, Holders
+from bayplan.device_plugin.holders import GivenIds, HeldIds, Holders, Holding
 from bayplan.device_plugin.host_files import HostFiles
 from bayplan.device_plugin.listing import AdvertisedIds, DeviceList
 from bayplan.device_plugin.manager import PluginManager
@@ -31,7 +31,8 @@ from bayplan.hardware.catalog import Catalog, Entry
 from bayplan.hardware.catalog.attention import catalog_attention
 from bayplan.hardware.device import NO_NAMES, Device, kept_apart
 from bayplan.hardware.inventory.resource import Resource
-from bayplan.node.holder_watch import UNPLUGGED, Holder, HolderWatch, Trouble
+from bayplan.node.holder_containers import Holder, Trouble
+from bayplan.node.holder_watch import UNPLUGGED, HolderWatch
 from bayplan.node.holdings.counting import MAX_LISTED_IDS
 from bayplan.node.ledger.ledger import DoorClosedError, Ledger
 from bayplan.node.ledger.records import DeviceKey, Use, offer_of
@@ -44,6 +45,8 @@ LAST_LIST_SECONDS = 1.0
 
 @dataclass(kw_only=True)
 class Controller:
+    """Decides what kubelet may allocate, and answers its calls to Allocate and PreStart."""
+
     catalog: Latest[Catalog]
     ledger: Ledger
     holders: Holders
@@ -62,6 +65,7 @@ class Controller:
         self._movable: set[str] = set()
         """The resources that have had a device whose paths can change."""
         self._reported: object = None
+        self._stepping = asyncio.Lock()
         self._guard = RestartGuard(self._served, self.ledger, self.sysroot)
 
     async def run(self) -> None:
@@ -70,7 +74,8 @@ class Controller:
             seen = versions_of(self.catalog, self.ledger.withheld, self.holders.changes)
             if refresh := time.monotonic() - refreshed >= REFRESH_SECONDS:
                 refreshed = time.monotonic()
-            await self.step(refresh=refresh)
+            async with self._stepping:
+                await self.step(refresh=refresh)
             # No source follows the devices of a resource that is being wound down.
             is_retiring = self.manager.plugins.keys() - self._served.keys()
             await any_changed(seen, within=LAST_LIST_SECONDS if is_retiring else REFRESH_SECONDS)
@@ -126,23 +131,37 @@ class Controller:
             await self.ledger.check([DeviceKey(name, id_) for id_ in ids])
         except DoorClosedError as error:
             raise AllocationError(str(error)) from None
-        self.holders.allocated(Grant(name, frozenset(devices)), began)
+        self.holders.allocated(GivenIds(name, frozenset(devices)), began)
         self.files.write_infos(name, {i: d for i, d in devices.items() if i != d.id})
         metrics.ALLOCATIONS.labels(name).inc()
 
     async def _before_start(self, name: str, ids: Sequence[str]) -> None:
-        grant = Grant(name, frozenset(ids))
-        waits = self.ledger.just_replugged()
-        await asyncio.sleep(max((waits.get(key, 0) for key in grant.keys), default=0))
         await self.holders.read_checkpoint()
-        if reason := self._guard.refusal(self.holders.of(grant)):
-            raise AllocationError(f"device {', '.join(sorted(ids))} of {name}: {reason}")
+        holding = self.holders.of(GivenIds(name, frozenset(ids)))
+        # In the middle of a step the ledger knows of a replug, and the CDI spec does not yet.
+        async with self._stepping:
+            if self.watch.containers.end_start(holding.pod_uid) and self.ledger.is_waiting:
+                await self.ledger.reconcile()
+                await self.step()
+            if reason := self._guard.refusal(holding) or self._predecessor(holding):
+                raise AllocationError(f"device {', '.join(sorted(ids))} of {name}: {reason}")
+            self.watch.containers.expect_start(holding.pod_uid)
+
+    def _predecessor(self, holding: Holding) -> str:
+        """Kubelet passes on the ids of a pod that was deleted by force before it has stopped it."""
+        resource, ids = holding.given
+        for each in self.holders:
+            if each.pruned and each.given.resource == resource and each.given.ids & ids:
+                is_other = each.pod_uid != holding.pod_uid
+                if is_other and self.ledger.containers.running(each.pod_uid, afresh=True):
+                    return "the pod that had it before is still being stopped"
+        return ""
 
     def tell_ledger(self) -> dict[str, HeldIds]:
         """Returns the ids that are held, by resource; it has a value for any name."""
         pods: dict[DeviceKey, set[str]] = {}
         for holding in self.holders:
-            for key in holding.grant.keys:
+            for key in holding.given.keys:
                 pods.setdefault(key, set()).add(holding.pod_uid)
         uses = (Use(*key, holders=frozenset(uids)) for key, uids in pods.items())
         self.ledger.hold(uses if self.holders.known else None)
@@ -195,7 +214,7 @@ class Controller:
         """
         if name not in self._movable:
             return False
-        holdings = [each for each in self.holders if each.grant.resource == name]
+        holdings = [each for each in self.holders if each.given.resource == name]
         if moved or name in self.ledger.at_other_door:
             return any(map(self._guard.refusal, holdings))
         return name in self._served or bool(holdings)
@@ -270,14 +289,14 @@ class Controller:
 
     def _watched(self, listed: Collection[str]) -> Iterator[Holder]:
         for holding in self.holders:
-            name, trouble = holding.grant.resource, None
+            name, trouble = holding.given.resource, None
             if name not in self.manager.plugins:
                 continue  # It is another plugin's.
             if name not in listed:
                 trouble = Trouble("device-lost", UNPLUGGED)
             elif reason := self._guard.stale_path(holding):
                 trouble = Trouble("dead-device-node", reason)
-            for key in holding.grant.keys:
+            for key in holding.given.keys:
                 yield Holder(
                     key=key,
                     pod_uid=holding.pod_uid,

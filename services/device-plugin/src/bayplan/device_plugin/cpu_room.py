@@ -40,7 +40,7 @@ class CpuRoom:
             node
             for holding in self._holders.starting(resource)
             if holding.pod_uid not in placed
-            for node in {devices[id_].numa_node for id_ in holding.grant.ids if id_ in devices}
+            for node in {devices[id_].numa_node for id_ in holding.given.ids if id_ in devices}
             if node is not None
         )
         return {node: cpu_room(node, free, pending) for node in free}

@@ -2,7 +2,8 @@
 
 Kubelet's checkpoint has each allocation's pod UID, but keeps it after the pod has gone. So an
 allocation is held until it is shown to have ended: its pod has finished, or neither the API server
-nor kubelet's PodResources has known it for a while. It is held again if its pod turns up.
+nor kubelet's PodResources knows it; and it has no process left. It is held again if its pod
+turns up.
 """
 
 import asyncio
@@ -31,8 +32,9 @@ from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.tracing import pod_span
 from bayplan.device_plugin.settings import Settings
 from bayplan.hardware.device import device_id_of
+from bayplan.node.containers.live import NodeContainers
+from bayplan.node.departures import Departures
 from bayplan.node.kubelet_checkpoint import read_allocations
-from bayplan.node.ledger.ledger import GONE_SECONDS
 from bayplan.node.ledger.records import DeviceKey
 from bayplan.node.pods import NodePods
 from bayplan.wire.deviceplugin_v1beta1_pb2 import ContainerAllocateResponse
@@ -46,7 +48,7 @@ STARTING_SECONDS = 120.0
 """A pod that has no container this long after Allocate is stuck, and no part of a burst."""
 
 
-class Grant(NamedTuple):
+class GivenIds(NamedTuple):
     """The advertised ids of one resource that one container was given."""
 
     resource: str
@@ -68,7 +70,9 @@ class HeldIds:
 
 @dataclass
 class Holding:
-    grant: Grant
+    """One allocation, and what is known of the pod that has it."""
+
+    given: GivenIds
     pod_uid: str = ""
     """Empty, like `container`, until kubelet's checkpoint has the allocation."""
     container: str = ""
@@ -77,13 +81,17 @@ class Holding:
     """Set while the pod is known to be there."""
     started: float | None = None
     """When kubelet admitted the pod, by the API server."""
-    missing_since: float | None = None
     pruned: bool = False
     """It has left kubelet's checkpoint, so a pod that kubelet lists with its ids is another."""
     terminating: bool = False
     ended: bool = False
     allocated_ns: tuple[int, int] | None = None
     """When Allocate began and ended, if this process answered it."""
+
+    @property
+    def identity(self) -> str:
+        """Its pod's UID, or else something that no other holding has."""
+        return self.pod_uid or f"{self.given} at {self.allocated_ns}"
 
     @property
     def needs_a_name(self) -> bool:
@@ -101,7 +109,13 @@ class Holding:
 
 
 class Holders:
-    def __init__(self, settings: Settings, client: KubeClient | None) -> None:
+    """The allocations that have not ended. It follows them while `run` runs."""
+
+    def __init__(
+        self, settings: Settings, client: KubeClient | None, containers: NodeContainers
+    ) -> None:
+        self._containers = containers
+        self._departures = Departures(containers)
         self.changes = Latest(None)
         self.known = False
         """False until kubelet has been heard; any device may be held till then."""
@@ -112,40 +126,40 @@ class Holders:
         self.pods = (
             NodePods(client, settings.node_name, on_change=self._pod_changed) if client else None
         )
-        self._recorded: dict[tuple[str, str, Grant], Holding] = {}
-        self._unmatched: dict[Grant, Holding] = {}
+        self._recorded: dict[tuple[str, str, GivenIds], Holding] = {}
+        self._unmatched: dict[GivenIds, Holding] = {}
         self._awaited = False
         self._wake = Latest(None)
 
     def __iter__(self) -> Iterator[Holding]:
         return (h for h in (*self._recorded.values(), *self._unmatched.values()) if not h.ended)
 
-    def of(self, grant: Grant) -> Holding:
+    def of(self, given: GivenIds) -> Holding:
         """The latest holding of exactly these ids; a blank one if none is known."""
-        return next((h for h in reversed([*self]) if h.grant == grant), Holding(grant))
+        return next((h for h in reversed([*self]) if h.given == given), Holding(given))
 
     def by_resource(self) -> dict[str, HeldIds]:
         """It has a value for any name."""
         held = defaultdict[str, HeldIds](HeldIds)
         for holding in self:
-            ids = held[holding.grant.resource]
-            ids.all |= holding.grant.ids
+            ids = held[holding.given.resource]
+            ids.all |= holding.given.ids
             if not holding.terminating:
-                ids.staying |= holding.grant.ids
+                ids.staying |= holding.given.ids
         return held
 
     def starting(self, resource: str) -> Iterator[Holding]:
         """The recent allocations whose pods have no container yet."""
         recent = time.time_ns() - STARTING_SECONDS * 1e9
         for holding in self:
-            if holding.grant.resource == resource and (holding.allocated_ns or (0,))[0] > recent:
+            if holding.given.resource == resource and (holding.allocated_ns or (0,))[0] > recent:
                 pod = self.pods and self.pods.get(holding.pod_uid)
                 if not (pod and pod.started):
                     yield holding
 
-    def allocated(self, grant: Grant, began_ns: int) -> None:
+    def allocated(self, given: GivenIds, began_ns: int) -> None:
         """Counts as held from this call on. It wakes nothing: kubelet's checkpoint will."""
-        self._unmatched[grant] = Holding(grant, allocated_ns=(began_ns, time.time_ns()))
+        self._unmatched[given] = Holding(given, allocated_ns=(began_ns, time.time_ns()))
         if len(self._unmatched) > MAX_UNMATCHED:
             del self._unmatched[next(iter(self._unmatched))]
 
@@ -170,11 +184,11 @@ class Holders:
             self.known = False
             return
         self.known = True
-        listed = {(a.pod_uid, a.container, Grant(a.resource, a.ids)): a for a in allocations}
+        listed = {(a.pod_uid, a.container, GivenIds(a.resource, a.ids)): a for a in allocations}
         for key in listed.keys() - self._recorded.keys():
-            pod_uid, container, grant = key
-            holding = self._recorded[key] = Holding(grant, pod_uid, container, listed[key].response)
-            if (call := self._unmatched.pop(grant, None)) and call.allocated_ns:
+            pod_uid, container, given = key
+            holding = self._recorded[key] = Holding(given, pod_uid, container, listed[key].response)
+            if (call := self._unmatched.pop(given, None)) and call.allocated_ns:
                 holding.allocated_ns = call.allocated_ns
                 _trace(holding, self.pods.get(pod_uid) if self.pods else None, *call.allocated_ns)
         for key, holding in self._recorded.items():
@@ -188,7 +202,7 @@ class Holders:
             owners = _owners(listed)
             for holding in ended:
                 if pod := _owner(holding, owners):
-                    holding.pod, holding.ended, holding.missing_since = pod, False, None
+                    holding.pod, holding.ended = pod, False
 
     async def run(self) -> None:
         async with Supervisor() as tasks:
@@ -216,11 +230,15 @@ class Holders:
 
     async def _review(self) -> float | None:
         """Returns how soon to look again, if no event comes first."""
-        doubtful = []
+        doubtful, lingers = [], False
         for holding in (*self._recorded.values(), *self._unmatched.values()):
             if pod := self.pods and self.pods.get(holding.pod_uid):
-                holding.pod, holding.missing_since = Subject.of(pod), None
-                holding.terminating, holding.ended, start_time = _stage(pod)
+                holding.pod = Subject.of(pod)
+                holding.terminating, finished, start_time = _stage(pod)
+                # The cluster can declare a pod failed while its node still runs it.
+                is_new = finished and not holding.ended
+                runs = is_new and self._containers.running(holding.pod_uid, afresh=True)
+                holding.ended, lingers = finished and not runs, lingers or bool(runs)
                 if start_time:
                     holding.started = datetime.fromisoformat(start_time).timestamp()
             elif holding.ended:
@@ -228,32 +246,34 @@ class Holders:
             elif self._awaited or holding.pruned or holding.needs_a_name:
                 doubtful.append(holding)
         if self.known and not doubtful:
-            return None
+            self._departures.gone(())
+            return POLL_SECONDS if lingers else None
         if (listed := await self._ask_kubelet()) is None:
             return POLL_SECONDS if self._awaited else RETRY_SECONDS
         if not self.known:
             self.known = True
-            self._unmatched |= {grant: Holding(grant, pod=pod) for grant, pod in listed.items()}
-        owners, now = _owners(listed), time.monotonic()
+            self._unmatched |= {given: Holding(given, pod=pod) for given, pod in listed.items()}
+        owners = _owners(listed)
         # Kubelet does not list what init containers hold, so its word alone is not enough.
         unheard = self.pods and not self.pods.connected.value
         for holding in doubtful:
             holding.pod = _owner(holding, owners)
-            may_be_there = holding.pod or (unheard and holding.pod_uid)
-            holding.missing_since = None if may_be_there else holding.missing_since or now
-            holding.ended = now - (holding.missing_since or now) >= GONE_SECONDS
-        self._unmatched = {grant: h for grant, h in self._unmatched.items() if not h.ended}
+        unlisted = [h for h in doubtful if not (h.pod or (unheard and h.pod_uid))]
+        gone = self._departures.gone({each.identity for each in unlisted})
+        for holding in unlisted:
+            holding.ended = holding.identity in gone
+        self._unmatched = {given: h for given, h in self._unmatched.items() if not h.ended}
         unsettled = any(not h.ended and (self._awaited or not h.pod) for h in doubtful)
-        return POLL_SECONDS if unsettled else None
+        return POLL_SECONDS if unsettled or lingers else None
 
-    async def _ask_kubelet(self) -> dict[Grant, Subject] | None:
+    async def _ask_kubelet(self) -> dict[GivenIds, Subject] | None:
         try:
             async with PodResourcesClient(self._kubelet.pod_resources_socket) as kubelet:
                 pods = (await kubelet.list_pods()).pod_resources
         except grpc.RpcError:
             return None
         return {
-            Grant(devices.resource_name, frozenset(devices.device_ids)): Subject(
+            GivenIds(devices.resource_name, frozenset(devices.device_ids)): Subject(
                 name=pod.name, namespace=pod.namespace
             )
             for pod in pods
@@ -267,27 +287,27 @@ def _stage(pod: Pod) -> tuple[bool, bool, str | None]:
     return bool(pod.metadata.deletion_timestamp), pod.finished, pod.status.start_time
 
 
-def _owners(listed: dict[Grant, Subject]) -> dict[tuple[str, str], Subject]:
-    return {(grant.resource, id_): pod for grant, pod in listed.items() for id_ in grant.ids}
+def _owners(listed: dict[GivenIds, Subject]) -> dict[tuple[str, str], Subject]:
+    return {(given.resource, id_): pod for given, pod in listed.items() for id_ in given.ids}
 
 
 def _owner(holding: Holding, owners: dict[tuple[str, str], Subject]) -> Subject | None:
     if holding.pruned:
         return None
-    resource, ids = holding.grant
+    resource, ids = holding.given
     return next(filter(None, (owners.get((resource, id_)) for id_ in ids)), None)
 
 
 def _trace(holding: Holding, pod: Pod | None, began_ns: int, ended_ns: int) -> None:
-    grant, container = holding.grant, holding.container
-    ids = sorted(grant.ids)
+    given, container = holding.given, holding.container
+    ids = sorted(given.ids)
     attributes: dict[str, str | list[str]] = {
         "k8s.container.name": container,
-        "bayplan.resource": grant.resource,
+        "bayplan.resource": given.resource,
         "bayplan.device.ids": ids,
     }
     name, pod_name = "device-plugin.allocate", "/".join(pod.key) if pod else ""
     with pod_span(
         name, holding.pod_uid, attributes, pod=pod_name, start_ns=began_ns, end_ns=ended_ns
     ):
-        log.info("allocated", resource=grant.resource, ids=ids, container=container)
+        log.info("allocated", resource=given.resource, ids=ids, container=container)

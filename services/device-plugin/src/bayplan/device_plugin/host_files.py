@@ -66,7 +66,7 @@ class HostFiles:
         replicas = {id_: devices[each] for id_ in held if (each := device_id_of(id_)) in devices}
         self.write_infos(resource, replicas)
         given = {
-            id_: replace(device, fault=withheld[id_])
+            id_: replace(device, fault=device.fault or withheld[id_])
             if id_ in withheld
             else self._with_spec(resource, device)
             for id_, device in devices.items()

@@ -29,8 +29,8 @@ class RestartGuard:
 
     def refusal(self, holding: Holding) -> str:
         """Why the container must not start now; empty if it may."""
-        served = self.served.get(holding.grant.resource)
-        for key in sorted(holding.grant.keys):
+        served = self.served.get(holding.given.resource)
+        for key in sorted(holding.given.keys):
             if served and (reason := served.withheld.get(key.id)):
                 return reason
             if self._last_paths(key) and not self._is_edited_away(key):
@@ -42,10 +42,10 @@ class RestartGuard:
         return self._left_by_replug(holding) or self._remade_after_edit(holding)
 
     def _left_by_replug(self, holding: Holding) -> str:
-        served = self.served.get(holding.grant.resource)
+        served = self.served.get(holding.given.resource)
         if not (served and holding.host_paths and served.may_move):
             return ""
-        devices = [served.found.get(key.id) for key in holding.grant.keys]
+        devices = [served.found.get(key.id) for key in holding.given.keys]
         if not all(device and not device.lost for device in devices):
             return ""
         paths = {node.host_path for device in filter(None, devices) for node in device.nodes}
@@ -59,7 +59,7 @@ class RestartGuard:
 
     def _remade_after_edit(self, holding: Holding) -> str:
         """No source says what is at the path now. A node older than the pod is still the same."""
-        for key in filter(self._is_edited_away, sorted(holding.grant.keys)):
+        for key in filter(self._is_edited_away, sorted(holding.given.keys)):
             is_only_paths = self.ledger.only_held[key].hardware <= holding.host_paths
             if is_only_paths or not holding.started:
                 continue

@@ -44,7 +44,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
         reporting(NAME, settings, readiness) as reporter,
         door_ledger(settings, "device-plugin") as ledger,
     ):
-        holders = Holders(settings, client)
+        holders = Holders(settings, client, ledger.containers)
         pods, state_dir = holders.pods, settings.state_dir
         events = EventRecorder(client, component=f"bayplan-{NAME}", node_name=settings.node_name)
         evictor = None

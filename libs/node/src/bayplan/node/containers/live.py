@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.aio.latest import Latest
-from bayplan.node.containers.cgroups import Cgroups, Listing
+from bayplan.node.containers.cgroups import Cgroups, Container, Listing
 
 BACKSTOP_SECONDS = 10.0
 
@@ -29,6 +29,12 @@ class NodeContainers:
             return None
         pods = filter(None, map(listing.pods.get, pod_uids))
         return frozenset(id_ for pod in pods for id_ in pod.containers)
+
+    def running(self, pod_uid: str, *, afresh: bool = False) -> list[Container]:
+        """Those of the pod's containers that have a process now, its sandbox among them."""
+        listing = self.refresh() if afresh else self.listing.value
+        pod = listing.pods.get(pod_uid) if listing else None
+        return list(filter(self.cgroups.is_populated, pod.containers.values())) if pod else []
 
     async def run(self) -> None:
         with FolderWatch(backstop=BACKSTOP_SECONDS) as watch:

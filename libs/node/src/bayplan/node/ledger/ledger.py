@@ -27,17 +27,17 @@ from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.device import Door, device_id_of
 from bayplan.hardware.host import Host
+from bayplan.node.containers.live import NodeContainers
+from bayplan.node.departures import Departures
 from bayplan.node.kubelet_checkpoint import read_allocations
-from bayplan.node.ledger.records import START_SECONDS, DeviceKey, OldNodes, Use, unmistakable_from
-from bayplan.node.ledger.rules import DoorView, Running, settle
+from bayplan.node.ledger.records import DeviceKey, OldNodes, Use
+from bayplan.node.ledger.rules import DoorView, Witness, settle
 from bayplan.node.ledger.store import Store
 
 log = structlog.get_logger()
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 POLL_SECONDS = 1.0
 BACKSTOP_SECONDS = 60.0
-GONE_SECONDS = 3.0
-"""A pod that is deleted by force leaves every list at once, and its containers run 2 s more."""
 
 LivePods = Callable[[], Collection[str] | None]
 """Kubelet's UIDs of this node's unfinished pods, by the API server; None while it is silent."""
@@ -64,6 +64,8 @@ async def door_ledger(
 
 
 class Ledger:
+    """One door's access to the ledger. `door_ledger` makes one, and keeps it current."""
+
     def __init__(
         self,
         folder: Path,
@@ -80,7 +82,8 @@ class Ledger:
         """The records of the devices that this door no longer offers, and that pods may hold."""
         self.at_other_door: Collection[str] = ()
         """The names of the resources that the other door offers, or whose devices it holds."""
-        self.running: Callable[[DeviceKey], Running] = lambda key: Running()
+        self.containers = NodeContainers(sysroot / "sys/fs/cgroup")
+        self.witness: Witness | None = None
         """Set it to free old nodes when their containers end, and not only when their pods do."""
         self._door = door
         self._sysroot = sysroot
@@ -88,7 +91,8 @@ class Ledger:
         self._stopping = False
         self._kubelet = kubelet
         self._live_pods = live_pods
-        self._missing_since: dict[str, float] = {}
+        self._departures = Departures(self.containers)
+        self._has_settled_offers = False
         self._store = Store(folder, door)
         self._offered: dict[DeviceKey, Use] | None = None
         self._held: dict[DeviceKey, Use] | None = None
@@ -111,9 +115,9 @@ class Ledger:
     async def offer(self, uses: Iterable[Use]) -> None:
         """All that this door would hand out. `withheld` is up to date when this returns."""
         offered = {use.key: replace(use, boot=self._boot) if use.numbers else use for use in uses}
-        if offered != self._offered:
-            self._offered = offered
-            self._open &= offered.keys()
+        # The order counts too: it decides between offers that share hardware.
+        if offered != self._offered or list(offered) != list(self._offered):
+            self._offered, self._open = offered, set()
             await self.reconcile()
             self._wake.touch()
 
@@ -140,16 +144,8 @@ class Ledger:
         finally:
             self._admitting -= wanted
 
-    def just_replugged(self) -> dict[DeviceKey, float]:
-        """The held devices with which no container should start yet, and for how many seconds.
-
-        One that started now could not be told from one that has the old nodes, and would count
-        as having them for as long as it ran.
-        """
-        now = time.time()
-        waits = {key: unmistakable_from(old) - now for key, old in self.old_nodes.value.items()}
-        # More than that means that the clock was put back.
-        return {key: wait for key, wait in waits.items() if 0 < wait <= START_SECONDS + 1}
+    def may_be_held(self, key: DeviceKey) -> bool:
+        return self._held is None or key in self._held or key in self._admitting
 
     async def follow(self) -> None:
         async def wake_on_writes() -> None:
@@ -247,11 +243,15 @@ class Ledger:
             stopping=self._stopping,
             now=time.time(),
             boot=self._boot,
-            running=self.running,
+            witness=self.witness,
+            watched=self._has_settled_offers,
             numbers_at=Host(self._sysroot).numbers,
         )
+        if self.witness and held != {}:
+            self.containers.refresh()
         settled, reasons = settle(records, view)
         await store.write(settled)
+        self._has_settled_offers = view.offered is not None and view.alone
         self._awaits_absent_plugin = plugin_absent and bool(reasons)
         return reasons
 
@@ -272,14 +272,9 @@ class Ledger:
             for container in pod.containers
             for devices in container.devices
         ]
-        gone = self._gone({each.pod_uid for each in allocations})
+        live, uids = self._live_pods(), {each.pod_uid for each in allocations}
+        gone = self._departures.gone(() if live is None else uids.difference(live))
         lingering = [(each.resource, each.ids) for each in allocations if each.pod_uid not in gone]
         return {
             DeviceKey(name, device_id_of(id_)) for name, ids in [*listed, *lingering] for id_ in ids
         }
-
-    def _gone(self, pod_uids: set[str]) -> set[str]:
-        live, now = self._live_pods(), time.monotonic()
-        missing = () if live is None else pod_uids.difference(live)
-        self._missing_since = {uid: self._missing_since.get(uid, now) for uid in missing}
-        return {uid for uid, since in self._missing_since.items() if now - since >= GONE_SECONDS}

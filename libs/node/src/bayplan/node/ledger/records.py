@@ -1,7 +1,5 @@
 """What the ledger's file holds. Structs are stored as arrays, so new fields go at the end."""
 
-import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -9,11 +7,10 @@ import msgspec
 from bayplan.hardware.device import Device, Door
 from bayplan.hardware.inventory.resource import Resource
 
-START_SECONDS = 1.0
-"""A container gets its device nodes up to this long before the time at which it has started."""
-
 
 class DeviceKey(NamedTuple):
+    """Names one device of one resource."""
+
     resource: str
     id: str
     """`Device.id`, without a replica's number."""
@@ -24,11 +21,15 @@ class OldNodes(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     numbers: frozenset[str]
     until: float
-    """The Unix time at which the door stopped giving them to containers."""
+    """The Unix time at which the door stopped giving them out. No rule depends on it."""
     holders: frozenset[str] = frozenset()
     """The device's holders at that time. Empty if they were not all known."""
     edited: frozenset[str] = frozenset()
     """Those that an edit of the inventory took from the device, and that therefore still work."""
+    containers: frozenset[str] | None = None
+    """The ids of the node's containers at that time; no other has these numbers. None: any may."""
+    exact: bool = False
+    """`containers` was taken at once, so none of them has the numbers that came after these."""
 
 
 class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -63,6 +64,8 @@ class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Records(msgspec.Struct, frozen=True):
+    """The whole of the ledger: each door's records."""
+
     uses: dict[Door, tuple[Use, ...]] = msgspec.field(default_factory=dict)
     awaiting: tuple[Door, ...] = ()
     """After the file was lost: the doors that have not yet entered their records again."""
@@ -79,21 +82,3 @@ def offer_of(resource: Resource, device: Device, *, pinned: frozenset[str] = fro
         pinned=pinned,
         numbers=device.numbers,
     )
-
-
-def unmistakable_from(history: Sequence[OldNodes]) -> float:
-    """From when a container's start time proves that it has the nodes of the last replug."""
-    moves = [old.until for old in history if not old.edited]
-    return math.floor(moves[-1] + START_SECONDS) + 1 if moves else 0.0
-
-
-def nodes_given(history: Sequence[OldNodes], started: float) -> Iterator[OldNodes]:
-    """The old nodes that a container may have, by its start time, the likeliest first.
-
-    The API rounds a start time down to the second, so near a change there can be several.
-    """
-    for old in history:
-        if started <= old.until + START_SECONDS:
-            yield old
-            if started + 1 <= old.until:
-                return

@@ -9,6 +9,7 @@ resource or door.** A holder can reach
 3. the numbers that a container of its was started with, until that container has gone.
 
 What is not known counts as held. `may_overlap` waives 1 and 2 among one door's resources.
+No rule reads a clock or a pod's status. For 3, a replug records which containers exist.
 
 Worked cases:
 
@@ -16,7 +17,9 @@ Worked cases:
   record stays and DRA's offer is withheld. The pod ends, the record is dropped, and DRA opens.
 - *A replug.* A pod holds stick A, at ttyUSB0. A is unplugged, B becomes ttyUSB0, and A comes back
   as ttyUSB1. A's record now has ttyUSB1, with ttyUSB0's numbers as old nodes, so B is withheld.
-  The container restarts and gets ttyUSB1. No container has the old nodes now, and B opens.
+  The container restarts and gets ttyUSB1. None from before the replug is left, and B opens.
+- *Two resources match one stick.* The earlier in the inventory gets it, unless a pod holds it
+  through the later one. Then the earlier waits until that pod has gone.
 - *Two sticks swap names in a reboot.* No container outlives a reboot, so each record gives up the
   name that its stick has left, and both open.
 - *A group is split.* A pod holds card0 with render0, and an edit makes render0 a resource of its
@@ -25,21 +28,14 @@ Worked cases:
 tests/test_ledger_model.py checks the invariant over seeded histories.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from bayplan.hardware.device import Door
-from bayplan.node.ledger.records import (
-    START_SECONDS,
-    DeviceKey,
-    OldNodes,
-    Records,
-    Use,
-    nodes_given,
-)
+from bayplan.node.ledger.records import DeviceKey, OldNodes, Records, Use
 
 MAX_OLD_NODES = 16
 """For one device. Only one that keeps moving while its containers are unknown comes near it."""
@@ -47,12 +43,16 @@ MAX_OLD_NODES = 16
 _ByKey = dict[DeviceKey, Use]
 
 
-class Running(NamedTuple):
-    """The running containers that hold one device. The default says that nothing is known."""
+class Witness(Protocol):
+    """Says which containers exist. Each method gives their ids, or None if it cannot tell."""
 
-    starts: Collection[float] = ()
-    complete_until: float = 0.0
-    """Every running container that started before this time is in `starts`."""
+    def alive(self, holders: Collection[str]) -> frozenset[str] | None:
+        """Every container that can have been given a device of these holders until now."""
+
+    def reaching(
+        self, key: DeviceKey, holders: Collection[str], among: Collection[str]
+    ) -> frozenset[str] | None:
+        """Those of `among` that still run, and may have been given this device."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,9 @@ class DoorView:
     """What pods hold through the other door, if that door is not running."""
     now: float = 0.0
     boot: str = ""
-    running: Callable[[DeviceKey], Running] = lambda key: Running()
+    witness: Witness | None = None
+    watched: bool = True
+    """It has followed the devices since the ledger last heard of them."""
     numbers_at: Callable[[Iterable[str]], frozenset[str]] = lambda hardware: frozenset()
     """The numbers that the device nodes among these names have at this moment."""
 
@@ -99,7 +101,11 @@ def settle(records: Records, view: DoorView) -> tuple[Records, dict[DeviceKey, s
     if view.other_held is not None:
         theirs = tuple(record for record in theirs if record.key in view.other_held)
 
-    withheld = _numbers_taken(ours, theirs, view) | _hardware_taken(ours, theirs, other, view)
+    outranked = _outranked(ours, view)
+    if view.alone and view.held is not None:
+        ours = {key: r for key, r in ours.items() if key in view.held or key not in outranked}
+    withheld = outranked | _numbers_taken(ours, theirs, view)
+    withheld |= _hardware_taken(ours, theirs, other, view)
     for key, offer in (view.offered or {}).items():
         record = ours.get(key)
         if key in withheld:
@@ -182,18 +188,54 @@ def _numbers_kept(
     if numbers != record.numbers:
         is_edit = offer and offer.origin != record.origin
         edited = record.numbers - numbers if is_edit else frozenset()
-        history.append(OldNodes(record.numbers, view.now, holders, edited))
+        alive = view.witness.alive(holders) if view.witness else None
+        exact = alive is not None and view.watched
+        history.append(OldNodes(record.numbers, view.now, holders, edited, alive, exact))
     if len(history) > MAX_OLD_NODES:
         last = history.pop()
         history[-1] = replace(last, numbers=history[-1].numbers | last.numbers)
-    running = view.running(record.key) if history else Running()
-    in_use = {old for start in running.starts for old in nodes_given(history, start)}
-    return numbers, tuple(
-        replace(old, holders=old.holders or holders)
-        for old in history
-        if not _have_gone(old.holders, holders)
-        and (old in in_use or running.complete_until <= old.until + START_SECONDS)
-    )
+    history = [old for old in history if not _have_gone(old.holders, holders)]
+    return numbers, tuple(_still_reached(record.key, history, holders, view.witness))
+
+
+def _still_reached(
+    key: DeviceKey, history: Iterable[OldNodes], holders: frozenset[str], witness: Witness | None
+) -> Iterator[OldNodes]:
+    """The old nodes that a running container may have."""
+    older = frozenset[str]()
+    """Containers that have still older nodes, and so not these."""
+    for old in history:
+        kept = replace(old, holders=old.holders or holders)
+        if witness and kept.containers is None:
+            # A later list will do: it has every container of that time that is left.
+            kept = replace(kept, containers=witness.alive(holders))
+        if not witness or kept.containers is None:
+            yield kept
+            continue
+        reaching = witness.reaching(key, holders, kept.containers)
+        if reaching is None or reaching - older:
+            older |= kept.containers if kept.exact else frozenset()
+            yield kept
+
+
+def _outranked(ours: _ByKey, view: DoorView) -> dict[DeviceKey, str]:
+    """Where this door's offers share hardware: all but a holder's, or else all but the first."""
+    offers = [offer for offer in (view.offered or {}).values() if not offer.may_overlap]
+    names = [name for offer in offers for name in offer.hardware]
+    if len(names) == len(set(names)):
+        return {}
+    owners: dict[str, tuple[DeviceKey, str]] = {}
+    for offer in offers:
+        if offer.key in ours and (view.held is None or offer.key in view.held):
+            for name in offer.hardware & ours[offer.key].hardware:
+                owners.setdefault(name, (offer.key, "held"))
+    outranked = {}
+    for offer in offers:
+        for name in sorted(offer.hardware, reverse=True):
+            owner, how = owners.setdefault(name, (offer.key, "offered"))
+            if owner != offer.key:
+                outranked[offer.key] = f"{name} is {how} as {owner.resource}"
+    return outranked
 
 
 def _hardware_taken(

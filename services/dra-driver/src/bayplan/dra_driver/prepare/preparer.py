@@ -82,7 +82,6 @@ class Preparer:
         call = await self._read(claims)
         if not call.records:
             return call
-        await self.prepared.outwait_replugs(call.grants)
         pod = await self._pod_of(call)
         with call.failing(*call.records), self._busy_with(call):
             # 2. A claim that was allocated anew gives up the devices that it had before.

@@ -101,7 +101,7 @@ class Repair:
             metrics.REPAIRS.labels("reclaimed").inc()
 
     async def _unused(self, records: list[Record]) -> list[Record]:
-        """The records that neither the API server nor kubelet knows a pod of."""
+        """The records whose pods neither the API server nor kubelet knows, and have no process."""
         watched = self._pods.watched
         if records and not watched.connected.value:
             raise NoAnswerError("the API server has not said which pods this node has")
@@ -117,7 +117,13 @@ class Repair:
         # A name that the API server has belongs to a finished pod or a successor, not to a user.
         listed = {Key(pod.namespace, pod.name) for pod in await self._pods.kubelets_pods()}
         lingering = {key for key in listed if not watched.named(key)}
-        return [r for r in unused if lingering.isdisjoint(pod.key for pod in r.pods)]
+        containers = self._preparer.ledger.containers
+        containers.refresh()
+        return [
+            record
+            for record in unused
+            if not any(pod.key in lingering or containers.running(pod.uid) for pod in record.pods)
+        ]
 
     def _is_over(self, record: Record, claim: Found) -> bool:
         if isinstance(claim, Exception):

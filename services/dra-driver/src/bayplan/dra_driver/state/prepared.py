@@ -4,14 +4,13 @@ A record is on disk before anything is done to its devices, and is removed only 
 is undone. So a kill at any point leaves at worst a record, which a repeated call finishes with.
 """
 
-import asyncio
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
 
-from bayplan.common.aio.latest import Latest, any_changed, versions_of
+from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.tasks import to_thread_whole
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver import metrics
@@ -25,7 +24,6 @@ from bayplan.node.ledger.records import DeviceKey, Use, offer_of
 
 log = structlog.get_logger()
 ABSENT = "it is no longer present"
-REPLUGGED = "it has just been replugged"
 
 
 class PreparedClaims:
@@ -102,15 +100,7 @@ class PreparedClaims:
         await self._refresh_offer()
 
     async def keep_offer_current(self) -> None:
-        while True:
-            seen = versions_of(self._catalog, self._ledger.withheld, self._unclean)
-            await any_changed(seen, within=await self._refresh_offer())
-
-    async def outwait_replugs(self, grants: Iterable[Grant]) -> None:
-        """Takes two seconds at most, where kubelet would repeat a refused call after a minute."""
-        keys = {grant.key for grant in grants}
-        while waits := [wait for key, wait in self._ledger.just_replugged().items() if key in keys]:
-            await asyncio.sleep(max(waits))
+        async for _ in changes_of(self._catalog, self._ledger.withheld, self._unclean):
             await self._refresh_offer()
 
     @asynccontextmanager
@@ -171,26 +161,23 @@ class PreparedClaims:
         stored = [holder.grant for name in neighbours for holder in self.holders(name)]
         return {grant.device: grant.added.env for grant in (*stored, *grants) if grant.steps}
 
-    async def _refresh_offer(self) -> float | None:
-        """Gives the seconds for which the offer is good, if time alone will change it."""
+    async def _refresh_offer(self) -> None:
         catalog = self._catalog.value
         await self._ledger.offer(
             offer_of(entry.resource, device)
             for entry in catalog.entries.values()
             for device in entry.devices or ()
         )
-        waits = self._ledger.just_replugged()
         self.offer.set(
             build_offer(
                 catalog,
-                withheld={**dict.fromkeys(waits, REPLUGGED), **self._ledger.withheld.value},
+                withheld=self._ledger.withheld.value,
                 unclean=self._unclean.value,
                 held=self._holders,
                 before=self.offer.value,
                 steps=self._steps,
             )
         )
-        return min(waits.values(), default=None)
 
     async def _adopt_orphan_specs(self) -> None:
         """Makes a partial record for each CDI spec that has none.

@@ -16,7 +16,8 @@ from bayplan.dra_driver.status.events import ClaimEvents, subject
 from bayplan.hardware.catalog import Catalog
 from bayplan.node.claims import claim_names, includes, requests_used
 from bayplan.node.eviction.removal import BlockedError, NoRightError, PodDeleter
-from bayplan.node.holder_watch import Holder, HolderWatch
+from bayplan.node.holder_containers import Holder
+from bayplan.node.holder_watch import HolderWatch
 
 PAUSE_SECONDS = 0.1
 """Gathers a burst of changes, since each round looks at every claim."""
