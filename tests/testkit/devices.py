@@ -137,6 +137,15 @@ class Sticks:
     def __init__(self, machine):
         self.machine, self.at = machine, {}
 
+    def plug_usb(self, stick, minor, port, number):
+        """With its place in sysfs, and its raw node. Gives a function that unplugs it."""
+        machine, tty = self.machine, f"ttyUSB{minor}"
+        machine.plug(port, number)
+        folder = f"{machine._usb_folder(port)}/{port}:1.0/{tty}/tty/{tty}"
+        machine.node(f"/dev/{tty}", 188, minor, folder)
+        machine.link(f"/dev/{stick}", f"/dev/{tty}")
+        return lambda: machine.unplug(port, f"/dev/{tty}", f"/dev/bus/usb/001/{number:03}")
+
     def plug(self, stick, minor, tty=None):
         self.at[stick] = tty = f"/dev/{tty or f'ttyUSB{minor}'}"
         self.machine.node(tty, 188, minor)

@@ -221,6 +221,13 @@ def test_a_held_function_that_is_rebound_stays_out_of_the_other_resource():
         assert refused.keys() == {closed.key}
 
 
+def test_a_device_that_something_else_uses_is_withheld_unless_a_pod_holds_it():
+    busy = Use("a.io/vf", "vf", frozenset(["pci:0000:01:10.0"]), busy="it is elsewhere")
+    for held, expected in [(None, {}), ({busy.key: busy}, {}), ({}, {busy.key: busy.busy})]:
+        view = DoorView(door="dra", offered={busy.key: busy}, held=held)
+        assert settle(Records(), view)[1] == expected
+
+
 @pytest.mark.parametrize("stored_copy", [False, True])
 async def test_a_door_rebuilds_what_is_held_but_no_longer_offered(door, book, stored_copy):
     held = [Use(*OLD.key)]

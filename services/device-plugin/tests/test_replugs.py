@@ -1,5 +1,6 @@
 """Sticks that are unplugged and come back under other numbers, while pods hold them."""
 
+import json
 import os
 import time
 import uuid
@@ -9,6 +10,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from bayplan.common.reports.reader import read_report
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.cordons import Cordon
 from bayplan.node import holder_watch
 from bayplan.node.eviction import evictor
@@ -232,6 +234,121 @@ async def test_a_holder_outranks_a_resource_that_is_added_above_its_own(
             await kubelet.current(NAME).allocate(A)
         kubelet.end_pod("hub")
         await kubelet.sees(NAME, {A: True})
+
+
+@pytest.mark.parametrize("on_usb", [True, False])
+@pytest.mark.parametrize("while_down", [False, True])
+async def test_a_holder_keeps_its_stick_when_a_twin_takes_the_link(
+    kubelet, machine, sticks, service, while_down, on_usb
+):
+    def plug(minor, number):
+        if on_usb:
+            return sticks.plug_usb(A, minor, f"1-{minor + 1}", number)
+        sticks.plug(A, minor)
+        return machine.path(f"/dev/ttyUSB{minor}").unlink
+
+    unplug_own = plug(0, 1)
+    service.edit(BY_ID)
+    async with service.running("--cdi"):
+        await kubelet.admit("hub", NAME, A)
+        if not while_down:
+            plug(1, 2)
+            await kubelet.sees(NAME, {A: False})
+    if while_down:
+        plug(1, 2)
+    before = kubelet.current(NAME)
+    async with service.running("--cdi"):
+        plugin = await kubelet.plugin(NAME, after=before)
+        assert (
+            "second device"
+            in (await needs(service, ("device-unhealthy", "")))["device-unhealthy", ""]
+        )
+        assert not await plugin.start_container(A)
+        assert "/dev/ttyUSB0" in specs(machine)[0]
+        unplug_own()
+        await needs(service, ("device-lost", "hub"))
+        assert "unplugged" in await plugin.start_container(A)
+        plug(2, 3)
+        await kubelet.sees(NAME, {A: True})
+        assert "/dev/ttyUSB2" in specs(machine)[0]
+
+
+async def test_without_cdi_a_twin_costs_no_pod_and_no_container_starts_on_it(
+    kubelet, sticks, service
+):
+    sticks.plug_usb(A, 0, "1-1", 1)
+    service.edit(BY_ID)
+    async with service.running():
+        await kubelet.admit("hub", NAME, A)
+        sticks.plug_usb(A, 1, "1-2", 2)
+        await kubelet.sees(NAME, {A: False})
+        await needs(service, ("device-unhealthy", ""))
+        assert "second device" in await kubelet.current(NAME).start_container(A)
+        kubelet.end_pod("hub")
+        await kubelet.sees(NAME, {A: True})
+
+
+@pytest.mark.parametrize("cdi", [True, False])
+async def test_with_the_plugin_away_a_replug_leaves_the_runtime_nothing_to_start_with(
+    kubelet, machine, sticks, service, cdi
+):
+    def is_all_there():
+        paths = [node.host_path for node in response.devices]
+        for spec in map(json.loads, specs(machine)):
+            paths += [m["hostPath"] for m in spec["devices"][0]["containerEdits"].get("mounts", ())]
+        # A link in kubelet's folder is outside the sysroot, and leads into it.
+        paths = [path if path.startswith("/dev") else os.readlink(path) for path in paths]
+        return all(map(Host(machine.root).stat, paths))
+
+    unplug = sticks.plug_usb(A, 0, "1-1", 1)
+    service.edit(BY_ID if cdi else f"name: {NAME}, usb: {{port: 1-1, nodes: tty}}")
+    id_, flags = (A, ["--cdi"]) if cdi else ("port-1-1", [])
+    async with service.running(*flags):
+        response = await kubelet.admit("hub", NAME, id_)
+    assert is_all_there()
+    unplug()
+    unplug_stranger = sticks.plug_usb("stranger", 0, "1-2", 2)
+    unplug = sticks.plug_usb(A, 1, "1-1", 3)
+    assert not is_all_there()
+    for each in (unplug, unplug_stranger):
+        each()
+    sticks.plug_usb(A, 0, "1-1", 4)
+    async with service.running(*flags):
+        assert is_all_there()
+
+
+async def test_a_container_gets_both_of_two_resources_that_have_one_path(kubelet, sticks, service):
+    sticks.plug(A, 0)
+    sticks.plug(B, 1)
+    names = {A: "example.com/zigbee", B: "example.com/zwave"}
+    paths = "paths: [{{path: /dev/{}, containerPath: /dev/radio}}]"
+    service.edit(*(f"name: {name}, {paths.format(id_)}" for id_, name in names.items()))
+    async with service.running():
+        for id_, name in names.items():
+            given = (await kubelet.admit("hub", name, id_)).devices
+            alias = f"/dev/radio.{name.rpartition('/')[2]}"
+            assert {each.container_path for each in given} == {"/dev/radio", alias}
+            assert {each.host_path for each in given} == {f"/dev/{id_}"}
+
+
+async def test_a_cordoned_id_is_no_room_for_a_waiting_pod_once_its_holder_runs(
+    node, kubelet, cgroups, sticks, service
+):
+    sticks.plug(A, 0)
+    sticks.plug(B, 1)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=(uid := node.add_pod("hub")))
+        cgroups.start(uid)
+        metadata = {"name": node.name, "annotations": Cordon(NAME, A, "").annotation}
+        node.call("PUT", f"/api/v1/nodes/{node.name}", {"metadata": metadata})
+        await needs(service, ("device-cordoned", ""))
+        await kubelet.sees(NAME, {A: True, B: True})
+        await kubelet.admit("other", NAME, B, uid=node.add_pod("other"))
+        await kubelet.sees(NAME, {A: False, B: True})
+        assert not await kubelet.current(NAME).start_container(A)
+        cgroups.remove_pod(uid)  # As after a reboot.
+        await kubelet.sees(NAME, {A: True, B: True})
 
 
 async def test_an_unplugged_device_has_no_spec_until_it_is_back(kubelet, machine, sticks, service):

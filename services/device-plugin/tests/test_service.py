@@ -372,7 +372,8 @@ async def test_two_devices_with_one_path_get_a_suffix_or_a_refusal(kubelet, mach
     async with service.running():
         plugin = await kubelet.plugin(SERIAL)
         given = (await plugin.allocate(*ids)).devices
-        assert [node.container_path for node in given] == ["/dev/zigbee", "/dev/zigbee.1"]
+        usable = [node.container_path for node in given if node.permissions != "m"]
+        assert usable == ["/dev/zigbee", "/dev/zigbee.1"]
     async with service.running("--cdi"):
         with pytest.raises(grpc.RpcError, match="want /dev/zigbee"):
             await (await kubelet.plugin(SERIAL, after=plugin)).allocate(*ids)

@@ -1,5 +1,6 @@
 """What a claim's holder is told and given when its device goes, moves or is cordoned."""
 
+import json
 import os
 import time
 from datetime import UTC, datetime
@@ -132,6 +133,27 @@ async def test_a_holder_outranks_a_resource_that_is_added_above_its_own(rig, dri
     await driver.unprepare(claim)
     await eventually(lambda: not driver.server.health.value[above])
     await driver.prepare(second)
+
+
+async def test_a_spec_names_the_holders_own_stick_and_its_plug_when_a_twin_comes(rig):
+    def mounted():
+        [spec] = rig.cdi.glob("*.json")
+        mounts = json.loads(spec.read_text())["devices"][0]["containerEdits"]["mounts"]
+        return {each["hostPath"] for each in mounts}
+
+    sticks = Sticks(Sysroot(rig.dev.parent))
+    unplug = sticks.plug_usb("stick", 0, "1-1", 1)
+    rig.offer(SERIAL | {"paths": ["/dev/stick"]})
+    async with rig.driver() as driver:
+        _, reply = await holder(rig, driver, "user", device_name(SERIAL["name"], "stick"))
+        assert mounted() == {"/dev/stick", "/dev/bus/usb/001/001"}
+        unplug()
+        sticks.plug_usb("stick", 0, "1-1", 2)
+        await eventually(lambda: mounted() == {"/dev/stick", "/dev/bus/usb/001/002"})
+        sticks.plug_usb("stick", 1, "1-2", 3)
+        await eventually(becomes(attention, rig, {("device-unhealthy", "stick")}))
+        await eventually(lambda: mounted() == {"/dev/bus/usb/001/002"})
+        assert rig.container(reply)[1] == ["/dev/ttyUSB0"]
 
 
 async def test_a_device_that_an_edit_drops_stays_in_its_holders_spec(rig, driver):

@@ -67,6 +67,9 @@ class Device:
     numbers: frozenset[str] = frozenset()
     """The major and minor (c188:0) of each device node in `hardware` that a container gets. The
     scan fills these in; a source gives at most a `BINDING`."""
+    proofs: frozenset[str] = frozenset()
+    """For each of its nodes that is a symlink: a file that is gone after a replug.
+    The scan fills them in."""
     busy: str = ""
     """Why something else seems to be using it. It is withheld, unless a pod holds it."""
     pcie_path: tuple[str, ...] = ()

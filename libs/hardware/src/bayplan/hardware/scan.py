@@ -16,7 +16,7 @@ from bayplan.hardware.source import NotKnownYetError
 from bayplan.hardware.sources.device_nodes import nodes_at, why_unusable
 from bayplan.hardware.sources.gpu_facts import gpu_facts
 from bayplan.hardware.sources.mig import slices_behind
-from bayplan.hardware.sources.sysfs import PCI_DEVICES
+from bayplan.hardware.sources.sysfs import PCI_DEVICES, plug_proof
 from bayplan.hardware.text import as_text, with_valid_text
 
 
@@ -174,6 +174,7 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
     id_, paths = short_id(device.id), [node.host_path for node in device.nodes]
     hardware = device.hardware or frozenset(map(host.resolve, paths))
     given = {host.resolve(node) for path in paths for node in nodes_at(host, path)}
+    links = [path for path in paths if path not in hardware and host.resolve(path) in hardware]
     full_id = {"fullId": device.id} if id_ != device.id else {}
     numbers = device.numbers | host.numbers(hardware if device.cdi_names else hardware & given)
     device, unplaced = _on_pci(device, host), device.numa_node is None
@@ -183,6 +184,7 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
         attributes={**device.attributes, **full_id, **resource.own_attributes},
         hardware=hardware | slices_behind(host, hardware) or frozenset([f"{resource.name}={id_}"]),
         numbers=numbers or NO_NAMES,
+        proofs=frozenset(plug_proof(host, path) for path in links) - {""} or NO_NAMES,
         # Firmware often gives no NUMA node where there is only one.
         numa_node=host.numa_nodes[0]
         if unplaced and len(host.numa_nodes) == 1

@@ -127,8 +127,8 @@ class HolderWatch:
             return Trouble("device-lost", UNPLUGGED)
         if device.lost:
             return Trouble("device-unhealthy", device.fault)
-        if reason := self._dead_node(holder, device):
-            return Trouble("dead-device-node", reason)
+        if dead := self._dead_node(holder, device):
+            return Trouble("dead-device-node", dead)
         if not holder.trouble and (reason := self._ledger.withheld.value.get(holder.key)):
             return Trouble("device-unhealthy", reason)
         return holder.trouble
@@ -149,6 +149,8 @@ class HolderWatch:
         ]
         if not dead:
             return ""
+        if any(old.is_unbound(device.numbers) and holder.uid in old.holders for old in dead):
+            return "its driver was bound again, so its interface has left the pod; replace the pod"
         for id_, name in self.containers.named(holder).items():
             if next((old for old in history if id_ in (old.containers or ())), None) in dead:
                 return (

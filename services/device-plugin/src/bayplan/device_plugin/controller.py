@@ -13,6 +13,7 @@ import structlog
 from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.reports.writer import Reporter
 from bayplan.device_plugin import metrics
+from bayplan.device_plugin.aliases import aliases_of, with_aliases
 from bayplan.device_plugin.cpu_room import CpuRoom
 from bayplan.device_plugin.holders import GivenIds, HeldIds, Holders, Holding
 from bayplan.device_plugin.host_files import HostFiles
@@ -41,6 +42,7 @@ log = structlog.get_logger()
 REFRESH_SECONDS = 60.0
 """How often files are checked, and a failed write tried again."""
 LAST_LIST_SECONDS = 1.0
+POLL_SECONDS = 1.0
 
 
 @dataclass(kw_only=True)
@@ -76,9 +78,11 @@ class Controller:
                 refreshed = time.monotonic()
             async with self._stepping:
                 await self.step(refresh=refresh)
-            # No source follows the devices of a resource that is being wound down.
+            # Nothing tells of a resource that is being wound down, or of a cordoned holder's start.
             is_retiring = self.manager.plugins.keys() - self._served.keys()
-            await any_changed(seen, within=LAST_LIST_SECONDS if is_retiring else REFRESH_SECONDS)
+            is_cordoned = any(entry.cordons for entry in self._entries.values())
+            pause = POLL_SECONDS if is_retiring or is_cordoned else REFRESH_SECONDS
+            await any_changed(seen, within=pause)
 
     async def step(self, *, refresh: bool = False) -> None:
         """From the inventory's devices to the lists that kubelet allocates from."""
@@ -90,8 +94,9 @@ class Controller:
         # 1. Tell the ledger what is held and offered. An await between the two would let an
         # Allocate through that the ledger does not know of.
         catalog, held = self.catalog.value, self.tell_ledger()
+        aliases = aliases_of(catalog.in_force.inventory.resources)
         entries = {
-            name: keeping_held(entry, held[name].all)
+            name: with_aliases(keeping_held(entry, held[name].all), aliases.get(name, {}))
             for name, entry in catalog.entries.items()
             if entry.devices is not None
         }
@@ -105,7 +110,8 @@ class Controller:
             # 3. Register the resource, with `_allocate` to answer Allocate, and send its list.
             self._retired_at.pop(name, None)
             self._register(name)
-            self._send(name, with_holders(served.ids, entry.cordons, held[name]))
+            running = self.holders.running_ids(name) if entry.cordons else ()
+            self._send(name, with_holders(served.ids, entry.cordons, held[name], running=running))
 
         # 4. Wind down the resources that have left the inventory, or moved to DRA.
         moved = self._moved_to_dra(catalog)

@@ -32,6 +32,7 @@ from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.tracing import pod_span
 from bayplan.device_plugin.settings import Settings
 from bayplan.hardware.device import device_id_of
+from bayplan.node import proofs
 from bayplan.node.containers.live import NodeContainers
 from bayplan.node.departures import Departures
 from bayplan.node.kubelet_checkpoint import read_allocations
@@ -105,7 +106,8 @@ class Holding:
             response = ContainerAllocateResponse.FromString(base64.b64decode(self.response))
         except (ValueError, DecodeError):
             return set()
-        return {node.host_path for node in response.devices}
+        given = (node for node in response.devices if proofs.FOLDER not in node.container_path)
+        return {node.host_path for node in given}
 
 
 class Holders:
@@ -147,6 +149,12 @@ class Holders:
             if not holding.terminating:
                 ids.staying |= holding.given.ids
         return held
+
+    def running_ids(self, resource: str) -> set[str]:
+        """The ids whose pods have a process. After a reboot none has, until kubelet admits it."""
+        self._containers.refresh()
+        held = (holding for holding in self if holding.given.resource == resource)
+        return {id_ for h in held if self._containers.running(h.pod_uid) for id_ in h.given.ids}
 
     def starting(self, resource: str) -> Iterator[Holding]:
         """The recent allocations whose pods have no container yet."""

@@ -1,4 +1,4 @@
-"""Files that others read about our devices: CDI specs, and device-info files for Multus.
+"""Files that others read about our devices: CDI specs, links to USB plugs, and files for Multus.
 
 They stay when the service stops, since containers restart without it. Only `--cleanup` removes all.
 """
@@ -16,10 +16,11 @@ import xxhash
 from bayplan.common.files import write_atomically
 from bayplan.device_plugin.holders import HeldIds
 from bayplan.hardware import cdi
-from bayplan.hardware.device import Device, device_id_of
+from bayplan.hardware.device import Device, DeviceNode, device_id_of
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.device_nodes import nodes_at
 from bayplan.hardware.sources.sysfs import PCI_ADDRESS
+from bayplan.node import proofs
 
 log = structlog.get_logger()
 CDI_KIND = "device-plugin.bayplan.dev/device"
@@ -33,15 +34,19 @@ _MARKER_PREFIX = ".bayplan_"
 class HostFiles:
     """The methods that write or remove files block."""
 
-    def __init__(self, sysroot: Path, cdi_root: Path, *, always_cdi: bool) -> None:
+    def __init__(
+        self, sysroot: Path, cdi_root: Path, socket_dir: Path, *, always_cdi: bool
+    ) -> None:
         host = Host(sysroot)
         self._sysroot = sysroot
         self._always_cdi = always_cdi
         self._specs = host.path(str(cdi_root))
         self._infos = host.path(DEVICE_INFO_FOLDER)
+        self._plugs = socket_dir / "bayplan-plugs"
         self._current: dict[str, set[Path]] = {}
         """By resource: the files of the devices that it has now."""
         self._existing = set(self._specs.glob(f"{_SPEC_PREFIX}*.json"))
+        self._existing.update(self._plugs.glob("*"))
         for marker in self._infos.glob(f"{_MARKER_PREFIX}*"):
             self._existing |= {marker, *self._infos_of(marker.name.removeprefix(_MARKER_PREFIX))}
 
@@ -68,11 +73,12 @@ class HostFiles:
         given = {
             id_: replace(device, fault=device.fault or withheld[id_])
             if id_ in withheld
-            else self._with_spec(resource, device)
+            else self._with_plug(resource, self._with_spec(resource, device))
             for id_, device in devices.items()
         }
-        for spec in self._existing & {self._spec_path(resource, id_) for id_ in edited_away}:
-            self._keep(resource, spec)
+        for id_ in edited_away:
+            for path in self._existing & self._needed_to_start(resource, id_):
+                self._keep(resource, path)
         self.remove(before - self._current[resource])
         return given
 
@@ -100,8 +106,8 @@ class HostFiles:
         wanted = set[Path]().union(*(self._current.get(name, ()) for name in resources))
         for name in held.keys() - resources if self._existing - wanted else ():
             for id_ in held[name].all:
-                spec, info = self._spec_path(name, device_id_of(id_)), self._info_path(name, id_)
-                wanted |= {spec, info, self._marker_path(name)}
+                wanted |= self._needed_to_start(name, device_id_of(id_))
+                wanted |= {self._info_path(name, id_), self._marker_path(name)}
         return self._existing - wanted
 
     def remove(self, paths: Iterable[Path]) -> None:
@@ -129,7 +135,10 @@ class HostFiles:
             for each in nodes_at(host, node.host_path)
             for below in [each.removeprefix(node.host_path)]
         )
-        edits = cdi.container_edits([Device(id=device.id, nodes=nodes)], self._sysroot)
+        mounts = tuple(proofs.proof_mounts(device, name, host))
+        edits = cdi.container_edits(
+            [Device(id=device.id, nodes=nodes, mounts=mounts)], self._sysroot
+        )
         try:
             cdi.write_spec(path, cdi.build_spec(CDI_KIND, {name: edits}))
         except OSError as error:
@@ -138,6 +147,34 @@ class HostFiles:
         if not self.needs_cdi(device):
             return device
         return replace(device, nodes=(), cdi_names=(*device.cdi_names, f"{CDI_KIND}={name}"))
+
+    def _with_plug(self, resource: str, device: Device) -> Device:
+        """Adds a link to the raw USB node, since without CDI a pod has the same paths for life.
+
+        Kubelet does not ask before a start if it has restarted while the plugin is away. The link
+        then leads nowhere after a replug, and the runtime refuses the container.
+        """
+        raw = sorted(proofs.raw_usb_nodes(device) & device.hardware)
+        if not (raw and device.nodes) or any(node.host_path in raw for node in device.nodes):
+            return device
+        name = _cdi_name(resource, device.id)
+        link, scratch = self._plugs / name, self._plugs / f".{name}"
+        try:
+            if not (link.is_symlink() and link.readlink() == Path(raw[0])):
+                self._plugs.mkdir(parents=True, exist_ok=True)
+                scratch.unlink(missing_ok=True)
+                scratch.symlink_to(raw[0])
+                scratch.replace(link)
+        except OSError as error:
+            return replace(device, fault=f"cannot make the link {link}: {error.strerror}")
+        self._keep(resource, link)
+        on_host = link.relative_to(self._sysroot) if link.is_relative_to(self._sysroot) else link
+        # With neither r nor w, the container cannot open it.
+        node = DeviceNode(str("/" / on_host), f"{proofs.FOLDER}/{name}", permissions="m")
+        return replace(device, nodes=(*device.nodes, node))
+
+    def _needed_to_start(self, resource: str, device_id: str) -> set[Path]:
+        return {self._spec_path(resource, device_id), self._plugs / _cdi_name(resource, device_id)}
 
     def _keep(self, resource: str, path: Path) -> None:
         self._existing.add(path)

@@ -16,6 +16,7 @@ from bayplan.hardware.host import Host
 from bayplan.hardware.scan import completed
 from bayplan.hardware.sources.count import Count
 from bayplan.node.holder_watch import UNPLUGGED
+from bayplan.node.twins import TWIN
 
 MAX_LISTED_DEVICES = 256
 MOVED_TO_DRA = "its resource has moved to DRA; this id stays only for the pod that holds it"
@@ -40,9 +41,12 @@ class Served:
         return any(
             device.numbers
             and device.nodes
-            and not (
-                (is_generic or "path" in device.attributes)
-                and device.hardware <= {node.host_path for node in device.nodes}
+            and (
+                device.fault == TWIN
+                or not (
+                    (is_generic or "path" in device.attributes)
+                    and device.hardware <= {node.host_path for node in device.nodes}
+                )
             )
             for device in self.found.values()
         )
@@ -64,7 +68,12 @@ def keeping_held(entry: Entry, held: Collection[str]) -> Entry:
 
 
 def with_holders(
-    ids: AdvertisedIds, cordons: Mapping[str, str], held: HeldIds, *, gone: str = UNPLUGGED
+    ids: AdvertisedIds,
+    cordons: Mapping[str, str],
+    held: HeldIds,
+    *,
+    running: Collection[str] = (),
+    gone: str = UNPLUGGED,
 ) -> AdvertisedIds:
     """The list for kubelet, whose only way to keep an id from new pods is to call it unhealthy."""
     # An id that a pod holds stays in the list after its device has gone.
@@ -76,11 +85,17 @@ def with_holders(
         for id_, reason in cordons.items()
         if (device := ids.devices.get(id_)) and device.healthy
     }
-    # A held one stays healthy, or kubelet would fail its pod after a reboot.
+    # While a held id is healthy, the scheduler binds a waiting pod the moment its holder has gone.
+    # So it is healthy only where that is needed: until kubelet has admitted its pod after a
+    # reboot, and while a free id would otherwise be counted against that pod.
+    has_room = bool(cordoned) and any(
+        device.healthy and device.id not in cordoned and id_ not in held.all
+        for id_, device in ids.pairs()
+    )
     exceptions |= {
         id_: ids[id_]
         for id_ in sorted(held.staying)
-        if device_id_of(id_) in cordoned and id_ in ids
+        if device_id_of(id_) in cordoned and id_ in ids and (has_room or id_ not in running)
     }
     for id_ in _crowded_out(ids, held.all):
         fault = f"pods still hold replicas beyond the {ids.replicas} that it now has"

@@ -15,10 +15,13 @@ from bayplan.hardware.host import Host
 from bayplan.node.holder_watch import UNPLUGGED
 from bayplan.node.ledger.ledger import Ledger
 from bayplan.node.ledger.records import DeviceKey
+from bayplan.node.twins import TWIN
 
 
 @dataclass(frozen=True)
 class RestartGuard:
+    """Says whether a holder's container would get its own device if it started now."""
+
     served: Mapping[str, Served]
     ledger: Ledger
     sysroot: Path
@@ -35,6 +38,8 @@ class RestartGuard:
                 return reason
             if self._last_paths(key) and not self._is_edited_away(key):
                 return UNPLUGGED
+            if holding.host_paths and self._has_twin(key):
+                return f"{TWIN}. Without CDI, the container starts once the second is unplugged"
         return self.stale_path(holding)
 
     def stale_path(self, holding: Holding) -> str:
@@ -46,7 +51,7 @@ class RestartGuard:
         if not (served and holding.host_paths and served.may_move):
             return ""
         devices = [served.found.get(key.id) for key in holding.given.keys]
-        if not all(device and not device.lost for device in devices):
+        if not all(device and not device.lost and device.fault != TWIN for device in devices):
             return ""
         paths = {node.host_path for device in filter(None, devices) for node in device.nodes}
         # An edit may add paths or take some away, but only a move does both.
@@ -72,6 +77,10 @@ class RestartGuard:
                         "longer follows it; the pod must be replaced"
                     )
         return ""
+
+    def _has_twin(self, key: DeviceKey) -> bool:
+        served = self.served.get(key.resource)
+        return bool(served and (device := served.found.get(key.id)) and device.fault == TWIN)
 
     def _is_edited_away(self, key: DeviceKey) -> bool:
         """Whether a held device is missing because of an edit, and so may well be plugged in."""

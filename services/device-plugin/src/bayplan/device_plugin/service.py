@@ -22,13 +22,16 @@ from bayplan.hardware.inventory.live import live_inventory
 from bayplan.node.eviction.evictor import Evictor
 from bayplan.node.holder_watch import HolderWatch
 from bayplan.node.ledger.ledger import door_ledger
+from bayplan.node.twins import without_twins
 
 NAME = "device-plugin"
 
 
 @asynccontextmanager
 async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterator[None]:
-    files = HostFiles(settings.sysroot, settings.cdi_root, always_cdi=settings.cdi)
+    files = HostFiles(
+        settings.sysroot, settings.cdi_root, settings.socket_dir, always_cdi=settings.cdi
+    )
     if settings.cleanup:
         files.remove(files.unused((), {}))
         raise SystemExit(0)
@@ -40,9 +43,10 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
             settings.kubeconfig, field_manager="bayplan-device-plugin", as_node=settings.acts_as
         ) as client,
         live_inventory("device-plugin", settings, client, parse=parse) as inventory,
-        catalog(inventory, "device-plugin", settings, client) as devices,
+        catalog(inventory, "device-plugin", settings, client) as found,
         reporting(NAME, settings, readiness) as reporter,
         door_ledger(settings, "device-plugin") as ledger,
+        without_twins(found, ledger.may_be_held, settings, "device-plugin") as devices,
     ):
         holders = Holders(settings, client, ledger.containers)
         pods, state_dir = holders.pods, settings.state_dir

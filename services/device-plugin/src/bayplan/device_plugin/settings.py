@@ -27,7 +27,7 @@ class Settings(NodeServiceSettings):
     log_level: Annotated[LogLevel, _parse_log_level] = flag("info", "The least to log.")
     cdi: bool = flag(False, "Give device nodes through CDI, so that restarts follow a replug.")
     cdi_root: Path = flag(Path("/var/run/cdi"), "CDI specs are written here, under the sysroot.")
-    cleanup: bool = flag(False, "Remove its CDI specs and device-info files, then exit.")
+    cleanup: bool = flag(False, "Remove the files that it has left on the node, then exit.")
     check_interval: Interval = flag(30.0, "Look at the sockets this often, in case inotify fails.")
     plugin_directory: Path | None = flag(None, "In place of <kubelet-dir>/device-plugins.")
     device: tuple[str, ...] = flag((), "A device in generic-device-plugin's form. Repeatable.")

@@ -35,6 +35,7 @@ from bayplan.hardware.inventory.live import live_inventory
 from bayplan.node.eviction.evictor import Evictor
 from bayplan.node.holder_watch import HolderWatch
 from bayplan.node.ledger.ledger import door_ledger
+from bayplan.node.twins import without_twins
 
 SERVICE = "dra-driver"
 COMPONENT = f"bayplan-{SERVICE}"
@@ -58,9 +59,10 @@ async def node_server(
         helper = _helper(kube, settings)
         parse = (lambda _: inventory) if inventory else None
         in_force = await enter(live_inventory(SERVICE, settings, kube, parse=parse))
-        devices = await enter(catalog(in_force, "dra", settings, kube))
+        found = await enter(catalog(in_force, "dra", settings, kube))
         pods = PodSources(kube, KubeletLayout(settings.kubelet_dir).pod_resources_socket, node)
         ledger = await enter(door_ledger(settings, "dra", live_pods=pods.live_pods))
+        devices = await enter(without_twins(found, ledger.may_be_held, settings, "dra"))
         reporter = await enter(reporting(SERVICE, settings, readiness))
 
         # In the order in which they are applied.

@@ -52,6 +52,21 @@ def _node_locality(host: Host, path: str) -> Locality:
     return locality(host, folder) if folder else Locality(None, {})
 
 
+def plug_proof(host: Host, path: str) -> str:
+    """A file that goes with this plug of a device node; empty if sysfs does not know the node.
+
+    That is its raw USB node. Off USB it is in sysfs, under the device's place and the node's name.
+    """
+    own = folder = sysfs_folder(host, path)
+    while "/usb" in folder:
+        bus, number = (host.read(f"{folder}/{name}") for name in ("busnum", "devnum"))
+        if bus.isdecimal() and number.isdecimal():
+            raw = f"/dev/bus/usb/{int(bus):03}/{int(number):03}"
+            return raw if host.stat(raw) else ""
+        folder = posixpath.dirname(folder)
+    return f"{own}/uevent" if own and host.stat(f"{own}/uevent") else ""
+
+
 def sysfs_folder(host: Host, path: str) -> str:
     """The real folder that describes a device node; empty if there is none."""
     real = host.resolve(path)

@@ -98,6 +98,7 @@ class Ledger:
         self._held: dict[DeviceKey, Use] | None = None
         self._open: set[DeviceKey] = set()
         self._admitting: Counter[DeviceKey] = Counter()
+        self._checked: set[DeviceKey] = set()
         self._turn = asyncio.Lock()
         self._wake = Latest(None)
         self.is_waiting = False
@@ -109,6 +110,7 @@ class Ledger:
         if uses is not None:
             uses = uses.copy() if isinstance(uses, dict) else {use.key: use for use in uses}
         before, self._held = self._held, uses
+        self._checked = set(self._admitting)
         if self.is_waiting and before != self._held:
             self._wake.touch()
 
@@ -126,6 +128,7 @@ class Ledger:
 
         The caller must count the devices as held before it next awaits; else use `admitting`.
         """
+        self._checked.update(keys)
         if self._open.issuperset(keys) and self._store.is_current():
             return
         await self.reconcile()
@@ -145,7 +148,8 @@ class Ledger:
             self._admitting -= wanted
 
     def may_be_held(self, key: DeviceKey) -> bool:
-        return self._held is None or key in self._held or key in self._admitting
+        """Also true from `check` until the next `hold`."""
+        return self._held is None or key in self._held or key in self._checked
 
     async def follow(self) -> None:
         async def wake_on_writes() -> None:
@@ -205,6 +209,7 @@ class Ledger:
             self.is_waiting = bool(
                 trouble
                 or withheld
+                or any(use.busy for use in offered.values())
                 or self.old_nodes.value
                 or any(
                     not (use := offered.get(key))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from bayplan.hardware.device import Device, Door
+from bayplan.hardware.device import BINDING, Device, Door
 from bayplan.hardware.inventory.resource import Resource
 
 
@@ -30,6 +30,10 @@ class OldNodes(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The ids of the node's containers at that time; no other has these numbers. None: any may."""
     exact: bool = False
     """`containers` was taken at once, so none of them has the numbers that came after these."""
+
+    def is_unbound(self, numbers: frozenset[str]) -> bool:
+        """Whether a pod lost the device's interface, which no container's restart brings back."""
+        return any(number.startswith(BINDING) for number in self.numbers - numbers)
 
 
 class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -57,6 +61,8 @@ class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The kernel's boot id. `numbers` and `old_nodes` mean nothing after a reboot."""
     old_nodes: tuple[OldNodes, ...] = ()
     """In a record: what containers that are still running may have been given. Oldest first."""
+    busy: str = ""
+    """In an offer: `Device.busy`."""
 
     @property
     def key(self) -> DeviceKey:
@@ -81,4 +87,5 @@ def offer_of(resource: Resource, device: Device, *, pinned: frozenset[str] = fro
         origin=resource.source_digest,
         pinned=pinned,
         numbers=device.numbers,
+        busy=device.busy,
     )

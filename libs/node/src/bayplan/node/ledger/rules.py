@@ -108,6 +108,8 @@ def settle(records: Records, view: DoorView) -> tuple[Records, dict[DeviceKey, s
     withheld |= _hardware_taken(ours, theirs, other, view)
     for key, offer in (view.offered or {}).items():
         record = ours.get(key)
+        if offer.busy and view.held is not None and key not in view.held:
+            withheld.setdefault(key, offer.busy)
         if key in withheld:
             continue
         if other in awaiting and not offer.hardware <= (record or Use(*key)).hardware:
@@ -195,11 +197,15 @@ def _numbers_kept(
         last = history.pop()
         history[-1] = replace(last, numbers=history[-1].numbers | last.numbers)
     history = [old for old in history if not _have_gone(old.holders, holders)]
-    return numbers, tuple(_still_reached(record.key, history, holders, view.witness))
+    return numbers, tuple(_still_reached(record.key, history, numbers, holders, view.witness))
 
 
 def _still_reached(
-    key: DeviceKey, history: Iterable[OldNodes], holders: frozenset[str], witness: Witness | None
+    key: DeviceKey,
+    history: Iterable[OldNodes],
+    numbers: frozenset[str],
+    holders: frozenset[str],
+    witness: Witness | None,
 ) -> Iterator[OldNodes]:
     """The old nodes that a running container may have."""
     older = frozenset[str]()
@@ -209,7 +215,7 @@ def _still_reached(
         if witness and kept.containers is None:
             # A later list will do: it has every container of that time that is left.
             kept = replace(kept, containers=witness.alive(holders))
-        if not witness or kept.containers is None:
+        if not witness or kept.containers is None or kept.is_unbound(numbers):
             yield kept
             continue
         reaching = witness.reaching(key, holders, kept.containers)

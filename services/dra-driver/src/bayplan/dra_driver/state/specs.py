@@ -17,13 +17,12 @@ from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.hardware.cdi import build_spec, container_edits, write_spec
 from bayplan.hardware.device import Device, DeviceNode, Mount, container_env, kept_apart
 from bayplan.hardware.host import Host
+from bayplan.node.proofs import proof_mounts
 
 MAX_SPEC_BYTES = 16 << 20
 _ADMIN = "admin"
 _NOWHERE = "/dev/bayplan"
 """No such folder exists. A container that is given a path in it cannot start."""
-_PROOFS = "/dev/.bayplan"
-"""In the container. See `_Edits._proofs_of_presence`."""
 _DEVICE_NAME = re.compile(rf"({UID})_([a-z0-9-]{{1,63}})(?:_([A-Za-z0-9-]+))?")
 
 
@@ -173,7 +172,7 @@ class _Edits:
             path = f"{_NOWHERE}/{grant.device}-is-withheld"
             device = replace(device, nodes=(), mounts=(Mount(path, path),))
         else:
-            proofs = self._proofs_of_presence(grant, device)
+            proofs = proof_mounts(device, grant.device, Host(self._sysroot))
             device = replace(device, mounts=(*device.mounts, *proofs))
         prefix = _variable(f"BAYPLAN_DEVICE_{grant.device}")
         env = {prefix: device.id}
@@ -186,20 +185,6 @@ class _Edits:
         for name, added in grant.added.edits.items():
             edits[name] = [*edits.get(name, ()), *added]
         return edits
-
-    def _proofs_of_presence(self, grant: Grant, device: Device) -> list[Mount]:
-        """Mounts that fail once the device is unplugged, even if the driver is not running.
-
-        A spec must name a real path such as /dev/ttyUSB0, which the next device to be plugged in
-        will have. A by-id link goes with its device, and each plug gets a new raw USB node.
-        """
-        given = [node.host_path for node in device.nodes]
-        links = [path for path in given if Host(self._sysroot).resolve(path) != path]
-        raw = [p for p in sorted(device.hardware - set(given)) if p.startswith("/dev/bus/usb/")]
-        return [
-            Mount(path, f"{_PROOFS}/{grant.device}-{number}", read_only=True)
-            for number, path in enumerate(links or raw)
-        ]
 
     def _device(self, name: str) -> Device:
         offered = self._offer.find(name)
