@@ -104,7 +104,9 @@ def test_a_server(machine):
 
     def ids():
         text, found = discover(machine, "--expose=dra", "--domain=lab.example.org")
-        assert text.count("    expose: dra\n") == text.count("name: lab.example.org/") == len(found)
+        assert text.count("    expose: dra\n") == len(found)
+        assert text.count("name: lab.example.org/") == len(found) - 1
+        assert "name: nvidia.com/gpu\n" in text
         assert "0000:32:00.0" not in text  # It is offered, so it is not among those left out.
         return {name: [each.id for each in devices] for name, devices in found.items()}
 
@@ -114,11 +116,11 @@ def test_a_server(machine):
         "accelerator": ["0000:41:00.0"],
         "amd-gpu-vfio": ["0000:51:00.0"],
     }
-    assert ids() == {"nvidia-gpu": ["nvidia0", "nvidia1"], **others}
+    assert ids() == {"gpu": ["nvidia0", "nvidia1"], **others}
     gpus = {"GPU-a": ["/dev/nvidia0"], "GPU-b": ["/dev/nvidia1"]}
     machine.cdi_spec("/etc/cdi/nvidia.json", "nvidia.com/gpu", gpus)
     machine.cdi_spec("/run/cdi/plugin.json", "k8s.device-plugin.nvidia.com/gpu", gpus)
-    assert ids() == {"nvidia-gpu": ["GPU-a", "GPU-b"], **others}
+    assert ids() == {"gpu": ["GPU-a", "GPU-b"], **others}
 
 
 def test_what_the_node_itself_needs_is_never_offered(machine):
@@ -165,6 +167,125 @@ def test_a_device_cannot_write_into_the_inventory_through_its_name(machine):
         for [device] in found.values()
     ] == [{"/dev/ttyACM0"}, {"/dev/ttyUSB1"}, {"/dev/ttyUSB2"}]
     assert "\x1b" not in text
+
+
+def left_out(text):
+    return text.partition("# Left out:")[2]
+
+
+def test_no_selector_matches_what_is_left_out(machine):
+    for number, protocol in ((1, "01"), (2, "00")):  # A keyboard and a tablet with the same ids.
+        hid = {"bInterfaceClass": "03", "bInterfaceProtocol": protocol}
+        plug(machine, number, ids="0627:0001", interface=hid)
+    for bus, nodes in ((1, ["card0"]), (2, ["card1", "renderD128"])):
+        gpu = machine.pci(f"0000:0{bus}:00.0", vendor="0x1af4", **{"class": "0x030000"})
+        machine.drm(gpu, *nodes)
+    text, found = discover(machine)
+    assert [e.id for devices in found.values() for e in devices] == [
+        "0627-0001-port-1-2",
+        "0000:02:00.0",
+    ]
+    assert "USB port 1-1" in left_out(text)
+    assert "0000:01:00.0" in left_out(text)
+
+
+@pytest.mark.parametrize("linked", range(2))
+def test_twins_are_never_pooled_and_each_has_its_own_path(machine, linked):
+    for n in range(2):
+        plug(machine, 1 + n, serial="0001", below=[f"ttyUSB{n}/tty/ttyUSB{n}"])
+        plug(machine, 3 + n, ids="046d:0825", serial=f"c{n}", below=[f"video4linux/video{n}"])
+        plug(machine, 5 + n, ids="0bda:2838", name="SDR")
+    machine.link("/dev/serial/by-id/usb-Bridge_0001-if00-port0", f"../../ttyUSB{linked}")
+    _, found = discover(machine)
+    assert {name: device.nodes[0].container_path for name, [device] in found.items()} == {
+        "serial": "/dev/tty-serial",
+        "serial-2": "/dev/tty-serial-2",
+        "camera": "/dev/camera",
+        "camera-2": "/dev/camera-2",
+        "sdr": "/dev/bus/usb/001/005",
+        "sdr-2": "/dev/bus/usb/001/006",
+    }
+
+
+def test_a_board_has_a_word_for_everything(machine):
+    nodes = {
+        "video0": "fe801000.csi/video4linux",
+        "video10": "codec/video4linux",
+        "video11": "codec/video4linux",
+        "gpiochip0": "fe200000.gpio",
+        "i2c-1": "fe804000.i2c/i2c-1/i2c-dev",
+        "spidev0.0": "fe204000.spi/spi0.0/spidev",
+        "rknpu": "fdab0000.npu/misc",
+        "tpm0": "spi0.1/tpm",
+        "vcio": "firmware/vcio",
+    }
+    for minor, (name, folder) in enumerate(nodes.items()):
+        machine.node(f"/dev/{name}", 240, minor, f"/sys/devices/platform/{folder}/{name}")
+    for name, kind in (("can0", 280), ("can1", 280), ("eth0", 1)):
+        machine.write(f"/sys/devices/platform/{name}-chip/net/{name}/type", kind)
+        machine.link(f"/sys/class/net/{name}", f"/sys/devices/platform/{name}-chip/net/{name}")
+    text, found = discover(machine)
+    assert {name: host_paths([device]) for name, [device] in found.items()} == {
+        "csi": ["/dev/video0"],
+        "codec": ["/dev/video10", "/dev/video11"],
+        "gpiochip0": ["/dev/gpiochip0"],
+        "i2c-1": ["/dev/i2c-1"],
+        "spidev0-0": ["/dev/spidev0.0"],
+        "rknpu": ["/dev/rknpu"],
+        "can0": [],
+        "can1": [],
+    }
+    named = [line.split()[1] for line in left_out(text).strip().splitlines()]
+    assert named == ["/dev/tpm0:", "/dev/vcio:", "eth0:"]
+
+
+def test_a_cards_nodes_come_from_sysfs(machine):
+    hailo = machine.pci("0000:01:00.0", vendor="0x1e60", driver="hailo", **{"class": "0x0b4000"})
+    machine.touch(f"{hailo}/hailo_chardev/hailo0/dev", "/dev/hailo0")
+    for n in range(2):
+        rdma = machine.pci(f"0000:1{n}:00.0", vendor="0x15b3", driver="mlx5_core")
+        machine.touch(
+            f"{rdma}/infiniband/mlx5_{n}/node_type", f"{rdma}/infiniband_verbs/uverbs{n}/dev"
+        )
+        machine.touch(f"/dev/infiniband/uverbs{n}")
+    assert {name: host_paths(devices) for name, devices in discover(machine)[1].items()} == {
+        "accelerator": ["/dev/hailo0"],
+        "rdma-mlx5-0": ["/dev/infiniband/uverbs0"],
+        "rdma-mlx5-1": ["/dev/infiniband/uverbs1"],
+    }
+
+
+def test_amds_spare_nodes_are_offered_only_once_they_are_partitions(machine):
+    machine.drm(machine.pci("0000:05:00.0", driver="amdgpu", **{"class": "0x120000"}), "renderD128")
+    for n in (1, 2):
+        machine.drm(f"/sys/devices/platform/amdgpu_xcp_{n}", f"renderD{128 + n}")
+    text, found = discover(machine)
+    assert [host_paths(each) for each in found.values()] == [["/dev/dri/renderD128"]]
+    assert "/dev/dri/renderD129, /dev/dri/renderD130: it is a spare" in text
+    for n in range(2):
+        known = f"location_id {0x500 + n}\ndrm_render_minor {128 + n}"
+        machine.write(f"/sys/devices/virtual/kfd/kfd/topology/nodes/{n}/properties", known)
+    [(name, partitions)] = discover(machine)[1].items()
+    assert (name, len(partitions)) == ("amd-gpu-1of2", 2)
+
+
+def test_gpus_in_a_cdi_spec(machine):
+    machine.drm(machine.pci("0000:00:02.0", driver="i915", **{"class": "0x030000"}), "renderD128")
+    machine.cdi_spec("/etc/cdi/intel.json", "intel.com/gpu", {"card": ["/dev/dri/renderD128"]})
+    gpus = {"GPU-0": ["/dev/nvidia0"], "GPU-1": ["/dev/nvidia1"]}
+    for n in range(2):
+        machine.nvidia_gpu(f"0000:3{n}:00.0", n, f"GPU-{n}")
+        machine.touch(cap := f"/dev/nvidia-caps/cap{n}")
+        gpus[f"MIG-{n}"] = ["/dev/nvidia1", cap]
+    machine.cdi_spec("/etc/cdi/nvidia.json", "nvidia.com/gpu", gpus)
+    text, found = discover(machine)
+    assert {name: [each.id for each in devices] for name, devices in found.items()} == {
+        "intel-gpu": ["card"],
+        "gpu": ["GPU-0"],
+        "mig": ["MIG-0"],
+        "mig-2": ["MIG-1"],
+    }
+    assert (text.count("replicas: 4"), left_out(text)) == (1, "")
 
 
 def test_a_captured_machines_vfs(shared_data, tmp_path):

@@ -1,11 +1,12 @@
 """Suggestions for USB devices: serial sticks, modems, cameras, and sticks that libusb drives."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from bayplan.hardware.discover.in_dev import consoles
 from bayplan.hardware.discover.suggestion import (
     OPEN_TO_ALL,
+    OWN_NAME,
     LeftOut,
     Model,
     Suggestion,
@@ -25,7 +26,13 @@ KEYBOARD_OR_MOUSE = ("01", "02")
 
 def suggest(host: Host) -> Iterator[Suggestion | LeftOut]:
     stable_names = {host.resolve(link): link for link in host.glob("/dev/serial/by-id/*")}
-    for device in sorted(attached(host), key=lambda each: natural(each.port)):
+    plugged = sorted(attached(host), key=lambda each: natural(each.port))
+    for device in plugged:
+        twins = [e for e in plugged if e != device and e.identities == device.identities]
+        has_own_serial = bool(device.serial) and all(e.serial != device.serial for e in twins)
+        # Two of one model may do different jobs, and one of them may be left out.
+        exactly = {"serial": device.serial} if has_own_serial else {"port": device.port}
+        which = exactly if twins else {}
         classes = {host.read(f"{each}/bInterfaceClass") for each in _interfaces(host, device)}
         classes.add(host.read(f"{device.folder}/bDeviceClass"))
         if device.vendor == ROOT_HUBS or HUB in classes:
@@ -35,26 +42,25 @@ def suggest(host: Host) -> Iterator[Suggestion | LeftOut]:
         if why := _why_never(host, device, ttys):
             yield LeftOut(place, why, model)
         elif device.nodes(host, "cdc-wdm"):
-            keys = _selecting(device, nodes=["tty", "cdc-wdm"])
+            keys = _selecting(device, **which, nodes=["tty", "cdc-wdm"])
             yield Suggestion("modem", "A modem", keys, model)
         elif ttys:
-            yield from _serial_ports(device, model, [stable_names.get(tty, "") for tty in ttys])
+            links = [stable_names.get(tty, "") for tty in ttys]
+            yield from _serial_ports(device, model, links, exactly)
         elif device.nodes(host, "video"):
-            keys = _selecting(device, nodes="video", containerPath="/dev/camera")
+            keys = _selecting(device, **which, nodes="video", containerPath=f"/dev/{OWN_NAME}")
             yield Suggestion("camera", "A camera", keys, model)
         elif why := _why_not_raw(host, device, classes):
-            yield LeftOut(place, why, model)
+            names = [posixpath.basename(each) for each in _interfaces(host, device, "net/*")]
+            yield LeftOut(place, why, model, "".join(f"net:{name}" for name in names[:1]))
         else:
-            yield _stick(device, model)
+            yield _stick(device, model, which)
 
 
 def node_paths(host: Host) -> set[str]:
-    """The serial ports and video nodes of USB devices, which `in_dev` must not suggest again."""
-    return {
-        path
-        for device in attached(host)
-        for path in (*device.nodes(host, "tty"), *device.nodes(host, "video"))
-    }
+    """The nodes of USB devices, which have had their word. Sound cards are offered together."""
+    nodes = (path for device in attached(host) for path in device.nodes(host, "all"))
+    return {path for path in nodes if not path.startswith("/dev/snd/")}
 
 
 def _interfaces(host: Host, device: UsbDevice, below: str = "") -> list[str]:
@@ -88,23 +94,24 @@ def _selecting(device: UsbDevice, **keys: object) -> dict[str, object]:
     return {"usb": {"vendor": device.vendor, "product": device.product, **keys, **OPEN_TO_ALL}}
 
 
-def _serial_ports(device: UsbDevice, model: Model, links: list[str]) -> Iterator[Suggestion]:
+def _serial_ports(
+    device: UsbDevice, model: Model, links: list[str], exactly: Mapping[str, str]
+) -> Iterator[Suggestion]:
     name = slug(model.own_name, "serial")
-    if device.serial and all(links):
+    # Without serial numbers of their own, two sticks of one model fight over one link in by-id.
+    if "serial" in exactly and all(links):
         for link in links:
             yield Suggestion(name, "A serial port", {"paths": [by_path(link)]}, model)
         return
-    # Without a serial number, two sticks of one model would fight over one link in by-id.
-    which = {"serial": device.serial} if device.serial else {"port": device.port}
-    keys = _selecting(device, **which, nodes="tty", containerPath=f"/dev/tty-{name}")
-    advice = "" if device.serial else "It has no serial number, so it is known by its USB port."
-    yield Suggestion(name, "A serial port", keys, model, advice)
+    keys = _selecting(device, **exactly, nodes="tty", containerPath=f"/dev/tty-{OWN_NAME}")
+    advice = "It has no serial number of its own, so it is known by its USB port."
+    yield Suggestion(name, "A serial port", keys, model, advice if "port" in exactly else "")
 
 
-def _stick(device: UsbDevice, model: Model) -> Suggestion:
+def _stick(device: UsbDevice, model: Model, which: Mapping[str, str]) -> Suggestion:
     if len(device.identities) == 1:
         name = slug(model.own_name, f"usb-{device.vendor}-{device.product}")
-        return Suggestion(name, "A USB device", _selecting(device), model)
+        return Suggestion(name, "A USB device", _selecting(device, **which), model)
     vendors, products = (list(dict.fromkeys(ids)) for ids in zip(*device.identities, strict=True))
     keys = {"usb": {"vendor": vendors, "product": products, **OPEN_TO_ALL}}
     advice = "Its first use gives it new ids and a new node, so its container must restart once."

@@ -37,7 +37,9 @@ def render(survey: Survey, *, machine: str, domain: str, door: Door, names: IdDa
 
     lines = ["resources:" if survey.suggestions else "resources: []  # Nothing was found."]
     for each in survey.suggestions:
-        lines += _resource(each, f"{domain}/{each.name}", called(each.what, each.model), door)
+        lines += _resource(
+            each, f"{each.domain or domain}/{each.name}", called(each.what, each.model), door
+        )
     if survey.left_out:
         lines += ["", "# Left out:"]
         lines += [f"#   {_one_line(called(e.what, e.model))}: {e.why}" for e in survey.left_out]
@@ -54,7 +56,7 @@ def _resource(suggestion: Suggestion, name: str, title: str, door: Door) -> Iter
         yield f"  # {_one_line(comment)}"
     yield f"  # In the container's spec:  resources: {{limits: {{{name}: 1}}}}"
     yield f"  - name: {name}"
-    if door == "dra":
+    if door == "dra" and "expose" not in suggestion.keys:
         yield "    expose: dra"
     for key, value in suggestion.keys.items():
         if isinstance(value, list) and len(value) > 1:

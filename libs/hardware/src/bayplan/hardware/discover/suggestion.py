@@ -9,6 +9,9 @@ from bayplan.hardware.device import Door
 
 OPEN_TO_ALL = {"fileMode": "0666"}
 """Lets a container that is not root open the device node."""
+OWN_NAME = "{name}"
+"""In a `containerPath` it becomes the resource's final name, so that no two have the same path."""
+SHARED_REPLICAS = 100
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -22,6 +25,8 @@ class Model(msgspec.Struct, frozen=True):
 
 
 class Suggestion(msgspec.Struct, frozen=True):
+    """A resource that the machine could offer."""
+
     name: str
     """Without a domain."""
     what: str
@@ -34,9 +39,15 @@ class Suggestion(msgspec.Struct, frozen=True):
     """The paths that a container gets with the first of its devices."""
     faults: tuple[str, ...] = ()
     """A line for each of its devices that is unhealthy now."""
+    domain: str = ""
+    """The vendor's own, where that is what workloads ask for."""
+    address: str = ""
+    """The PCI function that suggested it. Its keys must match only those that suggest the same."""
 
 
 class LeftOut(msgspec.Struct, frozen=True):
+    """Something that a pod might want and that is not offered."""
+
     what: str
     why: str
     model: Model | None = None
