@@ -319,7 +319,7 @@ def test_the_reference_has_a_row_for_every_key_and_for_no_other():
     assert keys_in_tables(under["The file"]) == schema["properties"].keys()
     assert keys_in_tables(under["Sources"]) >= set(BUILT_IN)
     for part, texts in [
-        (common, [under["A resource"], under["Probes"], remedy]),
+        (common, [under["A resource"], under["Probes"], under["network"], remedy]),
         (schema["properties"]["placement"], [under["Placement"], "| `nodeSelector` |\n", remedy]),
         *[(resource[name], [under[name], access]) for name in ("paths", "usb", "pci")],
         *[(resource[name], [under[name]]) for name in set(BUILT_IN) - {"paths", "usb", "pci"}],

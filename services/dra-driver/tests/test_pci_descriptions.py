@@ -13,6 +13,7 @@ from testkit.dra import DRIVER, SERIAL, serial
 PF, ADDRESSES = "0000:3b:00.0", ("0000:3b:02.0", "0000:3b:02.1")
 VF = {"name": "example.com/vf", "pci": {"physicalFunction": PF}}
 FIRST, SECOND = (device_name(VF["name"], address) for address in ADDRESSES)
+DEVICE_INFO = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 ATTRIBUTES = "/var/run/kubernetes.io/dra-device-attributes"
 
 
@@ -38,7 +39,7 @@ def mounted(rig, claim):
 
 
 async def test_multus_finds_attributes_a_file_and_the_sriov_plugins_variables(rig, machine):
-    info = machine.path(f"/var/run/k8s.cni.cncf.io/devinfo/dp/example.com-vf-{ADDRESSES[0]}-device.json")
+    info = machine.path(f"{DEVICE_INFO}/example.com-vf-{ADDRESSES[0]}-device.json")
     async with rig.driver() as driver:
         await rig.until_published(FIRST, SECOND, serial(0), serial(1))
         published = await rig.published()
@@ -85,7 +86,9 @@ async def test_a_templates_claim_is_filed_under_the_pods_name_for_it(rig, machin
         "resourceClaims": [{"name": "nic", "resourceClaimTemplateName": "any"}],
         "containers": [{"name": "compute", "image": "i"}],
     }
-    pod = await rig.kube.create(PODS, {"metadata": {"name": "vm", "namespace": rig.name}, "spec": spec})
+    pod = await rig.kube.create(
+        PODS, {"metadata": {"name": "vm", "namespace": rig.name}, "spec": spec}
+    )
     pod["status"] = {"resourceClaimStatuses": [{"name": "nic", "resourceClaimName": "vm-nic-x7"}]}
     pod = await rig.kube.replace(PODS, pod, subresource="status")
     claim = await rig.claim({"device": FIRST, "request": "r0/best"}, name="vm-nic-x7", pods=[pod])

@@ -3,7 +3,6 @@
 They stay when the service stops, since containers restart without it. Only `--cleanup` removes all.
 """
 
-import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -15,7 +14,7 @@ import xxhash
 
 from bayplan.common.files import write_atomically
 from bayplan.device_plugin.holders import HeldIds
-from bayplan.hardware import cdi
+from bayplan.hardware import cdi, device_info
 from bayplan.hardware.device import Device, DeviceNode, device_id_of
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.device_nodes import nodes_at
@@ -24,7 +23,6 @@ from bayplan.node import proofs
 
 log = structlog.get_logger()
 CDI_KIND = "device-plugin.bayplan.dev/device"
-DEVICE_INFO_FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 _SPEC_PREFIX = "bayplan-device-plugin_"
 _INFO_NAME = re.compile(rf"(.+)-{PCI_ADDRESS.pattern}(::[0-9]+)?-device\.json")
 _MARKER_PREFIX = ".bayplan_"
@@ -41,7 +39,7 @@ class HostFiles:
         self._sysroot = sysroot
         self._always_cdi = always_cdi
         self._specs = host.path(str(cdi_root))
-        self._infos = host.path(DEVICE_INFO_FOLDER)
+        self._infos = host.path(device_info.FOLDER)
         self._plugs = socket_dir / "bayplan-plugs"
         self._current: dict[str, set[Path]] = {}
         """By resource: the files of the devices that it has now."""
@@ -84,12 +82,10 @@ class HostFiles:
 
     def write_infos(self, resource: str, devices: Mapping[str, Device]) -> None:
         """By advertised id. A replica gets its file only when it is handed out."""
-        names = {"pciBusID": "pci-address", "pfBusID": "pf-pci-address", "rdma": "rdma-device"}
         for id_, device in devices.items():
-            if (known := device.attributes).get("pciBusID") != device.id:
+            if device.attributes.get("pciBusID") != device.id:
                 continue
-            pci = {key: known[name] for name, key in names.items() if name in known}
-            info = json.dumps({"type": "pci", "version": "1.1.0", "pci": pci}).encode()
+            info = device_info.content(device.attributes)
             files = {self._marker_path(resource): b"", self._info_path(resource, id_): info}
             try:
                 for path, content in files.items():
@@ -188,7 +184,7 @@ class HostFiles:
         return self._specs / f"{_SPEC_PREFIX}{_cdi_name(resource, device_id)}.json"
 
     def _info_path(self, resource: str, id_: str) -> Path:
-        return self._infos / f"{resource}-{id_}-device.json".replace("/", "-")
+        return self._infos / device_info.file_name(resource, id_)
 
     def _marker_path(self, resource: str) -> Path:
         return self._infos / f"{_MARKER_PREFIX}{resource}".replace("/", "-")

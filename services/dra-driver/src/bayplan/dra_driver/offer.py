@@ -43,6 +43,10 @@ class Requirement:
         """Why this node cannot set the device up, which keeps new claims off it; else empty."""
         return ""
 
+    def attributes(self, resource: Resource, device: Device) -> Iterator[tuple[str, Attribute]]:
+        """What it adds to a device's attributes, whether or not it applies to that resource."""
+        return iter(())
+
     def parameters(self, resource: Resource) -> type | None:
         """The schema of a claim's opaque parameters. Of a resource's steps, the first's holds."""
         return None
@@ -164,6 +168,9 @@ def build_offer(
                         None
                     )
                 else:
+                    attributes[name] = attribute_text(value) if isinstance(value, str) else value
+            for name, value in (pair for s in steps for pair in s.attributes(resource, device)):
+                if not _objection(name, value, attributes):
                     attributes[name] = attribute_text(value) if isinstance(value, str) else value
             name = device_name(resource.name, device.id)
             key = DeviceKey(resource.name, device.id)

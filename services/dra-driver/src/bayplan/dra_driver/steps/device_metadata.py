@@ -69,7 +69,9 @@ def _entry(target: Target) -> str:
         return ""
     made = {each.name for each in pod.status.resource_claim_statuses}
     entries = claims_by_entry(pod).items()
-    return next((entry for entry, name in entries if name == target.claim.name and entry in made), "")
+    return next(
+        (entry for entry, name in entries if name == target.claim.name and entry in made), ""
+    )
 
 
 def _others(path: Path, grant: Grant) -> list[dict[str, Any]]:

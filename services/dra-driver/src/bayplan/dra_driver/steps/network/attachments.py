@@ -59,8 +59,8 @@ class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def tag_of(grant: Grant) -> str:
-    """Names the attachment's folder, and marks its interface. One claim holds a device at a time."""
-    return f"bp-{xxhash.xxh3_64_hexdigest(grant.physical_name)[:12]}"
+    """Names the attachment's folder, and marks its interface."""
+    return f"bp-{xxhash.xxh3_64_hexdigest(grant.physical_name.encode())[:12]}"
 
 
 class Attachments:

@@ -113,9 +113,11 @@ class Links:
         return [each for each in found if each["family"] == family]
 
     def set_tag(self, index: int, tag: str, *, present: bool) -> None:
-        """A tag is an alternative name, which stays with the interface through moves and renames."""
+        """A tag is an alternative name, which stays with an interface wherever it goes."""
         if (self.index_of(tag) == index) != present:
-            self._route.link("property_add" if present else "property_del", index=index, altname=tag)
+            self._route.link(
+                "property_add" if present else "property_del", index=index, altname=tag
+            )
 
     def move(self, index: int, namespace: int, name: str) -> None:
         """Into the namespace of this file descriptor. It arrives down and without addresses."""

@@ -33,7 +33,7 @@ def move(name: str, namespace: int) -> None:
 def _ask(kernel: socket.socket, kind: int, flags: int, body: bytes = b"") -> list[dict[int, bytes]]:
     """Gives the attributes of each message of the answer."""
     kernel.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 0, 0) + body)
-    answer = []
+    answer: list[dict[int, bytes]] = []
     while data := kernel.recv(1 << 16):
         while data:
             length, kind, *_ = _HEADER.unpack_from(data)

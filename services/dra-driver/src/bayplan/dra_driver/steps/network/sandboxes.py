@@ -76,7 +76,7 @@ class Sandboxes(Plugin):
         self._behind.touch()
 
     async def catch_up(self) -> None:
-        """Serves the sandboxes that began while the driver was away, late, or unaware of a claim."""
+        """Serves sandboxes that began while the driver was away, late, or unaware of a claim."""
         triggers = (self.connected, self._behind, self._pods.changes)
         async for _ in changes_of(*triggers, repeat_after=RETRY_SECONDS):
             every = self._attachments.all() if self.connected.value else []

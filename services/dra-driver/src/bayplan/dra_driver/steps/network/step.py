@@ -175,7 +175,10 @@ class MoveInterface(Step):
         device = target.offered.device
         # The catalog may not have seen the interface come back from its last pod yet.
         folder = f"/sys/bus/pci/devices/{device.attributes.get('pciBusID')}/net"
-        ports, named = Host(self._settings.sysroot).names(folder), device.attributes.get("interface")
+        ports, named = (
+            Host(self._settings.sysroot).names(folder),
+            device.attributes.get("interface"),
+        )
         if not (name := ports[0] if len(ports) == 1 else named):
             raise RefusedError("it has no network interface on the host")
         return await in_own_thread(partial(self._attachments.read_host, str(name)))
