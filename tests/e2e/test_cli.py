@@ -188,9 +188,9 @@ def test_explain_says_what_is_in_the_way(node):
     assert (item["kind"], item["pod"]) == ("pod-refused", "default/refused")
 
     story = data(on_laptop, node, "explain", "pending")
-    assert "Insufficient example.com/zero" in story["obstacles"][0]
+    assert "Insufficient example.com/zero" in story["obstacles"][1]
     assert data(with_no_informer, node, "explain", "pending")["obstacles"] == story["obstacles"]
-    assert "free is 0 of 1, on sandbox; held by default/holder (1)" in story["obstacles"][1]
+    assert "free is 0 of 1, on sandbox; held by default/holder (1)" in story["obstacles"][0]
     assert story["would_fit"] == ["the same request, once sandbox has 1 free"]
     node.delete_pods("refused", "pending")
 

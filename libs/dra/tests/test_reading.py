@@ -42,3 +42,8 @@ def test_older_versions_read_as_v1_does():
     )
     assert old == new
     assert (new[0][0].name, new[0][0].count) == ("r", 2)
+
+
+def test_a_claim_with_no_request_is_read_as_the_api_server_writes_it():
+    written = b'{"spec": {"devices": {"requests": null}}}'
+    assert msgspec.json.decode(written, type=ResourceClaim).requests == []

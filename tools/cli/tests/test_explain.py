@@ -7,15 +7,12 @@ import msgspec
 import pytest
 import yaml
 
-from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA
-from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects, PublishedDevice
-from bayplan.cli.explain.elsewhere import NodeFit
-from bayplan.cli.explain.lookup import Claim, PodFacts, find_pod
+from bayplan.cli.explain.lookup import PodFacts, find_pod
 from bayplan.cli.explain.owners import Rollout
 from bayplan.cli.explain.story import explain_pod
 from bayplan.cli.explain.view import explanation_view
@@ -25,6 +22,9 @@ from bayplan.cli.screen import Screen
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.view import STALE, ReportView
+from bayplan.dra.claims import ResourceClaim
+from bayplan.dra.classes import DeviceClass
+from bayplan.scheduling import NewPod, NodeRules
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import (
     node_reports,
@@ -33,6 +33,7 @@ from testkit.holdings import (
     run_bayplan,
     wire_node,  # noqa: F401
 )
+from testkit.live_clusters import CPU_CLASS, cpu_slice, holding, live, node_state, slice_of
 
 UID = "0a1b2c3d-0000-4000-8000-00000000abcd"
 GPU = "vendor.com/gpu"
@@ -46,9 +47,10 @@ FULL = node_reports(
             }
         ],
     ),
-    state=NodeState(
-        allocatable={"cpu": "8", "memory": "4Gi"},
+    state=node_state(
+        allocatable={"memory": "4Gi", GPU: "3"},
         pods=[
+            {"namespace": "ml", "name": "hog", "containers": [{"requests": {GPU: "2"}}]},
             {"phase": "Running", "containers": [{"requests": {"cpu": "5500m"}}]},
             {"phase": "Failed", "containers": [{"requests": {"cpu": "2"}}]},
         ],
@@ -62,6 +64,14 @@ def api_pod(limits=None, *, node="", status=None, annotations=None, **spec):
     spec |= {"nodeName": node, "containers": containers}
     data = {"metadata": metadata, "spec": spec, "status": status or {"phase": "Pending"}}
     return msgspec.convert(data, Pod)
+
+
+def facts_of(pod, claims=None, rules=None, **more):
+    return PodFacts(NewPod(pod, claims or {}, msgspec.convert(rules or {}, NodeRules)), **more)
+
+
+def explained(facts, nodes, *classes, **known):
+    return explain_pod(facts, nodes, live(nodes, *classes, **known))
 
 
 async def test_on_a_node_it_tells_what_a_pod_asked_for_got_and_passed_over(node):
@@ -97,7 +107,7 @@ def test_a_refusal_is_told_once_with_what_would_fit():
     refusal = PodPlacement(pod=ref, reason=reason, would_fit=["3 CPUs"])
     waiting = {"waiting": {"reason": "CreateContainerError", "message": f"NRI: {reason}"}}
     status = {"phase": "Pending", "containerStatuses": [{"name": "main", "state": waiting}]}
-    facts = PodFacts(api_pod(node="n1", status=status))
+    facts = facts_of(api_pod(node="n1", status=status))
     story = explain_pod(facts, [node_reports(placements=placements(refusal))])
     assert (story.state, story.obstacles, story.would_fit) == ("Refused", [reason], ["3 CPUs"])
 
@@ -131,14 +141,14 @@ def test_a_refusal_is_told_once_with_what_would_fit():
     ],
 )
 def test_a_pod_with_no_node_is_compared_with_what_is_free(limits, obstacles, would_fit):
-    story = explain_pod(PodFacts(api_pod(limits)), [FULL])
+    story = explained(facts_of(api_pod(limits)), [FULL])
     assert (story.obstacles, story.would_fit) == (obstacles, would_fit)
 
 
 @pytest.mark.parametrize(("restart_policy", "short"), [("Always", True), ("", False)])
 def test_a_sidecar_adds_to_the_need_and_an_init_container_does_not(restart_policy, short):
     first = {"name": "first", "resources": {"limits": {GPU: 1}}, "restartPolicy": restart_policy}
-    story = explain_pod(PodFacts(api_pod({GPU: 1}, initContainers=[first])), [FULL])
+    story = explained(facts_of(api_pod({GPU: 1}, initContainers=[first])), [FULL])
     assert bool(story.obstacles) == short
 
 
@@ -146,49 +156,48 @@ def test_a_sidecar_adds_to_the_need_and_an_init_container_does_not(restart_polic
 def test_a_running_pods_init_containers_count_as_for_the_scheduler(sidecar, free):
     first = {"init": True, "sidecar": sidecar, "requests": {"cpu": "2"}}
     running = {"containers": [first, {"requests": {"cpu": "1"}}]}
-    state = NodeState(allocatable={"cpu": "4"}, pods=[running])
+    state = node_state(allocatable={"cpu": "4"}, pods=[running])
     node = node_reports(holdings=HoldingsReport(), state=state)
-    assert explain_pod(PodFacts(api_pod({"cpu": 3})), [node]).would_fit == [f"{free} of cpu, on n1"]
+    assert explained(facts_of(api_pod({"cpu": 3})), [node]).would_fit == [f"{free} of cpu, on n1"]
 
 
 @pytest.mark.parametrize(
     "spec", [{"overhead": {"cpu": "2"}}, {"resources": {"requests": {"cpu": "3"}}}]
 )
 def test_overhead_and_pod_level_requests_count_for_the_pod(spec):
-    story = explain_pod(PodFacts(api_pod({"cpu": 1}, **spec)), [FULL])
+    story = explained(facts_of(api_pod({"cpu": 1}, **spec)), [FULL])
     assert story.obstacles[0].startswith("it needs 3 of cpu;")
 
 
 @pytest.mark.parametrize("extra", [{"overhead": {"cpu": "2"}}, {"requests": {"cpu": "3"}}])
 def test_overhead_and_pod_level_requests_count_for_its_neighbours(extra):
     running = {"containers": [{"requests": {"cpu": "1"}}], **extra}
-    node = node_reports(state=NodeState(allocatable={"cpu": "4"}, pods=[running]))
-    assert explain_pod(PodFacts(api_pod({"cpu": 2})), [node]).would_fit == ["1 of cpu, on n1"]
+    node = node_reports(state=node_state(allocatable={"cpu": "4"}, pods=[running]))
+    assert explained(facts_of(api_pod({"cpu": 2})), [node]).would_fit == ["1 of cpu, on n1"]
 
 
 def test_a_silent_node_hides_no_figures_of_the_others_but_may_have_anything():
     silent = NodeReports("n2", {"dra-driver": ReportView(STALE)})
-    story = explain_pod(PodFacts(api_pod({GPU: 2})), [FULL, silent])
+    story = explained(facts_of(api_pod({GPU: 2})), [FULL, silent])
     assert "the most that is free is 1 of 4, on n1" in story.obstacles[0]
     assert story.caveats == ["the figures of n2 may be wrong; `bayplan status` says why"]
-    assert explain_pod(PodFacts(api_pod({"a.com/other": 1})), [FULL, silent]).obstacles == []
+    (cause,) = explained(facts_of(api_pod({"a.com/other": 1})), [FULL, silent]).obstacles
+    assert "which no node that it may use is known to have" in cause
 
 
 def test_a_node_that_is_not_ready_has_nothing_free():
-    state = NodeState(name="n1", has_synced=True, ready=False)
+    state = node_state(allocatable={GPU: "3"}, ready=False)
     down = node_reports(holdings=FULL.holdings, state=state)
-    (cause,) = explain_pod(PodFacts(api_pod({GPU: 1})), [down]).obstacles
-    assert "(NotReady, and so left out: n1), which no other node has" in cause
+    (cause,) = explained(facts_of(api_pod({GPU: 1})), [down]).obstacles
+    assert cause == "there is room on n1, but it is NotReady"
 
 
-@pytest.mark.parametrize(
-    ("in_kernel", "words"), [(0, "the nodes have hugepages-2Mi"), (1 << 30, "not counted")]
-)
+@pytest.mark.parametrize(("in_kernel", "words"), [(0, "no node has"), (1 << 30, "not counted")])
 def test_missing_huge_pages(in_kernel, words):
     machine = {"numa_nodes": [{"memory_capacity": {"hugepages-1Gi": in_kernel}}]}
-    state = NodeState(allocatable={"hugepages-1Gi": "0", "hugepages-2Mi": "1Gi"})
+    state = node_state(allocatable={"hugepages-1Gi": "0", "hugepages-2Mi": "1Gi"})
     node = node_reports(holdings=HoldingsReport(machine=machine), state=state)
-    story = explain_pod(PodFacts(api_pod({"hugepages-1Gi": "2Gi"})), [node])
+    story = explained(facts_of(api_pod({"hugepages-1Gi": "2Gi"})), [node])
     assert story.obstacles[0].startswith("it needs 2Gi of hugepages-1Gi, which no node has")
     assert words in story.obstacles[0]
     assert ("restart of kubelet" if in_kernel else "hugepagesz=1G ") in story.would_fit[0]
@@ -202,24 +211,39 @@ def our_class(resource, extended_resource=""):
     selector = (
         f'device.driver == "{DRIVER}" && device.attributes["{DRIVER}"].resource == "{resource}"'
     )
-    return DeviceClass(
-        name=f"{name}.{domain}", selectors=[selector], extended_resource=extended_resource
-    )
+    return DeviceClass(f"{name}.{domain}", (selector,), extended_resource)
 
 
-def dra_objects(*classes, minor=37):
-    published = [
-        PublishedDevice(
-            driver=DRIVER,
-            pool="n1",
-            name=f"acc{n}-hash",
-            node="n1",
-            attributes={DRIVER: {"resource": ACC, "model": model, "cores": 4}},
-            capacity={DRIVER: {"memory": float(8 << 30)}},
-        )
+def acc_slice(node):
+    devices = [
+        {
+            "name": f"acc{n}-hash",
+            "attributes": {
+                "resource": {"string": ACC},
+                "id": {"string": f"acc{n}"},
+                "model": {"string": model},
+                "cores": {"int": 4},
+                "resource.kubernetes.io/numaNode": {"int": n},
+            },
+            "capacity": {"memory": {"value": "8Gi"}},
+        }
         for n, model in enumerate(["big", "small"])
     ]
-    return DraObjects(classes={c.name: c for c in classes}, devices=published, minor=minor)
+    return slice_of(DRIVER, node, devices)
+
+
+def with_dra(facts, *classes, held=(), slices=(), claims=(), others=(), minor=37, rules=(), **node):
+    """On node n1, where ml/hog has the devices `held`, and on `others`."""
+    nodes = [dra_node(held=held, **node), *others]
+    return explained(
+        facts,
+        nodes,
+        *classes or [our_class(ACC, ACC)],
+        slices=[*(acc_slice(each.name) for each in nodes), *slices],
+        claims=[*(holding("ml/hog", DRIVER, "n1", f"acc{n}-hash") for n in held), *claims],
+        minor=minor,
+        rules=rules,
+    )
 
 
 def dra_node(name="n1", *, held=(), allocatable=None, **bodies):
@@ -239,7 +263,7 @@ def dra_node(name="n1", *, held=(), allocatable=None, **bodies):
         name,
         claims=ClaimsReport(driver=DRIVER, devices=accs),
         holdings=HoldingsReport(devices=accs, pods=[hog]),
-        state=NodeState(allocatable=allocatable or {"cpu": "8"}),
+        state=node_state(name, allocatable, labels={"name": name}),
         **bodies,
     )
 
@@ -252,37 +276,35 @@ def request(device_class="acc.example.com", *selectors, name="r", **exactly):
     return {"name": name, "exactly": {"deviceClassName": device_class, "selectors": cel, **exactly}}
 
 
-def claiming(*requests, dra=None, **devices):
-    claim = Claim(name="c", spec={"devices": {"requests": requests, **devices}})
-    return PodFacts(api_pod(), {"c": claim}, dra=dra or dra_objects(our_class(ACC)))
+def claiming(*requests, **devices):
+    claim = ResourceClaim.of({"devices": {"requests": requests, **devices}}, "c")
+    return facts_of(api_pod(), {"c": claim})
 
 
-def test_claims_count_as_requests():
-    facts = claiming(request("gpu.vendor.com", count=2), dra=dra_objects(our_class(GPU)))
-    facts.claims["x"] = Claim(name="x", exists=False)
-    story = explain_pod(facts, [FULL])
-    assert story.obstacles[0] == "ResourceClaim x does not exist"
-    assert story.would_fit == [f"1 of {GPU}, on n1"]
+def test_a_claim_that_does_not_exist_is_named():
+    pod = api_pod(resourceClaims=[{"name": "e", "resourceClaimName": "x"}])
+    assert with_dra(facts_of(pod, {"e": None})).obstacles == ["ResourceClaim x does not exist"]
 
 
 def test_two_requests_for_one_resource_add_up():
     facts = claiming(request(name="a"), request(name="b"))
-    assert explain_pod(facts, [dra_node()]).obstacles == []
-    assert f"it needs 2 of {ACC}" in explain_pod(facts, [dra_node(held=[0])]).obstacles[0]
+    assert with_dra(facts).obstacles == []
+    assert f"it needs 2 of {ACC}" in with_dra(facts, held=[0]).obstacles[0]
 
 
 def test_a_fallback_that_can_be_met_is_enough():
-    def choices(*names):
-        fallbacks = [{"name": f"c{i}", "deviceClassName": name} for i, name in enumerate(names)]
+    def choices(*counts):
+        wish = {"deviceClassName": "acc.example.com"}
+        fallbacks = [wish | {"name": f"c{count}", "count": count} for count in counts]
         return claiming({"name": "r", "firstAvailable": fallbacks})
 
-    assert explain_pod(choices("acc.example.com", "absent"), [dra_node()]).obstacles == []
-    assert len(explain_pod(choices("gone", "absent"), [dra_node()]).obstacles) == 2
+    assert with_dra(choices(3, 2)).obstacles == []
+    assert len(with_dra(choices(4, 3)).obstacles) == 2
 
 
 @pytest.mark.parametrize("typed", ["ac.example.com", "acc.exmaple.com", "example.com.acc.x"])
 def test_a_mistyped_class_is_told_the_right_one(typed):
-    story = explain_pod(claiming(request(typed)), [dra_node()])
+    story = with_dra(claiming(request(typed)))
     assert story.obstacles == [f"DeviceClass {typed} does not exist"]
     assert story.would_fit[0].endswith(" acc.example.com")
 
@@ -290,34 +312,33 @@ def test_a_mistyped_class_is_told_the_right_one(typed):
 @pytest.mark.parametrize(
     ("selector", "ending"),
     [
-        ('$.model == "huge"', '2 devices of class acc.example.com; model is "big", "small"'),
-        ('$.modle == "big"', "none has the attribute modle, only cores, model, resource"),
+        ('$.model == "huge"', 'no device of class acc.example.com; model is "big", "small"'),
+        ('$.modle == "big"', "none has the attribute modle, only cores, id, model, resource"),
         ('$.cores == "4"', "cores is 4"),
-        ('has(device.attributes["x.io"].a)', f"under x.io, only under {DRIVER}"),
+        ('has(device.attributes["x.io"].a)', f"x.io, only under {DRIVER}, resource.kubernetes.io"),
         (f'device.capacity["{DRIVER}"].memory.compareTo(quantity("9Gi")) >= 0', "acc.example.com"),
         ('$.model == "big"', "the most that is free is 0 of 1, on n1; held by ml/hog (1)"),
     ],
 )
 def test_a_selector_that_leaves_nothing_free(selector, ending):
-    facts = claiming(request("acc.example.com", selector))
-    (cause,) = explain_pod(facts, [dra_node(held=[0])]).obstacles
+    (cause,) = with_dra(claiming(request("acc.example.com", selector)), held=[0]).obstacles
     assert cause.endswith(ending)
 
 
 @pytest.mark.parametrize(
-    ("selector", "judged"), [('$.model == "small"', True), ("cel.bind(a, $, a.cores > 9)", False)]
+    ("selector", "fits"), [('$.model == "small"', True), ("cel.bind(a, $, a.cores > 9)", None)]
 )
-def test_a_selector_that_matches_or_cannot_be_judged_is_not_blamed(selector, judged):
-    story = explain_pod(claiming(request("acc.example.com", selector)), [dra_node(held=[0])])
-    assert story.obstacles == []
-    assert bool(story.caveats) != judged
+def test_a_selector_that_matches_or_cannot_be_judged_is_not_blamed(selector, fits):
+    story = with_dra(claiming(request("acc.example.com", selector)), held=[0])
+    assert (story.obstacles, story.nodes[0].fits) == ([], fits)
+    assert bool(story.nodes[0].notes) != bool(fits)
 
 
 @pytest.mark.parametrize("resource", [ACC, "deviceclass.resource.kubernetes.io/acc.example.com"])
 def test_an_extended_resource_that_dra_serves_is_counted_there(resource):
-    facts = PodFacts(api_pod({resource: 2}), dra=dra_objects(our_class(ACC, ACC)))
-    assert explain_pod(facts, [dra_node()]).obstacles == []
-    assert explain_pod(facts, [dra_node(held=[1])]).obstacles == [
+    facts = facts_of(api_pod({resource: 2}))
+    assert with_dra(facts).obstacles == []
+    assert with_dra(facts, held=[1]).obstacles == [
         f"it needs 2 of {ACC}; the most that is free is 1 of 2, on n1; held by ml/hog (1)"
     ]
 
@@ -326,7 +347,8 @@ def test_the_claim_that_the_scheduler_made_is_shown():
     mapping = {"containerName": "main", "resourceName": ACC, "requestName": "r"}
     made = {"resourceClaimName": "c", "requestMappings": [mapping]}
     status = {"phase": "Running", "extendedResourceClaimStatus": made}
-    facts = PodFacts(api_pod({ACC: 2}, node="n1", status=status), claiming(request(count=2)).claims)
+    claim = claiming(request(count=2)).new.claims["c"]
+    facts = facts_of(api_pod({ACC: 2}, node="n1", status=status), made_claim=claim)
     assert explain_pod(facts, []).containers[0].claims == ["c (2 of class acc.example.com)"]
 
 
@@ -334,8 +356,7 @@ def test_the_claim_that_the_scheduler_made_is_shown():
     ("minor", "why"), [(35, "before Kubernetes 1.36"), (37, "has no extended")]
 )
 def test_a_limit_at_the_wrong_door_gets_the_claim_to_use(minor, why):
-    facts = PodFacts(api_pod({ACC: 2}), dra=dra_objects(our_class(ACC), minor=minor))
-    story = explain_pod(facts, [dra_node()])
+    story = with_dra(facts_of(api_pod({ACC: 2})), our_class(ACC), minor=minor)
     (cause,) = story.obstacles
     assert "at the wrong door" in cause
     assert why in cause
@@ -345,15 +366,14 @@ def test_a_limit_at_the_wrong_door_gets_the_claim_to_use(minor, why):
 
 @pytest.mark.parametrize(("minor", "obstacles"), [(34, 1), (37, 0)])
 def test_a_device_plugins_leftover_zero_matters_only_on_1_34(minor, obstacles):
-    facts = PodFacts(api_pod({ACC: 1}), dra=dra_objects(our_class(ACC, ACC), minor=minor))
-    story = explain_pod(facts, [dra_node(allocatable={ACC: "0"})])
+    story = with_dra(facts_of(api_pod({ACC: 1})), minor=minor, allocatable={ACC: "0"})
     assert len(story.obstacles) == obstacles
     assert all("/status/allocatable/example.com~1acc" in each for each in story.would_fit)
 
 
 def test_a_claim_at_the_wrong_door_gets_the_limit_to_use():
     offered = DevicesReport(devices=[{"resource": ACC, "id": "a", "door": DOOR_DEVICE_PLUGIN}])
-    story = explain_pod(claiming(request(), dra=dra_objects()), [node_reports(devices=offered)])
+    story = explained(claiming(request()), [node_reports(devices=offered, state=node_state())])
     assert "at the wrong door" in story.obstacles[0]
     assert f"limits: {{{ACC}: 1}}" in story.would_fit[0]
 
@@ -364,21 +384,17 @@ def aligned(cpus):
         request("cpus.bayplan.dev", name="cpus", capacity=asked),
         request(name="acc"),
         constraints=[{"matchAttribute": "resource.kubernetes.io/numaNode"}],
-        dra=dra_objects(our_class(ACC), DeviceClass(name="cpus.bayplan.dev")),
     )
 
 
 def test_a_claim_for_one_numa_node_gets_each_ones_figures(capsys):
-    offers = [
-        {"numa_node": n, "capacity": {"cpu": 6, "memory": 4 << 30}, "claimed": {"cpu": claimed}}
-        for n, claimed in enumerate([0, 4])
-    ]
-    nodes = [dra_node(held=[0], placements=placements(mode="claims", numa_offers=offers))]
-    assert explain_pod(aligned(2), nodes).obstacles == []
-    story = explain_pod(aligned(4), nodes)
+    taken = holding("ml/hog", CPU_CLASS.name, "n1", "numa-1", cpu=4)
+    known = {"held": [0], "slices": [cpu_slice("n1", 6, 6)], "claims": [taken]}
+    assert with_dra(aligned(2), our_class(ACC), CPU_CLASS, **known).obstacles == []
+    story = with_dra(aligned(4), our_class(ACC), CPU_CLASS, **known)
     assert story.obstacles == [
-        f"it needs 4 of cpu, 1Gi of memory, 1 of {ACC} on one NUMA node, "
-        "and none has that much free"
+        f"on n1, claim c fits on no one NUMA node: on NUMA node 0, needs 1 of {ACC}; it has 0 "
+        "free; on NUMA node 1, needs 4 of cpu; it has 2 free"
     ]
     Screen(Format.TABLE, watch=False).show(None, explanation_view(story))
     text = re.sub(" +", " ", capsys.readouterr().out)
@@ -394,7 +410,7 @@ def test_a_claim_for_one_numa_node_gets_each_ones_figures(capsys):
     ],
 )
 def test_a_claim_for_cpus_that_nobody_offers(orm, words):
-    (cause,) = explain_pod(aligned(2), [dra_node(placements=orm)]).obstacles
+    (cause,) = with_dra(aligned(2), our_class(ACC), CPU_CLASS, placements=orm).obstacles
     assert words in cause
 
 
@@ -412,27 +428,27 @@ def test_a_claim_for_cpus_that_nobody_offers(orm, words):
 )
 def test_a_pod_that_shares_cpus_is_told_why(mode, limits, decision):
     pod = api_pod(limits, node="n1", status={"phase": "Running"})
-    story = explain_pod(PodFacts(pod), [node_reports(placements=placements(mode=mode))])
+    story = explain_pod(facts_of(pod), [node_reports(placements=placements(mode=mode))])
     assert decision in story.decision
 
 
 def test_an_annotation_with_the_wrong_value_is_pointed_out():
     wish = {"bayplan.dev/exclusive-cpus": "True"}
     pod = api_pod({"cpu": 1, "memory": "1Gi"}, node="n1", annotations=wish)
-    story = explain_pod(PodFacts(pod), [node_reports(placements=placements(mode="annotated"))])
+    story = explain_pod(facts_of(pod), [node_reports(placements=placements(mode="annotated"))])
     assert story.decision.endswith('(it has the value "True")')
 
 
 def test_kubelets_refusal_is_shown_without_its_escapes(capsys):
     status = {"phase": "Failed", "reason": "TopologyAffinityError", "message": "no\x1b[2J[bold]"}
-    story = explain_pod(PodFacts(api_pod(node="n1", status=status)), [])
+    story = explain_pod(facts_of(api_pod(node="n1", status=status)), [])
     Screen(Format.TABLE, watch=False).show(None, explanation_view(story))
     assert r"kubelet: TopologyAffinityError: no\x1b[2J[bold]" in capsys.readouterr().out
 
 
 def test_a_static_pods_trace_is_that_of_kubelets_uid():
     pod = api_pod(annotations={"kubernetes.io/config.mirror": "f" * 32})
-    assert explain_pod(PodFacts(pod), []).trace_id == "f" * 32
+    assert explain_pod(facts_of(pod), []).trace_id == "f" * 32
 
 
 async def test_with_only_an_api_server_it_tells_what_that_knows(api_server, kube, short_tmp):
@@ -467,7 +483,7 @@ async def test_with_only_an_api_server_it_tells_what_that_knows(api_server, kube
 @pytest.mark.parametrize("may_move", [False, True])
 def test_a_rollout_that_is_tied_to_its_node_deadlocks_although_another_has_the_device(may_move):
     rollout = Rollout("Deployment hog", frozenset(["ml/hog"]), "Recreate")
-    facts = PodFacts(api_pod({ACC: 2}), dra=dra_objects(our_class(ACC, ACC)), rollout=rollout)
-    fits = [NodeFit(name="n1", fits=False), NodeFit(name="n2", fits=may_move)]
-    story = explain_pod(facts, [dra_node(held=[0]), dra_node("n2")], fits)
-    assert ["deadlocked" in each for each in story.obstacles] == ([] if may_move else [True])
+    rules = {} if may_move else {"nodeSelector": {"name": "n1"}}
+    facts = facts_of(api_pod({ACC: 2}), rules=rules, rollout=rollout)
+    story = with_dra(facts, held=[0], others=[dra_node("n2")])
+    assert ["deadlocked" in each for each in story.obstacles[:1]] == ([] if may_move else [True])

@@ -9,10 +9,10 @@ from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.explain.gathering import explain_among, look_up
 from bayplan.cli.explain.owners import Target
-from bayplan.cli.explain.story import explain_pod
 from bayplan.common.errors import CommandError
-from bayplan.common.kube.resources import PODS, Resource
+from bayplan.common.kube.resources import NODES, PODS, Resource
 from testkit.holdings import node_reports, placement, placements
+from testkit.live_clusters import node_state
 from testkit.sandbox import pod
 
 STICK = "example.com/stick"
@@ -40,10 +40,13 @@ class Namespace:
         """The pod "old" holds the one stick."""
         stick = {"resource": STICK, "id": "stick"}
         old = {"pod": {"namespace": self.name, "name": "old"}, "containers": [{"devices": [stick]}]}
+        asking = old["pod"] | {"containers": [{"requests": {STICK: "1"}}]}
         node = node_reports(
-            holdings=HoldingsReport(devices=[stick | {"healthy": True}], pods=[old])
+            holdings=HoldingsReport(devices=[stick | {"healthy": True}], pods=[old]),
+            state=node_state(allocatable={STICK: "1"}, pods=[asking]),
         )
-        return explain_pod(await look_up(self.kube, self.name, Target.parse(target)), [node])
+        facts = await look_up(self.kube, self.name, Target.parse(target))
+        return await explain_among(self.kube, facts, [node])
 
     def _metadata(self, name, owner):
         metadata = {"name": name, "namespace": self.name}
@@ -136,6 +139,8 @@ async def waiting_pod(namespace, **spec):
 
 async def test_a_refused_pod_is_told_the_nodes_that_have_room(namespace):
     facts = await waiting_pod(namespace, nodeName="n1")
+    for name in ("n1", "n2", "n3"):
+        await namespace.kube.create(NODES, {"metadata": {"name": name}})
     refusal = PodPlacement(pod={"namespace": namespace.name, "name": "new"}, reason="no room")
     hog = placement("hog", [4, 5, 6, 7], node=1)
     nodes = [cpu_node("n1", hog, refusal), cpu_node("n2"), cpu_node("n3", hog)]
@@ -147,10 +152,6 @@ async def test_a_refused_pod_is_told_the_nodes_that_have_room(namespace):
 
 async def test_an_unscheduled_pod_is_told_what_each_node_lacks(namespace):
     facts = await waiting_pod(namespace, nodeSelector={"pool": "fast"})
-    nodes = [cpu_node("n1"), cpu_node("n2")]
-    story = await explain_among(namespace.kube, facts, nodes)
+    story = await explain_among(namespace.kube, facts, [cpu_node("n1"), cpu_node("n2")])
     assert {each.lacking for each in story.nodes} == {"it lacks the label pool=fast"}
-    assert story.would_fit == []
-    nodes[1].state.labels["pool"] = "fast"
-    story = await explain_among(namespace.kube, facts, nodes)
-    assert story.would_fit[0].startswith("the same pod, on n2; if it stays Pending")
+    assert story.obstacles == ["there is room on n1, n2, but it lacks the label pool=fast"]

@@ -245,7 +245,7 @@ def test_devices_run_out_and_a_refused_pod_takes_none():
     pods = [pod("large", 99, gpu), pod("a", 2, gpu), pod("b", 2, gpu), pod("c", 2, gpu)]
     found = planned(pods, *INVENTORY)
     assert cpus(found) == {"large": [], "a": [8, 24], "b": [9, 25], "c": []}
-    assert found["c"]["reason"] == "needs 1 of example.com/gpu; the machine has 0 free"
+    assert found["c"]["reason"] == "needs 1 of example.com/gpu; it has 0 free"
     assert "no inventory says where example.com/gpu is" in planned(pods)["a"]["flags"][0]
 
 

@@ -53,8 +53,8 @@ def test_five_pods_of_four_cpus_and_a_vf_fit_as_the_device_plugin_would_choose(p
 
 
 def test_a_refusal_names_a_free_device_on_the_other_socket(plan, machine):
-    found = plan(replicated(3, pod(cpu=4, limits={VF: 1})), topologyPolicy="single-numa-node")
-    advice = found["p-2"]["would_fit"][0]
+    found = plan(pod(cpu=12, limits={VF: 1}), topologyPolicy="single-numa-node")
+    advice = found["p"]["would_fit"][0]
     assert advice == f"{VF} 0000:05:10.1 on NUMA node 1, instead of the one on node 0"
     assert (machine / "sys/bus/pci/devices/0000:05:10.1/numa_node").read_text().strip() == "1"
 
@@ -64,7 +64,7 @@ def test_an_init_containers_device_goes_to_the_container_after_it(plan):
     found = plan(pod("a", 1, {VF: 1}, initContainers=[init]), pod("b", 1, {VF: 1}))
     before, after = (each["devices"] for each in found["a"]["containers"])
     assert after[0] in before
-    assert found["b"]["reason"] == f"needs 1 of {VF}; the machine has 0 free"
+    assert found["b"]["reason"] == f"needs 1 of {VF}; it has 0 free"
 
 
 def test_claims_align_five_pods_and_give_the_figures_for_the_sixth(plan):
@@ -73,10 +73,7 @@ def test_claims_align_five_pods_and_give_the_figures_for_the_sixth(plan):
     )
     assert nodes(found)[:5] == [([node], [node]) for node in (0, 0, 1, 1, 1)]
     assert len({cpu for each in cpus(found).values() for cpu in each}) == 20
-    assert found["p-5"]["reason"] == (
-        "claim aligned fits on no one NUMA node: on NUMA node 0, needs 4 CPUs; it has 2 free; "
-        "on NUMA node 1, needs 4 CPUs; it has 0 free"
-    )
+    assert found["p-5"]["reason"] == "needs 4 of cpu; it has 2 free"
     assert (found["plain"]["admitted"], cpus(found)["plain"]) == (True, [])
     assert not found["p-0"]["flags"]
 
@@ -88,7 +85,7 @@ def test_a_claim_rounds_up_to_cores_spans_nodes_and_has_huge_pages(plan):
     found = plan(wide, pods, mode="claims", cpuOptions=["full-pcpus-only"])
     assert (len(cpus(found)["p-0"]), nodes(found)) == (8, [([0, 1], [])])
     assert "claims 8 CPUs but requests fewer" in found["p-0"]["flags"][0]
-    assert "needs 1Gi of hugepages-2Mi; NUMA node 0 has 0 free" in found["p-1"]["reason"]
+    assert "needs 1Gi of hugepages-2Mi; it has 0 free" in found["p-1"]["reason"]
 
 
 def test_containers_get_the_requests_that_they_name_and_a_later_choice_serves(plan):

@@ -6,17 +6,16 @@ from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
-from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects, PublishedDevice
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.plan.cluster import ClusterFacts
-from bayplan.cli.plan.fit import fit_on, plan_on_cluster
+from bayplan.cli.plan.placing import on_cluster
 from bayplan.cli.workloads.manifests import manifests_of
 from bayplan.cli.workloads.objects import objects_in
 from bayplan.cli.workloads.values import from_json
-from bayplan.common.kube.objects import Key
 from bayplan.common.reports.view import FRESH, ReportView
+from bayplan.dra.classes import DeviceClass
 from bayplan.hardware.topology_report import machine_message
 from testkit.informer import report
+from testkit.live_clusters import CPU_CLASS, cpu_slice, holding, live, slice_of
 from testkit.machines import uniform_machine
 from testkit.workloads import claim_template, claiming, pod, replicated, request
 
@@ -43,6 +42,7 @@ def node(name="a", *, mode="all", held=(), nic_held=False, state=None, **orm):
     requests = {"cpu": str(len(held)), NIC: str(int(nic_held))}
     fields = {
         "ready": True,
+        "has_synced": True,
         "allocatable": {"cpu": "8", "memory": "32Gi", "pods": "110", NIC: "1"},
         "pods": [HOLDER | {"containers": [{"requests": requests}]}],
     }
@@ -55,30 +55,27 @@ def manifests(*objects):
     return manifests_of(objects_in([from_json(each, "test") for each in objects]), "test", print)
 
 
-def facts(spec=None, **dra):
-    return ClusterFacts(dra=DraObjects(**dra), node_specs={"a": spec or {}})
-
-
-def lacking(*objects, on=None, known=None):
-    last = list(plan_on_cluster(manifests(*objects), [on or node()], known or facts()))[-1]
-    return last.fits["a"].lacking
+def lacking(*objects, on=None, classes=(), **known):
+    last = list(on_cluster(live([on or node()], *classes, **known), manifests(*objects)))[-1]
+    assert last.outcomes["a"].fits is not None
+    return last.outcomes["a"].lacking
 
 
 def test_each_node_says_yes_or_what_it_lacks_and_replicas_use_it_up():
     nodes = [node("a"), node("b", held=[4, 5]), node("c", nic_held=True), node("d")]
-    found = list(plan_on_cluster(manifests(replicated(3, pod("p", 3, {NIC: 1}))), nodes, facts()))
+    found = list(on_cluster(live(nodes), manifests(replicated(3, pod("p", 3, {NIC: 1})))))
     assert [each.node for each in found] == ["a", "d", ""]
-    assert found[0].planned.decision.containers[0].cpus == (4, 5, 6)
-    assert [fit.ok for fit in found[0].fits.values()] == [True, False, False, True]
-    assert "node 1 has 2; its example.com/nic is on node 1" in found[0].fits["b"].lacking
-    assert found[0].fits["c"].lacking == found[2].fits["a"].lacking
-    assert found[0].fits["c"].lacking == f"needs 1 of {NIC}; it has 0 free"
+    assert found[0].decision.containers[0].cpus == (4, 5, 6)
+    assert [each.fits for each in found[0].outcomes.values()] == [True, False, False, True]
+    assert "node 1 has 2; its example.com/nic is on node 1" in found[0].outcomes["b"].lacking
+    assert found[0].outcomes["c"].lacking == found[2].outcomes["a"].lacking
+    assert found[0].outcomes["c"].lacking == f"needs 1 of {NIC}; it has 0 free"
 
 
 def test_a_pod_is_not_in_its_own_way():
     busy, (manifest,) = node(held=[4, 5], nic_held=True), manifests(pod("holder", 4, {NIC: 1}))
-    assert not fit_on(busy, facts(), manifest).ok
-    assert fit_on(busy, facts(), manifest, Key("default", "holder")).ok
+    assert live([busy]).try_everywhere(manifest.new_pod)["a"].fits is False
+    assert live([busy], without="default/holder").try_everywhere(manifest.new_pod)["a"].fits
 
 
 def test_the_nodes_own_mode_and_memory_decide():
@@ -91,7 +88,7 @@ def test_the_nodes_own_mode_and_memory_decide():
 def test_siblings_overhead_and_pod_level_resources_count():
     runtime = {"kind": "RuntimeClass", "metadata": {"name": "vm"}}
     runtime["overhead"] = {"podFixed": {"cpu": "7500m"}}
-    assert lacking(runtime, pod(runtimeClassName="vm")) == "needs 8500m of cpu; it has 8 free"
+    assert lacking(runtime, pod(runtimeClassName="vm")) == "needs 8.5 of cpu; it has 8 free"
     assert lacking(pod(resources={"requests": {"cpu": 9}})) == "needs 9 of cpu; it has 8 free"
     bare = pod(containers=[{"name": "main"}], resources={"limits": {"memory": "33Gi"}})
     assert lacking(bare) == "needs 33Gi of memory; it has 32Gi free"
@@ -123,45 +120,62 @@ TAINTED = {"taints": [{"key": "gpu", "value": "true", "effect": "NoSchedule"}]}
 )
 def test_labels_and_taints_count(spec, node_spec, expected):
     labelled = node(state={"labels": {"rack": "7"}})
-    assert lacking(pod(**spec), on=labelled, known=facts(node_spec)) == expected
+    assert lacking(pod(**spec), on=labelled, specs={"a": node_spec}) == expected
 
 
 def test_a_node_that_is_not_ready_takes_nothing():
     assert lacking(pod(), on=node(state={"ready": False})) == "it is NotReady"
 
 
-def test_claims_on_cpus_count_what_is_claimed_and_need_the_mode():
-    offers = [
-        {"numa_node": 0, "capacity": {"cpu": 3}, "claimed": {"cpu": 1}},
-        {"numa_node": 1, "capacity": {"cpu": 4}},
-    ]
-    known = facts(classes={CPUS: DeviceClass(name=CPUS)}, devices=())
-    objects = (
-        claim_template("t", request("cpus", CPUS, cpu=3)),
-        replicated(2, claiming("p", "t", 3)),
-    )
-    assert lacking(*objects, on=node(mode="claims", numa_offers=offers), known=known) == (
-        "needs 3 CPUs; NUMA node 0 has 2 free; needs 3 CPUs; NUMA node 1 has 1 free"
-    )
-    assert lacking(*objects, known=known) == "it offers no CPUs to claims: its mode is all"
-    assert lacking(claiming("p", "t")) == "t is neither in the files nor in the cluster"
+def test_claims_on_cpus_count_what_is_claimed():
+    taken = holding("ml/hog", CPUS, "a", "numa-0", cpu=1)
+    known = {"classes": [CPU_CLASS], "slices": [cpu_slice("a", 3, 4)], "claims": [taken]}
+    template, pods = claim_template("t", request("cpus", CPUS, cpu=3)), claiming("p", "t", 3)
+    assert lacking(template, pods, on=node(mode="claims"), **known) == ""
+    second = lacking(template, replicated(2, pods), on=node(mode="claims"), **known)
+    assert second == "needs 3 of cpu; it has 2 free"
+    assert lacking(template, pods, classes=[CPU_CLASS]) == f"it has no class {CPUS}"
+    assert lacking(pods) == "ResourceClaimTemplate t does not exist"
+
+
+GPU = DeviceClass("gpu", ('device.driver == "gpu.test"',), "test.io/gpu")
+
+
+def gpu_slice(node, **attributes):
+    return slice_of("gpu.test", node, [{"name": "0", "attributes": attributes}])
+
+
+def selecting(expression):
+    wish = request("gpu", "gpu")
+    wish["exactly"]["selectors"] = [{"cel": {"expression": expression}}]
+    return claim_template("t", wish)
 
 
 def test_another_drivers_devices_are_counted_from_its_slices():
-    gpu = PublishedDevice(
-        driver="gpu.test", pool="a", name="0", node="a", attributes={"gpu.test": {"model": "small"}}
-    )
-    selector = 'device.driver == "gpu.test"'
-    classes = {
-        "gpu": DeviceClass(name="gpu", selectors=[selector], extended_resource="test.io/gpu")
-    }
-    known = facts(classes=classes, devices=[gpu])
+    known = {"classes": [GPU], "slices": [gpu_slice("a", model={"string": "small"})]}
     template = claim_template("t", request("gpu", "gpu"))
-    assert lacking(template, claiming("p", "t"), known=known) == ""
-    second = lacking(template, claiming("p", "t"), pod("q", 1, {"test.io/gpu": 1}), known=known)
-    assert second == "needs 1 of class gpu; the machine has 0 free"
-    large = {"cel": {"expression": 'device.attributes["gpu.test"].model == "large"'}}
-    template["spec"]["spec"]["devices"]["requests"][0]["exactly"]["selectors"] = [large]
-    assert "0 of its free devices match" in lacking(template, claiming("p", "t"), known=known)
+    assert lacking(template, claiming("p", "t"), **known) == ""
+    second = lacking(template, claiming("p", "t"), pod("q", 1, {"test.io/gpu": 1}), **known)
+    assert second == "needs 1 of test.io/gpu; it has 0 free"
+    large = selecting('device.attributes["gpu.test"].model == "large"')
+    assert lacking(large, claiming("p", "t"), **known).endswith('of class gpu; model is "small"')
     typo = claim_template("t", request("gpu", "gup"))
-    assert lacking(typo, claiming("p", "t"), known=known) == "DeviceClass gup does not exist"
+    assert lacking(typo, claiming("p", "t"), **known) == "DeviceClass gup does not exist"
+
+
+def test_replicas_follow_the_claim_that_they_share():
+    claim = {"kind": "ResourceClaim", "metadata": {"name": "c"}}
+    claim["spec"] = {"devices": {"requests": [request("gpu", "gpu")]}}
+    sharing = replicated(2, pod(resourceClaims=[{"name": "e", "resourceClaimName": "c"}]))
+    cluster = live([node("a"), node("b")], GPU, slices=[gpu_slice("a"), gpu_slice("b")])
+    first, second = on_cluster(cluster, manifests(claim, sharing))
+    assert (first.node, second.node) == ("a", "a")
+    assert second.outcomes["b"].lacking == "claim c is in use on another node"
+
+
+def test_a_selector_that_is_too_costly_places_nothing_and_says_why():
+    costly = selecting("".join(f"[1, 2, 3].all(x{n}, " for n in range(40)) + "true" + ")" * 40)
+    cluster = live([node()], GPU, slices=[gpu_slice("a")])
+    (planned,) = on_cluster(cluster, manifests(costly, claiming("p", "t")))
+    assert (planned.decision.admitted, planned.outcomes["a"].fits) == (False, None)
+    assert planned.outcomes["a"].notes[0].endswith("is too costly to try here")

@@ -1,6 +1,6 @@
 """ResourceClaims: what they ask for, and what the scheduler has allocated to them. No I/O."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -118,7 +118,7 @@ class Constraint(Fields, frozen=True):
 
 
 class _Wanted(Fields, frozen=True):
-    requests: tuple[Json, ...] = ()
+    requests: tuple[Json, ...] | None = None
     constraints: tuple[Constraint, ...] = ()
 
 
@@ -191,7 +191,14 @@ class ResourceClaim(KubeObject, frozen=True):
     @property
     def requests(self) -> list[list[Request]]:
         """For each request, the choices that would satisfy it, best first."""
-        return [list(_choices(each)) for each in self.spec.devices.requests]
+        return [list(_choices(each)) for each in self.spec.devices.requests or ()]
+
+    def limited_to(self, classes: Collection[str]) -> "ResourceClaim":
+        """The claim without its requests that name any other class."""
+        wanted = self.spec.devices
+        pairs = zip(wanted.requests or (), self.requests, strict=True)
+        kept = (r for r, choices in pairs if all(c.device_class_name in classes for c in choices))
+        return replace(self, spec=_Spec(replace(wanted, requests=tuple(kept))))
 
     @property
     def results(self) -> tuple[Result, ...]:

@@ -62,6 +62,23 @@ class Outcome:
         refused = self.verdict.allocations is not None and not self.decision.admitted
         return False if refused else self.verdict.fits
 
+    @property
+    def lacking(self) -> str:
+        return self.decision.reason if self.fits is False else ""
+
+    @property
+    def notes(self) -> list[str]:
+        """What could not be checked, and the limits of a yes, such as a misaligned placement."""
+        return (
+            []
+            if self.fits is False
+            else [*dict.fromkeys((*self.verdict.doubts, *self.decision.flags))]
+        )
+
+    def doubting(self, doubt: str) -> "Outcome":
+        doubts = [*dict.fromkeys([*self.verdict.doubts, doubt])]
+        return replace(self, verdict=replace(self.verdict, doubts=doubts))
+
 
 @dataclass(kw_only=True)
 class SimulatedNode:

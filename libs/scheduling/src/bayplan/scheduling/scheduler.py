@@ -1,6 +1,6 @@
 """A cluster's devices and claims, and the questions that can be asked of them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -11,6 +11,8 @@ from bayplan.dra.selection import NodeSelector
 from bayplan.dra.slices import Device, Pool, amount_of
 from bayplan.dra.snapshot import Snapshot
 from bayplan.node.claims import claims_by_entry
+from bayplan.placement.grants import CLAIMS_DRIVER, resource_name
+from bayplan.placement.request import CPU
 from bayplan.scheduling import filters
 from bayplan.scheduling.diagnosis import Diagnosis
 from bayplan.scheduling.inputs import NewPod, Node, ends_early
@@ -129,6 +131,21 @@ class Scheduler:
             self.usage.add(pick, -1)
         return [pick.device for pick in picks]
 
+    def by_numa_node(self, node: Node, requests: Sequence[Request]) -> Counter[tuple[int, str]]:
+        """What is free for the requests, by NUMA node and name: CPUs and memory, or devices."""
+        free: Counter[tuple[int, str]] = Counter()
+        for request in requests:
+            option = self._option("", request, ResourceClaim(), node)
+            for device in option.devices:
+                if (numa := device.numa_node) is not None and device.id.driver == CLAIMS_DRIVER:
+                    for name in (each for each in (CPU, *option.asked) if each in device.capacity):
+                        free[numa, resource_name(name)] = int(self.usage.left(device, name))
+                elif numa is not None and (numa, option.label) not in free:
+                    near = (each for each in option.devices if each.numa_node == numa)
+                    usable = (each for each in near if option.can_have(each, self.usage))
+                    free[numa, option.label] = self.usage.at_most(usable)
+        return free
+
     def _pools_on(self, node: Node) -> list[Pool]:
         if node.name not in self._pools:
             self._pools[node.name] = [
@@ -216,7 +233,7 @@ class Scheduler:
         in_vain = [each for each in requests if not any(option.takes for option in each)]
         mismatches = [lack for each in in_vain for o in each if (lack := self._mismatch(o, node))]
         lacks = mismatches or self._diagnosis.evident(requests)
-        return [replace(each, message="; ".join([each.message, *faults])) for each in lacks]
+        return [replace(each, notes=faults) for each in lacks]
 
     def _mismatch(self, option: Option, node: Node) -> Lack | None:
         """The request's selector that leaves none of its class's devices."""

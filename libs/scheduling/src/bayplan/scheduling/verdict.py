@@ -39,6 +39,8 @@ class Lack:
     """The pods that have some of it, as namespace/name, with the number of devices."""
     tainted: Sequence[Device] = ()
     by_dra: bool = False
+    notes: Sequence[str] = ()
+    """The faults of the node's pools, which may be the cause."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Verdict:
 
     @property
     def reason(self) -> str:
-        return "; ".join(dict.fromkeys([each.message for each in self.lacks] or self.doubts))
+        parts = [part for each in self.lacks for part in (each.message, *each.notes)]
+        return "; ".join(dict.fromkeys(parts or self.doubts))
 
 
 def figure(resource: str, amount: Amount) -> str:

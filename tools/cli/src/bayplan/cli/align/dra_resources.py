@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from bayplan.cli.align.rewriting import DraResource
-from bayplan.cli.explain.dra_objects import read_dra_objects
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.credentials import Credentials
-from bayplan.dra.api import discover
 from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
+from bayplan.dra.snapshot import read_snapshot
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.sources.count import Count
 from bayplan.hardware.sources.paths import Paths
@@ -29,17 +28,12 @@ def from_inventory(config: Path) -> dict[str, DraResource]:
 async def from_cluster(credentials: Credentials) -> dict[str, DraResource]:
     async with KubeClient(credentials) as kube:
         try:
-            found = await read_dra_objects(kube, await discover(kube))
+            found = await read_snapshot(kube)
         except ApiError as error:
             raise CommandError(f"cannot ask the cluster: {error}; {_ADVICE}") from None
-    if found.classes is None or found.devices is None:
+    if {"deviceclasses", "resourceslices"} & set(found.unreadable):
         raise CommandError(f"cannot list DeviceClasses and ResourceSlices; {_ADVICE}")
-    domain, _, name = NUMA_NODE_ATTRIBUTE.partition("/")
-    placed = {
-        device.attributes.get(device.driver, {}).get("resource")
-        for device in found.devices
-        if name in device.attributes.get(domain, {})
-    }
+    placed = {each.resource for each in found.devices if NUMA_NODE_ATTRIBUTE in each.attributes}
     return {
         each.resource: DraResource(each.name, each.resource in placed)
         for each in found.classes.values()

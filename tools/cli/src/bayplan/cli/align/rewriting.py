@@ -16,7 +16,6 @@ import xxhash
 from msgspec import structs
 
 from bayplan.cli.align.patching import data_of, patch_yaml
-from bayplan.cli.plan.dry_run import IMPLICIT_RESOURCE
 from bayplan.cli.workloads.manifests import Manifest, read_manifest
 from bayplan.cli.workloads.objects import Identity, Object, Warn, objects_in
 from bayplan.cli.workloads.templates import Template, workloads_in
@@ -25,7 +24,9 @@ from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Container, Resources
 from bayplan.common.quantity import millis, units
+from bayplan.dra.classes import IMPLICIT_RESOURCE
 from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
+from bayplan.node.claims import claims_by_entry
 from bayplan.placement.grants import CLAIMS_DRIVER, capacity_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY
 
@@ -132,21 +133,28 @@ class _Aligner:
         return made
 
     def _is_to_align(self, manifest: Manifest, container: Container, subject: str) -> bool:
-        claims = [c for use in container.resources.claims if (c := manifest.claims.get(use.name))]
-        choices = (c for claim in claims for each in (claim.requests or {}).values() for c in each)
+        claims = [
+            c for use in container.resources.claims if (c := manifest.new_pod.claims.get(use.name))
+        ]
+        choices = (c for claim in claims for each in claim.requests for c in each)
         cpu = millis(container.resources.requested.get(CPU, 0))
         is_fixed = cpu == millis(container.resources.limits.get(CPU, 0))
         if (
             not cpu
             or cpu % 1000
             or not is_fixed
-            or any(c.class_name == CLAIMS_DRIVER for c in choices)
+            or any(c.device_class_name == CLAIMS_DRIVER for c in choices)
         ):
             return False
         if (qos := manifest.pod.qos_class) != "Guaranteed":
             self.warn(f"{subject} is left alone: its pod is {qos}, not Guaranteed")
             return False
-        if absent := [claim.source for claim in claims if claim.requests is None]:
+        used = {use.name for use in container.resources.claims}
+        if absent := [
+            each.resource_claim_name or each.resource_claim_template_name
+            for each in manifest.pod.spec.resource_claims
+            if each.name in used and not manifest.new_pod.claims[each.name]
+        ]:
             self.warn(f"{subject} is left alone: {absent[0]} is not in the file, and may have CPUs")
             return False
         return True
@@ -201,21 +209,28 @@ class _Aligner:
         self, manifest: Manifest, entry: str, devices: Json, data: Json, spec: Json
     ) -> bool:
         """Moves in the requests of a template that only this container uses, if bayplan's."""
-        claim = manifest.claims.get(entry)
+        claim = manifest.new_pod.claims.get(entry)
         uses = [
             u for c in manifest.pod.all_containers for u in c.resources.claims if u.name == entry
         ]
-        if not claim or claim.shared or not claim.requests or len(uses) > 1 or uses[0].request:
+        shared = entry in claims_by_entry(manifest.pod)
+        if not claim or shared or not claim.requests or len(uses) > 1 or uses[0].request:
             return False
         classes = {r.class_name for r in self._resources.values() if r.on_numa_nodes}
-        choices = [choice for each in claim.requests.values() for choice in each]
-        identity = Identity("ResourceClaimTemplate", manifest.pod.metadata.namespace, claim.source)
+        choices = [choice for each in claim.requests for choice in each]
+        identity = Identity(
+            "ResourceClaimTemplate", manifest.pod.metadata.namespace, claim.metadata.name
+        )
         source = _at(self.data, self._known[identity].location)
         theirs = deepcopy(source["spec"]["spec"]["devices"])
         if (
-            any(choice.class_name not in classes for choice in choices)
-            or claim.apart
-            or any(each["name"] in claim.requests for each in devices["requests"])
+            any(choice.device_class_name not in classes for choice in choices)
+            or any(each.distinct_attribute for each in claim.spec.devices.constraints)
+            or any(
+                each["name"] == r["name"]
+                for r in theirs["requests"]
+                for each in devices["requests"]
+            )
             or any(not {"exactly", "firstAvailable"} & each.keys() for each in theirs["requests"])
         ):
             return False

@@ -73,10 +73,10 @@ async def _from_node(access: Access, node: str) -> "Survey":
     """The survey recommends the door of the service that answers, so the better is asked first."""
     import msgspec
 
-    from bayplan.cli.explain.doors import EXTENDED_RESOURCES_SINCE
     from bayplan.cli.nodes.installation import ask_node
     from bayplan.common.kube.client import KubeClient
     from bayplan.dra.api import minor_version
+    from bayplan.dra.classes import EXTENDED_RESOURCES_SINCE
     from bayplan.hardware.discover.page import PAGE
     from bayplan.hardware.discover.suggestion import Survey
 

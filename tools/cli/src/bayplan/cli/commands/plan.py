@@ -15,7 +15,7 @@ from bayplan.hardware.inventory.placement import parse_reserved_cpus
 from bayplan.placement import CpuOption, Policy, Scope, Settings
 
 if TYPE_CHECKING:
-    from bayplan.cli.plan.dry_run import PlannedPod
+    from bayplan.cli.plan.placing import PlannedPod
     from bayplan.hardware.topology import Machine
 
 
@@ -52,8 +52,9 @@ def plan(
     context: ContextOption = None,
 ) -> None:
     """Show where pods would go, and why: on this machine if it were empty, or on the cluster."""
+    from bayplan.cli.cluster.empty import empty_machine
     from bayplan.cli.machine.survey import survey
-    from bayplan.cli.plan.dry_run import dry_run
+    from bayplan.cli.plan.placing import on_machine
     from bayplan.cli.plan.view import plan_data, plan_view
     from bayplan.cli.workloads.manifests import manifests_of, uncounted
     from bayplan.cli.workloads.objects import names_of, read_objects
@@ -79,7 +80,7 @@ def plan(
     )
     if reserved_cpus is not None:
         settings = replace(settings, reserved_cpus=_reserved(reserved_cpus, found.machine))
-    pods = list(dry_run(found, manifests, settings))
+    pods = list(on_machine(empty_machine(found, settings), manifests))
     if not print_data(plan_data(pods), output):
         screen = console()
         for part in plan_view(found, pods, settings, output is Format.WIDE):
@@ -88,8 +89,7 @@ def plan(
 
 
 def _plan_on_cluster(paths: list[Path], access: Access, output: Format, *, strict: bool) -> None:
-    from bayplan.cli.plan.cluster import read_cluster
-    from bayplan.cli.plan.fit import plan_on_cluster
+    from bayplan.cli.plan.placing import look_at, on_cluster
     from bayplan.cli.plan.view import cluster_data, cluster_view
     from bayplan.cli.screen import Screen, run
     from bayplan.cli.workloads.manifests import manifests_of, uncounted
@@ -97,13 +97,10 @@ def _plan_on_cluster(paths: list[Path], access: Access, output: Format, *, stric
 
     credentials = access.credentials()
     objects = read_objects(paths, warn, credentials.namespace if credentials else "")
-    nodes, facts = run(read_cluster(access, (each.identity.namespace for each in objects)))
-    if facts.unreadable:
-        warn(f"you may not list {', '.join(facts.unreadable)}, so a yes may be wrong")
-    manifests = manifests_of(objects, names_of(paths), warn, facts.objects)
-    pods = list(plan_on_cluster(manifests, nodes, facts))
+    cluster, named = run(look_at(access, {each.identity.namespace for each in objects}))
+    pods = list(on_cluster(cluster, manifests_of(objects, names_of(paths), warn, named)))
     Screen(output, watch=False).show(cluster_data(pods), cluster_view(pods, output is Format.WIDE))
-    _finish([pod.planned for pod in pods], uncounted(objects), strict=strict)
+    _finish(pods, uncounted(objects), strict=strict)
 
 
 def _finish(pods: list["PlannedPod"], left_out: list[str], *, strict: bool) -> None:

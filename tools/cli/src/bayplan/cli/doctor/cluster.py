@@ -4,19 +4,18 @@ from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 
+from bayplan.cli.cluster.doors import limit_at_the_wrong_door
 from bayplan.cli.doctor.findings import Finding
-from bayplan.cli.explain.doors import limit_at_the_wrong_door
-from bayplan.cli.explain.dra_objects import read_dra_objects
-from bayplan.cli.nodes.direct import pod_message
 from bayplan.cli.nodes.installation import NAME_LABEL
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.nodes.requests import effective_requests
 from bayplan.cli.output import some
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, Pod
 from bayplan.common.kube.resources import PODS, Resource
-from bayplan.dra.api import GROUP, best_of, discover
+from bayplan.dra.api import GROUP, best_of
+from bayplan.dra.snapshot import read_snapshot
 from bayplan.informer.topology.ownership import other_writers
+from bayplan.scheduling import pod_requests
 
 TOPOLOGIES = Resource("topology.node.k8s.io", "v1alpha2", "noderesourcetopologies")
 CUSTOM_RESOURCES = (
@@ -46,13 +45,13 @@ async def check_dra_api(kube: KubeClient, *, needed: bool) -> AsyncIterator[Find
 async def check_doors(kube: KubeClient, nodes: Sequence[NodeReports]) -> AsyncIterator[Finding]:
     """Pods that wait for an extended resource which only a claim can reach."""
     waiting = await kube.list_all(PODS, Pod, fields="spec.nodeName=,status.phase=Pending")
-    dra = await read_dra_objects(kube, await discover(kube), slices=False)
-    if dra.classes is None:
+    dra = await read_snapshot(kube)
+    if "deviceclasses" in dra.unreadable:
         yield Finding("doors", "skipped", "you may not list DeviceClasses")
         return
     askers: dict[tuple[str, int], list[str]] = {}
     for pod in waiting.items:
-        for resource, amount in effective_requests(pod_message(pod)).items():
+        for resource, amount in pod_requests(pod).items():
             askers.setdefault((resource, int(amount)), []).append("/".join(pod.key))
     wrong = [
         Finding(

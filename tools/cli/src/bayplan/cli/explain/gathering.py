@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from bayplan.cli.access import Access
-from bayplan.cli.explain.elsewhere import NodeFit
+from bayplan.cli.cluster.live import read_cluster
 from bayplan.cli.explain.lookup import PodFacts, facts_about, find_pod, pod_in_reports
 from bayplan.cli.explain.owners import Target, find_workload
 from bayplan.cli.explain.story import Explanation, explain_pod, waits_for_room
@@ -14,8 +14,7 @@ from bayplan.cli.nodes.reading import read_nodes
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import has_sockets
 from bayplan.cli.output import warn
-from bayplan.cli.plan.fit import fits_of
-from bayplan.common.errors import CommandError, ConfigError
+from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 
 WATCH_PAUSE_SECONDS = 0.5
@@ -56,19 +55,13 @@ async def look_up(kube: KubeClient, namespace: str | None, target: Target) -> Po
 async def explain_among(
     kube: KubeClient, facts: PodFacts, nodes: Sequence[NodeReports]
 ) -> Explanation:
-    """A pod that waits for room is also tried on each node whose pods are known."""
-    known = [node for node in nodes if node.state.has_synced or node.ready is False]
-    if not (known and waits_for_room(facts.pod, nodes)):
+    """A pod that waits for room is also tried on each node."""
+    if facts.unreadable or not waits_for_room(facts.pod, nodes):
         return explain_pod(facts, nodes)
     try:
-        tried = await fits_of(kube, facts.pod.key, known)
-    except (ApiError, ConfigError) as error:
+        return explain_pod(facts, nodes, await read_cluster(kube, nodes, "/".join(facts.pod.key)))
+    except ApiError as error:
         return _with_caveat(explain_pod(facts, nodes), f"it was tried on no node: {error}")
-    fits = [
-        NodeFit(name=name, fits=fit.ok, lacking=fit.lacking, notes=list(fit.notes))
-        for name, fit in tried.items()
-    ]
-    return explain_pod(facts, nodes, fits)
 
 
 def _with_caveat(story: Explanation, caveat: str) -> Explanation:
@@ -82,7 +75,8 @@ async def _with_cluster(
         try:
             yield await explain_among(kube, facts, await _nodes_that_matter(access, facts))
         except CommandError as error:
-            yield _with_caveat(explain_pod(facts, []), f"what it holds is unknown: {error}")
+            story = await explain_among(kube, facts, [])
+            yield _with_caveat(story, f"what it holds is unknown: {error}")
         return
     # A workload's next pod may land anywhere.
     only = "" if facts.workload or facts.pod.status.phase == "Pending" else facts.pod.spec.node_name

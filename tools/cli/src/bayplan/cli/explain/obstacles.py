@@ -1,162 +1,207 @@
-"""What keeps a pod from being scheduled or placed, in figures, and what would fit. No I/O."""
+"""Why no node takes a pod, from the lacks that libs/scheduling finds, and what would. No I/O."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from fractions import Fraction
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
-from bayplan.cli.explain import alignment, doors
-from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects
-from bayplan.cli.explain.lookup import Claim, DeviceChoice, PodFacts
-from bayplan.cli.explain.owners import Rollout
-from bayplan.cli.explain.selectors import UnsupportedSelectorError, selected, what_they_have
-from bayplan.cli.explain.stock import Obstacle, did_you_mean, published_stock, shortage, stock_of
-from bayplan.cli.nodes.attention import pod_name
-from bayplan.cli.nodes.direct import pod_message
+from bayplan.cli.cluster import doors
+from bayplan.cli.cluster.doors import Obstacle
+from bayplan.cli.cluster.live import LiveCluster
+from bayplan.cli.nodes.attention import uncordon_command
+from bayplan.cli.nodes.figures import physical_devices, unmatched
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.nodes.requests import effective_requests
-from bayplan.cli.output import counted, some
-from bayplan.common.cpulist import format_cpulist
+from bayplan.cli.output import some
+from bayplan.dra.slices import is_numa_attribute
 from bayplan.placement.grants import CLAIMS_DRIVER
+from bayplan.placement.request import HUGE_PAGES
+from bayplan.scheduling import Lack, NewPod, Node, Scheduler, Verdict, figure
+
+NO_PREEMPTION_UNTIL = 37
 
 
-def scheduling_obstacles(facts: PodFacts, nodes: Sequence[NodeReports]) -> Iterator[Obstacle]:
-    """For a pod with no node: each request by itself, then all requests for a resource together."""
-    dra = facts.dra
-    wanted: dict[str, Fraction] = {}
-    requests = [
-        choices
-        for claim in facts.claims.values()
-        for choices in claim.requests.values()
-        if not claim.allocated
+@dataclass(frozen=True)
+class NumaFigures:
+    """What one NUMA node has of the resources that a claim wants side by side."""
+
+    node: str
+    numa_node: int
+    free: dict[str, int]
+    total: dict[str, int]
+
+
+def scheduling_obstacles(
+    new: NewPod, cluster: LiveCluster, verdicts: Mapping[str, Verdict]
+) -> Iterator[Obstacle]:
+    """Those of the node that comes closest. A node of which too little is known is left out."""
+    anywhere = cluster.scheduler.fit(new, Node("")).lacks
+    if faults := [each for each in anywhere if each.kind in ("claim", "class")]:
+        yield from (_misnamed(each, new, cluster) or Obstacle(each.message) for each in faults)
+        return
+    known = {n: v.lacks for n, v in verdicts.items() if v.lacks or not cluster.nodes[n].node.doubts}
+    if not known or not all(known.values()):
+        return
+    allowed = {n: lacks for n, lacks in known.items() if all(e.kind != "node" for e in lacks)}
+    barred = {n: v.reason for n, v in verdicts.items() if {e.kind for e in v.lacks} == {"node"}}
+
+    def distance(name: str) -> tuple[object, ...]:
+        lacks = known[name]
+        absent = sum(each.kind == "amount" and not each.total for each in lacks)
+        return absent, len(lacks), -lacks[0].free, -lacks[0].total
+
+    best = min(allowed or known, key=distance)
+    held = frozenset(pod for lacks in allowed.values() for each in lacks for pod in each.holders)
+    passed_over = [
+        Obstacle(f"there is room on {some(n for n in barred if barred[n] == why)}, but {why}")
+        for why, _ in Counter(barred.values()).most_common(1)
     ]
-    yield from (_absent(entry, claim) for entry, claim in facts.claims.items() if not claim.exists)
-    for resource, amount in effective_requests(pod_message(facts.pod)).items():
-        named = doors.class_for(resource, dra)
-        if wrong_door := doors.limit_at_the_wrong_door(resource, int(amount), dra, nodes):
-            yield wrong_door
-        elif resource.startswith(doors.IMPLICIT_PREFIX):
-            name = resource.removeprefix(doors.IMPLICIT_PREFIX)
-            requests.append([DeviceChoice(device_class=name, count=int(amount))])
-        elif named and named.resource != resource and not _is_allocatable(resource, nodes):
-            requests.append([DeviceChoice(device_class=named.name, count=int(amount))])
-        else:
-            wanted[resource] = amount
-    for choices in requests:
-        blocked = [_blocked(choice, dra, nodes) for choice in choices]
-        if all(blocked):
-            yield from filter(None, blocked)
-        elif len(choices) == 1 and (resource := _resource_of(choices[0], dra)):
-            wanted[resource] = wanted.get(resource, 0) + Fraction(choices[0].count)
-    for resource, amount in wanted.items():
-        if lack := shortage(resource, amount, [stock_of(node, resource) for node in nodes]):
-            yield lack
-    for need in needs_on_one_numa_node(facts):
-        on_offer = "cpu" not in need or not alignment.no_cpus_on_offer(nodes)
-        if on_offer and (lack := alignment.no_room(need, nodes)):
-            yield lack
+    if passed_over and (not allowed or distance(best)[0]):
+        yield from passed_over
+        return
+    node = next(each for each in cluster.reports if each.name == best)
+    for lack in known[best]:
+        rivals = [e for lacks in allowed.values() for e in lacks if e.resource == lack.resource]
+        obstacle = _misnamed(lack, new, cluster)
+        if not obstacle and lack.kind == "amount":
+            # What is said of the best node holds for all only if every one lacks this.
+            everywhere = len(rivals) >= len(allowed) and all(e.free <= lack.free for e in rivals)
+            if lack.total or not everywhere or any(each.total for each in rivals):
+                obstacle = _shortage(lack, node, everywhere=everywhere)
+            else:
+                obstacle = _absence(lack, node, cluster, of_all=len(allowed) == len(verdicts))
+        where = "" if lack.kind == "selector" else f"on {best}, "
+        yield replace(obstacle or Obstacle(where + lack.message), holders=held)
+    priority, minor = new.pod.spec.priority or 0, cluster.scheduler.snapshot.minor
+    if (
+        priority > 0
+        and minor <= NO_PREEMPTION_UNTIL
+        and any(e.by_dra and e.holders for e in known[best])
+    ):
+        yield Obstacle(
+            f"its priority of {priority} frees nothing: Kubernetes 1.{minor} preempts no pod for "
+            "what it holds through DRA",
+            "the same pod, once you delete one of the holders",
+        )
+    yield from passed_over
 
 
-def needs_on_one_numa_node(facts: PodFacts) -> list[alignment.Need]:
-    waiting = (claim for claim in facts.claims.values() if not claim.allocated)
-    return [need for claim in waiting for need in alignment.needs_of(claim, facts.dra)]
-
-
-def cpus_in_the_way(node: NodeReports) -> Iterator[Obstacle]:
-    held = {
-        pod_name(pod.pod): format_cpulist(cpus)
-        for pod in node.holdings.pods
-        if (cpus := [cpu for container in pod.containers for cpu in container.cpus])
-    }
-    if held:
-        holders = some(f"{name} ({cpus})" for name, cpus in held.items())
-        yield Obstacle(f"exclusive CPUs are held by {holders}", holders=frozenset(held))
-
-
-def deadlock(rollout: Rollout | None, obstacles: Iterable[Obstacle]) -> Obstacle | None:
-    """The new pod waits for what an old one holds, and the old one stops only after it starts."""
-    holders = {holder for obstacle in obstacles for holder in obstacle.holders}
-    if not rollout or not (old := sorted(holders & rollout.old_pods)):
+def _misnamed(lack: Lack, new: NewPod, cluster: LiveCluster) -> Obstacle | None:
+    """For a pod that asks at the wrong door, or for a class that nothing serves."""
+    dra, nodes = cluster.scheduler.snapshot, cluster.reports
+    if lack.resource in new.requests and not (lack.by_dra or lack.total):
+        return doors.limit_at_the_wrong_door(lack.resource, int(lack.needed), dra, nodes)
+    claims = filter(None, new.claims.values() if lack.resource and not lack.total else ())
+    for request in (each for claim in claims for choices in claim.requests for each in choices):
+        name = request.device_class_name
+        resource = dra.classes[name].resource if name in dra.classes else name
+        if lack.resource in (resource, f"class {name}") and (
+            found := _no_cpus_on_offer(nodes)
+            if name == CLAIMS_DRIVER
+            else doors.claim_at_the_wrong_door(name, request.count, dra, nodes)
+        ):
+            return found
+    if lack.kind != "class":
         return None
-    return Obstacle(
-        f"the rollout of {rollout.owner} is deadlocked: {some(old)} keeps what this pod needs, "
-        "and is stopped only once this pod is ready",
-        f"`{rollout.remedy}` in {rollout.owner}, so that the old pod stops first",
+    # People also write the resource's name, example.com/gpu, for the class gpu.example.com.
+    meant = get_close_matches(doors.default_class_name(lack.resource), dra.classes, 1, 0.7)
+    names = some(meant or sorted(dra.classes))
+    return Obstacle(lack.message, names and f"{'the class' if meant else 'one of'} {names}")
+
+
+def _no_cpus_on_offer(nodes: Sequence[NodeReports]) -> Obstacle | None:
+    in_mode = [node for node in nodes if node.orm.mode == "claims" or node.orm.claims_obstacle]
+    if in_mode and all(node.orm.claims_obstacle for node in in_mode):
+        return Obstacle(f"the ORM offers no CPUs to claims: {in_mode[0].orm.claims_obstacle}")
+    if in_mode or not any(node.deployed for node in nodes):
+        return None
+    modes = sorted({node.orm.mode for node in nodes} - {""})
+    cause = f"its mode is {some(modes)}" if modes else "it is not deployed"
+    advice = "the same pod, with the ORM deployed and `placement.mode: claims` in the inventory"
+    return Obstacle(f"it claims CPUs, and no ORM offers any: {cause}", advice)
+
+
+def _shortage(lack: Lack, node: NodeReports, *, everywhere: bool) -> Obstacle:
+    # The reports know why a device is out of service, which kubelet and the slices may not show.
+    devices = [each for each in physical_devices(node) if each.resource == lack.resource]
+    cordoned = [each for each in devices if each.cordoned]
+    total = max(lack.total, sum(each.replicas for each in devices))
+    needed, free, of = (figure(lack.resource, n) for n in (lack.needed, lack.free, total))
+    parts = [
+        f"it needs {needed} of {lack.resource}",
+        f"the most that is free is {free} of {of}, on {node.name}"
+        if everywhere
+        else f"{node.name}, which comes closest, has {free} of {of} free",
+    ]
+    out = {"unhealthy": [each for each in devices if each.fault], "cordoned": cordoned}
+    parts += [f"{sum(d.replicas for d in each)} {why}" for why, each in out.items() if each]
+    explained = {each.id for listed in out.values() for each in listed}
+    taints = {t: d for d in lack.tainted for t in d.taints if d.readable_id not in explained}
+    parts += [f"{device.readable_id} has the taint {taint}" for taint, device in taints.items()]
+    if holders := Counter(lack.holders).most_common():
+        parts.append(f"held by {some(f'{pod} ({count})' for pod, count in holders)}")
+    parts += lack.notes
+    advice = f"the same request, once {node.name} has {needed} free" * (lack.needed <= total)
+    if rule := next((taint.rule for taint in taints if taint.rule), ""):
+        advice = f"the same request, after `kubectl delete devicetaintrule {rule}`"
+    elif lack.free:
+        advice = f"{free} of {lack.resource}, on {node.name}"
+    elif cordoned:
+        command = uncordon_command(node.name, cordoned[0].resource, cordoned[0].id)
+        advice = f"the same request, after `{command}`"
+    return Obstacle("; ".join(parts), advice)
+
+
+def _absence(lack: Lack, node: NodeReports, cluster: LiveCluster, *, of_all: bool) -> Obstacle:
+    name, nodes = lack.resource, cluster.reports
+    having = [each for each in nodes if any(d.resource == name for d in each.holdings.devices)]
+    if node in having or (having and of_all):  # They are all out of service.
+        return _shortage(lack, node if node in having else having[0], everywhere=True)
+    cause = f"it needs {figure(name, lack.needed)} of {name}, which no node "
+    cause = "; ".join(
+        [cause + ("has" if of_all else "that it may use is known to have"), *lack.notes]
     )
+    if name.startswith(HUGE_PAGES):
+        numa_nodes = ((n.name, each) for n in nodes for each in n.holdings.machine.numa_nodes)
+        if uncounted := {n for n, each in numa_nodes if of_all and each.memory_capacity.get(name)}:
+            cause += f"; the kernel has some on {some(sorted(uncounted))}, not counted by kubelet"
+            return Obstacle(cause, "the same request, after a restart of kubelet there")
+        how = f"boot it with hugepagesz={name.removeprefix(HUGE_PAGES).rstrip('i')} hugepages=N"
+        return Obstacle(cause, f"the same request, on a node that sets huge pages aside: {how}")
+    if reasons := [f"{n.name}: {why}" for n in nodes if (why := unmatched(n).get(name))]:
+        return Obstacle(f"{cause}; it is in the inventory, and matches nothing on {reasons[0]}")
+    offered = sorted({device.resource for each in nodes for device in each.holdings.devices})
+    if name in offered or not offered:
+        return Obstacle(cause)
+    meant = "".join(get_close_matches(name, offered, 1, 0.7))
+    return Obstacle(f"{cause}; the nodes have {some(offered)}", meant and f"the name {meant}")
 
 
-def _absent(entry: str, claim: Claim) -> Obstacle:
-    if claim.missing_template:
-        return Obstacle(f"ResourceClaimTemplate {claim.missing_template} does not exist")
-    if not claim.name:
-        return Obstacle(f"claim {entry} has not been made from its template")
-    return Obstacle(f"ResourceClaim {claim.name} does not exist")
-
-
-def _is_allocatable(resource: str, nodes: Sequence[NodeReports]) -> bool:
-    return any(node.state.allocatable.get(resource, "0") != "0" for node in nodes)
-
-
-def _resource_of(choice: DeviceChoice, dra: DraObjects) -> str:
-    """The inventory's resource that it takes from; admin access takes nothing."""
-    found = (dra.classes or {}).get(choice.device_class)
-    return found.resource if found and not choice.admin else ""
-
-
-def _blocked(
-    choice: DeviceChoice, dra: DraObjects, nodes: Sequence[NodeReports]
-) -> Obstacle | None:
-    name = choice.device_class
-    if name == CLAIMS_DRIVER and (obstacle := alignment.no_cpus_on_offer(nodes)):
-        return obstacle
-    if wrong_door := doors.claim_at_the_wrong_door(name, choice.count, dra, nodes):
-        return wrong_door
-    if dra.classes is None:
-        return None
-    if not (found := dra.classes.get(name)):
-        # People also write the resource's name, example.com/gpu, for the class gpu.example.com.
-        meant = did_you_mean(doors.default_class_name(name).strip("."), dra.classes)
-        advice = f"the class {meant}" if meant else some(sorted(dra.classes))
-        advice = advice if meant or not advice else f"one of the classes {advice}"
-        return Obstacle(f"DeviceClass {name} does not exist", advice)
-    if found.resource and len(found.selectors) == 1 and not choice.selectors:
-        # The reports know more than the slices, which may leave an unhealthy device out.
-        stocks = [stock_of(node, found.resource) for node in nodes]
-        return None if choice.admin else shortage(found.resource, Fraction(choice.count), stocks)
-    with suppress(UnsupportedSelectorError):
-        return _nothing_selected(choice, found, dra, nodes)
-    return None
-
-
-def _nothing_selected(
-    choice: DeviceChoice, device_class: DeviceClass, dra: DraObjects, nodes: Sequence[NodeReports]
-) -> Obstacle | None:
-    if dra.devices is None:
-        return None
-    if not (devices := selected(device_class.selectors, dra.devices)):
-        drivers = some(sorted({device.driver for device in dra.devices})) or "none"
-        cause = f"DeviceClass {device_class.name} selects no published device"
-        return Obstacle(f"{cause}; the drivers that publish any are: {drivers}")
-    for selector in choice.selectors:
-        if not (kept := selected([selector], devices)):
-            candidates = f"{counted(len(devices), 'device')} of class {device_class.name}"
-            cause = f"the selector `{' '.join(selector.split())}` matches none of the {candidates}"
-            return Obstacle("; ".join([cause, *what_they_have(selector, devices)]))
-        devices = kept
-    if choice.admin or not all(device.node for device in devices):
-        return None  # A device on the network belongs to no node's figures.
-    if None in (stocks := [published_stock(node, devices) for node in nodes]):
-        return None
-    what = f"the {'selected ' * bool(choice.selectors)}devices of class {device_class.name}"
-    return shortage(what, Fraction(choice.count), stocks)
-
-
-def unjudged_selectors(facts: PodFacts) -> Iterator[str]:
-    """Caveats: the request's selectors that cannot be tried here."""
-    for claim in facts.claims.values():
-        for choice in (choice for choices in claim.requests.values() for choice in choices):
-            found = (facts.dra.classes or {}).get(choice.device_class)
-            if found and choice.selectors and not claim.allocated:
-                try:
-                    selected([*found.selectors, *choice.selectors], facts.dra.devices or ())
-                except UnsupportedSelectorError as error:
-                    yield f"only the scheduler can evaluate the selector `{error}`"
+def numa_figures(new: NewPod, cluster: LiveCluster) -> list[NumaFigures]:
+    """For a pod that claims CPUs, or devices on one NUMA node."""
+    now = cluster.scheduler
+    requests = [
+        choices[0]
+        for claim in new.claims.values()
+        if claim and not claim.results
+        for choices in claim.requests
+        if choices[0].device_class_name in now.snapshot.classes
+        if choices[0].device_class_name == CLAIMS_DRIVER
+        or any(
+            is_numa_attribute(each.match_attribute) and each.covers(choices[0].name)
+            for each in claim.spec.devices.constraints
+        )
+    ]
+    idle, figures = Scheduler(replace(now.snapshot, claims=())), []
+    for node in (each.node for each in cluster.nodes.values() if requests):
+        free, total = (each.by_numa_node(node, requests) for each in (now, idle))
+        names = list(dict.fromkeys(name for _, name in total))
+        figures += [
+            NumaFigures(
+                node.name,
+                numa,
+                {name: free[numa, name] * node.ready for name in names},
+                {name: total[numa, name] for name in names},
+            )
+            for numa in sorted({numa for numa, _ in total})
+        ]
+    return figures

@@ -35,8 +35,8 @@ def why_not_placed(facts: PodFacts, node: NodeReports | None) -> str:
 def _lacks(facts: PodFacts, mode: str) -> list[str]:
     pod = facts.pod
     if mode == "claims":
-        requests = (choices for c in facts.claims.values() for choices in c.requests.values())
-        if any(choice.device_class == CLAIMS_DRIVER for choices in requests for choice in choices):
+        requests = (each for claim in facts.new.claims.values() if claim for each in claim.requests)
+        if any(each.device_class_name == CLAIMS_DRIVER for choices in requests for each in choices):
             return []
         return [f"in mode claims it takes a claim on {CLAIMS_DRIVER}, which `bayplan align` adds"]
     lacks = []

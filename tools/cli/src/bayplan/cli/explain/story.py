@@ -6,34 +6,22 @@ from dataclasses import dataclass, replace
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PodPlacement
 from bayplan.api.report.v1.types_pb2 import PodRef
-from bayplan.cli.explain.alignment import NumaFigures, numa_figures
-from bayplan.cli.explain.elsewhere import (
-    NodeFit,
-    room_that_the_scheduler_passes_over,
-    way_to_another_node,
-)
-from bayplan.cli.explain.lookup import Claim, PodFacts
-from bayplan.cli.explain.obstacles import (
-    cpus_in_the_way,
-    deadlock,
-    needs_on_one_numa_node,
-    scheduling_obstacles,
-    unjudged_selectors,
-)
+from bayplan.cli.cluster.doors import Obstacle
+from bayplan.cli.cluster.fits import NodeFit, node_fits
+from bayplan.cli.cluster.live import LiveCluster
+from bayplan.cli.explain.complaints import complaints
+from bayplan.cli.explain.lookup import PodFacts
+from bayplan.cli.explain.obstacles import NumaFigures, numa_figures, scheduling_obstacles
 from bayplan.cli.explain.sharing import why_not_placed
-from bayplan.cli.explain.stock import Obstacle
 from bayplan.cli.nodes.attention import needing_attention, pod_name
 from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.output import some
+from bayplan.common.cpulist import format_cpulist
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
+from bayplan.dra.claims import ResourceClaim
 from bayplan.node.claims import requests_used
-
-_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
-_AFTER_A_REBOOT = (
-    "a new pod, since kubelet never tries this one again; with `expose: dra` in the inventory, "
-    "a pod waits for its device instead, also after a reboot"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,26 +97,28 @@ class Explanation:
 
 
 def explain_pod(
-    facts: PodFacts, nodes: Sequence[NodeReports], fits: Sequence[NodeFit] = ()
+    facts: PodFacts, nodes: Sequence[NodeReports], cluster: LiveCluster | None = None
 ) -> Explanation:
+    """With a `cluster`, the pod is tried on its nodes."""
     pod, workload = facts.pod, facts.workload
     node = next((each for each in nodes if each.name == pod.spec.node_name), None)
     placement, refused = _placement(pod, node), _is_refused(pod, node)
     unscheduled = not pod.spec.node_name and not pod.finished
-    obstacles = [Obstacle(placement.reason), *cpus_in_the_way(node)] if refused and node else []
+    outcomes = cluster.try_everywhere(facts.new) if cluster else {}
+    obstacles = [Obstacle(placement.reason), *_cpus_in_the_way(node)] if refused and node else []
+    if cluster and unscheduled:
+        verdicts = {name: each.verdict for name, each in outcomes.items()}
+        obstacles += scheduling_obstacles(facts.new, cluster, verdicts)
     # The runtime and the events repeat the ORM's refusal.
     repeated = placement.reason[:60] if refused else None
-    obstacles += (each for each in _complaints(facts) if not (repeated and repeated in each.cause))
-    elsewhere = way_to_another_node(pod, fits) if refused else ""
-    if unscheduled:
-        obstacles += (found := list(scheduling_obstacles(facts, nodes)))
-        elsewhere = "" if found else room_that_the_scheduler_passes_over(fits)
-    if stuck := deadlock(facts.rollout, [*obstacles, *_beside_old_pods(facts, nodes, fits)]):
-        obstacles.insert(0, stuck)
+    obstacles += (each for each in complaints(facts) if not (repeated and repeated in each.cause))
+    obstacles[:0] = _deadlock(facts, obstacles)
+    fits = node_fits(outcomes)
+    elsewhere = _way_to_another_node(pod, fits) if refused else ""
     caveats = [*placement.flags, *(node.caveats if node else ())]
     caveats += [f"you may not read {kind}, which would tell more" for kind in facts.unreadable]
     if unscheduled:
-        caveats += [*unjudged_selectors(facts), *_blind_spots(nodes)]
+        caveats += _blind_spots(nodes)
     return Explanation(
         namespace=pod.metadata.namespace,
         name=pod.metadata.name,
@@ -144,8 +134,8 @@ def explain_pod(
         obstacles=_once(obstacle.cause for obstacle in obstacles),
         would_fit=_once([elsewhere, *(o.would_fit for o in obstacles), *placement.would_fit]),
         manifests=_once(obstacle.manifest for obstacle in obstacles),
-        nodes=list(fits),
-        numa_figures=numa_figures(needs_on_one_numa_node(facts), nodes) if unscheduled else [],
+        nodes=fits,
+        numa_figures=numa_figures(facts.new, cluster) if cluster and unscheduled else [],
         caveats=_once(caveats),
         trace_id=pod_trace_id(pod.node_uid) if pod.node_uid else "",
     )
@@ -163,14 +153,39 @@ def _is_refused(pod: Pod, node: NodeReports | None) -> bool:
     return placement.HasField("pod") and not placement.admitted and not pod.finished
 
 
-def _beside_old_pods(
-    facts: PodFacts, nodes: Sequence[NodeReports], fits: Sequence[NodeFit]
-) -> Iterator[Obstacle]:
-    """Another node's free device is no help to a rollout whose pods may not run there."""
-    if facts.rollout and not facts.pod.spec.node_name and fits and not any(f.fits for f in fits):
-        for node in nodes:
-            if facts.rollout.old_pods.intersection(pod_name(p.pod) for p in node.holdings.pods):
-                yield from scheduling_obstacles(facts, [node])
+def _cpus_in_the_way(node: NodeReports) -> Iterator[Obstacle]:
+    held = {
+        pod_name(pod.pod): format_cpulist(cpus)
+        for pod in node.holdings.pods
+        if (cpus := [cpu for container in pod.containers for cpu in container.cpus])
+    }
+    if held:
+        holders = some(f"{name} ({cpus})" for name, cpus in held.items())
+        yield Obstacle(f"exclusive CPUs are held by {holders}", holders=frozenset(held))
+
+
+def _deadlock(facts: PodFacts, obstacles: Iterable[Obstacle]) -> Iterator[Obstacle]:
+    """The new pod waits for what an old one holds, and the old one stops only after it starts."""
+    holders = {holder for obstacle in obstacles for holder in obstacle.holders}
+    if (rollout := facts.rollout) and (old := sorted(holders & rollout.old_pods)):
+        yield Obstacle(
+            f"the rollout of {rollout.owner} is deadlocked: {some(old)} keeps what this pod needs, "
+            "and is stopped only once this pod is ready",
+            f"`{rollout.remedy}` in {rollout.owner}, so that the old pod stops first",
+        )
+
+
+def _way_to_another_node(pod: Pod, fits: Sequence[NodeFit]) -> str:
+    """For a pod that its node has refused. The scheduler does not know that, and never moves it."""
+    own = pod.spec.node_name
+    others = [each.name for each in fits if each.fits and each.name != own]
+    how = "delete it and create it again"
+    if any(owner.controller for owner in pod.metadata.owner_references):
+        how = f"`kubectl -n {pod.metadata.namespace} delete pod {pod.metadata.name}`"
+    meanwhile = (
+        f"with `kubectl cordon {own}` meanwhile, or the scheduler may choose that node again"
+    )
+    return f"a new pod, on {some(others)}: {how}, {meanwhile}" if others else ""
 
 
 def _once(sentences: Iterable[str]) -> list[str]:
@@ -207,23 +222,6 @@ def _blind_spots(nodes: Sequence[NodeReports]) -> Iterator[str]:
         yield f"the figures of {names} may be wrong; `bayplan status` says why"
 
 
-def _complaints(facts: PodFacts) -> Iterator[Obstacle]:
-    """What kubelet and the scheduler say."""
-    status = facts.pod.status
-    if status.phase == "Failed" and status.reason:
-        advice = _AFTER_A_REBOOT * (status.reason == "UnexpectedAdmissionError")
-        yield Obstacle(f"kubelet: {status.reason}: {status.message}", advice)
-    for condition in status.conditions:
-        if (condition.type, condition.status) == ("PodScheduled", "False"):
-            # The rest of the message is about the evictions that the scheduler considered.
-            message = condition.message.partition(" preemption: ")[0]
-            yield Obstacle(f"the scheduler: {message or condition.reason}")
-    for container in (*status.init_container_statuses, *status.container_statuses):
-        if (waiting := container.state.get("waiting")) and waiting.reason not in _ORDINARY_WAITS:
-            yield Obstacle(f"container {container.name}: {waiting.reason}: {waiting.message}")
-    yield from map(Obstacle, facts.warnings)
-
-
 def _containers(
     facts: PodFacts, placement: PodPlacement, node: NodeReports
 ) -> Iterator[ExplainedContainer]:
@@ -253,13 +251,16 @@ def _containers(
         given = plan if placement.admitted else ContainerPlacement()
         requests = asked.resources.requested or dict(plan.requests)
         entries = [use.name for use in asked.resources.claims]
-        named = {facts.claims[entry].name for entry in entries if entry in facts.claims}
+        named = {c.metadata.name for entry in entries if (c := facts.new.claims.get(entry))}
         entries += [claim for claim in requests_used(pod, name) if claim not in named]
         yield ExplainedContainer(
             name=name,
             init=plan.init or (asked in pod.spec.init_containers and not asked.restart_policy),
             requests={resource: str(amount) for resource, amount in sorted(requests.items())},
-            claims=_once(_describe_claim(entry, facts.claims.get(entry)) for entry in entries),
+            claims=_once(
+                _describe_claim(entry, facts.new.claims.get(entry, facts.made_claim))
+                for entry in entries
+            ),
             cpus=list(has.cpus or given.cpus),
             cpu_claims=_once(each.claim for each in given.claims),
             cpu_driver=has.cpu_driver,
@@ -270,15 +271,15 @@ def _containers(
         )
 
 
-def _describe_claim(entry: str, claim: Claim | None) -> str:
+def _describe_claim(entry: str, claim: ResourceClaim | None) -> str:
     if claim is None:
         return entry
     wanted = "; ".join(
         " or ".join(
-            (", ".join(f"{n} {q}" for n, q in choice.capacity.items()) or str(choice.count))
-            + f" of class {choice.device_class}"
-            for choice in choices
+            (", ".join(f"{n} {q}" for n, q in each.capacity.requests.items()) or str(each.count))
+            + f" of class {each.device_class_name}"
+            for each in choices
         )
-        for choices in claim.requests.values()
+        for choices in claim.requests
     )
-    return (claim.name or entry) + f" ({wanted})" * bool(wanted)
+    return claim.metadata.name + f" ({wanted})" * bool(wanted)

@@ -1,18 +1,18 @@
 """An explanation, for people."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from bayplan.cli.explain.alignment import NumaFigures
-from bayplan.cli.explain.elsewhere import NodeFit
-from bayplan.cli.explain.stock import figure
+from bayplan.cli.cluster.fits import NodeFit, by_answer
+from bayplan.cli.explain.obstacles import NumaFigures
 from bayplan.cli.explain.story import ExplainedContainer, ExplainedDevice, Explanation
 from bayplan.cli.output import counted, printable, some, table
 from bayplan.common.cpulist import format_cpulist
+from bayplan.scheduling import figure
 
 LABEL_WIDTH = 10
 ROWS_SHOWN = 12
@@ -59,11 +59,7 @@ def _workload(story: Explanation) -> Iterator[RenderableType]:
 
 
 def _fit_table(fits: Sequence[NodeFit], wide: bool) -> Iterator[RenderableType]:
-    """Nodes with room come first, and those with the same answer share a row."""
-    alike = defaultdict(list)
-    for each in sorted(fits, key=lambda each: (not each.fits, each.name)):
-        answer = "; ".join(["yes", *each.notes]) if each.fits else f"no: {each.lacking}"
-        alike[answer].append(each.name)
+    alike = by_answer(fits)
     rows = [(some(names, None if wide else 3), answer) for answer, names in alike.items()]
     yield Padding(table(["NODE", "FITS"], rows[: None if wide else ROWS_SHOWN]), (1, 0, 0, 2))
     if not wide and (more := sum(map(len, list(alike.values())[ROWS_SHOWN:]))):
@@ -71,14 +67,17 @@ def _fit_table(fits: Sequence[NodeFit], wide: bool) -> Iterator[RenderableType]:
 
 
 def _numa_table(figures: Sequence[NumaFigures], wide: bool) -> Iterator[RenderableType]:
-    resources = list(figures[0].total)
+    resources = list(dict.fromkeys(name for each in figures for name in each.total))
     if not wide and len(figures) > ROWS_SHOWN:  # Those that come closest.
         figures = sorted(figures, key=lambda each: list(each.free.values()), reverse=True)
     rows = [
         (
             each.node,
             each.numa_node,
-            *(f"{figure(r, each.free[r])} of {figure(r, each.total[r])} free" for r in resources),
+            *(
+                f"{figure(r, each.free.get(r, 0))} of {figure(r, each.total.get(r, 0))} free"
+                for r in resources
+            ),
         )
         for each in figures[: None if wide else ROWS_SHOWN]
     ]

@@ -2,22 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, replace
+from typing import Any
 
 import msgspec
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from bayplan.cli.cluster.fits import by_answer, node_fits
 from bayplan.cli.machine.survey import Survey
 from bayplan.cli.output import counted, printable, some, table
-from bayplan.cli.plan.dry_run import PlannedPod
+from bayplan.cli.plan.placing import PlannedPod
 from bayplan.common.cpulist import format_cpulist
 from bayplan.placement import Settings, reserved_cpus
-
-if TYPE_CHECKING:
-    from bayplan.cli.plan.fit import ClusterPod
 
 
 def plan_data(pods: Sequence[PlannedPod]) -> Any:
@@ -50,36 +48,31 @@ def plan_data(pods: Sequence[PlannedPod]) -> Any:
     return msgspec.to_builtins({"pods": [pod_data(pod) for pod in pods]})
 
 
-def cluster_data(pods: Sequence["ClusterPod"]) -> object:
-    data = plan_data([pod.planned for pod in pods])
+def cluster_data(pods: Sequence[PlannedPod]) -> object:
+    data = plan_data(pods)
     for entry, pod in zip(data["pods"], pods, strict=True):
-        entry["node"] = pod.node
-        entry["nodes"] = [
-            {"name": name, "fits": fit.ok, "lacking": fit.lacking, "notes": list(fit.notes)}
-            for name, fit in pod.fits.items()
-        ]
+        entry |= {"node": pod.node, "nodes": [*map(asdict, node_fits(pod.outcomes))]}
     return data
 
 
-def cluster_view(pods: Sequence["ClusterPod"], wide: bool) -> Iterator[RenderableType]:
+def cluster_view(pods: Sequence[PlannedPod], wide: bool) -> Iterator[RenderableType]:
     """Of a workload's replicas it shows the first, and the first that is refused; wide, all."""
-    qualified = len({pod.planned.manifest.pod.metadata.namespace for pod in pods}) > 1
+    qualified = len({pod.manifest.pod.metadata.namespace for pod in pods}) > 1
     rows: list[tuple[str, str, Text]] = []
     shown = set()
     for pod in pods:
-        key = id(pod.planned.manifest.pod), bool(pod.node)
+        key = id(pod.manifest.pod), bool(pod.node)
         if wide or key not in shown:
-            name = (_with_namespace(pod.planned) if qualified else pod.planned).manifest.name
-            alike = defaultdict(list)
-            for node, fit in pod.fits.items():
-                alike[not fit.ok, fit.lacking or "; ".join(["yes", *fit.notes])].append(node)
-            for (refused, verdict), nodes in sorted(alike.items(), key=lambda each: each[0][0]):
-                text = Text(printable("no: " * refused + verdict), "red" if refused else "")
+            name = (_with_namespace(pod) if qualified else pod).manifest.name
+            for answer, nodes in by_answer(node_fits(pod.outcomes)).items():
+                text = Text(printable(answer), "red" if answer.startswith("no") else "")
                 rows.append((name, some(nodes, None if wide else 5), text))
         shown.add(key)
     yield table(["POD", "NODES", "FITS"], rows)
     placed = sum(bool(pod.node) for pod in pods)
-    yield f"\nTaken in order, {placed} of {counted(len(pods), 'pod')} would be placed."
+    unsure = sum(not pod.outcomes[pod.node].fits for pod in pods if pod.node)
+    summary = f"\nTaken in order, {placed} of {counted(len(pods), 'pod')} would be placed"
+    yield summary + f", {unsure} of them only if what was not checked allows" * bool(unsure) + "."
 
 
 def plan_view(

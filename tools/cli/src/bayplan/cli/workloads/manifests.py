@@ -1,7 +1,10 @@
 """The pods that files of Kubernetes manifests would make. Errors name the file and line."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
 
 from bayplan.cli.output import counted, some
 from bayplan.cli.workloads.kinds import is_known_workload
@@ -9,68 +12,43 @@ from bayplan.cli.workloads.objects import Identity, Object, Warn
 from bayplan.cli.workloads.templates import Omission, Workload, workloads_in
 from bayplan.cli.workloads.values import (
     check_spelling,
-    count,
     get,
     items,
     mapping,
     quantity,
     text,
-    texts,
 )
 from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
-from bayplan.common.kube.objects import ClaimUse, Container, Metadata, Pod, PodSpec, Resources
-from bayplan.common.quantity import parse_quantity, units
-from bayplan.placement.grants import resource_name
-from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY, memory_type
+from bayplan.common.kube.objects import (
+    ClaimUse,
+    Container,
+    Metadata,
+    Pod,
+    PodClaim,
+    PodSpec,
+    Resources,
+)
+from bayplan.common.quantity import parse_quantity
+from bayplan.dra.claims import ResourceClaim
+from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY
+from bayplan.scheduling import NewPod, NodeRules
 
 MAX_PODS = 5000
 MAX_CONTAINERS = 100
-_NUMA_ATTRIBUTES = ("numaNode", "numaNodeID")
-
-
-@dataclass(frozen=True)
-class DeviceRequest:
-    """A request of a claim, or one of its `firstAvailable` choices."""
-
-    name: str
-    """A choice is named request/subrequest."""
-    class_name: str
-    count: int | None
-    """None asks for all of the node's."""
-    capacity: Mapping[str, int] = field(default_factory=dict)
-    """By resource name, as in a container's requests."""
-    admin_access: bool = False
-    selectors: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Claim:
-    """What a pod's entry in resourceClaims stands for."""
-
-    source: str
-    """The ResourceClaim's or the template's name."""
-    shared: bool
-    requests: Mapping[str, Sequence[DeviceRequest]] | None = None
-    """Each request's choices, best first. None if the claim was not found."""
-    together: Sequence[frozenset[str]] = ()
-    """Sets of requests that must be on one NUMA node."""
-    apart: Sequence[frozenset[str]] = ()
-    """Sets of requests that must each be on another NUMA node."""
-    unchecked: bool = False
-    """It has selectors or other constraints, which a plan does not fully evaluate."""
-    node: str = ""
-    """Where a shared claim is already allocated and in use."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """One pod that a workload would make."""
+
     name: str
-    pod: Pod
+    new_pod: NewPod
     """The replicas of one template share this object."""
-    spec: Value
-    """As written, for what only a live node is checked against."""
-    claims: Mapping[str, Claim] = field(default_factory=dict)
+
+    @property
+    def pod(self) -> Pod:
+        return self.new_pod.pod
 
 
 def manifests_of(
@@ -150,8 +128,10 @@ def read_manifest(workload: Object, template: Value, known: Mapping[Identity, Va
     annotations = mapping(get(template, "metadata", "annotations"))
     whole_pod = _resources(get(spec, "resources"))
     runtime = known.get(Identity("RuntimeClass", "", text(get(spec, "runtimeClassName"))))
+    entries = tuple(map(_claim_entry, items(get(spec, "resourceClaims"))))
     pod = Pod(
         metadata=Metadata(
+            name=name,
             namespace=namespace,
             annotations={
                 k: text(v) for k, v in annotations.items() if k.startswith("bayplan.dev/")
@@ -160,15 +140,13 @@ def read_manifest(workload: Object, template: Value, known: Mapping[Identity, Va
         spec=PodSpec(
             containers=containers,
             init_containers=init_containers,
+            resource_claims=entries,
             resources=whole_pod if whole_pod.requested else None,
             overhead={**_amounts(get(spec, "overhead") or get(runtime, "overhead", "podFixed"))},
         ),
     )
-    claims = {
-        text(get(entry, "name")): _claim(entry, namespace, known)
-        for entry in items(get(spec, "resourceClaims"))
-    }
-    return Manifest(name, pod, spec, claims)
+    claims = {each.name: _claim(each, namespace, known) for each in entries}
+    return Manifest(name, NewPod(pod, claims, _rules(spec)))
 
 
 def _container(value: Value, default_name: str) -> Container:
@@ -207,50 +185,40 @@ def _amounts(value: Value | None) -> dict[str, str]:
     return {name: quantity(name, item) for name, item in sorted(mapping(value).items())}
 
 
-def _claim(entry: Value, namespace: str, known: Mapping[Identity, Value]) -> Claim:
-    entry = get(entry, "source") or entry  # As Kubernetes 1.30 has it.
-    shared = text(get(entry, "resourceClaimName"))
-    source = shared or text(get(entry, "resourceClaimTemplateName"))
-    kind = "ResourceClaim" if shared else "ResourceClaimTemplate"
-    if not (found := known.get(Identity(kind, namespace, source))):
-        return Claim(source, bool(shared))
-    devices = get(found, "spec", "devices") if shared else get(found, "spec", "spec", "devices")
-    requests, unchecked = {}, False
-    for request in items(get(devices, "requests")):
-        name, listed = text(get(request, "name")), items(get(request, "firstAvailable"))
-        choices = {f"{name}/{text(get(each, 'name'))}": each for each in listed}
-        choices = choices or {name: get(request, "exactly") or request}
-        requests[name] = [_device_request(*choice) for choice in choices.items()]
-        unchecked |= any(get(choice, "selectors") for choice in choices.values())
-    groups: dict[str, list[frozenset[str]]] = {"matchAttribute": [], "distinctAttribute": []}
-    for constraint in items(get(devices, "constraints")):
-        key = next((k for k in groups if text(get(constraint, k)).endswith(_NUMA_ATTRIBUTES)), None)
-        names = [name.partition("/")[0] for name in texts(get(constraint, "requests"))]
-        if key:
-            groups[key].append(frozenset(requests.keys() & (names or requests)))
-        unchecked |= not key
-    together, apart = groups.values()
-    return Claim(source, bool(shared), requests, together, apart, unchecked, _node_in_use(found))
+def _claim_entry(entry: Value) -> PodClaim:
+    source = get(entry, "source") or entry  # As Kubernetes 1.30 has it.
+    names = (text(get(source, key)) for key in ("resourceClaimName", "resourceClaimTemplateName"))
+    return PodClaim(text(get(entry, "name")), next(names), next(names))
 
 
-def _device_request(name: str, value: Value) -> DeviceRequest:
-    wants_all = text(get(value, "allocationMode")) == "All"
-    capacity = {
-        memory_type(resource_name(key)) if key != CPU else CPU: units(quantity(key, item))
-        for key, item in mapping(get(value, "capacity", "requests")).items()
-    }
-    return DeviceRequest(
-        name=name,
-        class_name=text(get(value, "deviceClassName")),
-        count=None if wants_all else count(get(value, "count"), 1),
-        capacity=capacity,
-        admin_access=text(get(value, "adminAccess")).lower() == "true",
-        selectors=[text(get(each, "cel", "expression")) for each in items(get(value, "selectors"))],
-    )
+def _claim(
+    entry: PodClaim, namespace: str, known: Mapping[Identity, Value]
+) -> ResourceClaim | None:
+    name = entry.resource_claim_name or entry.resource_claim_template_name
+    kind = "ResourceClaim" if entry.resource_claim_name else "ResourceClaimTemplate"
+    if not (found := known.get(Identity(kind, namespace, name))):
+        return None
+    spec = get(found, "spec") if entry.resource_claim_name else get(found, "spec", "spec")
+    try:
+        claim = ResourceClaim.of(_plain(spec) if spec else {}, name, namespace)
+        for request in (each for choices in claim.requests for each in choices):
+            for amount in request.capacity.requests.values():
+                if parse_quantity(amount) < 0:
+                    raise ValueError(f"{amount} is negative")
+    except ValueError as error:
+        raise found.error(f"{kind} {name}: {error}") from None
+    return claim
 
 
-def _node_in_use(claim: Value) -> str:
-    terms = items(get(claim, "status", "allocation", "nodeSelector", "nodeSelectorTerms"))
-    fields = [each for term in terms for each in items(get(term, "matchFields"))]
-    names = [name for each in fields for name in texts(get(each, "values"))]
-    return names[0] if names and get(claim, "status", "reservedFor") else ""
+def _rules(spec: Value) -> NodeRules:
+    try:
+        return msgspec.convert(_plain(spec), NodeRules, strict=False)
+    except ValueError as error:
+        raise spec.error(f"in this pod's spec: {error}") from None
+
+
+def _plain(value: Value) -> Any:
+    """Without nulls, and with every scalar as text, which the reader converts as it needs."""
+    if isinstance(value.content, dict):
+        return {key: _plain(each) for key, each in value.content.items() if not each.is_null}
+    return value.content if isinstance(value.content, str) else [*map(_plain, value.content)]

@@ -6,37 +6,37 @@ DRA, which answers claims. Where a DeviceClass names the resource, DRA answers l
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import yaml
 
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, Door
-from bayplan.cli.explain.dra_objects import DeviceClass, DraObjects
-from bayplan.cli.explain.stock import Obstacle
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
 from bayplan.common.quantity import parse_quantity
+from bayplan.dra.classes import EXTENDED_RESOURCES_SINCE, IMPLICIT_RESOURCE
+from bayplan.dra.snapshot import Snapshot
 
-IMPLICIT_PREFIX = "deviceclass.resource.kubernetes.io/"
-EXTENDED_RESOURCES_SINCE = 36
 
+@dataclass(frozen=True)
+class Obstacle:
+    """One reason why a pod does not run, with what would remove it."""
 
-def class_for(resource: str, dra: DraObjects) -> DeviceClass | None:
-    """The class through which the scheduler serves an extended resource, if there is one."""
-    classes = dra.classes or {}
-    if resource.startswith(IMPLICIT_PREFIX):
-        return classes.get(resource.removeprefix(IMPLICIT_PREFIX))
-    return next((each for each in classes.values() if each.extended_resource == resource), None)
+    cause: str
+    would_fit: str = ""
+    holders: frozenset[str] = frozenset()
+    """The pods that have what it needs, each as namespace/name."""
+    manifest: str = ""
+    """What to write instead."""
 
 
 def limit_at_the_wrong_door(
-    resource: str, count: int, dra: DraObjects, nodes: Sequence[NodeReports]
+    resource: str, count: int, dra: Snapshot, nodes: Sequence[NodeReports]
 ) -> Obstacle | None:
     """For an extended resource that only a claim can reach."""
-    if dra.classes is None:
-        return None
-    named = class_for(resource, dra)
-    if resource.startswith(IMPLICIT_PREFIX):
-        if not named or not 0 < dra.minor < EXTENDED_RESOURCES_SINCE:
+    if resource.startswith(IMPLICIT_RESOURCE):
+        named = dra.classes.get(resource.removeprefix(IMPLICIT_RESOURCE))
+        if not named or dra.minor >= EXTENDED_RESOURCES_SINCE:
             return None
         cause = f"Kubernetes 1.{dra.minor} does not serve {resource} by default"
         return Obstacle(cause, "a claim", manifest=claim_to_use(named.name, count))
@@ -44,7 +44,7 @@ def limit_at_the_wrong_door(
     by_plugin = any(parse_quantity(node.state.allocatable.get(resource, 0)) for node in nodes)
     if not offering or by_plugin:
         return None
-    if named:
+    if any(each.extended_resource == resource for each in dra.classes.values()):
         return _leftover_zero(resource, offering) if 0 < dra.minor <= 34 else None
     ours = next((c.name for c in dra.classes.values() if c.resource == resource), "")
     ours = ours or default_class_name(resource)
@@ -62,10 +62,10 @@ def limit_at_the_wrong_door(
 
 
 def claim_at_the_wrong_door(
-    class_name: str, count: int, dra: DraObjects, nodes: Sequence[NodeReports]
+    class_name: str, count: int, dra: Snapshot, nodes: Sequence[NodeReports]
 ) -> Obstacle | None:
     """For a claim on a resource that only the device plugin offers."""
-    found = (dra.classes or {}).get(class_name)
+    found = dra.classes.get(class_name)
     by_dra = {resource for node in nodes for resource in _offered(node, DOOR_DRA)}
     for resource in sorted({r for n in nodes for r in _offered(n, DOOR_DEVICE_PLUGIN)} - by_dra):
         if resource == found.resource if found else class_name == default_class_name(resource):
@@ -80,7 +80,7 @@ def claim_at_the_wrong_door(
 
 def default_class_name(resource: str) -> str:
     domain, _, name = resource.partition("/")
-    return f"{name}.{domain}"
+    return f"{name}.{domain}".strip(".")
 
 
 def claim_to_use(class_name: str, count: int) -> str:

@@ -1,0 +1,1 @@
+"""Gives libs/scheduling its nodes: those of a `live` cluster, or one `empty` machine."""

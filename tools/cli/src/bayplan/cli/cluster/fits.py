@@ -1,0 +1,30 @@
+"""Whether a pod fits each node, as `plan --cluster` and `explain` both say it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from bayplan.scheduling.admission import Outcome
+
+
+@dataclass(frozen=True)
+class NodeFit:
+    """The answer for one node. `fits` is None where something could not be checked."""
+
+    name: str
+    fits: bool | None
+    lacking: str
+    notes: list[str]
+
+
+def node_fits(outcomes: Mapping[str, Outcome]) -> list[NodeFit]:
+    return [NodeFit(name, each.fits, each.lacking, each.notes) for name, each in outcomes.items()]
+
+
+def by_answer(fits: Iterable[NodeFit]) -> dict[str, list[str]]:
+    """The nodes that have each answer, those with room first."""
+    alike = defaultdict(list)
+    for each in sorted(fits, key=lambda each: (not each.fits, each.fits is False, each.name)):
+        word = {True: "yes", None: "cannot tell", False: f"no: {each.lacking}"}[each.fits]
+        alike["; ".join([word, *each.notes])].append(each.name)
+    return alike
