@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -124,8 +125,8 @@ def holders(node):
     return {p.pod.name: set(p.containers[0].cpus) for p in report(node).pods if p.admitted}
 
 
-def kill(node, id_, signal="SIGTERM"):
-    node.run(["ctr", "--namespace=k8s.io", "tasks", "kill", f"--signal={signal}", id_])
+def kill(node, id_, how="SIGTERM"):
+    node.run(["ctr", "--namespace=k8s.io", "tasks", "kill", f"--signal={how}", id_])
 
 
 def resize(node, name, **amounts):
@@ -191,9 +192,9 @@ def test_a_placement_outlives_the_container_the_sandbox_the_runtime_and_the_chec
     assert (decisions := node.logs("orm").count("a pod was admitted"))
     folder = cgroup(node, "pinned", "cpuset")
     [pause] = (each for each in folder.parent.iterdir() if each.is_dir() and each != folder)
-    for victim, signal in ((folder, "SIGTERM"), (pause, "SIGKILL")):
+    for victim, how in ((folder, "SIGTERM"), (pause, "SIGKILL")):
         before = container_id(node, "pinned")
-        kill(node, victim.stem.rpartition("-")[2], signal)
+        kill(node, victim.stem.rpartition("-")[2], how)
         wait_for(lambda: container_id(node, "pinned") != before, within=60)  # noqa: B023
         node.wait_running("pinned")
         assert (first_cpus(node, "pinned"), cpus(node, "shared")) == (PINNED, POOL)
@@ -370,13 +371,11 @@ def test_a_claims_container_is_pinned_or_does_not_start(node):
     wait_for(lambda: throttled(node, "claimer") == [False, False])
     assert cpus(node, "claimer") == PINNED
 
-    [spec] = node.path("/run/cdi").glob(f"{CPUS}*")
-    content = spec.read_bytes()
-    node.stop("orm")
+    node.signal("orm", signal.SIGSTOP)  # It lives, and the runtime drops it for being late.
     kill(node, container_id(node, "claimer"))
-    wait_for(lambda: "waits-for-bayplan-orm" in waiting())
-    spec.write_bytes(content)  # A killed ORM leaves its CDI spec, so it is the start that fails.
     wait_for(lambda: "bayplan-orm-did-not-pin" in waiting())
+    node.stop("orm")
+    wait_for(lambda: "waits-for-bayplan-orm" in waiting())
 
     node.path(f"{STATE}/placements.json").write_text("{")
     node.start("orm")
@@ -392,6 +391,36 @@ def test_a_claims_container_is_pinned_or_does_not_start(node):
     node.delete_pods("claimer")
     node.inventory.write_text(INVENTORY)
     wait_for(lambda: not offered(node, CPUS))
+
+
+def test_a_claims_pod_that_never_restarts_waits_for_a_killed_orm(node):
+    def main_state():
+        nudge(node, "job")
+        return status(node, "job")["state"]
+
+    def setup_id():
+        [setup] = node.read_pod("job")["status"].get("initContainerStatuses", [{}])
+        return "running" in setup.get("state", {}) and setup["containerID"].rpartition("/")[2]
+
+    offer_to_claims(node)
+    manifest = claiming("job", "one", 1, command=SCRIPT, restartPolicy="Never")
+    [main] = manifest["spec"]["containers"]
+    # The runtime has resolved the guard once, for this container, before the ORM dies.
+    setup = {"name": "setup", "command": ["sh", "-c", "trap 'exit 0' TERM; sleep 9999 & wait"]}
+    manifest["spec"]["initContainers"] = [main | setup]
+    node.create_pod(manifest)
+    id_ = wait_for(setup_id)
+    node.signal("orm", signal.SIGKILL)
+    node.stop("orm")  # Or it would be started again.
+    assert list(node.path("/run/cdi").glob(f"{CPUS}*"))
+    kill(node, id_)
+    wait_for(lambda: "PodInitializing" not in str(main_state()))
+    assert "CreateContainerError" in str(main_state())
+
+    node.start("orm")
+    wait_for(lambda: report(node).enforcement == "nri")
+    retry_now(node, "job")
+    assert first_cpus(node, "job") == PINNED
 
 
 @pytest.mark.slow

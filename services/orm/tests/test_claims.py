@@ -219,7 +219,7 @@ async def test_a_claims_container_never_starts_unpinned(node, monkeypatch):
     await node.stop()
     with pytest.raises(RefusedError, match=r"unresolvable CDI devices.*waits-for-bayplan-orm"):
         await pod.create("main")
-    spec.write_bytes(content)  # As a killed ORM leaves it.
+    spec.write_bytes(content)  # As while the ORM hangs.
     with pytest.raises(StartError, match="bayplan-orm-did-not-pin"):
         await pod.run("main")
 

@@ -125,7 +125,7 @@ async def _lead(
     stored = await asyncio.to_thread(engine.store.load)
     state.restore(stored or StoredState())
     registry, sysroot = engine.broker.registry, settings.sysroot
-    nri = NriPlugin(settings.runtime_socket, workloads, engine, budget=settings.handler_budget)
+    nri = NriPlugin(settings, workloads, engine)
     async with Supervisor() as tasks:
         tasks.start("checkpoint", partial(engine.store.run, state))
         tasks.start("nri", nri.run)

@@ -77,7 +77,7 @@ class CpuDriver:
             self._settings.claims_marker.touch()
         async with Supervisor() as tasks:
             keep = partial(
-                guard.keep_spec, self._settings.cdi_folder, connected, self._guard_trouble
+                guard.keep_spec, self._settings.cdi_folder, engine.workloads, self._guard_trouble
             )
             tasks.start("claim-guard", keep)
             self._follow()

@@ -5,12 +5,13 @@ It never updates a container other than the one that it is asked about: see `cgr
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Protocol
 
 from google.protobuf.message import Message
 
+from bayplan.node.containers.cgroups import Cgroups
 from bayplan.node.nri import CallError, Plugin
+from bayplan.node.nri.liveness import own_pid
 from bayplan.orm.metrics import HANDLER_FAILURES, HANDLER_SECONDS
 from bayplan.orm.nri.messages import (
     READ_ANNOTATIONS,
@@ -20,6 +21,7 @@ from bayplan.orm.nri.messages import (
     resources_for,
     sandbox_of,
 )
+from bayplan.orm.settings import Settings
 from bayplan.orm.state.records import Confinement, PlacementRefusedError
 from bayplan.orm.state.workloads import Instance, Workloads
 from bayplan.wire import nri_pb2 as nri
@@ -42,8 +44,11 @@ class NriPlugin(Plugin):
 
     annotations = READ_ANNOTATIONS
 
-    def __init__(self, socket: Path, workloads: Workloads, host: Host, *, budget: float) -> None:
-        super().__init__(socket, name=NAME, index=INDEX, budget=budget)
+    def __init__(self, settings: Settings, workloads: Workloads, host: Host) -> None:
+        super().__init__(
+            settings.runtime_socket, name=NAME, index=INDEX, budget=settings.handler_budget
+        )
+        self._cgroups = Cgroups(settings.cgroups)
         self.connected = workloads.runtime_connected
         self._workloads = workloads
         self._host = host
@@ -65,6 +70,7 @@ class NriPlugin(Plugin):
     async def synchronize(
         self, pods: Sequence[nri.PodSandbox], containers: Sequence[nri.Container]
     ) -> None:
+        self._workloads.own_pid = own_pid(containers, self._cgroups)
         sandboxes = [sandbox_of(pod) for pod in pods]
         uids = {sandbox.id: sandbox.pod.node_uid for sandbox in sandboxes}
         known = (each for each in containers if each.pod_sandbox_id in uids)
@@ -88,6 +94,8 @@ class NriPlugin(Plugin):
     ) -> nri.ContainerAdjustment:
         self._workloads.note_sandbox(sandbox_of(pod))
         instance = instance_of(container, pod.uid)
+        if instance.guarded:
+            self._workloads.guard_used.touch()
         confinement = await self._admit(instance)
         adjustment = nri.ContainerAdjustment()
         if instance.guarded:

@@ -57,8 +57,14 @@ ENDING = (Presence.TERMINATING, Presence.GONE)
 
 
 class Workloads:
+    """The node's pods and containers, as the runtime and the API server last told of them."""
+
     def __init__(self) -> None:
         self.runtime_connected = Latest(False)
+        self.own_pid = 0
+        """The ORM's process id on the host, once the runtime is connected."""
+        self.guard_used = Latest(None)
+        """Touched when the runtime creates a container with a CPU claim."""
         self.api_current: Callable[[], bool] = lambda: False
         """Whether a pod's absence from the API server's list means anything now."""
         self.api_configured = False
