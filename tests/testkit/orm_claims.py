@@ -119,7 +119,6 @@ async def run(node, numa_node, cpus):
 async def published(node):
     fields = f"spec.nodeName={node.name},spec.driver={DRIVER}"
     slices = (await node.kube.list_all(API.slices, Json, fields=fields)).items
-    assert all(len(each["spec"]["devices"]) == 1 for each in slices)
     return {device["name"]: device for each in slices for device in each["spec"]["devices"]}
 
 

@@ -30,7 +30,7 @@ PREPARE_SECONDS = 20.0
 a refusal it waits more than a minute to try again."""
 _NO_CAPACITY = (
     "the cluster lacks consumable capacity, which mode claims needs; upgrade to Kubernetes 1.36, "
-    "or from 1.34 turn on the feature gate DRAConsumableCapacity"
+    "or on 1.35 turn on the feature gate DRAConsumableCapacity"
 )
 _NO_NRI = "the runtime has not connected over NRI, without which a claim's container cannot start"
 Outcome = Sequence[PreparedDevice] | RefusedError
