@@ -47,8 +47,8 @@ def plug(veths):
     veths.ip(
         "address add 2001:db8::2/64 dev lent0",
         "address add 198.19.0.2/24 brd + dev lent0 label lent0:old",
-        "route add 203.0.113.0/25 via 198.18.0.1 dev lent0 metric 7 mtu 1280",
-        "route add 203.0.113.128/25 table 1000 nexthop via 198.18.0.1 dev lent0 onlink"
+        "route add 203.0.113.0/25 via 198.18.0.9 dev lent0 metric 7 mtu 1280",
+        "route add 203.0.113.128/25 table 1000 nexthop via 198.18.0.9 dev lent0 onlink"
         " nexthop via 198.18.1.9 dev far1",
         "route add 2001:db8:1::/48 via 2001:db8::1 dev lent0",
     )
@@ -136,7 +136,7 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
     assert "lent0" not in veths.names()
     seen = node.pod_exec("pinger", "echo $BAYPLAN_INTERFACES; ip address show data; ip route")
     assert seen.startswith("data\n")
-    for expected in ("mtu 1300", mac, "2001:db8::2/64", "203.0.113.0/25 via 198.18.0.1 dev data"):
+    for expected in ("mtu 1300", mac, "2001:db8::2/64", "203.0.113.0/25 via 198.18.0.9 dev data"):
         assert expected in seen
 
     name = running["status"]["extendedResourceClaimStatus"]["resourceClaimName"]

@@ -21,8 +21,7 @@ def follow(page):
     spaces count as one, and `...` stands for anything.
     """
     require_sandbox()
-    blocks = re.findall(r"^```(sh|text)\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
-    assert {kind for kind, _ in blocks} == {"sh", "text"}
+    blocks = blocks_of(page)
     with short_folder() as folder, one_at_a_time():
         sandbox = Sandbox(folder / "sandbox")
         environment = os.environ | {
@@ -36,10 +35,17 @@ def follow(page):
                 if kind == "sh":
                     printed = _run(block, folder, environment)
                 else:
-                    missing += (line for line in block.splitlines() if not _shown(line, printed))
+                    missing += (line for line in block.splitlines() if not is_shown(line, printed))
         finally:
             sandbox.down()
     assert missing == []
+
+
+def blocks_of(page):
+    """Each one's kind, `sh` or `text`, and its content."""
+    blocks = re.findall(r"^```(sh|text)\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
+    assert {kind for kind, _ in blocks} == {"sh", "text"}
+    return blocks
 
 
 def _run(script, folder, environment):
@@ -57,6 +63,6 @@ def _run(script, folder, environment):
     return done.stdout
 
 
-def _shown(line, printed):
+def is_shown(line, printed):
     pattern = ".*".join(map(re.escape, " ".join(line.split()).split("...")))
     return re.search(pattern, " ".join(printed.split()))

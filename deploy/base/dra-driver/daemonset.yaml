@@ -37,7 +37,9 @@ spec:
             # To learn whether a pod still holds a device through the device plugin.
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
-            # Its report's socket.
+            # Where Multus looks for the details of a network device.
+            - {name: device-info, mountPath: /host/var/run/k8s.cni.cncf.io/devinfo/dp}
+            # Its report's socket, and the files that describe a claim's devices to its containers.
             - {name: run, mountPath: /run/bayplan/dra-driver}
       volumes:
         - name: registry
@@ -46,4 +48,6 @@ spec:
           hostPath: {path: /var/lib/kubelet/plugins/devices.bayplan.dev, type: DirectoryOrCreate}
         - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}}
+        - name: device-info
+          hostPath: {path: /var/run/k8s.cni.cncf.io/devinfo/dp, type: DirectoryOrCreate}
         - {name: run, hostPath: {path: /run/bayplan/dra-driver, type: DirectoryOrCreate}}

@@ -236,6 +236,7 @@ objects:
             - {mountPath: /var/lib/kubelet/plugins/devices.bayplan.dev, name: endpoint}
             - {mountPath: /var/lib/kubelet/device-plugins, name: device-plugins, readOnly: true}
             - {mountPath: /var/lib/kubelet/pod-resources, name: pod-resources, readOnly: true}
+            - {mountPath: /host/var/run/k8s.cni.cncf.io/devinfo/dp, name: device-info}
             - {mountPath: /run/bayplan/dra-driver, name: run}
           dnsPolicy: ClusterFirstWithHostNet
           enableServiceLinks: false
@@ -272,6 +273,8 @@ objects:
             name: device-plugins
           - hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
             name: pod-resources
+          - hostPath: {path: /var/run/k8s.cni.cncf.io/devinfo/dp, type: DirectoryOrCreate}
+            name: device-info
           - hostPath: {path: /run/bayplan/dra-driver, type: DirectoryOrCreate}
             name: run
       updateStrategy:

@@ -9,7 +9,7 @@ from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.common.reports.reader import read_report
 from bayplan.common.reports.writer import reporting
 from bayplan.device_plugin import Device, DeviceList
-from bayplan.device_plugin.host_files import DEVICE_INFO_FOLDER
+from bayplan.hardware import device_info
 from bayplan.node.holdings.counting import units
 from bayplan.node.holdings.from_reports import node_holdings
 from bayplan.wire import podresources_v1_pb2 as v1
@@ -29,7 +29,7 @@ def add_vfs(machine, *numa_nodes):
 
 
 def infos(machine):
-    return {path.name for path in machine.path(DEVICE_INFO_FOLDER).glob("*.json")}
+    return {path.name for path in machine.path(device_info.FOLDER).glob("*.json")}
 
 
 def test_a_list_of_replicas_costs_little_more_than_its_bytes():
@@ -92,7 +92,7 @@ async def test_multus_gets_the_file_of_a_replica_when_it_is_handed_out(kubelet, 
         await kubelet.admit("p", VF, f"{address}::7")
         assert infos(machine) == wanted
     for name in wanted:  # As a reboot does, after which kubelet does not call Allocate.
-        machine.path(f"{DEVICE_INFO_FOLDER}/{name}").unlink()
+        machine.path(f"{device_info.FOLDER}/{name}").unlink()
     async with service.running():
         assert infos(machine) == wanted
 
@@ -102,7 +102,7 @@ async def test_only_its_own_files_are_removed_when_devices_go_and_by_cleanup(
 ):
     first, second = add_vfs(machine, 0, 0)
     theirs = f"example.com-vf-other-{first}-device.json"
-    machine.write(f"{DEVICE_INFO_FOLDER}/{theirs}")
+    machine.write(f"{device_info.FOLDER}/{theirs}")
     machine.write("/var/run/cdi/vendor.json")
     service.edit(VFS)
     async with service.running("--cdi"):
@@ -116,7 +116,7 @@ async def test_only_its_own_files_are_removed_when_devices_go_and_by_cleanup(
     with pytest.raises(SystemExit, match="0"):
         async with service.running("--cleanup"):
             pass
-    left = [p.name for f in (DEVICE_INFO_FOLDER, "/var/run/cdi") for p in machine.path(f).iterdir()]
+    left = [p.name for f in (device_info.FOLDER, "/var/run/cdi") for p in machine.path(f).iterdir()]
     assert left == [theirs, "vendor.json"]
 
 
