@@ -16,13 +16,13 @@ from bayplan.hardware.inventory.cordons import Cordon
 from bayplan.sandbox.errors import SandboxError
 from testkit import predecessor
 from testkit.devices import Sticks, Sysroot
-from testkit.evicting import eviction_rights
 from testkit.sandbox import pod, running_sandbox
 from testkit.waiting import stays, wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples/source"
 PEER = os.environ.get("BAYPLAN_TEST_GENERIC_DEVICE_PLUGIN")
 SYSROOT = "/run/host"
+DEVICE_CLASSES = "/apis/resource.k8s.io/v1/deviceclasses"
 NULL, ZERO = 3, 5
 """The minor numbers of two harmless devices."""
 NOBODY = {"runAsUser": 65534, "runAsGroup": 65534, "runAsNonRoot": True}
@@ -48,9 +48,9 @@ def node():
         packages=[EXAMPLE],
         kubelet_config={"nodeStatusUpdateFrequency": "500ms"},
     ) as node:
-        for folder in ("/dev", "/var/run/cdi"):
+        for folder in ("/dev", "/var/run/cdi", "/sys/fs/cgroup"):
             node.run(["mkdir", "-p", folder, SYSROOT + folder])
-            node.run(["mount", "--bind", folder, SYSROOT + folder])
+            node.run(["mount", "--rbind", folder, SYSROOT + folder])
         node.start_service("device-plugin", f"--sysroot={SYSROOT}")
         yield node
 
@@ -166,7 +166,16 @@ def test_two_containers_never_have_one_device_after_sticks_swap_ttys(node, stick
     sticks.plug(A, 40)
     offer(node, {"name": name, "paths": [BY_ID]})
     wait_counts(node, name, 1)
-    node.run_pod(pod("early", limits={name: 1}, command=UNTIL_TOLD))
+    # While the hook runs, the pod's status shows no container.
+    early = pod("early", limits={name: 1}, command=UNTIL_TOLD)
+    hook = ["sh", "-c", "touch /gate/entered; until [ -e /gate/open ]; do sleep 0.1; done"]
+    early["spec"]["volumes"] = [{"name": "gate", "hostPath": {"path": "/run/gate"}}]
+    early["spec"]["containers"][0] |= {
+        "lifecycle": {"postStart": {"exec": {"command": hook}}},
+        "volumeMounts": [{"name": "gate", "mountPath": "/gate"}],
+    }
+    node.create_pod(early)
+    wait_for(node.path("/run/gate/entered").exists, within=60)
 
     sticks.unplug(A)
     sticks.plug(B, 40)
@@ -174,6 +183,8 @@ def test_two_containers_never_have_one_device_after_sticks_swap_ttys(node, stick
     wait_counts(node, name, 2, allocatable=1)
     node.create_pod(pod("late", limits={name: 1}))
     wait_for(lambda: f"Insufficient {name}" in events(node, "FailedScheduling").get("late", ""))
+    stays(lambda: not node.read_pod("late")["spec"].get("nodeName"), during=8)
+    node.path("/run/gate/open").touch()
     assert "must be restarted" in wait_for(lambda: events(node, "DeadDeviceNode").get("early"))
     assert minor_in(node, "early") == 40
 
@@ -221,7 +232,6 @@ def test_on_loss_a_deployment_follows_its_sticks_but_not_to_a_cordoned_one(node,
         seen.update(new := running - seen)
         return new and new.pop()
 
-    node.apply(eviction_rights())
     sticks.plug(A, 60)
     offer(node, {"name": name, "paths": [BY_ID], "onLoss": {"action": "evict", "after": "2s"}})
     wait_counts(node, name, 1)
@@ -248,6 +258,69 @@ def test_on_loss_a_deployment_follows_its_sticks_but_not_to_a_cordoned_one(node,
     stays(lambda: not next_pod() and len(seen) == 3)
     node.cluster.call("DELETE", f"{deployments}/followed")
     node.kubectl("annotate", "node", "sandbox", f"{cordon[0]}-")
+
+
+def test_a_waiting_pod_is_not_bound_to_a_cordoned_device_when_its_holder_vanishes(node, sticks):
+    name = "example.com/cordoned"
+    sticks.plug(A, 70)
+    offer(node, {"name": name, "paths": [BY_ID]})
+    wait_counts(node, name, 1)
+    node.run_pod(pod("vanishing", limits={name: 1}))
+    [cordon] = Cordon(name, A, "").annotation.items()
+    node.kubectl("annotate", "node", "sandbox", "=".join(cordon))
+    node.create_pod(pod("queued", limits={name: 1}))
+    wait_counts(node, name, 1, allocatable=0)
+    node.kubectl("delete", "pod", "vanishing", "--force", "--grace-period=0")
+    stays(lambda: not node.read_pod("queued")["spec"].get("nodeName"), during=2)
+    node.kubectl("annotate", "node", "sandbox", f"{cordon[0]}-")
+    node.wait_running("queued")
+    node.delete_pods("queued")
+
+
+def test_a_container_gets_two_resources_that_have_one_path_and_no_raw_usb_node(node, machine):
+    machine.plug("1-5", 11, ids="10c4:ea60", below=["ttyRADIO0/tty/ttyRADIO0"])
+    machine.touch("/dev/ttyRADIO1")
+    names, at = ("example.com/thread", "example.com/zwave"), {"containerPath": "/dev/radio"}
+    offer(
+        node,
+        {"name": names[0], "usb": {"vendor": "10c4", "nodes": "tty", **at}},
+        {"name": names[1], "paths": [{"path": "/dev/ttyRADIO1", **at}]},
+    )
+    for name in names:
+        wait_counts(node, name, 1)
+    node.run_pod(pod("radios", limits=dict.fromkeys(names, 1)))
+    minors = node.pod_exec("radios", "stat -c %T /dev/radio.thread /dev/radio.zwave")
+    assert minors.split() == [str(NULL), str(ZERO)]
+    assert not node.pod_exec("radios", "ls /dev/bus 2> /dev/null; true")
+    node.delete_pods("radios")
+
+
+@pytest.mark.slow
+def test_holders_outlive_kubelet_in_the_middle_of_a_move_or_under_a_cordon(node, machine):
+    moving = {"name": "example.com/half-moved", "paths": ["/dev/ttyHALF*"]}
+    resting = {"name": "example.com/resting", "paths": ["/dev/ttyREST0"]}
+    machine.touch("/dev/ttyHALF0", "/dev/ttyHALF1", "/dev/ttyREST0")
+    offer(node, moving, resting)
+    wait_counts(node, moving["name"], 2)
+    holders = {"half-moved": moving["name"], "resting": resting["name"]}
+    for holder, name in holders.items():
+        node.run_pod(pod(holder, limits={name: 1}, command=UNTIL_TOLD))
+    [cordon] = Cordon(resting["name"], "ttyREST0", "").annotation.items()
+    node.kubectl("annotate", "node", "sandbox", "=".join(cordon))
+    offer(node, moving | {"expose": "dra"}, resting)
+    for name in holders.values():
+        wait_counts(node, name, 1, allocatable=0)
+    wait_for(lambda: node.cluster.read(f"{DEVICE_CLASSES}/half-moved.example.com"))
+
+    node.restart("kubelet")
+    node.run_pod(pod("after-kubelet"))
+    for holder in holders:
+        assert (status := node.read_pod(holder)["status"])["phase"] == "Running", status
+        end_container(node, holder)
+        wait_for(lambda holder=holder: restarts(node, holder))
+        node.wait_running(holder)
+    node.kubectl("annotate", "node", "sandbox", f"{cordon[0]}-")
+    node.delete_pods(*holders, "after-kubelet")
 
 
 def test_each_kind_of_source_and_the_example_reach_a_container(node, machine):

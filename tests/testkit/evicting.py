@@ -14,7 +14,6 @@ from bayplan.common.reports.writer import Reporter
 from bayplan.node.eviction.evictor import Evictor
 from bayplan.node.pods import NodePods
 from bayplan.sandbox.cluster import manifests_dir
-from testkit.waiting import wait_for
 
 SERVICE = "device-plugin"
 
@@ -26,9 +25,10 @@ def eviction_rights():
 class PretendNode:
     """A Node and a namespace of one name. No kubelet runs, so tests write the pods' status."""
 
-    def __init__(self, api_server, state_dir):
+    def __init__(self, api_server, state_dir, *, as_node=False):
         self.api, self.state_dir = api_server, state_dir
         self.name = f"node-{uuid.uuid4().hex[:12]}"
+        self.as_node = self.name if as_node else ""
         self.pods_path = f"/api/v1/namespaces/{self.name}/pods"
         for kind in ("nodes", "namespaces"):
             self.call("POST", f"/api/v1/{kind}", {"metadata": {"name": self.name}})
@@ -38,12 +38,6 @@ class PretendNode:
         reply = self.api.call(method, path, body)
         assert reply.is_success, reply.text
         return reply.json()
-
-    def grant_eviction(self):
-        """Returns once the API server has taken in the rights."""
-        self.api.apply(eviction_rights())
-        account = f"--as=system:serviceaccount:bayplan-system:bayplan-{SERVICE}"
-        wait_for(lambda: "pods/eviction" in self.api.kubectl("auth", "can-i", "--list", account))
 
     def add_pod(self, name, *, controller="owner", bound=True, started=0.0, **metadata):
         """Gives its UID. It is Pending if `started` is None."""
@@ -88,7 +82,7 @@ class PretendNode:
         return [reason for reason, _ in self.events(name)]
 
     def client(self):
-        return KubeClient(load_credentials(self.kubeconfig))
+        return KubeClient(load_credentials(self.kubeconfig, as_node=self.as_node))
 
     @asynccontextmanager
     async def evictor(self):

@@ -1,15 +1,24 @@
 """Eviction and its limits, on a real API server, with the shipped rights."""
 
+import json
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
 from bayplan.common.kube.client import ApiError
 from bayplan.common.kube.resources import PODS
-from bayplan.node.eviction import backoff, cluster_limit, evictor
+from bayplan.hardware.catalog import Entry
+from bayplan.hardware.inventory import load_inventory
+from bayplan.node.eviction import backoff, evictor
 from bayplan.node.eviction.evictor import Eviction
+from bayplan.node.eviction.seen_healthy import SeenHealthy
+from bayplan.node.ledger.records import DeviceKey
 from testkit.evicting import PretendNode
 from testkit.waiting import eventually, stays_async
+
+STORED = Path(__file__).parent / "stored"
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +30,7 @@ def _short_waits(monkeypatch):
 
 @pytest.fixture
 def node(api_server, tmp_path):
-    node = PretendNode(api_server, tmp_path)
-    node.grant_eviction()
-    return node
+    return PretendNode(api_server, tmp_path, as_node=True)
 
 
 def wish(*uids, after=0, **more):
@@ -85,7 +92,9 @@ async def test_replacements_wait_ever_longer_also_after_a_restart(node, monkeypa
         await eventually(lambda: "waits 2000 s" in attention().get("third", ""))
 
 
-async def test_a_disruption_budget_is_honoured(node):
+@pytest.mark.parametrize("as_node", [True, False])
+async def test_a_disruption_budget_is_honoured(api_server, tmp_path, as_node):
+    node = PretendNode(api_server, tmp_path, as_node=as_node)
     uid = node.add_pod("guarded", labels={"app": "guarded"})
     path = f"/apis/policy/v1/namespaces/{node.name}/poddisruptionbudgets"
     spec = {"minAvailable": 1, "selector": {"matchLabels": {"app": "guarded"}}}
@@ -103,30 +112,54 @@ async def test_a_disruption_budget_is_honoured(node):
         assert not node.is_evicted("guarded")
         allow(1)
         await eventually(lambda: node.is_evicted("guarded") and not attention())
+    # Only a real Eviction takes its place in the budget, so that no other node can use it too.
+    assert node.call("GET", f"{path}/b")["status"]["disruptionsAllowed"] == (not as_node)
 
 
-async def test_no_node_evicts_while_two_replacements_have_not_started(
-    api_server, node, tmp_path, monkeypatch
-):
-    other, resource = PretendNode(api_server, tmp_path / "other"), f"example.com/{node.name}"
-    monkeypatch.setattr(cluster_limit, "CONTROLLER_SECONDS", 1.5)
+async def test_no_node_evicts_while_two_replacements_have_not_started(api_server, node, tmp_path):
+    other = PretendNode(api_server, tmp_path / "other", as_node=True)
+    resource = f"example.com/{node.name}"
+    older = node.add_pod("older", controller="unrelated")
+    third, fourth = other.add_pod("c"), other.add_pod("d")
     async with node.evictor() as (here, _), other.evictor() as (there, attention):
         here.want(wish(*(node.add_pod(name, controller=name) for name in "ab"), resource=resource))
-        for name in "ab":
-            await eventually(lambda name=name: node.is_evicted(name))
-            node.add_pod(f"{name}-2", controller=name, bound=False, started=None)
-            node.remove_pod(name)
-        third, unrelated = other.add_pod("c"), other.add_pod("d", controller="d")
-        there.want([*wish(third, resource=resource), *wish(unrelated, resource=f"{resource}-2")])
+        await eventually(lambda: node.is_evicted("a") and node.is_evicted("b"))
+        here.working([(resource, older)])
+        unrelated = wish(other.add_pod("e", controller="e"), resource=f"{resource}-2")
+        there.want([*wish(third, fourth, resource=resource), *unrelated])
         await eventually(lambda: "have not started" in attention().get("c", ""))
-        await eventually(lambda: other.is_evicted("d"))
-        await stays_async(lambda: not other.is_evicted("c"), during=2.5)
-        node.start_container("a-2", 0)
-        await eventually(lambda: other.is_evicted("c"))
+        await eventually(lambda: other.is_evicted("e"))
+        await stays_async(lambda: not other.is_evicted("c"), during=0.5)
+        here.working([(resource, replacement := node.add_pod("a-2", controller="a"))])
+        await eventually(lambda: other.is_evicted("c") or other.is_evicted("d"))
+        async with node.evictor() as (restarted, _):
+            restarted.working([(resource, replacement)])
+            await stays_async(lambda: not all(map(other.is_evicted, "cd")), during=1)
 
 
-async def test_the_right_is_confined_to_the_nodes_own_replaceable_pods(api_server, node, tmp_path):
-    other = PretendNode(api_server, tmp_path)
+async def test_what_the_release_stored_still_limits_evictions(node):
+    shutil.copytree(STORED / "evictions", node.state_dir / "evictions")
+    path = "/api/v1/namespaces/bayplan-system/configmaps/bayplan-device-plugin-evictions"
+    data = json.loads((STORED / "evictions-configmap-data.json").read_text())
+    node.call("PUT", path, node.call("GET", path) | {"data": data})
+    async with node.evictor() as (evictions, attention):
+        evictions.want(wish(node.add_pod("p"), resource="example.com/stick"))
+        await eventually(lambda: "apps/first and apps/second were" in attention().get("p", ""))
+
+    pauses = backoff.Backoff(node.state_dir / "evictions/device-plugin.json")
+    await pauses.load()
+    assert [pauses.pause("a-controller", uid)[0] for uid in ("second", "third")] == [0, 20]
+
+    healthy = SeenHealthy(node.state_dir / "evictions/device-plugin-healthy.json")
+    await healthy.load()
+    [resource] = load_inventory(STORED / "evictions-inventory.yaml").resources
+    held = [DeviceKey(resource.name, id_) for id_ in ("by-id/A", "by-id/B")]
+    healthy.note(dict.fromkeys(held), {resource.name: Entry(resource, ())})
+    assert list(map(healthy.since_last_edit, held)) == [True, False]
+
+
+async def test_before_1_36_the_right_is_confined_to_the_nodes_own_pods(api_server, tmp_path):
+    node, other = (PretendNode(api_server, tmp_path) for _ in range(2))
     other.add_pod("theirs")
     node.add_pod("ours")
     node.add_pod("bare", controller=None)
@@ -151,14 +184,3 @@ async def test_the_right_is_confined_to_the_nodes_own_replaceable_pods(api_serve
         assert not await refusal("POST", other, "theirs", "eviction", body, dryRun="All")
         assert not other.is_evicted("theirs")
         assert not await refusal("DELETE", node, "ours")
-
-
-async def test_without_the_right_the_report_says_what_to_install(api_server, node):
-    node.call("DELETE", "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/bayplan-eviction")
-    account = "--as=system:serviceaccount:bayplan-system:bayplan-device-plugin"
-    await eventually(
-        lambda: "[delete]" not in api_server.kubectl("auth", "can-i", "--list", account)
-    )
-    async with node.evictor() as (evictions, attention):
-        evictions.want(wish(node.add_pod("p")))
-        await eventually(lambda: "install its eviction component" in attention().get("p", ""))

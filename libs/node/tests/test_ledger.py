@@ -109,6 +109,22 @@ async def test_the_stored_ledger_is_read(door, book):
         assert plugin.withheld.value.keys() == {OLD.key}
 
 
+async def test_old_numbers_that_the_release_stored_stay_with_their_holder(
+    door, book, short_tmp, monkeypatch
+):
+    (short_tmp / "boot").write_text("a-boot")
+    monkeypatch.setattr("bayplan.node.ledger.ledger.BOOT_ID", short_tmp / "boot")
+    shutil.copy(STORED.with_name("door-ledger-v1-replugged.json"), book)
+    a, b = (
+        Use("example.com/stick", id_, frozenset([f"/dev/{id_}"]), origin="o", numbers={number})
+        for id_, number in (("A", "c188:1"), ("B", "c188:0"))
+    )
+    async with door("dra", offers=[a, b], holds=[held_by(a, "a-claim")]) as dra:
+        assert "may still have c188:0" in dra.withheld.value[b.key]
+        dra.hold([held_by(a, "another-claim")])
+        await eventually(lambda: not dra.withheld.value)
+
+
 async def test_a_newer_ledger_is_refused_untouched(door, book):
     newer = STORED.read_text().replace('"version":1', '"version":2')
     book.write_text(newer)

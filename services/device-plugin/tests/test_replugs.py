@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 from bayplan.common.reports.reader import read_report
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.cordons import Cordon
-from bayplan.node import holder_watch
+from bayplan.node import holder_events, holder_watch
 from bayplan.node.eviction import evictor
 from bayplan.node.ledger.ledger import door_ledger
 from bayplan.node.ledger.records import Use
@@ -33,6 +33,7 @@ def sticks(machine):
 @pytest.fixture
 def node(api_server, tmp_path, monkeypatch):
     monkeypatch.setattr(holder_watch, "DEAD_SECONDS", 0)
+    monkeypatch.setattr(holder_watch, "FLUSH_SECONDS", 0.05)
     monkeypatch.setattr(evictor, "POLL_SECONDS", 0.05)
     node = PretendNode(api_server, tmp_path)
     node.flags = f"--node-name={node.name}", f"--kubeconfig={node.kubeconfig}"
@@ -204,7 +205,6 @@ async def test_a_pod_that_was_deleted_by_force_holds_until_its_processes_end(
 async def test_without_cgroups_old_numbers_stay_with_the_pod_which_is_told_and_not_evicted(
     node, kubelet, sticks, service
 ):
-    node.grant_eviction()
     sticks.plug(A, 0)
     service.edit(f"{BY_ID}, onLoss: {{action: evict, after: 1h}}")
     async with service.running(*node.flags):
@@ -443,6 +443,27 @@ async def test_after_an_edit_a_holder_may_restart_until_its_stick_is_unplugged(
             assert "DeviceUnhealthy" not in node.reasons("hub")
 
 
+async def test_after_a_reboot_a_holder_is_admitted_although_its_resource_has_moved_to_dra(
+    node, kubelet, cgroups, sticks, service
+):
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=(uid := node.add_pod("hub")))
+        cgroups.start(uid)
+        service.edit(f"{BY_ID}, expose: dra")
+        await kubelet.sees(NAME, {A: False})
+    cgroups.remove_pod(uid)
+    before = kubelet.current(NAME)
+    async with service.running(*node.flags):
+        plugin = await kubelet.plugin(NAME, after=before)
+        assert plugin.lists[0][0].health == "Healthy"
+        with pytest.raises(grpc.RpcError, match="does not offer it"):
+            await plugin.allocate(A)
+        cgroups.start(uid)
+        await kubelet.sees(NAME, {A: False})
+
+
 async def test_kubelet_is_not_told_to_ask_while_dra_may_serve_the_same_name(
     kubelet, sticks, service
 ):
@@ -510,10 +531,45 @@ async def test_each_loss_and_dead_node_is_told_and_so_is_its_end(
     assert count() == before + 1
 
 
+async def test_a_flapping_device_leaves_few_events_and_the_last_is_true(
+    node, kubelet, sticks, service, monkeypatch
+):
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=node.add_pod("hub"))
+        for _ in range(15):
+            sticks.unplug(A)
+            await needs(service, ("device-lost", "hub"))
+            sticks.plug(A, 0)
+            await needs(service)
+        sticks.unplug(A)
+        await needs(service, ("device-lost", "hub"))
+        told = ["DeviceUnhealthy", "DeviceRecovered"] * 4
+        await eventually(lambda: node.reasons("hub") == told)
+        monkeypatch.setattr(holder_events, "BURST", holder_events.BURST + 1)  # A minute later.
+        await eventually(lambda: node.reasons("hub") == [*told, "DeviceUnhealthy"])
+
+
+async def test_a_pod_that_starts_with_the_resource_lets_the_cluster_evict_again(
+    node, kubelet, sticks, service
+):
+    name = f"example.com/{uuid.uuid4()}"
+    path = "/api/v1/namespaces/bayplan-system/configmaps/bayplan-device-plugin-evictions"
+    entry = {"namespace": "a", "name": "b", "uid": "c", "controller": "d", "at": 0}
+    key = name.replace("/", "_")
+    node.call("PUT", path, node.call("GET", path) | {"data": {key: json.dumps([entry])}})
+    sticks.plug(A, 0)
+    service.edit(f"name: {name}, paths: /dev/by-id/*, onLoss: {{action: evict}}")
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", name, A, uid=(uid := node.add_pod("hub")))
+        show(node, "hub", "1")
+        await eventually(lambda: uid in node.call("GET", path)["data"][key])
+
+
 async def test_on_loss_spares_a_flap_and_evicts_a_dead_node_at_once(
     node, kubelet, cgroups, sticks, service
 ):
-    node.grant_eviction()
     sticks.plug(A, 0)
     service.edit(f"{BY_ID}, onLoss: {{action: evict, after: 1h}}")
     async with service.running(*node.flags):
@@ -533,7 +589,6 @@ async def test_on_loss_spares_a_flap_and_evicts_a_dead_node_at_once(
 async def test_a_bad_edit_evicts_nobody_and_a_real_loss_does_across_a_restart(
     node, kubelet, sticks, service, mistake
 ):
-    node.grant_eviction()
     name = f"example.com/{uuid.uuid4()}"
     good, bad = (
         f"name: {name}, onLoss: {{action: evict, after: 0s}}, {source}"

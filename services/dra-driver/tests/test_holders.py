@@ -12,14 +12,13 @@ from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.reader import read_report
 from bayplan.dra_driver.offer import device_name
 from bayplan.hardware.inventory.cordons import Cordon
+from bayplan.node.eviction import evictor
 from testkit.cgroups import FakeCgroups
 from testkit.devices import Sticks, Sysroot
 from testkit.dra import DRIVER, SERIAL, serial
-from testkit.evicting import eviction_rights
 from testkit.waiting import eventually, stays_async
 
 EVICTING = SERIAL | {"onLoss": {"action": "evict", "after": "10ms"}}
-LOST = (f"{DRIVER}/lost", "NoExecute")
 
 
 async def start(rig, name, at, container_id="1"):
@@ -163,36 +162,28 @@ async def test_a_device_that_an_edit_drops_stays_in_its_holders_spec(rig, driver
     await stays_async(lambda: rig.container(reply)[1] == ["/dev/ttyS0"], during=0.5)
 
 
-async def test_only_a_pod_that_would_be_replaced_has_its_device_tainted(rig):
-    rig.offer(EVICTING)
-    async with rig.driver() as driver:
-        await holder(rig, driver, "owned", serial(0))
-        await holder(rig, driver, "bare", serial(1), controlled=False)
-        await eventually(lambda: list((rig.folder / "state/evictions").glob("*healthy*")))
-        await stays_async(becomes(taints, rig, {}), during=0.3)
-        for number in (0, 1):
-            (rig.dev / f"ttyS{number}").unlink()
-        await eventually(becomes(taints, rig, {serial(0): {LOST}}))
-        expected = {("device-lost", "owned"), ("device-lost", "bare"), ("eviction-blocked", "bare")}
-        await eventually(becomes(attention, rig, expected))
-
-        # No controller manager runs here, so it is as if the claim tolerated the taint.
-        (rig.dev / "ttyS0").touch()
-        await rig.until_published(serial(0))
-        assert not await is_deleted(rig, "owned")
-
-
-async def test_a_shared_claim_is_not_tainted_since_that_would_remove_a_bare_pod(rig):
-    rig.api_server.apply(eviction_rights())
+async def test_a_pod_that_would_be_replaced_is_evicted_within_its_budget_and_by_no_taint(
+    rig, monkeypatch
+):
+    monkeypatch.setattr(evictor, "RETRY_SECONDS", 0.2)
+    budgets = f"/apis/policy/v1/namespaces/{rig.name}/poddisruptionbudgets"
+    budget = {"metadata": {"name": "all"}, "spec": {"minAvailable": 2, "selector": {}}}
+    budget = rig.api_server.call("POST", budgets, budget).json()
+    status = {"currentHealthy": 0, "desiredHealthy": 2, "expectedPods": 2, "observedGeneration": 1}
+    rig.api_server.call("PUT", f"{budgets}/all/status", budget | {"status": status})
     rig.offer(EVICTING)
     async with rig.driver() as driver:
         await holder(rig, driver, "owned", serial(0))
         await holder(rig, driver, "bare", serial(0), claim="owned", controlled=False)
         await eventually(lambda: list((rig.folder / "state/evictions").glob("*healthy*")))
-        await stays_async(becomes(taints, rig, {}), during=0.3)
         (rig.dev / "ttyS0").unlink()
+        kinds = ("device-lost", "eviction-blocked")
+        expected = {(kind, name) for kind in kinds for name in ("owned", "bare")}
+        await eventually(becomes(attention, rig, expected))
+        assert not await is_deleted(rig, "owned")
+        assert await taints(rig) == {}
+        rig.api_server.call("DELETE", f"{budgets}/all")
         await eventually(lambda: is_deleted(rig, "owned"), within=30)
-        await stays_async(becomes(taints, rig, {}), during=0.5)
         assert not await is_deleted(rig, "bare")
 
 

@@ -15,7 +15,7 @@ import structlog
 from prometheus_client import Counter
 
 from bayplan.api.report.v1.types_pb2 import Attention, PodRef
-from bayplan.common.aio.latest import Latest, changes_of
+from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.attention import attention
@@ -26,6 +26,7 @@ from bayplan.hardware.device import Device
 from bayplan.node.eviction.evictor import Eviction, Evictor
 from bayplan.node.eviction.seen_healthy import SeenHealthy
 from bayplan.node.holder_containers import Holder, HolderContainers, Trouble
+from bayplan.node.holder_events import HolderEvents
 from bayplan.node.ledger.ledger import Ledger
 from bayplan.node.ledger.records import DeviceKey
 from bayplan.node.pods import NodePods
@@ -36,6 +37,7 @@ TROUBLES = Counter(
     "Times that a pod's device was lost or unhealthy, or its device node died.",
     ["resource", "kind"],
 )
+FLUSH_SECONDS = 5.0
 DEAD_SECONDS = 3.0
 """A device's nodes do not all come back at once, so even a dead one gets this long."""
 UNPLUGGED = "it was unplugged, or is no longer in the inventory"
@@ -60,10 +62,9 @@ class HolderWatch:
         state_dir: Path,
         failed_reason: str,
     ) -> None:
-        self.troubles: Latest[Mapping[Holder, Trouble]] = Latest({})
         self._pods = pods
         self._ledger = ledger
-        self._events = events
+        self._events = HolderEvents(events)
         self._reporter = reporter
         self._evictor = evictor
         self._failed_reason = failed_reason
@@ -105,19 +106,20 @@ class HolderWatch:
         await self._reporter.leading.until(bool)
         await self._seen_healthy.load()
         ledger, pod_changes = self._ledger, [self._pods.changes] if self._pods else []
-        async for _ in changes_of(
-            self._holders, self._entries, ledger.old_nodes, ledger.withheld, *pod_changes
-        ):
+        inputs = self._holders, self._entries, ledger.old_nodes, ledger.withheld, *pod_changes
+        while True:
+            seen = versions_of(*inputs)
             holders = [holder for each in self._holders.value.values() for holder in each]
             troubles = {each: found for each in holders if (found := self._trouble_of(each))}
-            self.troubles.set(troubles)
             self._tell(holders, troubles)
             self._reporter.set_attention("withheld", islice(self._withheld(), MAX_UNHEALTHY))
             if self._evictor:
                 held = {key: self._devices.get(key) for key in self._holders.value}
                 self._seen_healthy.note(held, self._entries.value)
                 self._evictor.want(self._evictions(troubles))
+                self._evictor.working(self._working(holders, troubles))
                 await self._seen_healthy.save()
+            await any_changed(seen, within=FLUSH_SECONDS if self._events.is_waiting else None)
 
     def _trouble_of(self, holder: Holder) -> Trouble | None:
         entry, device = self._entries.value.get(holder.key.resource), self._devices.get(holder.key)
@@ -182,13 +184,12 @@ class HolderWatch:
         for (key, subject), trouble in now.items():
             if self._told.get((key, subject)) != trouble:
                 self._say_trouble(key, subject, trouble)
-        if over := self._told.keys() - now.keys():
-            still_held = {
-                (each.key, subject) for each in holders for subject in self._subjects(each)
-            }
-            for key, subject in over & still_held:
+        if self._events.topics:
+            held = {(each.key, subject) for each in holders for subject in self._subjects(each)}
+            for key, subject in (self._told.keys() - now.keys()) & held:
                 if key in self._devices:
                     self._say_over(key, subject, self._told[key, subject])
+            self._events.flush(held)
         self._told = now
 
     def _withheld(self) -> Iterator[Attention]:
@@ -211,7 +212,7 @@ class HolderWatch:
             ("DeadDeviceNode", "has moved") if is_dead else (self._failed_reason, "has failed")
         )
         message = f"{self._name(key)} {verb}: {trouble.reason}"
-        self._events.record(subject, reason, message, new=True)
+        self._events.record((key, subject), reason, message)
         if subject.kind == "Pod":
             TROUBLES.labels(key.resource, trouble.kind).inc()
             what = "a pod has a dead device node" if is_dead else "a pod's device is unhealthy"
@@ -221,9 +222,18 @@ class HolderWatch:
         is_dead = trouble.kind == "dead-device-node"
         news = "has no dead device node any more" if is_dead else "is healthy again"
         message = f"{self._name(key)} {news}"
-        self._events.record(subject, "DeviceRecovered", message, warning=False, new=True)
+        self._events.record((key, subject), "DeviceRecovered", message, warning=False)
         if subject.kind == "Pod":
             log.info("a pod's device has recovered", **_log_keys(key, subject))
+
+    def _working(
+        self, holders: Iterable[Holder], troubles: Mapping[Holder, Trouble]
+    ) -> Iterator[tuple[str, str]]:
+        for holder in holders:
+            entry, pod = self._entries.value.get(holder.key.resource), self._pod(holder)
+            evicts = entry and entry.resource.on_loss.evict_after is not None
+            if evicts and pod and pod.started and holder not in troubles:
+                yield holder.key.resource, holder.pod_uid
 
     def _evictions(self, troubles: Mapping[Holder, Trouble]) -> Iterator[Eviction]:
         for holder, (kind, reason) in troubles.items():

@@ -20,8 +20,8 @@ from bayplan.device_plugin.host_files import HostFiles
 from bayplan.device_plugin.listing import AdvertisedIds, DeviceList
 from bayplan.device_plugin.manager import PluginManager
 from bayplan.device_plugin.offers import (
-    MOVED_TO_DRA,
     Served,
+    after_move,
     devices_report,
     keeping_held,
     with_holders,
@@ -110,8 +110,10 @@ class Controller:
             # 3. Register the resource, with `_allocate` to answer Allocate, and send its list.
             self._retired_at.pop(name, None)
             self._register(name)
-            running = self.holders.running_ids(name) if entry.cordons else ()
-            self._send(name, with_holders(served.ids, entry.cordons, held[name], running=running))
+            waiting = self.holders.unadmitted(name) if entry.cordons else None
+            self._send(
+                name, with_holders(served.ids, entry.cordons, held[name], unadmitted=waiting)
+            )
 
         # 4. Wind down the resources that have left the inventory, or moved to DRA.
         moved = self._moved_to_dra(catalog)
@@ -267,8 +269,10 @@ class Controller:
         if name not in self.manager.plugins and not held.all:
             return
         self._register(name, moved=moved)
-        reason = MOVED_TO_DRA if moved else UNPLUGGED
-        self._send(name, with_holders(AdvertisedIds(), {}, held, gone=reason))
+        if moved:
+            self._send(name, after_move(held, self.holders.unadmitted(name)))
+        else:
+            self._send(name, with_holders(AdvertisedIds(), {}, held))
         now = time.monotonic()
         if not held.all and now - self._retired_at.setdefault(name, now) >= LAST_LIST_SECONDS:
             await self.manager.remove_plugin(name)

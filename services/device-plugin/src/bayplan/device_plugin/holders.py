@@ -150,11 +150,12 @@ class Holders:
                 ids.staying |= holding.given.ids
         return held
 
-    def running_ids(self, resource: str) -> set[str]:
-        """The ids whose pods have a process. After a reboot none has, until kubelet admits it."""
-        self._containers.refresh()
-        held = (holding for holding in self if holding.given.resource == resource)
-        return {id_ for h in held if self._containers.running(h.pod_uid) for id_ in h.given.ids}
+    def unadmitted(self, resource: str) -> set[str] | None:
+        """The ids whose pods have no process, as after a reboot; None if that is not known."""
+        if not self._containers.refresh():
+            return None
+        held = (h for h in self if h.given.resource == resource and not h.terminating)
+        return {i for h in held if not self._containers.running(h.pod_uid) for i in h.given.ids}
 
     def starting(self, resource: str) -> Iterator[Holding]:
         """The recent allocations whose pods have no container yet."""

@@ -72,13 +72,14 @@ def with_holders(
     cordons: Mapping[str, str],
     held: HeldIds,
     *,
-    running: Collection[str] = (),
-    gone: str = UNPLUGGED,
+    unadmitted: Collection[str] | None = None,
 ) -> AdvertisedIds:
     """The list for kubelet, whose only way to keep an id from new pods is to call it unhealthy."""
     # An id that a pod holds stays in the list after its device has gone.
     exceptions = {
-        id_: Device(id=device_id_of(id_), fault=gone) for id_ in sorted(held.all) if id_ not in ids
+        id_: Device(id=device_id_of(id_), fault=UNPLUGGED)
+        for id_ in sorted(held.all)
+        if id_ not in ids
     }
     cordoned = {
         id_: replace(device, fault=f"it is cordoned: {reason}".removesuffix(": "))
@@ -95,13 +96,21 @@ def with_holders(
     exceptions |= {
         id_: ids[id_]
         for id_ in sorted(held.staying)
-        if device_id_of(id_) in cordoned and id_ in ids and (has_room or id_ not in running)
+        if device_id_of(id_) in cordoned and id_ in ids
+        if has_room or unadmitted is None or id_ in unadmitted
     }
     for id_ in _crowded_out(ids, held.all):
         fault = f"pods still hold replicas beyond the {ids.replicas} that it now has"
         exceptions[id_] = replace(ids[id_], fault=ids[id_].fault or fault)
     devices = {**ids.devices, **cordoned} if cordoned else ids.devices
     return AdvertisedIds(devices, ids.replicas, exceptions)
+
+
+def after_move(held: HeldIds, unadmitted: Collection[str] | None) -> AdvertisedIds:
+    """The list of a resource that has moved to DRA. Kubelet admits a pod only to a healthy id."""
+    faults = {id_: "" if id_ in (unadmitted or ()) else MOVED_TO_DRA for id_ in sorted(held.all)}
+    devices = {id_: Device(id=device_id_of(id_), fault=fault) for id_, fault in faults.items()}
+    return AdvertisedIds(exceptions=devices)
 
 
 def _crowded_out(ids: AdvertisedIds, held: Collection[str]) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import KubeClient
@@ -25,7 +26,7 @@ from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.specs import Specs
 from bayplan.dra_driver.status.claim_status import keep_claim_status
 from bayplan.dra_driver.status.events import ClaimEvents
-from bayplan.dra_driver.status.holders import TaintRemover, follow_holders
+from bayplan.dra_driver.status.holders import follow_holders
 from bayplan.dra_driver.status.report import ClaimsReporter
 from bayplan.dra_driver.steps.source_hooks import SourceHooks
 from bayplan.dra_driver.steps.step import Step
@@ -88,15 +89,8 @@ async def node_server(
         repair = Repair(preparer, reporter.leading, reclaim_after=settings.reclaim_after)
         recorder = EventRecorder(kube, component=COMPONENT, node_name=node)
         events = ClaimEvents(recorder, helper, prepared, pods)
-        remover = TaintRemover(kube, helper, prepared, pods)
         evictor = Evictor(
-            kube,
-            pods.watched,
-            recorder,
-            reporter,
-            service=SERVICE,
-            state_dir=state_dir,
-            remover=remover,
+            kube, pods.watched, recorder, reporter, service=SERVICE, state_dir=state_dir
         )
         watch = HolderWatch(
             pods.watched,
@@ -108,7 +102,7 @@ async def node_server(
             state_dir=state_dir,
             failed_reason="DeviceFailed",
         )
-        publication = Publication(helper, prepared, devices, remover.tainted)
+        publication = Publication(helper, prepared, devices, Latest(frozenset()))
         server = NodeServer(preparer, publication, events)
 
         tasks = await enter(Supervisor())
@@ -123,7 +117,6 @@ async def node_server(
         tasks.start("holders", partial(follow_holders, watch, prepared, devices, pods, events))
         tasks.start("holder-watch", watch.run)
         tasks.start("eviction", evictor.run)
-        tasks.start("eviction-taints", partial(remover.run, watch))
         # Last in, so first out: calls in flight finish with all the rest running.
         await enter(helper.serving(server, readiness, leading=reporter.leading))
         yield server

@@ -5,7 +5,7 @@ lasted long enough, and only if all of these allow it:
 
 1. It has a controller, and is not a static pod.
 2. The *back-off*: if it replaced a pod that was evicted from this node, a pause has passed.
-3. The `Remover`. The default one needs an opt-in right, and honours disruption budgets.
+3. Its disruption budgets.
 4. The *cluster's limit*: few pods that were evicted over the same resource are still unreplaced.
 
 A pod that stays is reported, with the reason, as an Event and as needing attention.

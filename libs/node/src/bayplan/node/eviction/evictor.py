@@ -1,8 +1,10 @@
 """Takes each pod that a service wants replaced through the limits, and says what became of it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import structlog
 from prometheus_client import Counter
 
 from bayplan.api.report.v1.types_pb2 import PodRef
-from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import ApiError, KubeClient, has_status
 from bayplan.common.kube.events import EventRecorder, Subject
@@ -19,7 +21,7 @@ from bayplan.common.reports.attention import attention
 from bayplan.common.reports.writer import Reporter
 from bayplan.node.eviction.backoff import Backoff
 from bayplan.node.eviction.cluster_limit import ClusterLimit
-from bayplan.node.eviction.removal import BlockedError, PodDeleter, Remover, controller_of
+from bayplan.node.eviction.removal import BlockedError, controller_of, evict
 from bayplan.node.pods import NodePods
 
 log = structlog.get_logger()
@@ -53,7 +55,6 @@ class _Case:
     since: float
     retry_at: float = 0.0
     blocked: str = ""
-    removed: bool = False
 
 
 class Evictor:
@@ -68,15 +69,20 @@ class Evictor:
         *,
         service: str,
         state_dir: Path,
-        remover: Remover | None = None,
     ) -> None:
         self._pods = pods
         self._events = events
         self._reporter = reporter
-        self._remover = remover or PodDeleter(client)
+        self._client = client
         self._backoff = Backoff(state_dir / "evictions" / f"{service}.json")
         self._limit = ClusterLimit(client, service)
         self._cases: Latest[dict[str, _Case]] = Latest({})
+        self._working: Latest[frozenset[tuple[str, str]]] = Latest(frozenset())
+        self._counted = frozenset[tuple[str, str]]()
+
+    def working(self, holders: Iterable[tuple[str, str]]) -> None:
+        """The resource and UID of every pod that has started with a device that works."""
+        self._working.set(frozenset(holders))
 
     def want(self, evictions: Iterable[Eviction]) -> None:
         """Every pod that should be replaced. One that is left out is spared, and its time reset."""
@@ -90,19 +96,33 @@ class Evictor:
                     # A trouble with less patience gets all of it, however long the last one was.
                     goes_on = old and each.after >= old.eviction.after
                     since = old.since if old and goes_on else time.monotonic()
-                    cases[each.pod_uid] = _Case(each, since, removed=bool(old and old.removed))
+                    cases[each.pod_uid] = _Case(each, since)
         self._cases.set(cases)
 
     async def run(self) -> None:
         await self._reporter.leading.until(bool)
         await self._backoff.load()
         while True:
-            seen = self._cases.version
+            seen = versions_of(self._cases, self._working)
+            await self._count_started()
             for uid in list(self._cases.value):
                 if case := self._cases.value.get(uid):
                     await self._attend(case)
             self._report()
-            await self._cases.changed(seen, within=POLL_SECONDS if self._cases.value else None)
+            retry = RETRY_SECONDS if self._working.value - self._counted else None
+            await any_changed(seen, within=POLL_SECONDS if self._cases.value else retry)
+
+    async def _count_started(self) -> None:
+        self._counted &= self._working.value
+        new = {each for each in self._working.value - self._counted if self._pods.get(each[1])}
+        for resource in {resource for resource, _ in new}:
+            told = {each for each in new if each[0] == resource}
+            pods = [pod for _, uid in told if (pod := self._pods.get(uid))]
+            try:
+                await self._limit.count_started(resource, pods)
+                self._counted |= told
+            except ApiError as error:
+                log.debug("started pods were not counted", resource=resource, error=str(error))
 
     async def _attend(self, case: _Case) -> None:
         now, pod = time.monotonic(), self._pods.get(case.eviction.pod_uid)
@@ -133,17 +153,23 @@ class Evictor:
         if left:
             case.retry_at = time.monotonic() + left
             raise BlockedError(f"the pod before it was evicted too, so it waits {pause:g} s")
-        await self._remover.check(pod)
+        await evict(self._client, pod, dry_run=True)
         if eviction.resource:
             await self._limit.enter(eviction.resource, pod)
         siblings = [p.metadata.uid for p in self._pods if controller in p.metadata.owner_references]
-        await self._backoff.record(controller.uid, uid, siblings)
-        if eviction.pod_uid not in self._cases.value:
-            return  # It has recovered during these calls.
-        await self._remover.remove(pod)
-        if case.removed:
-            return  # A taint takes a while to work, and has been set again.
-        case.removed = True
+        is_evicted = False
+        try:
+            await self._backoff.record(controller.uid, uid, siblings)
+            if eviction.pod_uid not in self._cases.value:
+                return  # It has recovered during these calls.
+            await evict(self._client, pod)
+            is_evicted = True
+        finally:
+            if eviction.resource and not is_evicted:
+                with suppress(ApiError):
+                    await self._limit.withdraw(eviction.resource, pod)
+        # Until the watch shows it as being deleted, it must not be evicted again.
+        case.retry_at = math.inf
         EVICTIONS.labels(eviction.cause).inc()
         log.warning("evicted a pod", **_log_keys(pod), reason=eviction.reason)
         # Also on the controller, where it can still be seen when the pod has gone.

@@ -1,6 +1,4 @@
-"""Which pods may be removed, and the default way to remove one."""
-
-from typing import Protocol
+"""Which pods may be removed, and how one is removed."""
 
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import OwnerReference, Pod
@@ -9,10 +7,6 @@ from bayplan.common.kube.resources import PODS
 
 class BlockedError(Exception):
     """The pod stays for now. The message tells an operator why."""
-
-
-class NoRightError(BlockedError):
-    """The opt-in right to evict is not installed."""
 
 
 def controller_of(pod: Pod) -> OwnerReference:
@@ -25,45 +19,30 @@ def controller_of(pod: Pod) -> OwnerReference:
     raise BlockedError("it has no controller, so nothing would replace it")
 
 
-class Remover(Protocol):
-    """Both methods raise BlockedError or ApiError."""
+async def evict(client: KubeClient, pod: Pod, *, dry_run: bool = False) -> None:
+    """Evicts within the pod's disruption budgets. Raises BlockedError or ApiError.
 
-    async def check(self, pod: Pod) -> None:
-        """Changes nothing. It is asked again and again while the pod stays."""
-
-    async def remove(self, pod: Pod) -> None: ...
-
-
-class PodDeleter:
-    """Asks the Eviction API in a dry run, which applies disruption budgets, and then deletes.
-
-    An Eviction does not name a node, so no admission policy could confine the right to make a real
-    one. A deletion can be confined to the node's own pods.
+    An Eviction names no node, so only a service that acts as its node may make one. Any other asks
+    in a dry run and then deletes the pod, which a policy can confine to the node's own.
     """
-
-    def __init__(self, client: KubeClient) -> None:
-        self._client = client
-
-    async def check(self, pod: Pod) -> None:
-        namespace, name = pod.key
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"namespace": namespace, "name": name},
-        }
-        path = PODS.path(name, namespace=namespace, subresource="eviction")
-        try:
-            await self._client.request("POST", path, query={"dryRun": "All"}, body=eviction)
-        except ApiError as error:
-            if error.status == 429:
-                raise BlockedError("its PodDisruptionBudget does not allow it") from None
-            if error.status == 403:
-                raise NoRightError(
-                    f"bayplan lacks the right; install its eviction component ({error})"
-                ) from None
-            raise
-
-    async def remove(self, pod: Pod) -> None:
-        namespace, name = pod.key
-        same_pod = {"uid": pod.metadata.uid}
-        await self._client.delete(PODS, name, namespace=namespace, preconditions=same_pod)
+    namespace, name = pod.key
+    same_pod = {"uid": pod.metadata.uid}
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"namespace": namespace, "name": name},
+        "deleteOptions": {"preconditions": same_pod},
+    }
+    must_delete = not (dry_run or client.credentials.node)
+    query = {"dryRun": "All"} if dry_run or must_delete else {}
+    path = PODS.path(name, namespace=namespace, subresource="eviction")
+    try:
+        await client.request("POST", path, query=query, body=eviction)
+        if must_delete:
+            await client.delete(PODS, name, namespace=namespace, preconditions=same_pod)
+    except ApiError as error:
+        if error.status == 429:
+            raise BlockedError("its PodDisruptionBudget does not allow it") from None
+        if error.status == 403:
+            raise BlockedError(f"bayplan lacks a right that its manifests give ({error})") from None
+        raise
