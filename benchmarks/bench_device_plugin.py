@@ -1,6 +1,6 @@
 """The device plugin beside generic-device-plugin, each with a kubelet faked at the wire.
 
-Both get the same --device. bayplan also watches a real API server and reports to a real Redis,
+Both get the same --device. bayplan also watches a real API server and streams its report over TLS,
 as it does when deployed; the rows marked "alone" are of a second one that has neither.
 """
 
@@ -25,7 +25,8 @@ from benchmarks.harness import Options, Result, cpu_seconds, memory_mib
 from testkit.api_server import running_api_server
 from testkit.device_manager import DeviceManager, device_manager, device_plugin_arguments
 from testkit.devices import inventory_text
-from testkit.processes import redis_server, running, short_folder
+from testkit.processes import running, short_folder
+from testkit.report_sink import report_sink
 from testkit.sandbox import one_at_a_time
 
 PROGRAM = Path(sys.executable).with_name("bayplan-device-plugin")
@@ -56,10 +57,10 @@ class Subject:
 
 
 def measure(options: Options) -> Iterator[Result]:
-    with one_at_a_time(), running_api_server() as api, redis_server() as redis:
+    with one_at_a_time(), running_api_server() as api, report_sink() as informer:
         api.call("POST", "/api/v1/nodes", {"metadata": {"name": "node"}})
         kubeconfig = api.kubeconfig_for("device-plugin", node="node")
-        deployed = [f"--kubeconfig={kubeconfig}", f"--redis-url={redis.url}"]
+        deployed = [f"--kubeconfig={kubeconfig}", *informer]
         yield from asyncio.run(_beside_the_peer(options, deployed))
         yield from asyncio.run(_scaling(options, deployed))
         yield from asyncio.run(_many_ids(options, deployed))

@@ -1,4 +1,4 @@
-"""The DRA driver as a process, with Redis on, against a real API server. This plays kubelet."""
+"""The DRA driver as a process, against a real API server. This plays kubelet and the informer."""
 
 import asyncio
 import time
@@ -19,7 +19,8 @@ from benchmarks.harness import Options, Result, memory_mib
 from testkit.api_server import ApiServer, running_api_server
 from testkit.dra import API, SERIAL, Instance, Rig
 from testkit.dra_process import driver_process
-from testkit.processes import redis_server, running, short_folder
+from testkit.processes import running, short_folder
+from testkit.report_sink import report_sink
 from testkit.sandbox import one_at_a_time
 from testkit.waiting import eventually
 
@@ -34,10 +35,10 @@ def measure(options: Options) -> Iterator[Result]:
     with (
         one_at_a_time(),
         running_api_server() as api,
-        redis_server() as redis,
+        report_sink() as informer,
         asyncio.Runner() as runner,
     ):
-        results = _measure(api, redis.url, options)
+        results = _measure(api, informer, options)
 
         async def next_result() -> Result | None:
             return await anext(results, None)
@@ -75,7 +76,7 @@ class _Node:
         return Result(name=f"dra: resident, {name}", measured=size, unit="MiB", at_most=at_most)
 
 
-async def _measure(api: ApiServer, redis_url: str, options: Options) -> AsyncIterator[Result]:
+async def _measure(api: ApiServer, informer: list[str], options: Options) -> AsyncIterator[Result]:
     quick = options.quick
     rounds, many = (3, 20) if quick else (200, 1000)
     async with AsyncExitStack() as stack:
@@ -84,7 +85,7 @@ async def _measure(api: ApiServer, redis_url: str, options: Options) -> AsyncIte
         async def start(held: int) -> _Node:
             rig = Rig(api, kube, stack.enter_context(short_folder()))
             await rig.set_up(ports=held + BATCH)
-            process = driver_process(rig, f"--redis-url={redis_url}")
+            process = driver_process(rig, *informer)
             driver = await stack.enter_async_context(process)
             devices = [device_name(SERIAL["name"], f"ttyS{n}") for n in range(held + BATCH)]
             await rig.until_published(*devices)

@@ -71,7 +71,7 @@ def measure(options: Options) -> Iterator[Result]:
         )
         name = f"orm: time in handlers for one {kind} pod, p50"
         yield Result(name=name, measured=median(waits[kind, True]), unit="ms")
-    name = f"orm: resident, with Redis and {running} pods"
+    name = f"orm: resident, with {running} pods"
     yield Result(name=name, measured=resident, unit="MiB", at_most=70)
 
 

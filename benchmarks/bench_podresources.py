@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from bayplan.podresources import get_v1_client
-from bayplan.sandbox.options import NODE_NAME, OTLP_PORT, REDIS_PORT
+from bayplan.sandbox.options import NODE_NAME, OTLP_PORT
 from bayplan.wire.podresources_v1_pb2 import ListPodResourcesRequest
 from bayplan.wire.podresources_v1_pb2_grpc import PodResourcesListerStub
 from benchmarks.harness import Options, Result, memory_mib, percentile
@@ -65,12 +65,12 @@ def measure(options: Options) -> Iterator[Result]:
         yield Result(
             name="podresources: List calls refused", measured=mine["refused"], unit="", at_most=0
         )
-        yield resident("resident, with Redis")
+        yield resident("resident")
 
         _restart_with_a_dead_collector(node, ours)
         asyncio.run(_flood(ours, seconds))
         yield latency("List p50, tracing to a dead collector", samples // 2, PAUSE_SECONDS)
-        yield resident("resident, with Redis and a dead collector")
+        yield resident("resident, with a dead collector")
 
 
 def _median_ms(sockets: list[Path], pods: int, count: int, pause: float) -> list[float]:
@@ -120,7 +120,8 @@ def _restart_with_a_dead_collector(node: Node, socket: Path) -> None:
         Path(sys.executable).with_name("bayplan-podresources"),
         f"--node-name={NODE_NAME}",
         f"--kubeconfig={node.pki}/podresources.kubeconfig",
-        f"--redis-url=redis://127.0.0.1:{REDIS_PORT}",
+        f"--informer-token-file={node.pki}/podresources.token",
+        "--act-as-node",
     ]
     node.spawn(
         "podresources", command, {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{OTLP_PORT}"}

@@ -13,13 +13,13 @@ from pathlib import Path
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.cache import connect_redis
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.credentials import load_credentials
-from bayplan.common.reports.mirror import HEARTBEAT_SECONDS, report_key, store_report
 from bayplan.common.reports.view import FORGET_AFTER_SECONDS
 from bayplan.hardware.topology_report import machine_message
 from bayplan.informer.objects import NODE_METRICS
+from bayplan.informer.redis_client import connect_redis
+from bayplan.informer.report_store import HEARTBEAT_SECONDS, report_key, store_report
 from bayplan.informer.usage.status import MIN_REPORT_SECONDS
 from testkit.informer import add_node, add_pod, report
 from testkit.kubelet_api import SimulatedKubelet, server_tls, usage

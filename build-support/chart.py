@@ -26,7 +26,6 @@ HEADER = "# Written by `make chart` from deploy/{}. Edit that, not this.\n"
 BASES = tuple(f"base/{name}" for name in ("common", *SERVICES))
 BUILDS_ON = {
     "redis": ("redis-client",),
-    "redis-tls": ("redis",),
     "openshift": ("redis", "jaeger"),
 }
 # The chart takes k0s's part for any folder of kubelet's, and puts the folder in.

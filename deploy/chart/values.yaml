@@ -35,18 +35,15 @@ informer:
   replicas:
   # From 2 to 20 replicas by CPU use. It needs Redis and metrics-server.
   autoscaling: false
-  # For Kubernetes 1.32 and older. This right also runs commands in every container.
-  nodesProxy: false
   # Stand-ins for the kinds that the informer writes. Never install them over upstream's.
   crds: false
 
+# The informer's cache. With either kind, the node services send the informer their reports.
 redis:
   enabled: false
-  tls: false
-  # In place of that Redis, one of your own. The passwords go in the Secrets bayplan-redis-node
-  # and bayplan-redis-informer, under the key `password`.
+  # In place of that Redis, one of your own. The password goes in the Secret bayplan-redis-informer,
+  # under the key `password`.
   external:
-    nodeUrl: ""
     informerUrl: ""
 
 # A Jaeger that keeps recent traces in memory.

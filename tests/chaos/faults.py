@@ -31,8 +31,8 @@ BAD_EDITS = (
     ),
     "",
 )
-STALE_SECONDS = 22
-"""Long enough for a node's reports in Redis to go stale."""
+STALE_SECONDS = 37
+"""Long enough for the informer to drop a node's calls, and for its reports to go stale."""
 
 
 def _last(random):

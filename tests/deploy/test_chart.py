@@ -32,11 +32,9 @@ FULL = [
     "redis.enabled=true",
 ]
 COMPONENTS = {
-    "redis-tls": "redis.tls=true",
     "jaeger": "jaeger.enabled=true",
     "monitoring": "monitoring.enabled=true",
     "informer-hpa": "informer.autoscaling=true",
-    "informer-nodes-proxy": "informer.nodesProxy=true",
     "crds": "informer.crds=true",
     "before-1.36": "actAsNode=false",
     "open-devices": "openDevices=true",
@@ -182,15 +180,14 @@ def test_the_inventory_is_a_value_that_changes_nothing_else(values, tmp_path):
 
 def test_a_redis_and_a_collector_of_ones_own(tmp_path):
     def rendered(host):
-        urls = {
-            "nodeUrl": f"rediss://node@{host}:7000",
-            "informerUrl": f"redis+cluster://i@{host}:7000,b:7001",
-        }
+        urls = {"informerUrl": f"redis+cluster://i@{host}:7000,b:7001"}
         values = {"redis": {"external": urls}, "tracing": {"endpoint": "http://otel:4319"}}
         return with_values(tmp_path, json.dumps(values), "informer.enabled=true")
 
     objects = rendered("a")
-    assert objects["ConfigMap", "bayplan-redis"]["data"]["node-url"] == "rediss://node@a:7000"
+    assert objects["ConfigMap", "bayplan-redis"]["data"] == {
+        "informer-url": "redis+cluster://i@a:7000,b:7001"
+    }
     assert ("Deployment", "bayplan-redis") not in objects
     opened = objects["NetworkPolicy", "bayplan-informer"]["spec"]["egress"][-1]["ports"]
     assert [each["port"] for each in opened] == [7000, 7001, 4319]
@@ -198,8 +195,9 @@ def test_a_redis_and_a_collector_of_ones_own(tmp_path):
         template = objects[key]["spec"]["template"]
         variables = {e["name"]: e.get("value") for e in template["spec"]["containers"][0]["env"]}
         assert variables["OTEL_EXPORTER_OTLP_ENDPOINT"] == "http://otel:4319"
-        assert "BAYPLAN_REDIS_URL" in variables
-        assert rendered("c")[key]["spec"]["template"] != template
+        is_informer = key[0] == "Deployment"
+        assert ("BAYPLAN_REDIS_URL" in variables) == is_informer
+        assert (rendered("c")[key]["spec"]["template"] != template) == is_informer
 
 
 def test_the_prometheus_operators_objects_come_on_request():
@@ -225,8 +223,8 @@ def test_the_prometheus_operators_objects_come_on_request():
         ("orm: {enabled: 'no'}", "orm/enabled"),
         ("image: {tag: 1.10}", "image/tag"),
         ("image: {registry: 'https://example.com'}", "image/registry"),
-        ("redis: {enabled: true, external: {nodeUrl: 'redis://a'}}", "not both"),
-        ("redis: {tls: true}", "redis.tls needs redis.enabled"),
+        ("redis: {enabled: true, external: {informerUrl: 'redis://a'}}", "not both"),
+        ("redis: {enabled: true}", "only the informer uses Redis"),
         ("informer: {enabled: true, replicas: 2}", "needs redis.enabled or redis.external"),
         (
             "inventory: {resources: [{usb: {vendor: 0403}}]}",

@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from redis.asyncio import Redis
 from redis.exceptions import AuthenticationError, NoPermissionError
+from redis.exceptions import ConnectionError as RedisConnectionError
 
 from bayplan.api.report.v1.report_pb2 import Report
-from bayplan.common.cache import cache_key, connect_redis
-from bayplan.common.reports.mirror import load_report, store_report
+from bayplan.informer.report_store import load_report, store_report
 from bayplan.sandbox import toolchain
 from bayplan.sandbox.options import NAMESPACE
 from bayplan.sandbox.pki import write_kubeconfig
@@ -24,7 +25,7 @@ JOB = "bayplan-redis-credentials"
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
     deploy = copy_of_deploy(tmp_path_factory.mktemp("redis"))
-    components = ["redis", "redis-tls"]
+    components = ["redis"]
     return render(write_overlay(deploy, "x", resources=["base/common"], components=components))
 
 
@@ -56,11 +57,10 @@ def secret(api_server, name):
 
 
 def test_running_again_changes_no_credential(api_server, run_job):
-    names = ["bayplan-redis-node", "bayplan-redis-informer", "bayplan-redis-tls"]
+    names = ["bayplan-redis-informer", "bayplan-redis-tls"]
     before = [secret(api_server, name) for name in names]
     assert run_job().returncode == 0
     assert [secret(api_server, name) for name in names] == before
-    assert before[0]["password"] != before[1]["password"]
 
 
 def test_the_job_can_touch_no_other_secret(run_job):
@@ -83,14 +83,27 @@ def redis_as(api_server, objects, run_job, short_tmp):
     known = {name: secret(api_server, s["name"])[s["key"]] for name, s in sources.items()}
     users = [re.sub(r"\$\((\w+)\)", lambda m: known[m[1]], word) for word in container["args"]]
     [files] = [each["data"] for (_, name), each in objects.items() if "redis-server-" in name]
-    (short_tmp / "redis.conf").write_text(files["redis.conf"])
+    for name, content in secret(api_server, "bayplan-redis-tls").items():
+        (short_tmp / name).write_text(content)
+    config = files["redis.conf"].replace("/etc/redis-tls", str(short_tmp))
+    (short_tmp / "redis.conf").write_text(config)
     port = free_port()
     command = [toolchain.program("redis-server"), short_tmp / "redis.conf", *users]
-    command += ["--bind", "127.0.0.1", "--port", str(port)]
+    command += ["--bind", "127.0.0.1", "--tls-port", str(port)]
 
-    def redis_as(user):
-        login = user and f"{user}:{secret(api_server, f'bayplan-redis-{user}')['password']}@"
-        return connect_redis(f"redis://{login}127.0.0.1:{port}")
+    def redis_as(user, *, tls=True):
+        password = user and secret(api_server, f"bayplan-redis-{user}")["password"]
+        # The certificate names the Service, and not this address.
+        trust = {"ssl_ca_certs": short_tmp / "ca.crt", "ssl_check_hostname": False}
+        return Redis(
+            host="127.0.0.1",
+            port=port,
+            username=user,
+            password=password,
+            ssl=tls,
+            retry=None,
+            **trust,
+        )
 
     with running(command, log=short_tmp / "log", cwd=short_tmp) as server:
         wait_for(lambda: accepts(port) or server.poll() is not None)
@@ -98,27 +111,15 @@ def redis_as(api_server, objects, run_job, short_tmp):
         yield redis_as
 
 
-async def test_a_node_can_write_reports_and_nothing_else(redis_as):
-    report, state = Report(node="a", service="orm"), cache_key("state", "a")
-    async with redis_as("node") as node, redis_as("informer") as informer:
-        await store_report(node, report)
+async def test_redis_takes_only_the_informer_over_tls_and_is_administered_by_nobody(redis_as):
+    report = Report(node="a", service="orm")
+    async with redis_as("informer") as informer:
+        await store_report(informer, report)
         assert (await load_report(informer, "a", "orm")).report == report
-        await informer.hset(state, "state", "kept")
-        for command in (
-            ("HSET", state, "state", "forged"),
-            ("HGET", state, "state"),
-            ("PUBLISH", state, ""),
-            ("SCAN", 0),
-            ("EVAL", "return 1", 0),
-            ("FLUSHALL",),
-        ):
-            with pytest.raises(NoPermissionError):
-                await node.execute_command(*command)
-
-
-async def test_redis_refuses_strangers_and_is_administered_by_nobody(redis_as):
-    async with redis_as("") as stranger, redis_as("informer") as informer:
-        with pytest.raises(AuthenticationError):
-            await stranger.ping()
         with pytest.raises(NoPermissionError):
             await informer.config_set("maxmemory", 0)
+    async with redis_as(None) as stranger, redis_as("informer", tls=False) as in_clear:
+        with pytest.raises(AuthenticationError):
+            await stranger.ping()
+        with pytest.raises(RedisConnectionError):
+            await in_clear.ping()

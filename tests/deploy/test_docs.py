@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from bayplan.hardware.inventory import load_inventory
 from bayplan.sandbox.options import SERVICES
@@ -16,12 +15,10 @@ from testkit.manifests import (
     images_of,
     pod_specs,
     render,
-    write_overlay,
 )
 
 DOCS = DEPLOY.parent / "docs"
 DEPLOYING = (DOCS / "deploying.md").read_text() + (DOCS / "reference/deploying.md").read_text()
-SECURITY = (DOCS / "reference/security.md").read_text()
 
 
 @pytest.fixture
@@ -53,7 +50,7 @@ def test_the_example_values_hold_a_valid_inventory(repository):
 def test_the_example_connects_to_the_example_redis(repository):
     objects = render(repository / "own-redis")
     [urls] = [each["data"] for (_, name), each in objects.items() if "bayplan-redis-" in name]
-    assert urls["node-url"] == "rediss://node@redis.example.com:6380"
+    assert urls["informer-url"] == "rediss://informer@redis.example.com:6380"
 
 
 def test_the_documented_redis_rights_are_the_shipped_ones():
@@ -70,13 +67,6 @@ def test_an_inventory_is_checked_with_no_cluster(key, status, tmp_path):
     (tmp_path / "inventory.yaml").write_text(f"{text}  - {{name: a.com/b, {key}: [/dev/absent]}}\n")
     arguments = [sys.executable, "-m", "bayplan.cli", *command.split()[1:]]
     assert subprocess.run(arguments, cwd=tmp_path, capture_output=True).returncode == status
-
-
-def test_the_example_patch_closes_redis(deploy):
-    [patch] = re.findall(r"```yaml\n(.*?)```", SECURITY, re.DOTALL)
-    overlay = write_overlay(deploy, "x", resources=["overlays/full"], **yaml.safe_load(patch))
-    [rule] = render(overlay)["NetworkPolicy", "bayplan-redis"]["spec"]["ingress"]
-    assert [[*source] for source in rule["from"]] == [["ipBlock"], ["podSelector"]]
 
 
 def test_the_table_of_resources_is_the_manifests():

@@ -71,7 +71,7 @@ def references(value):
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
         if key == "serviceAccountName":
             yield "ServiceAccount", inner
-        elif key in kinds:
+        elif key in kinds and not inner.get("optional"):
             yield kinds[key], inner.get("name") or inner["secretName"]
         elif isinstance(inner, dict | list):
             yield from references(inner)
@@ -120,7 +120,8 @@ def test_each_service_is_complete_alone(service, validate):
     assert [n for kind, n in objects if kind in ("DaemonSet", "Deployment")] == [
         f"bayplan-{service}"
     ]
-    assert settings_of(objects, service).redis_url is None
+    backend = "redis_url" if service == "informer" else "informer_address"
+    assert not getattr(settings_of(objects, service), backend)
 
 
 @pytest.mark.parametrize(
@@ -146,25 +147,34 @@ def test_redis_and_jaeger_wire_up_whichever_service_is_present(service, deploy):
     )
     assert_complete(objects)
     settings, spec = settings_of(objects, service), pod_specs(objects)[f"bayplan-{service}"]
-    user = "informer" if service == "informer" else "node"
-    assert settings.redis_url == f"redis://{user}@bayplan-redis"
-    secrets = {name for kind, name in references(spec) if kind == "Secret" and "redis" in name}
-    assert secrets == {f"bayplan-redis-{user}"}
+    secrets = {name for kind, name in references(spec) if kind == "Secret"}
+    if service == "informer":
+        assert settings.redis_url.startswith("rediss://informer@bayplan-redis.")
+        assert secrets == {"bayplan-informer-tls", "bayplan-redis-informer"}
+    else:
+        assert settings.informer_address == "bayplan-informer.from-the-pod.svc:7443"
+        assert not secrets
     assert "bayplan-jaeger" in variables(objects, spec)["OTEL_EXPORTER_OTLP_ENDPOINT"]
 
 
+def test_only_the_informer_is_let_through_to_redis(everything):
+    [rule] = everything["NetworkPolicy", "bayplan-redis"]["spec"]["ingress"]
+    informer = everything["Deployment", "bayplan-informer"]["spec"]["selector"]
+    assert rule["from"] == [{"podSelector": informer}]
+
+
 def test_an_external_redis_is_a_setting(deploy):
-    url = "rediss+sentinel://node@a.example.com,b.example.com/main"
+    url = "rediss+sentinel://informer@a.example.com,b.example.com/main"
     setting = {"name": "bayplan-redis", "namespace": NAMESPACE, "behavior": "merge"}
     own = deploy / "components/my-redis"
     own.mkdir()
-    generator = [setting | {"literals": [f"node-url={url}"]}]
+    generator = [setting | {"literals": [f"informer-url={url}"]}]
     (own / "kustomization.yaml").write_text(
         json.dumps({"kind": "Component", "configMapGenerator": generator})
     )
     overlay = write_overlay(deploy, "x", resources=BASES, components=["redis-client", "my-redis"])
     objects = render(overlay)
-    assert settings_of(objects, "orm").redis_url == url
+    assert settings_of(objects, "informer").redis_url == url
     assert ("Deployment", "bayplan-redis") not in objects
 
 
@@ -302,7 +312,7 @@ def test_alerts_and_panels_name_only_metrics_that_a_service_has(everything):
 
 def test_no_credential_is_shipped(everything):
     secrets = [each for (kind, _), each in everything.items() if kind == "Secret"]
-    assert len(secrets) == 4
+    assert len(secrets) == 3
     assert not any(each.keys() & {"data", "stringData"} for each in secrets)
 
 

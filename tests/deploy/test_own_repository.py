@@ -65,7 +65,7 @@ def test_a_base_alone_names_its_image_in_full():
 
 
 def test_another_namespace_leaves_nothing_in_the_usual_one(overlay):
-    components = ["redis-tls", "jaeger", "informer-hpa", "openshift"]
+    components = ["jaeger", "informer-hpa", "openshift"]
     objects = render(overlay(namespace="hardware", components=components))
     assert [key for key, each in objects.items() if "bayplan-system" in json.dumps(each)] == []
 
@@ -108,7 +108,7 @@ def test_applying_again_changes_nothing_and_blanks_no_secret(way, overlay, own_a
         return [each["metadata"]["resourceVersion"] for each in listed]
 
     kubectl("apply", *way, "--kustomize", folder)
-    secret = ["--namespace", namespace, "secret", "bayplan-redis-node"]
+    secret = ["--namespace", namespace, "secret", "bayplan-redis-informer"]
     kubectl("patch", *secret, "--type=merge", '--patch={"data": {"password": "a2VwdA=="}}')
     before = versions()
     kubectl("apply", *way, "--kustomize", folder)

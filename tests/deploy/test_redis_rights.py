@@ -8,9 +8,9 @@ import pytest
 from redis.exceptions import NoPermissionError
 
 from bayplan.api.report.v1.report_pb2 import Report
-from bayplan.common.cache import cache_key, check_redis_url, connect_redis
-from bayplan.common.reports.mirror import load_report, store_report
 from bayplan.informer.cache import CHANNELS
+from bayplan.informer.redis_client import cache_key, check_redis_url, connect_redis
+from bayplan.informer.report_store import load_report, store_report
 from testkit import redis_setups
 from testkit.manifests import DEPLOY, pod_specs, render
 from testkit.waiting import eventually
@@ -46,36 +46,33 @@ def redis_with(users, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_nodes_report_reaches_the_informer(kind, users):
+async def test_a_report_is_stored_and_announced(kind, users):
     # On Cluster, these fall on different servers.
     reports = [Report(node=name, service="orm") for name in "abc"]
     with redis_with(users, kind) as connect_as:
         async with (
-            connect_as("node") as node,
             connect_as("informer") as informer,
             informer.pubsub() as announcements,
         ):
             await announcements.psubscribe(CHANNELS)
             await eventually(announcements.get_message)
             for report in reports:
-                await store_report(node, report)
+                await store_report(informer, report)
                 assert (await eventually(announcements.get_message))["data"] == b"orm"
                 assert (await load_report(informer, report.node, "orm")).report == report
                 state = cache_key("state", report.node)
                 assert await informer.eval("return redis.call('HSET', KEYS[1], 1, 1)", 1, state)
-                with pytest.raises(NoPermissionError):
-                    await node.hget(state, "1")
 
 
 @pytest.mark.parametrize("right", ["cluster|slots", "command"])
 async def test_a_right_that_cluster_lacks_is_named(right, users):
-    fewer = [[word for word in user if word != f"+{right}"] for user in users]
+    fewer = [[*user, f"-{right}"] for user in users]
     with (
         redis_with(fewer, "cluster") as connect_as,
         pytest.raises(NoPermissionError, match=re.escape(f"'{right}'")),
     ):
-        async with connect_as("node") as node:
-            await store_report(node, Report(node="a", service="orm"))
+        async with connect_as("informer") as informer:
+            await store_report(informer, Report(node="a", service="orm"))
 
 
 async def test_a_url_may_name_the_pods_namespace(redis_url, monkeypatch):

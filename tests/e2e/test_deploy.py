@@ -241,11 +241,11 @@ def test_uninstalling_leaves_no_socket_slice_or_pinned_cpuset(deployment, node):
 
 
 @pytest.mark.slow
-def test_the_demo_with_another_kubelet_folder_tls_and_monitoring(deployment, node):
+def test_the_demo_with_another_kubelet_folder_and_monitoring(deployment, node):
     node.kubectl("delete", "pods", "--all")
     kubelet = [f"--config={node.home}/kubelet.json", f"--kubeconfig={node.pki}/kubelet.kubeconfig"]
     node.spawn("kubelet", ["kubelet", *kubelet, "--root-dir=/var/lib/k0s/kubelet"])
-    components = ["redis-tls", "monitoring", "crds", "open-devices", "k0s"]
+    components = ["monitoring", "crds", "open-devices", "k0s"]
     write_overlay(deployment.deploy, "mine", resources=["overlays/full"], components=components)
     deployment.install("overlays/mine")
     deployment.run_the_demo()
@@ -260,7 +260,7 @@ def test_the_demo_with_another_kubelet_folder_tls_and_monitoring(deployment, nod
 @pytest.mark.slow
 def test_a_password_is_replaced_as_the_docs_say(deployment, node):
     def password():
-        return node.get("--namespace", NAMESPACE, "secret", "bayplan-redis-node")["data"]
+        return node.get("--namespace", NAMESPACE, "secret", "bayplan-redis-informer")["data"]
 
     before = password()
     text = (DEPLOY.parent / "docs/reference/security.md").read_text()

@@ -8,9 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx2 as httpx
 import pytest
 
 from bayplan.common.cpulist import parse_cpulist
+from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.objects import Key
 from bayplan.common.quantity import millis, units
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED
@@ -36,7 +38,6 @@ QUICK = [
 ]
 SECOND = f"{NODE_NAME}-2"
 ONE_CPU = {"cpu": "1", "memory": "64Mi"}
-WITHOUT_KUBELET = json.dumps([{"op": "replace", "path": "/rules/0/resources", "value": ["none"]}])
 
 
 @pytest.fixture(scope="module")
@@ -242,22 +243,29 @@ def test_a_node_metric_is_filled_from_kubelets_statistics(node):
     node.delete_pods("hog")
 
 
-async def test_kubelet_is_read_with_the_narrow_rights_and_with_no_fewer(node, informer):
-    def may(subresource):
-        wanted = {"verb": "get", "resource": "nodes", "subresource": subresource}
-        spec = {"user": f"system:serviceaccount:{NAMESPACE}:bayplan-kubelet-reader"}
-        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        review = node.cluster.call("POST", path, {"spec": spec | {"resourceAttributes": wanted}})
-        return review.json()["status"]["allowed"]
-
+async def test_kubelet_is_read_through_the_api_server_and_only_three_pages_of_it(node, informer):
     state = await informer.until(NODE_NAME, lambda s: s.kubelet_config_json and not s.kubelet_error)
     assert json.loads(state.kubelet_config_json)["maxPods"] == 77
-    assert [may(each) for each in ("pods", "configz", "stats", "proxy")] == [True] * 3 + [False]
 
-    node.kubectl(
-        "patch", "clusterrole/bayplan-kubelet-reader", "--type=json", f"-p={WITHOUT_KUBELET}"
-    )
-    node.restart("kubelet")  # It remembers its decisions for five minutes.
-    await informer.until(NODE_NAME, lambda state: " 403 " in state.kubelet_error, within=90)
+    credentials = load_credentials(node.pki / "informer.kubeconfig")
+    token = {"Authorization": f"Bearer {credentials.config.user.token}"}
+    as_reader = token | {"Impersonate-User": "bayplan:kubelet-reader"}
+    nodes = f"{node.cluster.server}/api/v1/nodes"
+    async with httpx.AsyncClient(verify=credentials.tls, trust_env=False) as http:
+
+        async def status(url, headers):
+            return (await http.get(url, headers=headers)).status_code
+
+        for page in ("pods/", "configz", "stats/summary?only_cpu_and_memory=true"):
+            assert await status(f"{nodes}/{NODE_NAME}/proxy/{page}", as_reader) == 200
+        for page in ("", "logs/", "exec/default/a/b", "logs/?path=/configz", "pods/%2e%2e/logs/"):
+            assert await status(f"{nodes}/{NODE_NAME}/proxy/{page}", as_reader) == 403, page
+        assert await status(f"{nodes}/{NODE_NAME}:10255/proxy/pods/", as_reader) == 403
+        assert await status(f"{nodes}/{NODE_NAME}/proxy/pods/", token) == 403
+    kubelet = f"https://127.0.0.1:{node.forward(10250)}/pods/"
+    assert httpx.get(kubelet, headers=as_reader, verify=False, trust_env=False).status_code == 403
+
+    node.kubectl("delete", "clusterrolebinding/bayplan-kubelet-pages")
+    await informer.until(NODE_NAME, lambda state: " 403 " in state.kubelet_error)
     node.start_service("informer", *QUICK, "--kubelet-insecure-tls")
     await eventually(lambda: 'polls_total{outcome="ok",path="pods"}' in node.metrics("informer"))

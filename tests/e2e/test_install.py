@@ -124,7 +124,6 @@ def test_the_full_overlay_from_ones_own_repository(deployment, node):
     inventory = {"name": "bayplan-inventory", "behavior": "replace", "files": ["inventory.yaml"]}
     overlay = {
         "resources": ["../deploy/overlays/full"],
-        "components": ["../deploy/components/redis-tls"],
         "namespace": "hardware",
         "images": [
             {"name": f"bayplan-{s}", "newName": f"localhost/bayplan-{s}", "newTag": "test"}
@@ -175,7 +174,7 @@ def test_a_helm_upgrade_adds_the_other_services_and_a_second_changes_nothing(dep
     deployment.run_the_demo()
 
     def made():
-        kinds = "secret/bayplan-redis-node secret/bayplan-informer-tls configmap/bayplan-ca"
+        kinds = "secret/bayplan-redis-informer secret/bayplan-informer-tls configmap/bayplan-ca"
         filled = json.loads(deployment.kubectl("get", *kinds.split(), "-o", "json"))["items"]
         workloads = deployment.kubectl("get", "jobs,daemonsets,deployments", "-o", "json")
         versions = [

@@ -23,10 +23,11 @@ def start_the_release(node):
     base = released_tree() / "deploy/base"
     files = [base / "common/namespace.yaml", *(base / name / "rbac.yaml" for name in SERVICES)]
     node.apply("\n---\n".join(file.read_text() for file in files))
+    variables = {"PYTHONPATH": released_python_path(), "BAYPLAN_REDIS_URL": "redis://127.0.0.1"}
     with pytest.MonkeyPatch.context() as patch:
 
         def spawn(view, name, command, env=None):
-            released = {"PYTHONPATH": released_python_path()} if name in SERVICES else {}
+            released = variables if name in SERVICES else {}
             Sandbox.spawn(view, name, command, (env or {}) | released)
 
         patch.setattr(type(node), "spawn", spawn)

@@ -11,6 +11,7 @@ from testkit.processes import redis_server, short_folder
 
 __all__ = [
     "api_server",
+    "informer_flags",
     "kube",
     "pytest_collection_finish",
     "redis_url",
@@ -62,6 +63,15 @@ def shared_data():
 def redis_url():
     with redis_server() as server:
         yield server.url
+
+
+@pytest.fixture
+def informer_flags():
+    """Those with which a node service sends its reports, as it does when deployed."""
+    from testkit.report_sink import report_sink
+
+    with report_sink() as flags:
+        yield flags
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from bayplan.api.report.v1.report_pb2 import Report, Revision
 from bayplan.common.flags import parse_flags
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.readiness import Readiness
+from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.informer.__main__ import service
 from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES
 from bayplan.informer.server.settings import Settings
@@ -29,6 +30,27 @@ _SERVICE_OF = {
     "placements": "orm",
     "holdings": "podresources",
 }
+DIRECT_KUBELETS = f"""
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{name: kubelet-reader, namespace: {NAMESPACE}}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{name: kubelet-reader}}
+rules:
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [kubelet-reader]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{name: kubelet-reader}}
+roleRef: {{apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kubelet-reader}}
+subjects: [{{kind: ServiceAccount, name: bayplan-informer, namespace: {NAMESPACE}}}]
+"""
+"""The API server passes nothing on to loopback, so kubelets there are called directly."""
 
 
 def unique(prefix):
@@ -81,6 +103,7 @@ def token_for(cluster, account="bayplan-cli", *, audience="bayplan-informer"):
 
 class Caller:
     def __init__(self, channel, token):
+        self.channel = channel
         self.stub = InformerServiceStub(channel)
         self.options = {"metadata": [("authorization", f"Bearer {token}")] if token else []}
 
@@ -172,6 +195,8 @@ class Informers:
         self.pki = api_server.pki
         self.kubeconfig = api_server.kubeconfig_for("informer")
         self.token = token_for(api_server)
+        api_server.grant_rights(NODE_SERVICES)
+        api_server.apply(DIRECT_KUBELETS)
         for name in ("informer", "simulated-kubelet"):
             api_server.authority.issue(
                 name, hosts=["127.0.0.1", f"bayplan-informer.{NAMESPACE}.svc"]
@@ -187,9 +212,9 @@ class Informers:
             yield caller
 
     @asynccontextmanager
-    async def as_process(self, *flags, within=90, **options):
+    async def as_process(self, *flags, within=90, port=None, **options):
         """The caller also has `process`, `log` and `metric`."""
-        port, http_port = free_port(), free_port()
+        port, http_port = port or free_port(), free_port()
         command = [*service_command("informer"), *self._flags(port, flags)]
         log = self.pki.parent / f"informer-{port}.log"
         web = httpx.AsyncClient(base_url=f"http://127.0.0.1:{http_port}", trust_env=False)
@@ -221,7 +246,7 @@ class Informers:
         return [
             f"--kubeconfig={self.kubeconfig}",
             f"--namespace={NAMESPACE}",
-            f"--kubelet-service-account={NAMESPACE}/bayplan-kubelet-reader",
+            f"--kubelet-service-account={NAMESPACE}/kubelet-reader",
             f"--listen-address=127.0.0.1:{port}",
             f"--tls-cert-file={self.pki}/informer.crt",
             f"--tls-key-file={self.pki}/informer.key",

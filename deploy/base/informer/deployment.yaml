@@ -35,7 +35,6 @@ spec:
           env:
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            - {name: BAYPLAN_KUBELET_SERVICE_ACCOUNT, value: bayplan-kubelet-reader}
           ports:
             - {name: grpc, containerPort: 7443}
             - {name: http, containerPort: 21705}

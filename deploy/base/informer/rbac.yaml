@@ -24,6 +24,8 @@ rules:
   - apiGroups: [scheduling.koordinator.sh]
     resources: [devices]
     verbs: [get, list, watch, create, update]
+  # To read kubelets, as explained below.
+  - {apiGroups: [""], resources: [users], resourceNames: ["bayplan:kubelet-reader"], verbs: [impersonate]}
   # To check the informer's own callers.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
@@ -49,10 +51,6 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list, watch, create, patch, delete]
-  - apiGroups: [""]
-    resources: [serviceaccounts/token]
-    resourceNames: [bayplan-kubelet-reader]
-    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -63,28 +61,48 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-informe
 subjects:
   - {kind: ServiceAccount, name: bayplan-informer, namespace: bayplan-system}
 ---
-# Kubelets are polled as this account. Root on a node can reuse its token, so it can only read them.
-apiVersion: v1
-kind: ServiceAccount
+# A token that is sent to one kubelet can be replayed to the others, so the informer reads kubelets
+# through the API server. That takes nodes/proxy, which also runs commands in any container. It is
+# given to a user that has no credentials, and so can be used only through the API server, where this
+# policy confines it to three pages.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
 metadata:
-  name: bayplan-kubelet-reader
-  namespace: bayplan-system
-automountServiceAccountToken: false
+  name: bayplan-kubelet-pages
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CONNECT], resources: [nodes/proxy]}
+  matchConditions:
+    - name: is-the-informer
+      expression: request.userInfo.username == 'bayplan:kubelet-reader'
+  validations:
+    # A name can also choose a port, as NODE:PORT.
+    - expression: >-
+        !request.name.contains(':') && object.?path.orValue('') in ['/pods/', '/configz', '/stats/summary']
+      message: the informer may read only kubelet's pods, configuration and statistics
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: bayplan-kubelet-pages
+spec:
+  policyName: bayplan-kubelet-pages
+  validationActions: [Deny]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: bayplan-kubelet-reader
+  name: bayplan-kubelet-pages
 rules:
-  # Before Kubernetes 1.33 the first two need nodes/proxy, which is opt-in.
-  - apiGroups: [""]
-    resources: [nodes/pods, nodes/configz, nodes/stats]
-    verbs: [get]
+  - {apiGroups: [""], resources: [nodes/proxy], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: bayplan-kubelet-reader
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-kubelet-reader}
+  name: bayplan-kubelet-pages
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-kubelet-pages}
 subjects:
-  - {kind: ServiceAccount, name: bayplan-kubelet-reader, namespace: bayplan-system}
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: "bayplan:kubelet-reader"}

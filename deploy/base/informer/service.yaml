@@ -19,9 +19,9 @@ spec:
     matchLabels: {app.kubernetes.io/name: bayplan-informer}
   policyTypes: [Ingress, Egress]
   ingress:
-    # Subscribers may be anywhere; each needs a token.
+    # Subscribers and node services may be anywhere; each needs a token.
     - ports: [{port: 7443}]
   egress:
     - ports: [{port: 53, protocol: UDP}, {port: 53}]
-    # A policy cannot select the API server or a kubelet, only the ports that they usually have.
-    - ports: [{port: 443}, {port: 6443}, {port: 8443}, {port: 16443}, {port: 10250}]
+    # A policy cannot select the API server, only the ports that it usually has.
+    - ports: [{port: 443}, {port: 6443}, {port: 8443}, {port: 16443}]

@@ -8,11 +8,6 @@ objects:
     apiVersion: v1
     kind: ServiceAccount
     metadata: {name: bayplan-informer-certificate, namespace: bayplan-system}
-  ServiceAccount/bayplan-kubelet-reader:
-    apiVersion: v1
-    automountServiceAccountToken: false
-    kind: ServiceAccount
-    metadata: {name: bayplan-kubelet-reader, namespace: bayplan-system}
   Role/bayplan-informer:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: Role
@@ -21,10 +16,6 @@ objects:
     - apiGroups: [coordination.k8s.io]
       resources: [leases]
       verbs: [list, watch, create, patch, delete]
-    - apiGroups: ['']
-      resourceNames: [bayplan-kubelet-reader]
-      resources: [serviceaccounts/token]
-      verbs: [create]
   Role/bayplan-informer-certificate:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: Role
@@ -58,19 +49,23 @@ objects:
     - apiGroups: [scheduling.koordinator.sh]
       resources: [devices]
       verbs: [get, list, watch, create, update]
+    - apiGroups: ['']
+      resourceNames: ['bayplan:kubelet-reader']
+      resources: [users]
+      verbs: [impersonate]
     - apiGroups: [authentication.k8s.io]
       resources: [tokenreviews]
       verbs: [create]
     - apiGroups: [authorization.k8s.io]
       resources: [subjectaccessreviews]
       verbs: [create]
-  ClusterRole/bayplan-kubelet-reader:
+  ClusterRole/bayplan-kubelet-pages:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRole
-    metadata: {name: bayplan-kubelet-reader}
+    metadata: {name: bayplan-kubelet-pages}
     rules:
     - apiGroups: ['']
-      resources: [nodes/pods, nodes/configz, nodes/stats]
+      resources: [nodes/proxy]
       verbs: [get]
   RoleBinding/bayplan-informer:
     apiVersion: rbac.authorization.k8s.io/v1
@@ -93,13 +88,13 @@ objects:
     roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-informer}
     subjects:
     - {kind: ServiceAccount, name: bayplan-informer, namespace: bayplan-system}
-  ClusterRoleBinding/bayplan-kubelet-reader:
+  ClusterRoleBinding/bayplan-kubelet-pages:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRoleBinding
-    metadata: {name: bayplan-kubelet-reader}
-    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-kubelet-reader}
+    metadata: {name: bayplan-kubelet-pages}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-kubelet-pages}
     subjects:
-    - {kind: ServiceAccount, name: bayplan-kubelet-reader, namespace: bayplan-system}
+    - {apiGroup: rbac.authorization.k8s.io, kind: User, name: 'bayplan:kubelet-reader'}
   ConfigMap/bayplan-ca:
     apiVersion: v1
     kind: ConfigMap
@@ -152,7 +147,6 @@ objects:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
-            - {name: BAYPLAN_KUBELET_SERVICE_ACCOUNT, value: bayplan-kubelet-reader}
             image: bayplan-informer
             livenessProbe:
               failureThreshold: 6
@@ -214,6 +208,31 @@ objects:
       selector:
         matchLabels: {app.kubernetes.io/name: bayplan-informer}
       unhealthyPodEvictionPolicy: AlwaysAllow
+  ValidatingAdmissionPolicy/bayplan-kubelet-pages:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: bayplan-kubelet-pages}
+    spec:
+      failurePolicy: Fail
+      matchConditions:
+      - {expression: 'request.userInfo.username == ''bayplan:kubelet-reader''', name: is-the-informer}
+      matchConstraints:
+        resourceRules:
+        - apiGroups: ['']
+          apiVersions: [v1]
+          operations: [CONNECT]
+          resources: [nodes/proxy]
+      validations:
+      - {expression: '!request.name.contains('':'') && object.?path.orValue('''') in [''/pods/'', ''/configz'',
+          ''/stats/summary'']', message: 'the informer may read only kubelet''s pods, configuration and
+          statistics', reason: Forbidden}
+  ValidatingAdmissionPolicyBinding/bayplan-kubelet-pages:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: bayplan-kubelet-pages}
+    spec:
+      policyName: bayplan-kubelet-pages
+      validationActions: [Deny]
   Job/bayplan-informer-certificate:
     apiVersion: batch/v1
     kind: Job
@@ -267,7 +286,6 @@ objects:
         - {port: 6443}
         - {port: 8443}
         - {port: 16443}
-        - {port: 10250}
       ingress:
       - ports:
         - {port: 7443}

@@ -209,6 +209,14 @@ objects:
                   summary: >-
                     {{ $labels.job }} on {{ $labels.node }} cannot reach Redis. Pods are unaffected; the
                     cluster view is stale.
+              - alert: BayplanInformerUnreachable
+                expr: bayplan_report_stream_up == 0
+                for: 10m
+                labels: {severity: warning}
+                annotations:
+                  summary: >-
+                    {{ $labels.job }} on {{ $labels.node }} cannot send its report to the informer. Pods are
+                    unaffected; the cluster view is stale.
               - alert: BayplanInformerBehind
                 expr: bayplan_informer_unsynced_nodes > 0
                 for: 15m

@@ -2,7 +2,7 @@
 objects:
   ConfigMap/bayplan-redis:
     apiVersion: v1
-    data: {informer-url: 'redis://informer@bayplan-redis', node-url: 'redis://node@bayplan-redis'}
+    data: {informer-url: 'rediss://informer@bayplan-redis.$(POD_NAMESPACE).svc?ssl_ca_certs=/etc/bayplan-redis/ca.crt'}
     kind: ConfigMap
     metadata: {name: bayplan-redis, namespace: bayplan-system}
   NetworkPolicy/bayplan-informer-to-redis:
@@ -54,113 +54,85 @@ edits:
     remove: []
   DaemonSet/bayplan-device-plugin:
   - at: [spec, template, spec, containers]
-    key: env
-    add:
-    - name: BAYPLAN_REDIS_URL
-      valueFrom:
-        configMapKeyRef: {key: node-url, name: bayplan-redis}
-    - {name: BAYPLAN_REDIS_PASSWORD_FILE, value: /etc/bayplan-redis/password}
+    key: args
+    add: ['--informer-address=bayplan-informer.$(POD_NAMESPACE).svc:7443', --informer-ca-file=/etc/bayplan-informer/ca.crt,
+      --informer-token-file=/etc/bayplan-informer/token]
     remove: []
   - at: [spec, template, spec, containers]
     key: volumeMounts
     add:
-    - {mountPath: /etc/bayplan-redis, name: redis, readOnly: true}
+    - {mountPath: /etc/bayplan-informer, name: informer, readOnly: true}
     remove: []
   - at: [spec, template, spec]
     key: volumes
     add:
-    - name: redis
+    - name: informer
       projected:
         defaultMode: 288
         sources:
-        - secret:
-            items:
-            - {key: password, path: password}
-            name: bayplan-redis-node
-            optional: true
-        - configMap: {name: bayplan-redis-ca, optional: true}
+        - serviceAccountToken: {audience: bayplan-informer, expirationSeconds: 7200, path: token}
+        - configMap: {name: bayplan-ca, optional: true}
     remove: []
   DaemonSet/bayplan-dra-driver:
   - at: [spec, template, spec, containers]
-    key: env
-    add:
-    - name: BAYPLAN_REDIS_URL
-      valueFrom:
-        configMapKeyRef: {key: node-url, name: bayplan-redis}
-    - {name: BAYPLAN_REDIS_PASSWORD_FILE, value: /etc/bayplan-redis/password}
+    key: args
+    add: ['--informer-address=bayplan-informer.$(POD_NAMESPACE).svc:7443', --informer-ca-file=/etc/bayplan-informer/ca.crt,
+      --informer-token-file=/etc/bayplan-informer/token]
     remove: []
   - at: [spec, template, spec, containers]
     key: volumeMounts
     add:
-    - {mountPath: /etc/bayplan-redis, name: redis, readOnly: true}
+    - {mountPath: /etc/bayplan-informer, name: informer, readOnly: true}
     remove: []
   - at: [spec, template, spec]
     key: volumes
     add:
-    - name: redis
+    - name: informer
       projected:
         defaultMode: 288
         sources:
-        - secret:
-            items:
-            - {key: password, path: password}
-            name: bayplan-redis-node
-            optional: true
-        - configMap: {name: bayplan-redis-ca, optional: true}
+        - serviceAccountToken: {audience: bayplan-informer, expirationSeconds: 7200, path: token}
+        - configMap: {name: bayplan-ca, optional: true}
     remove: []
   DaemonSet/bayplan-orm:
   - at: [spec, template, spec, containers]
-    key: env
-    add:
-    - name: BAYPLAN_REDIS_URL
-      valueFrom:
-        configMapKeyRef: {key: node-url, name: bayplan-redis}
-    - {name: BAYPLAN_REDIS_PASSWORD_FILE, value: /etc/bayplan-redis/password}
+    key: args
+    add: ['--informer-address=bayplan-informer.$(POD_NAMESPACE).svc:7443', --informer-ca-file=/etc/bayplan-informer/ca.crt,
+      --informer-token-file=/etc/bayplan-informer/token]
     remove: []
   - at: [spec, template, spec, containers]
     key: volumeMounts
     add:
-    - {mountPath: /etc/bayplan-redis, name: redis, readOnly: true}
+    - {mountPath: /etc/bayplan-informer, name: informer, readOnly: true}
     remove: []
   - at: [spec, template, spec]
     key: volumes
     add:
-    - name: redis
+    - name: informer
       projected:
         defaultMode: 288
         sources:
-        - secret:
-            items:
-            - {key: password, path: password}
-            name: bayplan-redis-node
-            optional: true
-        - configMap: {name: bayplan-redis-ca, optional: true}
+        - serviceAccountToken: {audience: bayplan-informer, expirationSeconds: 7200, path: token}
+        - configMap: {name: bayplan-ca, optional: true}
     remove: []
   DaemonSet/bayplan-podresources:
   - at: [spec, template, spec, containers]
-    key: env
-    add:
-    - name: BAYPLAN_REDIS_URL
-      valueFrom:
-        configMapKeyRef: {key: node-url, name: bayplan-redis}
-    - {name: BAYPLAN_REDIS_PASSWORD_FILE, value: /etc/bayplan-redis/password}
+    key: args
+    add: ['--informer-address=bayplan-informer.$(POD_NAMESPACE).svc:7443', --informer-ca-file=/etc/bayplan-informer/ca.crt,
+      --informer-token-file=/etc/bayplan-informer/token]
     remove: []
   - at: [spec, template, spec, containers]
     key: volumeMounts
     add:
-    - {mountPath: /etc/bayplan-redis, name: redis, readOnly: true}
+    - {mountPath: /etc/bayplan-informer, name: informer, readOnly: true}
     remove: []
   - at: [spec, template, spec]
     key: volumes
     add:
-    - name: redis
+    - name: informer
       projected:
         defaultMode: 288
         sources:
-        - secret:
-            items:
-            - {key: password, path: password}
-            name: bayplan-redis-node
-            optional: true
-        - configMap: {name: bayplan-redis-ca, optional: true}
+        - serviceAccountToken: {audience: bayplan-informer, expirationSeconds: 7200, path: token}
+        - configMap: {name: bayplan-ca, optional: true}
     remove: []

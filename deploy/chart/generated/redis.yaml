@@ -10,7 +10,7 @@ objects:
     metadata: {name: bayplan-redis-credentials, namespace: bayplan-system}
     rules:
     - apiGroups: ['']
-      resourceNames: [bayplan-redis-node, bayplan-redis-informer, bayplan-redis-tls]
+      resourceNames: [bayplan-redis-informer, bayplan-redis-tls]
       resources: [secrets]
       verbs: [get, patch]
     - apiGroups: ['']
@@ -35,17 +35,21 @@ objects:
     apiVersion: v1
     data:
       redis.conf: |
-        # A cache: the services refill it, so nothing is kept on disk.
+        # A cache: the informer refills it, so nothing is kept on disk.
         save ""
         appendonly no
         # Half the container's limit, which leaves room for buffers and fragmentation.
         maxmemory 256mb
         maxmemory-policy allkeys-lru
         maxmemory-clients 64mb
-        # One connection for each service on each node.
-        maxclients 30000
 
-        # The other users are in deployment.yaml, since their passwords come from Secrets.
+        port 0
+        tls-port 6379
+        tls-cert-file /etc/redis-tls/tls.crt
+        tls-key-file /etc/redis-tls/tls.key
+        tls-auth-clients no
+
+        # The informer's user is in deployment.yaml, since its password comes from a Secret.
         user default off
     kind: ConfigMap
     metadata: {name: bayplan-redis-server, namespace: bayplan-system}
@@ -55,13 +59,6 @@ objects:
     metadata:
       annotations: {argocd.argoproj.io/sync-options: Replace=false, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
       name: bayplan-redis-informer
-      namespace: bayplan-system
-  Secret/bayplan-redis-node:
-    apiVersion: v1
-    kind: Secret
-    metadata:
-      annotations: {argocd.argoproj.io/sync-options: Replace=false, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
-      name: bayplan-redis-node
       namespace: bayplan-system
   Secret/bayplan-redis-tls:
     apiVersion: v1
@@ -96,15 +93,10 @@ objects:
         spec:
           automountServiceAccountToken: false
           containers:
-          - args: [--user, node, 'on', '#$(NODE_SHA256)', '~bayplan:v1:report:*', '&bayplan:v1:report:*',
-              +hello, +ping, +multi, +exec, +hget, +hset, +del, +pttl, +expire, +publish, +select, +cluster|slots,
-              +command, +asking, --user, informer, 'on', '#$(INFORMER_SHA256)', '~bayplan:*', '&bayplan:*',
-              +@all, -@dangerous, -@admin]
+          - args: [--user, informer, 'on', '#$(INFORMER_SHA256)', '~bayplan:*', '&bayplan:*', +@all, -@dangerous,
+              -@admin]
             command: [redis-server, /etc/redis/redis.conf]
             env:
-            - name: NODE_SHA256
-              valueFrom:
-                secretKeyRef: {key: sha256, name: bayplan-redis-node}
             - name: INFORMER_SHA256
               valueFrom:
                 secretKeyRef: {key: sha256, name: bayplan-redis-informer}
@@ -129,6 +121,7 @@ objects:
             terminationMessagePolicy: FallbackToLogsOnError
             volumeMounts:
             - {mountPath: /etc/redis, name: config, readOnly: true}
+            - {mountPath: /etc/redis-tls, name: tls, readOnly: true}
           enableServiceLinks: false
           nodeSelector: {kubernetes.io/os: linux}
           priorityClassName: bayplan-cluster-service
@@ -141,6 +134,13 @@ objects:
           volumes:
           - configMap: {name: bayplan-redis-server}
             name: config
+          - name: tls
+            secret:
+              defaultMode: 288
+              items:
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}
+              secretName: bayplan-redis-tls
   Job/bayplan-redis-credentials:
     apiVersion: batch/v1
     kind: Job
@@ -156,8 +156,7 @@ objects:
           labels: {app.kubernetes.io/name: bayplan-redis-credentials, app.kubernetes.io/part-of: bayplan}
         spec:
           containers:
-          - args: [--password-in=bayplan-redis-node, --password-in=bayplan-redis-informer, --certificate-for=bayplan-redis,
-              --ca-config-map=bayplan-redis-ca]
+          - args: [--password-in=bayplan-redis-informer, --certificate-for=bayplan-redis, --ca-config-map=bayplan-redis-ca]
             command: [/opt/bayplan/bin/python, -m, bayplan.informer.provision]
             image: bayplan-informer
             name: main
@@ -187,7 +186,10 @@ objects:
     metadata: {name: bayplan-redis, namespace: bayplan-system}
     spec:
       ingress:
-      - ports:
+      - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: bayplan-informer}
+        ports:
         - {port: 6379}
       podSelector:
         matchLabels: {app.kubernetes.io/name: bayplan-redis}

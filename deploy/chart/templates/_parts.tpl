@@ -6,13 +6,11 @@
 {{ if .orm.enabled }}- orm{{ end }}
 {{ if .podresources.enabled }}- podresources{{ end }}
 {{ if .informer.enabled }}- informer{{ end }}
-{{ if or .redis.enabled .redis.external.nodeUrl }}- redis-client{{ end }}
+{{ if or .redis.enabled .redis.external.informerUrl }}- redis-client{{ end }}
 {{ if .redis.enabled }}- redis{{ end }}
-{{ if .redis.tls }}- redis-tls{{ end }}
 {{ if .jaeger.enabled }}- jaeger{{ end }}
 {{ if or .monitoring.enabled .monitoring.podMonitor .monitoring.prometheusRule }}- monitoring{{ end }}
 {{ if .informer.autoscaling }}- informer-hpa{{ end }}
-{{ if .informer.nodesProxy }}- informer-nodes-proxy{{ end }}
 {{ if .informer.crds }}- crds{{ end }}
 {{ if not .actAsNode }}- before-1.36{{ end }}
 {{ if .openDevices }}- open-devices{{ end }}

@@ -1,21 +1,17 @@
 {{/* Refuses values that contradict each other. The schema checks each value alone. */}}
 {{- define "bayplan.checkValues" }}
   {{- $own := .redis.external }}
-  {{- if and .redis.enabled (or $own.nodeUrl $own.informerUrl) }}
+  {{- if and .redis.enabled $own.informerUrl }}
     {{- fail "set redis.enabled or redis.external, not both" }}
-  {{- else if and $own.informerUrl (not $own.nodeUrl) }}
-    {{- fail "redis.external needs nodeUrl too" }}
-  {{- else if and $own.nodeUrl .informer.enabled (not $own.informerUrl) }}
-    {{- fail "redis.external needs informerUrl too" }}
-  {{- else if and .redis.tls (not .redis.enabled) }}
-    {{- fail "redis.tls needs redis.enabled; for a Redis of your own, use rediss:// URLs" }}
+  {{- else if and (or .redis.enabled $own.informerUrl) (not .informer.enabled) }}
+    {{- fail "only the informer uses Redis; set informer.enabled too" }}
   {{- else if and .jaeger.enabled .tracing.endpoint }}
     {{- fail "set jaeger.enabled or tracing.endpoint, not both" }}
   {{- else if and .informer.autoscaling (not .informer.enabled) }}
     {{- fail "informer.autoscaling needs informer.enabled" }}
   {{- else if and .informer.autoscaling .informer.replicas }}
     {{- fail "set informer.autoscaling or informer.replicas, not both" }}
-  {{- else if and (or .informer.autoscaling (gt (int .informer.replicas) 1)) (not (or .redis.enabled $own.nodeUrl)) }}
+  {{- else if and (or .informer.autoscaling (gt (int .informer.replicas) 1)) (not (or .redis.enabled $own.informerUrl)) }}
     {{- fail "more than one informer replica needs redis.enabled or redis.external" }}
   {{- end }}
 {{- end }}
@@ -46,12 +42,12 @@
   {{- end }}
 {{- end }}
 
-{{/* Points the services at a Redis of the user's own, and lets the informer reach what was named. */}}
+{{/* Points the informer at a Redis of the user's own, and lets it reach what was named. */}}
 {{- define "bayplan.setBackends" }}
   {{- $values := .root.Values }}
   {{- $own := $values.redis.external }}
-  {{- if $own.nodeUrl }}
-    {{- $urls := dict "node-url" $own.nodeUrl "informer-url" $own.informerUrl }}
+  {{- if $own.informerUrl }}
+    {{- $urls := dict "informer-url" $own.informerUrl }}
     {{- $_ := set (get .objects "ConfigMap/bayplan-redis") "data" $urls }}
   {{- end }}
   {{- $ports := list }}

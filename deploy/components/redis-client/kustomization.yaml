@@ -1,15 +1,14 @@
-# Connects whichever services are present to Redis. Alone, it is for a Redis of your own: see
-# docs/deploying.md.
+# Connects the informer to Redis, and whichever node services are present to the informer. Alone, it
+# is for a Redis of your own: see docs/deploying.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [network-policy.yaml]
 configMapGenerator:
   - name: bayplan-redis
     namespace: bayplan-system
-    # The short name finds Redis in whichever namespace the pods are in.
+    # The certificate has the long name. The informer fills in the variable.
     literals:
-      - node-url=redis://node@bayplan-redis
-      - informer-url=redis://informer@bayplan-redis
+      - informer-url=rediss://informer@bayplan-redis.$(POD_NAMESPACE).svc?ssl_ca_certs=/etc/bayplan-redis/ca.crt
 patches:
   - path: node-services.yaml
     target: {kind: DaemonSet, name: bayplan-.*}

@@ -1,26 +1,23 @@
-apiVersion: apps/v1
-kind: DaemonSet
-metadata:
-  name: any
-spec:
-  template:
-    spec:
-      containers:
-        - name: main
-          env:
-            - name: BAYPLAN_REDIS_URL
-              valueFrom: {configMapKeyRef: {name: bayplan-redis, key: node-url}}
-            - {name: BAYPLAN_REDIS_PASSWORD_FILE, value: /etc/bayplan-redis/password}
-          volumeMounts:
-            - {name: redis, mountPath: /etc/bayplan-redis, readOnly: true}
-      volumes:
-        - name: redis
-          projected:
-            defaultMode: 0440
-            sources:
-              - secret:
-                  name: bayplan-redis-node
-                  items: [{key: password, path: password}]
-                  # A node service never waits for Redis. It reads the file when it appears.
-                  optional: true
-              - configMap: {name: bayplan-redis-ca, optional: true}
+# Where a node service sends its report, and the token that says which node it speaks for.
+- op: add
+  path: /spec/template/spec/containers/0/args/-
+  value: --informer-address=bayplan-informer.$(POD_NAMESPACE).svc:7443
+- op: add
+  path: /spec/template/spec/containers/0/args/-
+  value: --informer-ca-file=/etc/bayplan-informer/ca.crt
+- op: add
+  path: /spec/template/spec/containers/0/args/-
+  value: --informer-token-file=/etc/bayplan-informer/token
+- op: add
+  path: /spec/template/spec/containers/0/volumeMounts/-
+  value: {name: informer, mountPath: /etc/bayplan-informer, readOnly: true}
+- op: add
+  path: /spec/template/spec/volumes/-
+  value:
+    name: informer
+    projected:
+      defaultMode: 0440
+      sources:
+        - serviceAccountToken: {path: token, audience: bayplan-informer, expirationSeconds: 7200}
+        # A node service never waits for the informer. It reads the file when it appears.
+        - configMap: {name: bayplan-ca, optional: true}

@@ -10,7 +10,6 @@ resources:
   - ../../base/informer
 components:
   - ../../components/redis
-  # - ../../components/redis-tls
   # - ../../components/jaeger
   # - ../../components/monitoring
   # - ../../components/informer-hpa

@@ -39,7 +39,7 @@ def test_values_are_typed():
 
 
 def test_an_empty_flag_turns_off_what_a_variable_set():
-    assert parse("--redis-url=", BAYPLAN_REDIS_URL="redis://cache").redis_url is None
+    assert parse("--kubeconfig=", BAYPLAN_KUBECONFIG="/config").kubeconfig is None
 
 
 def test_the_node_name_falls_back(monkeypatch):
@@ -58,20 +58,11 @@ def test_the_node_name_falls_back(monkeypatch):
         ("--http-address=9400", "not an address"),
         ("--log-level=loud", "not one of"),
         ("--kubelet=/x", "unrecognized"),
-        ("--redis-url=http://cache", "must start with"),
-        ("--redis-url=redis+sentinel://a:1", "master's name"),
-        ("--redis-url=redis://a,b", "one host"),
     ],
 )
 def test_bad_values_name_the_flag_and_the_cause(argument, cause):
     with pytest.raises(ConfigError, match=cause):
         parse(argument)
-
-
-def test_a_bad_redis_url_never_shows_its_password():
-    with pytest.raises(ConfigError, match="BAYPLAN_REDIS_URL") as refusal:
-        parse(BAYPLAN_REDIS_URL="redis://user:hunter2@cache:port")
-    assert "hunter2" not in str(refusal.value)
 
 
 def test_help_names_each_variable(capsys):

@@ -66,7 +66,7 @@ def test_probes_logs_and_a_graceful_stop_with_a_dead_collector(tmp_path):
     assert lines["cleaned up"]["service"] == "example"
 
 
-@pytest.mark.parametrize("argument", ["--no-such-flag", "--redis-url=cache:6379"])
+@pytest.mark.parametrize("argument", ["--no-such-flag", "--http-address=9400"])
 def test_bad_flags_exit_2_with_one_line(argument):
     done = subprocess.run([sys.executable, "-c", SERVICE, argument], capture_output=True, text=True)
     assert done.returncode == 2

@@ -90,7 +90,7 @@ async def test_a_selector_follows_the_nodes_labels(api_server, node, in_cluster,
             await kubelet.sees("example.com/slot", counted(count))
 
 
-async def test_a_cold_start_with_redis_and_the_api_server_down(api_server, kubelet, service):
+async def test_a_cold_start_with_the_informer_and_the_api_server_down(api_server, kubelet, service):
     """The labels come from the stored sample of their checkpoint."""
     folder, nowhere = service.folder, f"127.0.0.1:{free_port()}"
     (folder / "state").mkdir()
@@ -99,7 +99,7 @@ async def test_a_cold_start_with_redis_and_the_api_server_down(api_server, kubel
     kubeconfig = api_server.kubeconfig.read_text().replace(api_server.server, f"https://{nowhere}")
     (folder / "kubeconfig").write_text(kubeconfig)
     service.edit(*BY_POOL)
-    flags = [f"--kubeconfig={folder}/kubeconfig", f"--redis-url=redis://{nowhere}"]
+    flags = [f"--kubeconfig={folder}/kubeconfig", f"--informer-address={nowhere}"]
     with device_plugin_process(folder, f"--config={service.config}", *flags) as process:
         await kubelet.until(lambda: kubelet.current("example.com/slot"), within=90)
         plugin = kubelet.current("example.com/slot")
@@ -151,11 +151,11 @@ async def test_a_false_mirror_does_not_end_another_pods_holding(
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-async def test_soak(api_server, node, in_cluster, kubelet, machine, service, redis_url):
+async def test_soak(api_server, node, in_cluster, kubelet, machine, service, informer_flags):
     name, pods = "example.com/serial", "/api/v1/namespaces/default/pods"
     machine.touch(*(f"/dev/ttyUSB{number}" for number in range(10)))
     service.edit(f"name: {name}, paths: /dev/ttyUSB*, replicas: 1000")
-    flags = [f"--config={service.config}", f"--sysroot={machine.root}", f"--redis-url={redis_url}"]
+    flags = [f"--config={service.config}", f"--sysroot={machine.root}", *informer_flags]
 
     async def lifecycle(number):
         pod = f"soak-{uuid.uuid4()}"
@@ -169,6 +169,4 @@ async def test_soak(api_server, node, in_cluster, kubelet, machine, service, red
 
     with device_plugin_process(service.folder, "--cdi", *flags, *in_cluster) as process:
         await kubelet.until(lambda: kubelet.current(name), within=90)
-        await soak(
-            lifecycle, pid=process.pid, state_dir=service.folder / "state", redis_url=redis_url
-        )
+        await soak(lifecycle, pid=process.pid, state_dir=service.folder / "state")

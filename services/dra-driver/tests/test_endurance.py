@@ -120,8 +120,8 @@ async def test_sigkill_at_any_moment_loses_and_leaks_nothing(rig):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-async def test_its_footprint_is_flat(rig, redis_url):
-    async with driver_process(rig, f"--redis-url={redis_url}") as driver:
+async def test_its_footprint_is_flat(rig, informer_flags):
+    async with driver_process(rig, *informer_flags) as driver:
 
         async def lifecycle(number):
             name = f"pod-{number}"
@@ -132,4 +132,4 @@ async def test_its_footprint_is_flat(rig, redis_url):
             await asyncio.gather(rig.delete(claim), rig.kube.delete(PODS, name, namespace=rig.name))
 
         state = rig.folder / "state"
-        await soak(lifecycle, pid=driver.process.pid, state_dir=state, redis_url=redis_url)
+        await soak(lifecycle, pid=driver.process.pid, state_dir=state)

@@ -2,9 +2,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from bayplan.common.cache import connect_redis
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.informer import Config, StatesInformer, open_cluster
+from bayplan.informer.redis_client import connect_redis
 from bayplan.informer.server.membership import LEASES
 from testkit.api_server import running_api_server
 from testkit.informer import NAMESPACE, Informers, add_node, unique

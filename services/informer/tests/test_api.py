@@ -8,9 +8,9 @@ from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.common.kube.resources import NODES, PODS, Resource
-from bayplan.common.reports.mirror import store_report
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, NOT_DEPLOYED
 from bayplan.informer.objects import VOLUME_CLAIMS
+from bayplan.informer.report_store import store_report
 from bayplan.sandbox.pki import Authority
 from testkit.informer import NAMESPACE, add_node, add_pod, calling, report, token_for, unique
 from testkit.waiting import eventually

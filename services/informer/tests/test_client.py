@@ -1,13 +1,16 @@
 """The public client, given an address, a CA and a token, as in a pod."""
 
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
+import grpc
 import pytest
 
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
-from bayplan.common.reports.mirror import store_report
+from bayplan.common.kube.resources import NODES
 from bayplan.informer.client import NoSuchNodeError, NotDeployedError, UnreachableError, connect
-from testkit.informer import add_pod, report
+from bayplan.informer.report_store import store_report
+from testkit.informer import add_node, add_pod, report, unique
+from testkit.waiting import eventually
 
 
 @pytest.fixture
@@ -51,3 +54,40 @@ async def test_each_failure_has_its_own_error(api_server, served, monkeypatch):
     monkeypatch.delenv("BAYPLAN_INFORMER_ADDRESS")
     with pytest.raises(NotDeployedError, match="in namespace bayplan-system"):
         await ask()
+
+
+@pytest.mark.slow  # The API server remembers a token's review for a while.
+async def test_a_watch_ends_with_its_token_and_the_client_goes_on_under_a_new_one(
+    api_server, informers, kube, node, monkeypatch, tmp_path
+):
+    def token_until_deleted(name):
+        return api_server.token("cli", node=name, audience="bayplan-informer")
+
+    await add_node(kube, "doomed")
+    (token := tmp_path / "token").write_text(token_until_deleted("doomed"))
+    async with (
+        informers.in_process("--auth-cache-ttl=100ms") as served,
+        informers.calling(served.port, token.read_text()) as plain,
+    ):
+        monkeypatch.setenv("BAYPLAN_INFORMER_ADDRESS", served.address)
+        monkeypatch.setenv("BAYPLAN_INFORMER_CA_FILE", str(informers.pki / "ca.crt"))
+        monkeypatch.setenv("BAYPLAN_INFORMER_TOKEN_FILE", str(token))
+        call = plain.watch(node)
+        await call.read()
+        async with connect(api_server.kubeconfig) as informer, aclosing(informer.watch()) as watch:
+            assert len(await anext(watch)) == 2
+            token.write_text(informers.token)
+            await kube.delete(NODES, "doomed")
+
+            async def has_ended():
+                await kube.patch(NODES, node, {"metadata": {"labels": {"step": unique("step")}}})
+                with suppress(grpc.aio.AioRpcError):
+                    await call.read()
+                return call.done()
+
+            await eventually(has_ended, within=30)
+            assert await call.code() == grpc.StatusCode.UNAUTHENTICATED
+            await add_pod(kube, node, "web")
+            while not (states := await anext(watch))[0].pods:
+                pass
+    assert [each.name for each in states] == [node]

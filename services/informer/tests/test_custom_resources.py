@@ -7,14 +7,14 @@ from prometheus_client import REGISTRY
 
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
-from bayplan.common.cache import connect_redis
 from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.resources import NODES
-from bayplan.common.reports.mirror import store_report
 from bayplan.hardware.topology_report import machine_message
 from bayplan.informer import Config, RegisterType, StatesInformer, open_cluster
 from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES
 from bayplan.informer.plugin import Tenure
+from bayplan.informer.redis_client import connect_redis
+from bayplan.informer.report_store import store_report
 from bayplan.informer.store import history_key
 from bayplan.informer.topology.ownership import OVERWRITTEN_ANNOTATION, other_writers
 from bayplan.informer.usage.history import decode_history

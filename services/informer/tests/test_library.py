@@ -9,7 +9,6 @@ from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.resources import NODES, PODS
-from bayplan.common.reports.mirror import report_channel, report_key, store_report
 from bayplan.common.reports.view import FRESH, STALE, ReportView
 from bayplan.informer import (
     DEFAULT_PLUGINS,
@@ -18,6 +17,7 @@ from bayplan.informer import (
     StatesInformer,
     open_cluster,
 )
+from bayplan.informer.report_store import report_channel, report_key, store_report
 from bayplan.sandbox.pki import Authority
 from testkit.informer import NAMESPACE, add_node, add_pod, report
 from testkit.kubelet_api import SimulatedKubelet, server_tls
@@ -170,7 +170,7 @@ async def test_a_certificate_without_an_address_is_checked_by_name_and_may_rotat
         await eventually(lambda: informer.context.state.kubelet_config)
 
 
-async def test_kubelets_get_a_token_that_can_only_read_kubelets(informers, node, kubelet):
+async def test_called_directly_kubelets_get_the_other_accounts_token(informers, node, kubelet):
     async with informers.in_process() as informer:
         await informer.until(node, lambda state: state.kubelet_config_json)
     credentials = load_credentials(informers.kubeconfig)
@@ -184,7 +184,7 @@ async def test_kubelets_get_a_token_that_can_only_read_kubelets(informers, node,
             review = await http.post(url, json={"spec": {"resourceAttributes": wanted}})
             return review.json()["status"]["allowed"]
 
-        assert await may("get", "", "nodes", "pods")
+        assert await may("create", "authorization.k8s.io", "selfsubjectaccessreviews")
         assert not await may("update", "topology.node.k8s.io", "noderesourcetopologies")
         assert not await may("delete", "coordination.k8s.io", "leases")
         assert not await may("list", "", "pods")

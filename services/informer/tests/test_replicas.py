@@ -9,12 +9,12 @@ from redis import RedisError
 from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
-from bayplan.common.cache import connect_redis
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.resources import NODES, PODS
-from bayplan.common.reports.mirror import store_report
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
 from bayplan.hardware.topology_report import machine_message
+from bayplan.informer.redis_client import connect_redis
+from bayplan.informer.report_store import store_report
 from bayplan.informer.server.membership import LEASES, MEMBER_LABEL, owner_of
 from bayplan.informer.store import state_key
 from testkit import redis_setups

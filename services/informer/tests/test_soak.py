@@ -2,9 +2,9 @@ import pytest
 
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.common.kube.resources import PODS
-from bayplan.common.reports.mirror import store_report
 from bayplan.hardware.topology_report import machine_message
 from bayplan.informer.objects import NODE_METRICS, TOPOLOGIES
+from bayplan.informer.report_store import store_report
 from testkit.informer import add_pod, install_crds, report
 from testkit.kubelet_api import usage
 from testkit.machines import uniform_machine

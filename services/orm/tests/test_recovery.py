@@ -301,10 +301,10 @@ async def test_an_unknown_method_is_unimplemented_and_garbage_makes_it_reconnect
     assert len((await lone_node.run(2))["main"].cpus) == 2
 
 
-async def test_a_stalled_redis_holds_up_no_container(lone_node):
+async def test_a_stalled_informer_holds_up_no_container(lone_node):
     silent = []
-    async with await asyncio.start_server(lambda *ends: silent.append(ends), "127.0.0.1") as redis:
-        await lone_node.start(redis_url=f"redis://127.0.0.1:{redis.sockets[0].getsockname()[1]}")
+    async with await asyncio.start_server(lambda *ends: silent.append(ends), "127.0.0.1") as mute:
+        await lone_node.start(informer_address=f"127.0.0.1:{mute.sockets[0].getsockname()[1]}")
         await eventually(lambda: silent)
         assert len((await lone_node.run(2))["main"].cpus) == 2
         await lone_node.stop()

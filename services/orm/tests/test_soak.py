@@ -10,7 +10,7 @@ from testkit.waiting import eventually
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-async def test_pods_that_come_and_go_leave_nothing_behind(short_tmp, redis_url):
+async def test_pods_that_come_and_go_leave_nothing_behind(short_tmp, informer_flags):
     async with orm_node(short_tmp) as node:
         flags = {
             "config": short_tmp / "inventory.yaml",
@@ -19,7 +19,6 @@ async def test_pods_that_come_and_go_leave_nothing_behind(short_tmp, redis_url):
             "state-dir": node.state_dir,
             "run-dir": node.run_dir,
             "nri-socket": node.runtime.socket,
-            "redis-url": redis_url,
             "handler-budget": "10s",
         }
         command = [sys.executable, "-m", "bayplan.orm", *(f"--{k}={v}" for k, v in flags.items())]
@@ -31,7 +30,7 @@ async def test_pods_that_come_and_go_leave_nothing_behind(short_tmp, redis_url):
             await node.delete(pod)
             await eventually(lambda: pod.uid not in node.checkpoint.read_text())
 
-        with running(command, log=short_tmp / "orm.log") as orm:
+        with running([*command, *informer_flags], log=short_tmp / "orm.log") as orm:
             await eventually(lambda: node.runtime.connected and node.checkpoint.exists(), within=60)
             await node.run()
-            await soak(lifecycle, pid=orm.pid, state_dir=node.state_dir, redis_url=redis_url)
+            await soak(lifecycle, pid=orm.pid, state_dir=node.state_dir)

@@ -1,4 +1,4 @@
-"""The real process through thousands of pods, with an API server, Redis and an ORM's reports."""
+"""The real process through thousands of pods, with an API server and an ORM's reports."""
 
 import sys
 
@@ -14,11 +14,11 @@ from testkit.soak import soak
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-async def test_the_footprint_is_flat(node, api_server, kube, redis_url):
+async def test_the_footprint_is_flat(node, api_server, kube, informer_flags):
     root = node.kubelet.layout.root
     command = [
         *(sys.executable, "-m", "bayplan.podresources", f"--node-name={node.name}"),
-        *(f"--kubelet-dir={root}", f"--run-dir={node.run_dir}", f"--redis-url={redis_url}"),
+        *(f"--kubelet-dir={root}", f"--run-dir={node.run_dir}", *informer_flags),
         f"--kubeconfig={api_server.kubeconfig_for('podresources')}",
     ]
     spec = {
@@ -41,4 +41,4 @@ async def test_the_footprint_is_flat(node, api_server, kube, redis_url):
 
     with running(command, log=node.folder / "podresources.log") as process:
         async with get_v1_client(node.settings().socket, timeout=120) as client:
-            await soak(lifecycle, pid=process.pid, redis_url=redis_url)
+            await soak(lifecycle, pid=process.pid)

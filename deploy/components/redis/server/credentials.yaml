@@ -1,9 +1,4 @@
-# The passwords and the certificate are made in the cluster, once. Each password has a Secret of
-# its own, because a node can read every Secret that its pods mount.
-apiVersion: v1
-kind: Secret
-metadata: {name: bayplan-redis-node, namespace: bayplan-system}
----
+# The password and the certificate are made in the cluster, once.
 apiVersion: v1
 kind: Secret
 metadata: {name: bayplan-redis-informer, namespace: bayplan-system}
@@ -36,7 +31,6 @@ spec:
           image: bayplan-informer
           command: [/opt/bayplan/bin/python, -m, bayplan.informer.provision]
           args:
-            - --password-in=bayplan-redis-node
             - --password-in=bayplan-redis-informer
             - --certificate-for=bayplan-redis
             - --ca-config-map=bayplan-redis-ca
@@ -55,7 +49,7 @@ metadata: {name: bayplan-redis-credentials, namespace: bayplan-system}
 rules:
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [bayplan-redis-node, bayplan-redis-informer, bayplan-redis-tls]
+    resourceNames: [bayplan-redis-informer, bayplan-redis-tls]
     verbs: [get, patch]
   - apiGroups: [""]
     resources: [configmaps]

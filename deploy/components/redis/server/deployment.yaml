@@ -7,7 +7,7 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: bayplan-redis}
-  # Two at once would each hear from only some of the services.
+  # Two at once would each hear from only some of the informer's replicas.
   strategy: {type: Recreate}
   template:
     metadata:
@@ -19,18 +19,10 @@ spec:
           image: redis:7.2
           command: [redis-server, /etc/redis/redis.conf]
           args: [
-            # Nodes write reports and announce them. They cannot list keys, subscribe or script.
-            --user, node, "on", "#$(NODE_SHA256)", "~bayplan:v1:report:*", "&bayplan:v1:report:*",
-            +hello, +ping, +multi, +exec,
-            +hget, +hset, +del, +pttl, +expire, +publish,
-            # For a Redis of your own that has these rights: another database, or Cluster.
-            +select, +cluster|slots, +command, +asking,
             --user, informer, "on", "#$(INFORMER_SHA256)", "~bayplan:*", "&bayplan:*",
             +@all, -@dangerous, -@admin,
           ]
           env:
-            - name: NODE_SHA256
-              valueFrom: {secretKeyRef: {name: bayplan-redis-node, key: sha256}}
             - name: INFORMER_SHA256
               valueFrom: {secretKeyRef: {name: bayplan-redis-informer, key: sha256}}
           ports:
@@ -42,5 +34,13 @@ spec:
             limits: {memory: 512Mi}
           volumeMounts:
             - {name: config, mountPath: /etc/redis, readOnly: true}
+            - {name: tls, mountPath: /etc/redis-tls, readOnly: true}
       volumes:
         - {name: config, configMap: {name: bayplan-redis-server}}
+        - name: tls
+          secret:
+            secretName: bayplan-redis-tls
+            defaultMode: 0440
+            items:
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}

@@ -18,6 +18,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: bayplan-redis}
   policyTypes: [Ingress]
   ingress:
-    # The node services call from their nodes' addresses, which no selector matches.
-    # docs/security.md shows how to narrow this to them.
     - ports: [{port: 6379}]
+      from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: bayplan-informer}

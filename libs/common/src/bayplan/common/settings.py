@@ -4,24 +4,21 @@ import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from bayplan.common.cache import check_redis_url
 from bayplan.common.flags import Address, flag
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings:
+    """The flags that the informer and the node services share."""
+
     config: Path | None = flag(None, "The inventory file.")
     node_name: str = flag("", "This node's name in Kubernetes.")
     kubelet_dir: Path = flag(Path("/var/lib/kubelet"), "Kubelet's root folder.")
     sysroot: Path = flag(Path("/"), "Host paths are read under this folder.")
     state_dir: Path = flag(Path("/var/lib/bayplan"), "State that must survive a reboot.")
     run_dir: Path = flag(Path("/run/bayplan"), "Sockets and locks.")
-    redis_url: Annotated[str, check_redis_url] | None = flag(
-        None, "redis[s]://, redis[s]+sentinel://, redis[s]+cluster:// or unix://."
-    )
-    redis_password_file: Path | None = flag(None, "Holds the password, in place of the URL.")
     kubeconfig: Path | None = flag(None, "Without it: $KUBECONFIG, else the pod's own account.")
     http_address: Address | None = flag(None, "Serve /metrics, /healthz and /readyz here.")
     ready_file: Path | None = flag(
@@ -37,6 +34,11 @@ class NodeServiceSettings(ServiceSettings):
     node_name: str = flag("", "This node's name. Without it: $NODE_NAME, else the host name.")
     act_as_node: bool = flag(
         False, "Reach pods, claims and slices as this node, so as to see no other's. From 1.36."
+    )
+    informer_address: str = flag("", "Send the report to the informer at this HOST:PORT.")
+    informer_ca_file: Path | None = flag(None, "Signs the informer's certificate.")
+    informer_token_file: Path | None = flag(
+        None, "A token for the audience bayplan-informer, bound to this node or a pod on it."
     )
 
     @property

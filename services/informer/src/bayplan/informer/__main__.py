@@ -5,6 +5,7 @@ import resource
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import structlog
 
@@ -16,6 +17,7 @@ from bayplan.common.service import run_service
 from bayplan.informer.cluster import open_cluster
 from bayplan.informer.server.access import Access
 from bayplan.informer.server.api import INFORMER_SERVICE, InformerApi
+from bayplan.informer.server.intake import INTAKE_SERVICE, ReportIntake
 from bayplan.informer.server.membership import Membership
 from bayplan.informer.server.settings import Settings
 from bayplan.informer.server.shard import Shard
@@ -51,21 +53,23 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         )
         # Connections of its own, so that no lease or caller waits behind the nodes' work.
         control = await enter(KubeClient(cluster.client.credentials, field_manager=FIELD_MANAGER))
+        namespace = settings.namespace or control.credentials.namespace
         membership = None
         if not settings.node_name:
             membership = Membership(
                 control,
-                namespace=settings.namespace or control.credentials.namespace,
+                namespace=namespace,
                 name=settings.replica_name or _object_name(f"{host}-{listen[1]}"),
                 address=address,
                 duration=settings.lease_duration,
             )
         shard = Shard(cluster, membership, address)
-        api = InformerApi(cluster, shard.hub, Access(control, remember=settings.auth_cache_ttl))
+        access = Access(control, remember=settings.auth_cache_ttl)
+        intake = ReportIntake(cluster, access, namespace)
         await enter(
             serve_tcp(
                 listen,
-                {INFORMER_SERVICE: api},
+                {INFORMER_SERVICE: InformerApi(cluster, shard.hub, access), INTAKE_SERVICE: intake},
                 credentials=tls,
                 readiness=readiness,
                 max_request_bytes=MAX_REQUEST_BYTES,
@@ -82,6 +86,9 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         tasks.start("shard", shard.run)
         tasks.start("follow-peers", shard.hub.follow_peers)
         tasks.start("tidy", shard.hub.tidy)
+        tasks.start("keep-reports-fresh", intake.keep_fresh)
+        if membership:
+            tasks.start("spread-reports", partial(intake.spread, membership.members))
         tasks.start("readiness", become_ready)
         yield
 
@@ -89,10 +96,8 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
 def _warn_of_risks(settings: Settings) -> None:
     if not settings.tls_cert_file:
         log.warning("no --tls-cert-file: callers' tokens travel in the clear")
-    if settings.kubelet_skip_tls_verify:
-        log.warning("kubelets' certificates are not checked, yet they are sent a token")
-    if not (settings.kubelet_service_account or settings.kubelet_insecure_tls):
-        log.warning("no --kubelet-service-account: every kubelet is sent this pod's own token")
+    if not (settings.proxies_kubelets or settings.kubelet_insecure_tls):
+        log.warning("kubelets are called directly, so each is sent a token that reads the others")
     if settings.report_interval:
         log.warning("--report-interval is ignored; set reportIntervalSeconds in the NodeMetric")
     if not settings.redis_url:
@@ -100,7 +105,7 @@ def _warn_of_risks(settings: Settings) -> None:
 
 
 def _raise_file_limit() -> None:
-    """Each node takes two connections, and the usual soft limit is 1,024."""
+    """Each node takes up to six connections, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

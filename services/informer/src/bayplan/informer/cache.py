@@ -7,13 +7,17 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.retry import retrying
-from bayplan.common.cache import DEADLINE_SECONDS, connect_redis, heed_cancellation, is_cache_error
 from bayplan.common.errors import describe
-from bayplan.common.reports.mirror import CONNECTED
+from bayplan.informer.redis_client import (
+    DEADLINE_SECONDS,
+    connect_redis,
+    heed_cancellation,
+    is_cache_error,
+)
 from bayplan.informer.signals import Signals
 
 if TYPE_CHECKING:
@@ -27,6 +31,7 @@ RECONNECTED = "redis/connection"
 CONCURRENT_CALLS = 16
 CHANNELS = "bayplan:*"
 """Redis lets a user subscribe to a pattern only if its ACL has that very pattern."""
+CONNECTED = Gauge("bayplan_redis_up", "1 while the informer reaches Redis.", ["target"])
 ERRORS = Counter("bayplan_informer_redis_errors", "Calls to Redis that failed.")
 
 
@@ -35,6 +40,8 @@ class CacheError(Exception):
 
 
 class Cache:
+    """Lends out the connection to Redis, and turns its announcements into signals."""
+
     def __init__(self, url: str, password_file: Path | None, signals: Signals) -> None:
         self._url = url
         self._password_file = password_file

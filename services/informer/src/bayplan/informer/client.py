@@ -9,7 +9,7 @@ import asyncio
 import os
 import random
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from bayplan.api.informer.v1.informer_pb2_grpc import InformerServiceStub
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.errors import CommandError, ConfigError, describe
-from bayplan.common.kube.accounts import CLI_ACCOUNT, request_token, system_namespace
+from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token, system_namespace
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.credentials import load_credentials, users_kubeconfig
 from bayplan.common.kube.objects import ConfigMap, Key, Pod
@@ -50,23 +50,24 @@ class NoSuchNodeError(CommandError):
 class Informer:
     """One connection. `connect` makes it, and turns its failures into this module's errors."""
 
-    def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
+    def __init__(self, channel: grpc.aio.Channel, new_token: Callable[[], Awaitable[str]]) -> None:
         self._stub = InformerServiceStub(channel)
-        self._metadata = (("authorization", f"Bearer {token}"),)
+        self._new_token = new_token
+        self._token = ""
+        self._renew_at = 0.0
 
     async def nodes(self, name: str = "") -> list[api.NodeState]:
         """The state of every node, or of the one named."""
+        metadata = await self._metadata()
         if name:
             found = await self._stub.GetNode(
-                api.GetNodeRequest(name=name), metadata=self._metadata, timeout=DEADLINE_SECONDS
+                api.GetNodeRequest(name=name), metadata=metadata, timeout=DEADLINE_SECONDS
             )
             return [found.node]
         nodes: list[api.NodeState] = []
         request = api.ListNodesRequest()
         while True:
-            page = await self._stub.ListNodes(
-                request, metadata=self._metadata, timeout=DEADLINE_SECONDS
-            )
+            page = await self._stub.ListNodes(request, metadata=metadata, timeout=DEADLINE_SECONDS)
             nodes += page.nodes
             if not page.next_page_token:
                 return nodes
@@ -75,15 +76,44 @@ class Informer:
     async def events(
         self, name: str = "", *, triggers: Iterable["api.Trigger.ValueType"] = ()
     ) -> AsyncIterator[api.WatchNodesResponse]:
-        """One event for each node, a SYNCED marker, and then one for each change."""
+        """One event for each node, a SYNCED marker, and then one for each change.
+
+        When the token runs out it goes on under a new one, and tells of each node once more.
+        """
         request = api.WatchNodesRequest(name=name, triggers=triggers)
-        call = self._stub.WatchNodes(request, metadata=self._metadata)
-        try:
-            async for event in call:
-                yield event
-        finally:
-            call.cancel()
-        raise UnreachableError("the informer ended the watch")
+        told: set[str] = set()
+        synced = False
+        while True:
+            call = self._stub.WatchNodes(request, metadata=await self._metadata())
+            unseen, answered = set(told), False
+            try:
+                async for event in call:
+                    answered = True
+                    if event.type != api.EVENT_TYPE_SYNCED:
+                        unseen.discard(node := event.node.name)
+                        (told.add if event.type == api.EVENT_TYPE_UPDATED else told.discard)(node)
+                        yield event
+                        continue
+                    for node in unseen:
+                        told.remove(node)
+                        gone = api.NodeState(name=node)
+                        yield api.WatchNodesResponse(type=api.EVENT_TYPE_DELETED, node=gone)
+                    if not synced:
+                        synced = True
+                        yield event
+                raise UnreachableError("the informer ended the watch")
+            except grpc.aio.AioRpcError as error:
+                if not (answered and error.code() is grpc.StatusCode.UNAUTHENTICATED):
+                    raise
+                self._renew_at = 0.0
+            finally:
+                call.cancel()
+
+    async def _metadata(self) -> tuple[tuple[str, str]]:
+        if time.time() >= self._renew_at:
+            self._token = await self._new_token()
+            self._renew_at = time.time() + TOKEN_SECONDS / 2
+        return (("authorization", f"Bearer {self._token}"),)
 
     async def watch(self, name: str = "") -> AsyncIterator[list[api.NodeState]]:
         """All the nodes, at once and after every change. A slow reader skips to the newest."""
@@ -139,8 +169,15 @@ async def connect_informer(
     """As `connect`, for a caller that has a client. `direct` heeds the three variables."""
     address = os.environ.get("BAYPLAN_INFORMER_ADDRESS") if direct else None
     authority = _file_named_by("BAYPLAN_INFORMER_CA_FILE") if direct else b""
-    token = _file_named_by("BAYPLAN_INFORMER_TOKEN_FILE").decode().strip() if direct else ""
     namespace = namespace or await system_namespace(kube)
+
+    async def new_token() -> str:
+        given = _file_named_by("BAYPLAN_INFORMER_TOKEN_FILE").decode().strip() if direct else ""
+        try:
+            return given or await request_token(kube, namespace, CLI_ACCOUNT, [NAME])
+        except ApiError as error:
+            raise UnreachableError(f"cannot reach the informer: {error}") from None
+
     tunnel = Tunnel()
     async with AsyncExitStack() as stack:
         try:
@@ -149,7 +186,6 @@ async def connect_informer(
                 forward = port_forward(kube.credentials, replica, PORT)
                 tunnel = await stack.enter_async_context(forward)
             authority = authority or await _published_authority(kube, namespace)
-            token = token or await request_token(kube, namespace, CLI_ACCOUNT, [NAME])
         except ApiError as error:
             raise UnreachableError(f"cannot reach the informer: {error}") from None
         channel = grpc.aio.secure_channel(
@@ -163,7 +199,7 @@ async def connect_informer(
         )
         await stack.enter_async_context(channel)
         try:
-            yield Informer(channel, token)
+            yield Informer(channel, new_token)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 raise NoSuchNodeError(describe(error)) from None

@@ -42,6 +42,8 @@ def parse_gates(text: str) -> FeatureGates:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """How the plugins reach kubelets, how often they look, and what they write."""
+
     kubelet_preferred_address_type: AddressType = flag(
         "InternalIP", "Which of a Node's addresses reaches its kubelet."
     )
@@ -54,8 +56,9 @@ class Config:
         False, "Use plain HTTP on kubelet's read-only port, with no credentials."
     )
     kubelet_read_only_port: int = flag(10255, "The port for --kubelet-insecure-tls.")
+    kubelet_proxy_user: str = flag("", "Reach kubelets through the API server, as this user.")
     kubelet_service_account: str = flag(
-        "", "Poll kubelets as this [NAMESPACE/]NAME, so that they never see the informer's token."
+        "", "Call kubelets directly, and send each a token of this [NAMESPACE/]NAME."
     )
     kubelet_ca_file: Path | None = flag(None, "Signs kubelets' certificates, if not the cluster.")
     kubelet_server_name: str = flag(
@@ -76,6 +79,12 @@ class Config:
         FeatureGates(),
         "Turns parts of the informer off.",
     )
+
+    @property
+    def proxies_kubelets(self) -> bool:
+        """Whether kubelets are reached through the API server, so that none is sent a token."""
+        is_direct = self.kubelet_service_account or self.kubelet_insecure_tls
+        return bool(self.kubelet_proxy_user and not is_direct)
 
     def __post_init__(self) -> None:
         if not 0 < self.kubelet_read_only_port < 65536:

@@ -11,9 +11,9 @@ from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
-from bayplan.common.cache import cache_key
 from bayplan.common.reports.view import FRESH, STALE
 from bayplan.informer.cache import Cache
+from bayplan.informer.redis_client import cache_key
 
 HEARTBEAT_SECONDS = 10.0
 STALE_AFTER_SECONDS = 35.0

@@ -95,9 +95,11 @@ class Cluster:
         role = head | {"kind": "ClusterRole", "rules": [rule]}
         self.apply([role, head | {"kind": "ClusterRoleBinding", **binding}])
 
-    def token(self, service: str, *, node: str = "") -> str:
+    def token(self, service: str, *, node: str = "", audience: str = "") -> str:
         """Bound to `node`, if given, as the token of a pod there would be."""
         spec: dict[str, object] = {"expirationSeconds": int(LIFETIME.total_seconds())}
+        if audience:
+            spec["audiences"] = [audience]
         if node:
             spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
         path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/bayplan-{service}/token"

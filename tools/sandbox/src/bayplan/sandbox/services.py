@@ -42,6 +42,7 @@ def start_service(
             f"--tls-cert-file={sandbox.pki}/informer.crt",
             f"--tls-key-file={sandbox.pki}/informer.key",
             f"--namespace={NAMESPACE}",
+            f"--redis-url=redis://127.0.0.1:{REDIS_PORT}",
         ]
         if service == "informer"
         else [f"--config={inventory}", f"--node-name={sandbox.name}"]
@@ -51,7 +52,6 @@ def start_service(
     command = [
         *(sys.executable, "-m", "bayplan.common.launch", service),
         f"--kubeconfig={kubeconfig}",
-        f"--redis-url=redis://{sandbox.control_plane_address}:{REDIS_PORT}",
         f"--http-address=127.0.0.1:{http_port(sandbox, name)}",
         *own,
         *arguments,
@@ -64,9 +64,13 @@ def start_service(
     # No service may fall back on the administrator's kubeconfig.
     variables = {"KUBECONFIG": "", **(tracing if traced else {})}
     if service != "informer":
+        token = sandbox.pki / f"{name}{suffix}.token"
+        token.write_text(
+            sandbox.cluster.token(service, node=sandbox.name, audience="bayplan-informer")
+        )
+        # The informer's address and CA are in every process's environment.
+        variables["BAYPLAN_INFORMER_TOKEN_FILE"] = str(token)
         variables["BAYPLAN_ACT_AS_NODE"] = str(sandbox.cluster.confines_nodes)
-    else:
-        variables["BAYPLAN_KUBELET_SERVICE_ACCOUNT"] = f"{NAMESPACE}/bayplan-kubelet-reader"
     sandbox.spawn(name, command, variables)
 
 

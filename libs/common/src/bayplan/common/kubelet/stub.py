@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Literal, Self, TypeVar
@@ -15,6 +16,7 @@ from bayplan.common.errors import ConfigError, causes, describe
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.credentials import Credentials
 from bayplan.common.kube.objects import Pod
+from bayplan.common.kube.resources import NODES
 
 T = TypeVar("T")
 MAX_REPLY_BYTES = 64 << 20
@@ -84,9 +86,11 @@ class KubeletStub:
         tls: ssl.SSLContext | None = None,
         auth: httpx.Auth | None = None,
         server_name: str = "",
+        path: str = "",
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         try:
-            base_url = httpx.URL(scheme=scheme, host=address, port=port)
+            base_url = httpx.URL(scheme=scheme, host=address, port=port, path=path)
         except (httpx.InvalidURL, ValueError) as error:
             raise KubeletError(f"{address!r} is not a usable address: {error}") from None
         self._timeout = timeout
@@ -100,7 +104,27 @@ class KubeletStub:
             trust_env=False,
             # Outlast the pause between polls: a handshake costs more than the poll.
             limits=httpx.Limits(keepalive_expiry=60),
-            headers={"Accept-Encoding": "identity"},
+            headers={"Accept-Encoding": "identity", **(headers or {})},
+        )
+
+    @classmethod
+    def through_api_server(
+        cls, credentials: Credentials, node: str, *, as_user: str, timeout: float = 3.0
+    ) -> Self:
+        """A client whose calls the API server passes on, so that kubelet sees no token of ours.
+
+        That takes the right to get nodes/proxy, which at a kubelet's own port also runs commands.
+        So the right belongs to `as_user`, a name that has no credentials and is impersonated.
+        """
+        server = httpx.URL(credentials.server)
+        return cls(
+            server.host,
+            server.port or 443,
+            timeout=timeout,
+            tls=credentials.tls,
+            auth=credentials.auth,
+            path=server.path.rstrip("/") + NODES.path(node, subresource="proxy"),
+            headers={"Impersonate-User": as_user},
         )
 
     async def __aenter__(self) -> Self:
@@ -121,7 +145,8 @@ class KubeletStub:
         return (await self.get("/configz", _Configz)).kubeletconfig
 
     async def get(self, path: str, schema: type[T]) -> T:
-        place = f"kubelet at {self._http.base_url.netloc.decode()}{path}"
+        base = self._http.base_url
+        place = f"kubelet at {base.netloc.decode()}{base.path.rstrip('/')}{path}"
         try:
             async with asyncio.timeout(self._timeout):
                 return msgspec.json.decode(await self._read(path), type=schema)

@@ -1,1 +1,1 @@
-"""Reports: each node service's state, on its unix socket and mirrored to Redis."""
+"""Reports: each node service's state, on its unix socket and streamed to the informer."""

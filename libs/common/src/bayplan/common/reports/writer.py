@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from importlib import import_module
 from pathlib import Path
 
 import grpc
@@ -21,11 +20,11 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.files import file_lock, write_atomically
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.attention import count_attention
-from bayplan.common.reports.mirror import mirror_reports
+from bayplan.common.reports.sender import send_reports
 from bayplan.common.reports.view import report_socket
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import keep_served
-from bayplan.common.settings import ServiceSettings
+from bayplan.common.settings import NodeServiceSettings
 from bayplan.common.version import VERSION
 
 Body = DevicesReport | ClaimsReport | PlacementsReport | HoldingsReport
@@ -115,15 +114,12 @@ class _ReportService:
 
 @asynccontextmanager
 async def reporting(
-    service: str, settings: ServiceSettings, readiness: Readiness | None = None
+    service: str, settings: NodeServiceSettings, readiness: Readiness | None = None
 ) -> AsyncIterator[Reporter]:
-    """Serve and mirror what is published, from the moment that any predecessor has gone.
+    """Serve and send what is published, from the moment that any predecessor has gone.
 
     The writer's lock is held until the block is left, so enter this before whatever it guards.
     """
-    if settings.redis_url:
-        # Not at the takeover: the import blocks the loop just when kubelet must be called again.
-        import_module("redis.asyncio")
     reporter = Reporter(service, settings.node_name)
     socket = report_socket(settings.run_dir, service)
     socket.parent.mkdir(parents=True, exist_ok=True)
@@ -134,8 +130,8 @@ async def reporting(
         async with file_lock(socket.with_name("writer.lock")), Supervisor() as duties:
             reporter.lead(_next_epoch(socket.with_name("epoch")))
             log.info("this instance is the writer")
-            if settings.redis_url:
-                duties.start("report-mirror", lambda: mirror_reports(reporter.report, settings))
+            if settings.informer_address:
+                duties.start("report-sender", lambda: send_reports(reporter.report, settings))
             await duties.start(
                 "report-socket", lambda: keep_served(socket, services, readiness=readiness)
             )

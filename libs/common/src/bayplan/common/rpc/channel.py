@@ -27,3 +27,13 @@ def unix_channel(path: Path, *, max_message_bytes: int = MAX_MESSAGE_BYTES) -> g
 
 def has_code(error: BaseException, *codes: grpc.StatusCode) -> bool:
     return isinstance(error, grpc.aio.AioRpcError) and error.code() in codes
+
+
+def keepalive(seconds: int) -> list[tuple[str, int]]:
+    """Options that ping a peer after so long a silence, and drop it if 5 s bring no answer."""
+    return [
+        ("grpc.keepalive_time_ms", seconds * 1000),
+        ("grpc.keepalive_timeout_ms", 5000),
+        ("grpc.http2.ping_timeout_ms", 5000),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]

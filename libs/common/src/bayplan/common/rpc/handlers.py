@@ -2,12 +2,13 @@
 
 A method is named as in the .proto and takes (request, context). A unary one is a coroutine; a
 streaming one is an async generator. Either may give bytes in place of a message, to serve an
-answer that is already serialised. A method that the object lacks is UNIMPLEMENTED.
+answer that is already serialised. One that streams both ways is a coroutine that takes only the
+context, and reads and writes through it. A method that the object lacks is UNIMPLEMENTED.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any
 
@@ -43,6 +44,11 @@ def bind(
         if not (behaviour := getattr(servicer, method.name, None)):
             continue
         parse = GetMessageClass(method.input_type).FromString
+        if method.client_streaming:
+            handlers[method.name] = grpc.stream_stream_rpc_method_handler(
+                _conversing_until(stopping, behaviour), parse, _serialise
+            )
+            continue
         if method.server_streaming:
             handlers[method.name] = grpc.unary_stream_rpc_method_handler(
                 _until(stopping, behaviour), parse, _serialise
@@ -98,3 +104,12 @@ def _until(
         await first_of(send(request, context), stopping.wait())
 
     return stream
+
+
+def _conversing_until(
+    stopping: asyncio.Event, behaviour: Callable[[Context], Coroutine[Any, Any, object]]
+) -> Callable[[object, Context], Awaitable[None]]:
+    async def converse(requests: object, context: Context) -> None:
+        await first_of(behaviour(context), stopping.wait())
+
+    return converse

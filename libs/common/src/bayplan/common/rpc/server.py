@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from bayplan.common.aio.tasks import first_of
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import FileIdentity, identify, is_served, scratch_name
 from bayplan.common.readiness import Readiness
-from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES
+from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES, keepalive
 from bayplan.common.rpc.handlers import ServiceDescriptor, bind
 from bayplan.common.rpc.health import HEALTH_SERVICE, Health
 
@@ -109,7 +109,14 @@ async def serve_tcp(
         except RuntimeError:
             raise ConfigError(f"cannot listen on {target}; is the port in use?") from None
 
-    async with _serving(services, listen, readiness, grace, max_request_bytes) as port:
+    options = [
+        # A peer across the network can vanish without a word, and its calls must then end.
+        *keepalive(10),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+        # What a caller may send ahead of being read stays small.
+        ("grpc.http2.bdp_probe", 0),
+    ]
+    async with _serving(services, listen, readiness, grace, max_request_bytes, options) as port:
         yield port
 
 
@@ -120,6 +127,7 @@ async def _serving(
     readiness: Readiness | None,
     grace: float,
     max_request_bytes: int = MAX_MESSAGE_BYTES,
+    options: Sequence[tuple[str, int]] = (),
 ) -> AsyncIterator[int]:
     stopping = asyncio.Event()
     names = [service.full_name for service in services]
@@ -129,7 +137,11 @@ async def _serving(
             *(bind(service, servicer, stopping=stopping) for service, servicer in services.items()),
             bind(HEALTH_SERVICE, health, stopping=stopping, traced=False),
         ],
-        options=[("grpc.max_receive_message_length", max_request_bytes), ("grpc.so_reuseport", 0)],
+        options=[
+            ("grpc.max_receive_message_length", max_request_bytes),
+            ("grpc.so_reuseport", 0),
+            *options,
+        ],
     )
     reflection.enable_server_reflection(
         [*names, HEALTH_SERVICE.full_name, reflection.SERVICE_NAME], server

@@ -38,10 +38,6 @@ _CONFIG_FIELDS = (
     "topologyManagerPolicyOptions",
     "topologyManagerScope",
 )
-_NEEDS_RIGHTS = (
-    ". Before Kubernetes 1.33, kubelet asks for nodes/proxy in place of nodes/pods and "
-    "nodes/configz; deploy/components/informer-nodes-proxy grants it"
-)
 
 log = structlog.get_logger()
 
@@ -75,6 +71,14 @@ async def kubelet_informer(context: PluginContext) -> None:
 
 async def _follow_kubelet(context: PluginContext) -> None:
     config = context.cluster.config
+    if config.proxies_kubelets:
+        proxied = KubeletStub.through_api_server(
+            context.cluster.client.credentials,
+            context.node_name,
+            as_user=config.kubelet_proxy_user,
+            timeout=config.kubelet_sync_timeout,
+        )
+        await _use(context, proxied)
 
     async def moved(endpoint: _Endpoint | None) -> None:
         every = RETRY_SECONDS if config.kubelet_ca_file else None
@@ -84,7 +88,7 @@ async def _follow_kubelet(context: PluginContext) -> None:
 
     async for _ in context.changes("node"):
         while endpoint := _endpoint(context):
-            async with KubeletStub(
+            direct = KubeletStub(
                 endpoint.address,
                 endpoint.port,
                 scheme="https" if endpoint.tls else "http",
@@ -92,12 +96,8 @@ async def _follow_kubelet(context: PluginContext) -> None:
                 tls=endpoint.tls,
                 auth=context.cluster.kubelet_auth,
                 server_name=config.kubelet_server_name.replace("{node}", context.node_name),
-            ) as kubelet:
-                context.state.kubelet = kubelet
-                try:
-                    await first_of(_poll(context, kubelet), moved(endpoint))
-                finally:
-                    context.state.kubelet = None
+            )
+            await first_of(_use(context, direct), moved(endpoint))
         if context.state.node:
             wanted = config.kubelet_preferred_address_type
             _fail(
@@ -105,6 +105,16 @@ async def _follow_kubelet(context: PluginContext) -> None:
                 f"the Node has no {wanted} address, or no kubelet port; "
                 "--kubelet-preferred-address-type picks another kind of address",
             )
+
+
+async def _use(context: PluginContext, kubelet: KubeletStub) -> None:
+    """Polls this kubelet, and lends it to the other plugins, until cancelled."""
+    async with kubelet:
+        context.state.kubelet = kubelet
+        try:
+            await _poll(context, kubelet)
+        finally:
+            context.state.kubelet = None
 
 
 def _endpoint(context: PluginContext) -> _Endpoint | None:
@@ -142,7 +152,7 @@ async def _poll(context: PluginContext, kubelet: KubeletStub) -> None:
             context.synced()
         except KubeletError as error:
             POLLS.labels(path, "error").inc()
-            _fail(context, f"{error}{_NEEDS_RIGHTS if error.status == 403 else ''}")
+            _fail(context, str(error))
             config_due = 0.0  # It may be restarting, with another configuration.
         await context.rest(interval if interval > 0 else RETRY_SECONDS)
 

@@ -1,4 +1,4 @@
-"""The node's own reports, from Redis. A node can write anything there, so each is checked."""
+"""The node's own reports, from Redis. A node can put anything in one, so each is checked."""
 
 import asyncio
 import time
@@ -10,7 +10,6 @@ from bayplan.api.report.v1.holdings_pb2 import PodHoldings
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.reports.mirror import COALESCE_SECONDS, is_stale, load_report, report_key
 from bayplan.common.reports.view import (
     FRESH,
     NODE_SERVICES,
@@ -21,12 +20,14 @@ from bayplan.common.reports.view import (
 from bayplan.common.tracing import pod_span, tracing_enabled
 from bayplan.informer.cache import RECONNECTED, REPORT_WRITTEN, CacheError
 from bayplan.informer.plugin import PluginContext
+from bayplan.informer.report_store import is_stale, load_report, report_key
 from bayplan.node.holdings.counting import holds_something
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
 
 POLL_SECONDS = 10.0
+COALESCE_SECONDS = 0.05
 REFILL_SECONDS = 20.0
 """How long a writer is given to refill a Redis that has lost its report."""
 MAX_CPUS, MAX_NUMA_NODES, MAX_DEVICES, MAX_PODS = 4096, 256, 65536, 4096

@@ -8,10 +8,9 @@ import grpc
 import xxhash
 
 from bayplan.api.informer.v1 import informer_pb2 as api
-from bayplan.common.kube.client import Json
 from bayplan.common.rpc.handlers import Context
 from bayplan.informer.cluster import Cluster
-from bayplan.informer.server.access import Access, deny, refuse
+from bayplan.informer.server.access import Access, refuse
 from bayplan.informer.server.hub import BATCH, Hub
 
 INFORMER_SERVICE = api.DESCRIPTOR.services_by_name["InformerService"]
@@ -30,6 +29,8 @@ _FIELDS_OF = {
 
 
 class InformerApi:
+    """Answers the callers that read nodes' states."""
+
     def __init__(self, cluster: Cluster, hub: Hub, access: Access) -> None:
         self._cluster = cluster
         self._hub = hub
@@ -72,7 +73,7 @@ class InformerApi:
     async def WatchNodes(
         self, request: api.WatchNodesRequest, context: Context
     ) -> AsyncIterator[api.WatchNodesResponse]:
-        user = await self._admit(context, "watch", request.name)
+        await self._admit(context, "watch", request.name)
         if not _FIELDS_OF.keys() >= set(request.triggers):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a trigger is unknown")
         if self._watches >= MAX_WATCHES:
@@ -82,12 +83,12 @@ class InformerApi:
         self._watches += 1
         try:
             async with (
-                self._access.rechecking(user, "watch", request.name) as allowed,
+                self._access.rechecking(context, "watch", request.name) as refusal,
                 aclosing(self._events(request)) as events,
             ):
                 async for event in events:
-                    if not allowed.value:
-                        await deny(context, user, "watch")
+                    if refusal.value:
+                        await refuse(context, *refusal.value)
                     yield event
         finally:
             self._watches -= 1
@@ -121,11 +122,10 @@ class InformerApi:
                         continue
                 yield event
 
-    async def _admit(self, context: Context, verb: str, node: str = "") -> Json:
-        user = await self._access.admit(context, verb, node)
+    async def _admit(self, context: Context, verb: str, node: str = "") -> None:
+        await self._access.admit(context, verb, node)
         if not self._hub.nodes.synced.value:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the nodes are still being listed")
-        return user
 
 
 def _digest(state: api.NodeState, fields: Iterable[str]) -> int:

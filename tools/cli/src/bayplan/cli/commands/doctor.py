@@ -63,8 +63,8 @@ def doctor(
     from bayplan.cli.doctor.examination import Patient, examine
     from bayplan.cli.doctor.findings import findings_view
     from bayplan.cli.screen import Screen, run
-    from bayplan.common.cache import check_redis_url
     from bayplan.common.inspection.host import Host
+    from bayplan.informer.redis_client import check_redis_url
 
     if local and (node or all_nodes):
         raise ConfigError("--node and --all-nodes need the cluster, which --local leaves alone")

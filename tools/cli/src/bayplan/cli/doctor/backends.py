@@ -10,17 +10,18 @@ from msgspec import field
 
 from bayplan.cli.doctor.findings import Check, Finding
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.common.cache import connect_redis, is_cache_error
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.objects import ConfigMap, Fields, KubeObject
 from bayplan.common.kube.resources import CONFIG_MAPS, PODS, Resource
 from bayplan.common.reports.view import FRESH, NODE_SERVICES
+from bayplan.informer.redis_client import connect_redis, is_cache_error
 
 DEADLINE_SECONDS = 5.0
 ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices")
-REDIS_FIX = (
-    "start Redis, and check --redis-url and its password in every service; it refills itself"
+REDIS_FIX = "start Redis, and check the informer's --redis-url and password; it refills itself"
+ARRIVAL_FIX = (
+    "read the logs: a node service says why it cannot reach the informer, and that one, Redis"
 )
 COLLECTOR_FIX = "start the collector, or point OTEL_EXPORTER_OTLP_ENDPOINT at an OTLP gRPC port"
 _VARIABLES: dict[str, tuple[Check, str]] = {
@@ -44,7 +45,7 @@ async def check_redis(url: str, password_file: Path | None) -> Finding:
 def check_reports_arrive(
     informed: Sequence[NodeReports], asked: Sequence[NodeReports]
 ) -> Iterator[Finding]:
-    """Reports reach the informer through Redis alone, so a fresh one proves the whole way.
+    """The informer reads each report back from Redis, so a fresh one proves the whole way.
 
     `asked` has the same nodes, with what those that were asked said themselves.
     """
@@ -62,13 +63,13 @@ def check_reports_arrive(
     }
     for name, services in lost.items():
         problem = f"these run, and their reports do not reach the informer: {', '.join(services)}"
-        yield Finding("redis", "fault", problem, REDIS_FIX, (name,))
+        yield Finding("redis", "fault", problem, ARRIVAL_FIX, (name,))
     if lost:
         return
     if any(map(_fresh, informed)):
         yield Finding("redis", "ok", "reports reach the informer")
     elif any(node.stale for node in informed):
-        yield Finding("redis", "fault", "no report reaches the informer any more", REDIS_FIX)
+        yield Finding("redis", "fault", "no report reaches the informer any more", ARRIVAL_FIX)
 
 
 def _fresh(node: NodeReports) -> list[str]:

@@ -79,7 +79,7 @@ def check_kubelet_contact(node: NodeReports) -> Iterator[Finding]:
         yield Finding("kubelet-folders", "ok", "kubelet says who holds devices")
     if node.state.kubelet_error:
         problem = f"it cannot poll kubelet: {node.state.kubelet_error}"
-        fix = "check its --kubelet-* flags; before Kubernetes 1.33 it also needs nodes/proxy"
+        fix = "check that kubelet runs and that the API server reaches it, as for `kubectl logs`"
         yield Finding("informer", "warning", problem, fix)
 
 

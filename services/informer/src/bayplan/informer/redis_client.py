@@ -7,7 +7,7 @@
 
 `$(POD_NAMESPACE)` in a URL stands for that variable, as kubelet expands nothing in a ConfigMap.
 
-The `redis` package costs a node service several MiB, so it is imported only where it is used.
+The `redis` package is slow to load, so it is imported only where it is used.
 """
 
 import asyncio
