@@ -1,15 +1,19 @@
 """The informer on a real API server and Redis, with simulated nodes. See its reference page."""
 
 import asyncio
+import ctypes
 import itertools
+import multiprocessing
 import os
 import random
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 import msgspec
+from pyroute2 import IPRoute
 
 from bayplan.api.informer.v1.informer_pb2 import EVENT_TYPE_SYNCED
 from bayplan.common.aio.tasks import Supervisor
@@ -18,9 +22,10 @@ from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.objects import KubeObject
 from bayplan.common.kube.resources import PODS
 from bayplan.informer.objects import NODE_METRICS
+from bayplan.informer.server.intake import SPREAD_SECONDS
 from bayplan.informer.server.settings import Settings
 from bayplan.informer.usage.status import MIN_REPORT_SECONDS
-from benchmarks.fleet import PODS_PER_NODE, node_name, pod_name
+from benchmarks.fleet import KUBELET_ADDRESS, PODS_PER_NODE, REPORTS_PER_NODE, node_name, pod_name
 from benchmarks.harness import Result, cpu_seconds, memory_mib, percentile
 from testkit.api_server import running_api_server
 from testkit.informer import Informers, install_crds
@@ -32,6 +37,8 @@ MEAN_POLL_MS = 5000.0
 SECONDS_BETWEEN_CHANGES_OF_A_NODE = 100
 PROBE_PAUSE_SECONDS = 0.02
 PATIENCE_SECONDS = 600
+CLONE_NEWNET, LOOPBACK = 0x40000000, 1
+STREAMS = "bayplan_informer_report_streams"
 POLLS = "bayplan_informer_kubelet_polls_total"
 
 
@@ -41,9 +48,11 @@ class Scale(NamedTuple):
     probes: int
     window: float
     """Long enough for every node to write its NodeMetric once."""
+    spreading: float
+    """For the nodes' calls to spread over new replicas."""
 
 
-FULL, QUICK = Scale(100, 1000, 300, MIN_REPORT_SECONDS), Scale(6, 24, 10, 1)
+FULL, QUICK = Scale(100, 1000, 300, MIN_REPORT_SECONDS, SPREAD_SECONDS[1]), Scale(6, 24, 10, 1, 0)
 
 
 class Cost(NamedTuple):
@@ -63,17 +72,23 @@ class Bench:
     @asynccontextmanager
     async def replica(self, name):
         flags = f"--replica-name={name}", f"--redis-url={self.redis_url}"
+        flags += ("--kubelet-service-account=",)  # As shipped: through the API server.
         async with self.informers.as_process(*flags, within=PATIENCE_SECONDS) as replica:
             yield replica
 
     async def settle(self, replicas):
-        """Until each node has one owner, which has synced it and written its first NodeMetric."""
+        """Until each node has one owner, which has synced it and written its first NodeMetric.
+
+        By then every report is streamed to some replica.
+        """
 
         async def is_settled(replica):
             kept = await replica.metric("bayplan_informer_nodes")
             written = await replica.metric("bayplan_informer_writes_total", NODE_METRICS.plural)
             members = await replica.metric("bayplan_informer_replicas")
-            return members == len(replicas) and written >= kept > 0
+            streams = sum([await each.metric(STREAMS) for each in replicas])
+            streamed = streams >= self.nodes * REPORTS_PER_NODE
+            return members == len(replicas) and written >= kept > 0 and streamed
 
         async with asyncio.timeout(PATIENCE_SECONDS):
             while not all([await is_settled(each) for each in replicas]):  # noqa: ASYNC110
@@ -220,8 +235,8 @@ def cost_results(scale, few, many, busiest):
 
 
 @asynccontextmanager
-async def fleet(api_server, redis_url):
-    """Gives a function that grows it to a number of nodes."""
+async def fleet(api_server):
+    """Gives a function that grows it to a number of nodes, which report to these replicas."""
     process = await asyncio.create_subprocess_exec(
         *(
             sys.executable,
@@ -229,15 +244,15 @@ async def fleet(api_server, redis_url):
             "benchmarks.fleet",
             api_server.kubeconfig,
             api_server.pki,
-            redis_url,
         ),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
 
-    async def grow_to(size):
-        process.stdin.write(b"%d\n" % size)
+    async def grow_to(size, replicas=()):
+        words = map(str, [size, *(each.port for each in replicas)])
+        process.stdin.write(f"{' '.join(words)}\n".encode())
         while (line := await process.stdout.readline()) != b"registered\n":
             if not line:
                 raise RuntimeError("the simulated nodes have stopped")
@@ -254,7 +269,7 @@ async def run(scale, api_server, redis_url):
     results, costs, informers = [], [], Informers(api_server)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        grow_to = await enter(fleet(api_server, redis_url))
+        grow_to = await enter(fleet(api_server))
         kube = await enter(KubeClient(load_credentials(api_server.kubeconfig)))
         bench = Bench(scale, informers, kube, redis_url)
         replicas = []
@@ -267,10 +282,13 @@ async def run(scale, api_server, redis_url):
             replicas = [await enter(bench.replica("a"))]
             name = f"Informer: start to ready, {size} nodes"
             results.append(Result(name=name, measured=time.monotonic() - began, unit="s"))
+            await grow_to(size, replicas)
             await bench.settle(replicas)
             costs += await bench.costs(replicas)
             results += latency_results(f"{size} nodes", *await bench.latencies(replicas[0]))
         replicas += await asyncio.gather(*(enter(bench.replica(name)) for name in "bc"))
+        await grow_to(scale.many, replicas)
+        await asyncio.sleep(scale.spreading)
         await bench.settle(replicas)
         results += cost_results(scale, *costs, max(await bench.costs(replicas)))
         setting = f"{scale.many} nodes, 3 replicas"
@@ -286,7 +304,17 @@ async def run(scale, api_server, redis_url):
     return [*results, takeover]
 
 
-def measure(options):
-    with one_at_a_time(), running_api_server() as api_server, redis_server() as redis:
+def _in_own_network(scale):
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "a network namespace of its own needs root")
+    with IPRoute() as netlink:
+        netlink.link("set", index=LOOPBACK, state="up")
+        netlink.addr("add", index=LOOPBACK, address=KUBELET_ADDRESS, prefixlen=32)
+    with running_api_server() as api_server, redis_server() as redis:
         install_crds(api_server)
-        return asyncio.run(run(QUICK if options.quick else FULL, api_server, redis.url))
+        return asyncio.run(run(scale, api_server, redis.url))
+
+
+def measure(options):
+    with one_at_a_time(), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_in_own_network, QUICK if options.quick else FULL).result()

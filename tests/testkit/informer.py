@@ -67,7 +67,7 @@ def install_crds(cluster, definitions=None):
 async def add_node(kube, name, *, kubelet=None, **metadata):
     """Without a kubelet, the node has no address."""
     status = kubelet and {
-        "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+        "addresses": [{"type": "InternalIP", "address": kubelet.address}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port}},
     }
     return await kube.create(NODES, {"metadata": {"name": name, **metadata}, "status": status})

@@ -25,7 +25,8 @@ def usage(millicores, memory_bytes):
 class SimulatedKubelet:
     """Answers from its attributes, which may be changed at any time."""
 
-    def __init__(self):
+    def __init__(self, address="127.0.0.1"):
+        self.address = address
         self.pods = []
         self.config = {"cgroupDriver": "cgroupfs"}
         self.node_usage = usage(1000, 1 << 30)
@@ -41,7 +42,7 @@ class SimulatedKubelet:
 
     @asynccontextmanager
     async def serving(self, tls=None):
-        server = await asyncio.start_server(self._converse, "127.0.0.1", self.port, ssl=tls)
+        server = await asyncio.start_server(self._converse, self.address, self.port, ssl=tls)
         self.port = server.sockets[0].getsockname()[1]
         try:
             yield self
