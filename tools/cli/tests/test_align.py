@@ -12,6 +12,7 @@ from testkit.workloads import claim_template, claiming, invoke, pod, replicated,
 INVENTORY = """
 apiVersion: bayplan.dev/v1alpha1
 kind: Inventory
+placement: {mode: claims}
 resources:
   - {name: example.com/vf, expose: dra, pci: {vendor: 8086, device: 1520}}
   - {name: example.com/stick, expose: dra, usb: {vendor: 10c4, product: ea60}}
@@ -54,17 +55,18 @@ metadata: {name: 'upf', labels: {on: no}}
 def align(tmp_path):
     (config := tmp_path / "inventory.yaml").write_text(INVENTORY)
 
-    def run(text):
+    def run(text, *options):
         text = text if isinstance(text, str) else yaml.safe_dump_all(text)
         done, again = None, text
         for _ in range(2):
-            latest = invoke("align", "-f", "-", "--config", config, stdin=again)
+            latest = invoke("align", "-f", "-", "--config", config, *options, stdin=again)
             assert latest.exit_code == 0, latest.output
             done, again = done or latest, latest.stdout_bytes
         assert again == done.stdout_bytes, "running it twice changes nothing"
         run.warnings = done.stderr
         return again.decode()
 
+    run.config = config
     return run
 
 
@@ -82,7 +84,7 @@ def test_it_adds_a_claim_moves_the_device_and_keeps_every_other_line(align):
     assert [line for line in changes if line[0] == "-"] == [
         "-             example.com/vf: 2  # Up and down."
     ]
-    deployment, template, service = documents(text)
+    template, deployment, service = documents(text)
     spec = deployment["spec"]["template"]["spec"]
     (entry,), (dpdk, log) = spec["resourceClaims"], spec["containers"]
     assert template["metadata"] == {"name": entry["resourceClaimTemplateName"], "namespace": "ran"}
@@ -102,29 +104,184 @@ def test_it_adds_a_claim_moves_the_device_and_keeps_every_other_line(align):
         ],
         "constraints": [MATCH],
     }
-    assert (service["kind"], align.warnings) == ("Service", "")
+    assert service["kind"] == "Service"
+    assert align.warnings.startswith("bayplan: no machine is known, so check")
+    assert align.warnings.count("\n") == 1
     assert align(WRITTEN.replace("\n", "\r\n")) == text.replace("\n", "\r\n")
     assert template["metadata"]["name"] not in align(WRITTEN.replace("4000m", "2"))
 
 
-def test_what_kubelet_would_not_pin_is_left_alone(align):
-    burstable = pod("b", 2, initContainers=[{"name": "init"}])
-    finished = pod("c", 2) | {"status": {"phase": "Succeeded"}}
-    text = yaml.safe_dump_all([pod("a", "1500m"), burstable, finished, claiming("d", "elsewhere")])
-    assert align(text) == text
-    assert "nothing changed" in align.warnings
-    assert "its pod is Burstable, not Guaranteed" in align.warnings
-    assert "elsewhere is not in the file, and may have CPUs" in align.warnings
+def custom(group, kind, **spec):
+    return {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": "p"}, "spec": spec}
+
+
+def sized(requests, limits):
+    return pod(containers=[{"name": "main", "resources": {"requests": requests, "limits": limits}}])
+
+
+def with_metadata(one, **metadata):
+    return one | {"metadata": one["metadata"] | metadata}
+
+
+OTHER_DRIVER = claim_template("cores", request("cores", "dra.cpu", **{"dra.cpu/cpu": "1"}))
+RESIZER = custom(
+    "autoscaling.k8s.io", "VerticalPodAutoscaler", targetRef={"kind": "Deployment", "name": "p"}
+)
+GREEDY = pod(limits={"example.com/vf": 2})["spec"]["containers"][0] | {"name": "init"}
+
+
+@pytest.mark.parametrize(
+    ("objects", "reason"),
+    [
+        ([pod(cpu="1500m")], "requests no whole number of CPUs"),
+        ([sized({"cpu": 2}, {"cpu": 4, "memory": "1Gi"})], "make the two equal"),
+        ([sized({"cpu": 2}, {})], "say how much it needs"),
+        ([pod() | {"status": {"phase": "Succeeded"}}], "it has finished"),
+        ([claiming("p", "elsewhere")], "is not in the file, and may have CPUs"),
+        ([OTHER_DRIVER, claiming("p", "cores")], "has its CPUs from the claim own"),
+        ([pod(nodeName="n1")], "bypasses the scheduler"),
+        ([pod(schedulerName="volcano")], "its scheduler, volcano,"),
+        ([with_metadata(pod(), labels={"kueue.x-k8s.io/queue-name": "q"})], "Kueue"),
+        (
+            [
+                with_metadata(
+                    pod(), ownerReferences=[{"kind": "A", "name": "b", "controller": True}]
+                )
+            ],
+            "it belongs to A b",
+        ),
+        ([RESIZER, replicated(1, pod())], "VerticalPodAutoscaler p changes its requests"),
+        ([pod(limits={"example.com/vf": 1}, initContainers=[GREEDY])], "init needs more of"),
+        ([pod(limits={"example.com/vf": 8})], "may not fit on one NUMA node"),
+        ([pod(cpu=64)], "may not fit on one NUMA node"),
+        ([custom("serving.kserve.io", "InferenceService", predictor=pod()["spec"])], "no pod temp"),
+        ([custom("serving.knative.dev", "Service", template=pod())], "pass --kind Service"),
+        ([custom("trainer.kubeflow.org", "TrainingRuntime", template=pod())], "starts no pods"),
+    ],
+)
+def test_what_might_not_run_afterwards_is_left_alone_and_named(align, objects, reason):
+    *_, _, other = found = documents(align([*objects, pod("other")]))
+    assert (found[:-2], "resourceClaims" in other["spec"]) == (objects, True)
+    [line] = [each for each in align.warnings.splitlines() if "left alone" in each]
+    assert f"{objects[-1]['kind']} p is left alone: " in line
+    assert reason in line
+
+
+def test_nothing_is_aligned_where_no_node_offers_its_cpus(align):
+    align.config.write_text(INVENTORY.replace("claims", "all"))
+    assert documents(align([pod()])) == [pod()]
+    assert "set placement.mode: claims" in align.warnings
+
+
+def test_another_kind_is_aligned_on_the_users_word(align):
+    mine = custom("example.com", "Mine", template={"spec": pod()["spec"]})
+    assert len(documents(align([mine], "--kind=Mine"))) == 2
+
+
+def test_the_pod_need_not_be_guaranteed(align):
+    beside_a_logger = pod(cpu=2)
+    beside_a_logger["spec"]["containers"].append({"name": "log"})
+    unlimited = sized({"cpu": 2, "memory": "512Mi"}, {"memory": "1Gi"})
+    for one in (beside_a_logger, unlimited):
+        template, _ = documents(align([replicated(1, one) | {"kind": "StatefulSet"}]))
+        [cpus] = devices_of(template)["requests"]
+        assert cpus["exactly"]["capacity"]["requests"] == {"cpu": "2", "memory": "1Gi"}
+    assert "has no cpu limit, and is held to the CPUs that it requests" in align.warnings
+
+
+def test_a_capture_says_what_fits(align):
+    gpus = "  - {name: example.com/gpu, expose: dra, pci: {vendor: fff0, device: 0001}}\n"
+    align.config.write_text(INVENTORY + gpus)
+
+    def parts(one):
+        *templates, _ = documents(align([one], "--sysroot=example"))
+        requests = [each for template in templates for each in devices_of(template)["requests"]]
+        return [r["exactly"]["capacity"]["requests"] for r in requests if "cpus" in r["name"]]
+
+    assert len(parts(pod(cpu=16, limits={"example.com/gpu": 2}, nodeSelector={"a": "b"}))) == 1
+    assert align.warnings == ""
+    half = {"cpu": "12", "hugepages_2Mi": "4Mi", "memory": "512Mi"}
+    assert parts(pod(cpu=24, limits={"hugepages-2Mi": "6Mi"})) == [
+        half,
+        half | {"hugepages_2Mi": "2Mi"},
+    ]
+    assert parts(pod(cpu=24, limits={"example.com/gpu": 2})) == []
+    assert "left alone: aligned, it would not fit on machine: " in align.warnings
+
+
+def test_a_moved_limit_leaves_its_toleration_behind(align):
+    _, changed = documents(align([pod(limits={"example.com/vf": 1})]))
+    toleration = {"key": "example.com/vf", "operator": "Exists", "effect": "NoSchedule"}
+    assert changed["spec"]["tolerations"] == [toleration]
+    anything = [{"operator": "Exists"}]
+    _, changed = documents(align([pod(limits={"example.com/vf": 1}, tolerations=anything)]))
+    assert changed["spec"]["tolerations"] == anything
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "2"), ({}, "2"), ({"num-gpus": "1"}, "1")])
+def test_ray_still_knows_that_a_group_has_gpus(align, given, expected):
+    align.config.write_text(INVENTORY + "  - {name: a.com/gpu, expose: dra, cdi: a.com/gpu}\n")
+    group = {"groupName": "g", "replicas": 0, "rayStartParams": given}
+    group["template"] = {"metadata": None, "spec": pod(limits={"a.com/gpu": 2})["spec"]}
+    _, changed = documents(align([custom("ray.io", "RayCluster", workerGroupSpecs=[group])]))
+    assert changed["spec"]["workerGroupSpecs"][0]["rayStartParams"] == {"num-gpus": expected}
+
+
+@pytest.mark.parametrize(
+    ("annotations", "expected"),
+    [
+        ({"note": "mine", "argocd.argoproj.io/tracking-id": "x"}, None),
+        (
+            {"helm.sh/hook": "pre-install", "helm.sh/hook-delete-policy": "hook-succeeded"},
+            {"helm.sh/hook": "pre-install", "helm.sh/hook-weight": "-1"},
+        ),
+        ({"argocd.argoproj.io/sync-wave": "-5"}, {"argocd.argoproj.io/sync-wave": "-6"}),
+        (
+            {"argocd.argoproj.io/hook": "PreSync"},
+            {"argocd.argoproj.io/hook": "PreSync", "argocd.argoproj.io/sync-wave": "-1"},
+        ),
+    ],
+)
+def test_the_template_is_applied_wherever_its_workload_is_and_first(align, annotations, expected):
+    labels = {"app": "p", "version": "1.10"}
+    one = with_metadata(pod(), namespace=None, labels=labels, annotations=annotations)
+    template, _ = documents(align([one]))
+    assert template["metadata"].keys() - {"annotations"} == {"name", "labels"}
+    assert template["metadata"]["labels"] == labels
+    assert template["metadata"].get("annotations") == expected
+
+
+def test_a_merged_template_keeps_its_configuration_and_its_claims_labels(align):
+    ours = claim_template("vf", request("dev", "vf.example.com"))
+    config = {"opaque": {"driver": "devices.bayplan.dev", "parameters": {"vlan": 7}}}
+    devices_of(ours)["config"], ours["spec"]["metadata"] = [config], {"labels": {"team": "a"}}
+    _, template, _ = documents(align([ours, claiming("a", "vf")]))
+    assert template["spec"]["metadata"] == {"labels": {"team": "a"}}
+    assert devices_of(template)["config"] == [config | {"requests": ["dev"]}]
+
+
+def test_escaped_characters_stay_escaped_in_json(align):
+    odd = {"note": "\x1b[0m \x7f \x85 \x9b \u2028 \ufeff \ufffe é 😀"}
+    text = align(json.dumps([with_metadata(pod(), annotations=odd)]))
+    assert json.loads(text)[1]["metadata"]["annotations"] == odd
+    assert text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("opening", ["", "# a\n", "---\n# Source: a\n", "%YAML 1.1\n---\n"])
+def test_a_template_comes_before_its_workload(align, opening):
+    text = align(opening + yaml.safe_dump(pod()))
+    assert [each["kind"] for each in documents(text)] == ["ResourceClaimTemplate", "Pod"]
+    assert f"{opening}apiVersion: v1\nkind: Pod" in text
 
 
 def test_only_devices_on_numa_nodes_are_matched_and_only_dra_ones_move(align):
     limits = {"example.com/vf": 1, "example.com/stick": 1, "example.com/fuse": 1}
-    changed, template = documents(align([pod(limits=limits)]))
+    template, changed = documents(align([pod(limits=limits)]))
     kept = changed["spec"]["containers"][0]["resources"]["limits"]
     assert kept.keys() == {"cpu", "memory", "example.com/fuse"}
     assert [each["name"] for each in devices_of(template)["requests"]] == ["cpus", "stick", "vf"]
     assert devices_of(template)["constraints"] == [{"requests": ["cpus", "vf"], **MATCH}]
-    assert "example.com/fuse is not known as a DRA resource" in align.warnings
+    assert "example.com/fuse is not a DRA resource" in align.warnings
     assert "example.com/stick is not known to be on a NUMA node" in align.warnings
 
 
@@ -132,7 +289,7 @@ def test_a_containers_own_claim_on_a_device_of_bayplans_joins_the_new_one(align)
     ours, theirs = (claim_template(n, request("dev", f"{n}.example.com")) for n in ("vf", "gpu"))
     found = documents(align([ours, theirs, claiming("a", "vf"), claiming("b", "gpu")]))
     assert found[:2] == [ours, theirs]
-    a, for_a, b, for_b = found[2:]
+    for_a, a, for_b, b = found[2:]
     assert [len(each["spec"]["resourceClaims"]) for each in (a, b)] == [1, 2]
     assert [len(devices_of(each)["requests"]) for each in (for_a, for_b)] == [2, 1]
     assert "its claim own stays apart" in align.warnings
@@ -143,7 +300,7 @@ def test_a_sidecar_gets_its_own_claim_and_an_init_container_shares_the_device(al
         pod(limits=each)["spec"]["containers"][0] for each in ({"example.com/vf": 1}, {})
     )
     others = [init | {"name": "init"}, sidecar | {"name": "side", "restartPolicy": "Always"}]
-    changed, *templates = documents(
+    *templates, changed = documents(
         align([pod(limits={"example.com/vf": 1}, initContainers=others)])
     )
     init, sidecar = (each["resources"] for each in changed["spec"]["initContainers"])
@@ -154,7 +311,7 @@ def test_a_sidecar_gets_its_own_claim_and_an_init_container_shares_the_device(al
 
 def test_json_stays_json_and_a_list_gains_an_item(align):
     listed = json.loads(align(json.dumps({"kind": "List", "items": [pod()]})))
-    assert [each["kind"] for each in listed["items"]] == ["Pod", "ResourceClaimTemplate"]
+    assert [each["kind"] for each in listed["items"]] == ["ResourceClaimTemplate", "Pod"]
     assert align(json.dumps(pod("a")) + json.dumps(pod("b"))).count("\n{") == 3
 
 
@@ -183,7 +340,7 @@ x-spare: *size
 
 
 def test_anchors_change_only_what_is_aligned(align):
-    changed, *templates = documents(align(ANCHORS))
+    *templates, changed = documents(align(ANCHORS))
     (original,) = documents(ANCHORS)
     claims = [each["resources"]["claims"] for each in changed["spec"]["containers"]]
     assert claims == [[{"name": f"{name}-aligned"}] for name in "abcde"]
@@ -217,7 +374,7 @@ spec:
 
 def test_what_is_written_out_again_means_the_same_to_kubectl(align):
     text = align(SHARED_TEMPLATE)
-    (original,), (changed, *_) = documents(SHARED_TEMPLATE), documents(text)
+    (original,), (*_, changed) = documents(SHARED_TEMPLATE), documents(text)
     for role, each in changed["spec"]["pytorchReplicaSpecs"].items():
         spec = each["template"]["spec"]
         assert spec.pop("resourceClaims")[0]["resourceClaimTemplateName"].startswith(
@@ -231,7 +388,7 @@ def test_what_is_written_out_again_means_the_same_to_kubectl(align):
 
 def test_a_pods_only_container_claims_the_pod_level_resources(align):
     whole = {"limits": {"cpu": 4, "memory": "2Gi"}}
-    changed, template = documents(align([pod(containers=[{"name": "a"}], resources=whole)]))
+    template, changed = documents(align([pod(containers=[{"name": "a"}], resources=whole)]))
     assert changed["spec"]["containers"][0]["resources"] == {"claims": [{"name": "a-aligned"}]}
     (request,) = devices_of(template)["requests"]
     assert request["exactly"]["capacity"]["requests"] == {"cpu": "4", "memory": "2Gi"}
@@ -240,7 +397,7 @@ def test_a_pods_only_container_claims_the_pod_level_resources(align):
     assert "say in its containers which has the pod's CPUs" in align.warnings
 
 
-def test_a_real_api_server_takes_the_result_and_its_classes_do_for_an_inventory(align, api_server):
+def test_a_real_api_server_takes_the_result(align, api_server):
     ours = claim_template("vf", request("dev", "vf.example.com"))
     devices = {"example.com/vf": 2, "example.com/stick": 1, "hugepages-2Mi": "4Mi"}
     init = {"name": "init", "resources": pod(limits=devices)["spec"]["containers"][0]["resources"]}
@@ -257,29 +414,6 @@ def test_a_real_api_server_takes_the_result_and_its_classes_do_for_an_inventory(
     create = "create", "--dry-run=server", "--validate=strict", "-o", "name", "-f", "-"
     made = api_server.kubectl(*create, stdin=align(text))
     assert (made.count("pod/"), made.count("resourceclaimtemplate")) == (3, 4)
-
-    head, driver = {"apiVersion": "resource.k8s.io/v1"}, "devices.bayplan.dev"
-    objects = []
-    for name, place in (("vf", {MATCH["matchAttribute"]: {"int": 1}}), ("stick", {})):
-        selector = f'device.attributes["{driver}"].resource == "example.com/{name}"'
-        attributes = {"resource": {"string": f"example.com/{name}"}, **place}
-        specs = {
-            "DeviceClass": {"selectors": [{"cel": {"expression": selector}}]},
-            "ResourceSlice": {
-                "driver": driver,
-                "nodeName": "aligned",
-                "pool": {"name": name, "generation": 1, "resourceSliceCount": 1},
-                "devices": [{"name": name, "attributes": attributes}],
-            },
-        }
-        metadata = {"name": f"{name}.example.com"}
-        objects += [head | {"kind": k, "metadata": metadata, "spec": s} for k, s in specs.items()]
-    api_server.apply(objects)
-    try:
-        done = invoke("align", "-f", "-", "--kubeconfig", api_server.kubeconfig, stdin=text)
-    finally:
-        api_server.kubectl("delete", "-f", "-", stdin=yaml.safe_dump_all(objects))
-    assert done.stdout == align(text)
 
 
 def test_any_layout_gives_the_same_objects(align):
@@ -301,8 +435,4 @@ def test_any_layout_gives_the_same_objects(align):
         text = yaml.safe_dump_all(layout, **options).removesuffix(draw.choice(["", "\n"]))
         found = documents(align(text))
         found = found if layout is items else found[0] if layout == [items] else found[0]["items"]
-        assert sorted(found, key=_identity) == sorted(expected, key=_identity), text
-
-
-def _identity(found):
-    return found["kind"], found["metadata"]["name"]
+        assert found == expected, text

@@ -14,13 +14,28 @@ import yaml
 from bayplan.common.documents import Value
 
 _NO_FOLDING = 1 << 30
-_DOCUMENT_MARKER = re.compile(r"^(---|\.\.\.)(\s|$)", re.MULTILINE)
 _MAYBE_NOT_TEXT = re.compile(r"[-+]?\.?[0-9][0-9a-fA-FxXoO._+-]*|y|n|yes|no|on|off", re.IGNORECASE)
 """Unquoted, kubectl may read these as numbers or booleans: 0644, 1e3, y."""
 
 
 class _Unquoted(str):
     """Such a word that had no quotes, and must not gain any when it is written out again."""
+
+
+class Inserted(dict[str, Any]):
+    """A new document, or a new item of a list, that goes before the one that follows it."""
+
+
+def _with_inserted(items: Sequence[Any]) -> list[tuple[list[Inserted], Any]]:
+    """Each item that is not `Inserted`, after those that go before it."""
+    found, before = [], []
+    for item in items:
+        if isinstance(item, Inserted):
+            before.append(item)
+        else:
+            found.append((before, item))
+            before = []
+    return found
 
 
 def data_of(value: Value) -> Any:
@@ -51,18 +66,16 @@ class _Span:
         return bool(getattr(self.event, "flow_style", True))
 
 
-def patch_yaml(
-    text: str, old: Sequence[Any], new: Sequence[Any], added: Sequence[Sequence[Any]]
-) -> str:
-    """`old` is the data of the text's documents, empty ones aside. `added` follow each."""
+def patch_yaml(text: str, old: Sequence[Any], new: Sequence[Any]) -> str:
+    """`old` is the data of the text's documents, empty ones aside."""
     edits: list[tuple[int, int, str]] = []
-    for span, before, after, extra in zip(_documents(text), old, new, added, strict=True):
+    documents = zip(_documents(text), old, _with_inserted(new), strict=True)
+    for (opening, span), before, (inserted, after) in documents:
         patch = _Patch(text)
         patch.change(span, before, after)
-        edits += patch.edits
-        marker = _DOCUMENT_MARKER.search(text, span.end)
-        end = marker.start() if marker else len(text)
-        edits += [(end, end, f"---\n{_block(each)}") for each in extra]
+        start = opening.start_mark.index if opening.explicit else 0
+        form = "{}---\n" if not opening.explicit else "---\n{}" + "...\n" * (text[start] == "%")
+        edits += [*((start, start, form.format(_block(each))) for each in inserted), *patch.edits]
     pieces: list[str] = []
     done = 0
     for start, end, replacement in sorted(edits, key=lambda edit: edit[:2]):
@@ -71,7 +84,9 @@ def patch_yaml(
     return "".join(pieces) + text[done:]
 
 
-def _documents(text: str) -> Iterator[_Span]:
+def _documents(text: str) -> Iterator[tuple[Any, _Span]]:
+    """Each with the event that opens it."""
+
     def span(event: Any) -> _Span:
         found = _Span(event, _end(event))
         if isinstance(event, yaml.CollectionStartEvent):
@@ -90,7 +105,7 @@ def _documents(text: str) -> Iterator[_Span]:
         if isinstance(event, yaml.DocumentStartEvent):
             root = span(next(events))
             if isinstance(root.event, yaml.CollectionStartEvent):
-                yield root
+                yield event, root
 
 
 def _end(event: Any) -> int:
@@ -116,9 +131,11 @@ class _Patch:
         if isinstance(event, yaml.MappingStartEvent) and isinstance(new, dict) and old:
             self._change_mapping(span, old, new)
         elif isinstance(event, yaml.SequenceStartEvent) and old and len(new) >= len(old):
-            for child, before, after in zip(span.children, old, new, strict=False):
+            items = _with_inserted(new)
+            for child, before, (inserted, after) in zip(span.children, old, items, strict=False):
+                self._insert(span, child, inserted)
                 self.change(child, before, after)
-            if extra := new[len(old) :]:
+            if extra := [item for _, item in items[len(old) :]]:
                 self._append(span, extra)
         elif old != new:
             self._replace(span, new)
@@ -164,6 +181,14 @@ class _Patch:
         end = self._line_end(last.end)
         self.edits.append((end, end, lines))
 
+    def _insert(self, span: _Span, child: _Span, items: Sequence[Any]) -> None:
+        if span.is_flow:
+            self.edits += [(child.start, child.start, f"{_flow(each)}, ") for each in items]
+        elif items:
+            dash = self._text.rfind("-", 0, child.start)
+            indent = " " * (dash - self._text.rfind("\n", 0, dash) - 1)
+            self.edits.append((dash, dash, _block(items).replace("\n", f"\n{indent}")))
+
     def _replace(self, span: _Span, data: Any) -> None:
         start, anchor = span.start, span.event.anchor
         prefix = f"&{anchor} " if anchor and not isinstance(span.event, yaml.AliasEvent) else ""
@@ -193,7 +218,7 @@ class _Dumper(yaml.SafeDumper):
             return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, data, style="'")
         if isinstance(data, str) and "\n" in data:
             return yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, data, style='"')
-        return super().represent_data(data)
+        return super().represent_data(dict(data) if isinstance(data, Inserted) else data)
 
 
 def _block(data: Any) -> str:

@@ -1,71 +1,61 @@
-"""Rewrites workloads so that the scheduler puts their CPUs, memory and devices on one NUMA node.
-
-Each container that kubelet's rule would pin gets a ResourceClaimTemplate of its own. The template
-asks for the container's CPUs and memory from cpus.bayplan.dev, and for its DRA devices.
-"""
+"""Aligns the workloads of one file, and names each that it leaves alone."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import xxhash
 from msgspec import structs
 
-from bayplan.cli.align.patching import data_of, patch_yaml
-from bayplan.cli.workloads.manifests import Manifest, read_manifest
+from bayplan.cli.align import choosing
+from bayplan.cli.align.carrying import tell_ray
+from bayplan.cli.align.claims import Draft, LeftAloneError, Subject
+from bayplan.cli.align.fleet import Fleet
+from bayplan.cli.align.objections import against_container, against_template, against_workload
+from bayplan.cli.align.patching import Inserted, data_of, patch_yaml
+from bayplan.cli.workloads.manifests import read_manifest
 from bayplan.cli.workloads.objects import Identity, Object, Warn, objects_in
 from bayplan.cli.workloads.templates import Template, workloads_in
-from bayplan.common.documents import decode_text, json_documents, parse_values
+from bayplan.cli.workloads.values import from_json, get
+from bayplan.common.documents import Value, decode_text, json_documents, parse_values
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import Json
-from bayplan.common.kube.objects import Container, Resources
-from bayplan.common.quantity import millis, units
-from bayplan.dra.classes import IMPLICIT_RESOURCE
-from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
-from bayplan.node.claims import claims_by_entry
-from bayplan.placement.grants import CLAIMS_DRIVER, capacity_name
-from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY
+from bayplan.common.kube.objects import Container, Pod
+from bayplan.common.quantity import millis
+from bayplan.scheduling import NewPod
+from bayplan.scheduling.inputs import ends_early
 
-CPU_REQUEST = "cpus"
-
-
-class DraResource(NamedTuple):
-    """One of bayplan's resources that is offered through DRA."""
-
-    class_name: str
-    on_numa_nodes: bool
-    """A device that is on none cannot match, so it is claimed without the constraint."""
+TEMPLATE_KIND = "ResourceClaimTemplate"
+_NOT_FOR_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
+"""JSON allows these raw, but kubectl and `align` itself read JSON as YAML."""
 
 
-FindResources = Callable[[], Mapping[str, DraResource]]
-
-
-def align(content: bytes, file: str, find_resources: FindResources, warn: Warn) -> str:
-    """The file with its workloads aligned. `find_resources` is called only if one has devices."""
+def align(
+    content: bytes, file: str, find_fleet: Callable[[], Fleet], kinds: Collection[str], warn: Warn
+) -> str:
+    """The file with its workloads aligned. `find_fleet` is called only if one could be."""
     documents = parse_values(content, file, on_repeated_key=warn)
     text, objects = decode_text(content, file), objects_in(documents)
     as_json = json_documents(text)
     old = [json.loads(text[start:end]) for start, end in as_json] or [*map(data_of, documents)]
-    old = [each for each in old if each is not None]
-    new, added = deepcopy(old), [list[Json]() for _ in old]
-    aligner = _Aligner(objects, new, find_resources, warn)
-    for workload, templates in ((w.object, w.templates) for w in workloads_in(objects)):
-        made = [each for template in templates for each in aligner.align(workload, template)]
-        *around, last = workload.location
-        (_at(new, around) if around else added[int(last)]).extend(made)
-    everything = [each for data, more in zip(new, added, strict=True) for each in (data, *more)]
+    new = deepcopy(old)
+    made = _Aligner(objects, new, find_fleet, warn).align(kinds)
+    # A pod that comes before its template is refused at first, with an Event that lingers.
+    for workload, claim_templates in reversed(made):
+        *around, index = workload.location
+        _at(new, around)[index:index] = map(Inserted, claim_templates)
     if new == old:
-        warn(f"{file}: nothing changed; no container there has whole CPUs that it could claim")
+        warn(f"{file}: nothing changed")
         aligned = text
     elif as_json:
-        aligned = "".join(json.dumps(d, indent=2, ensure_ascii=False) + "\n" for d in everything)
+        aligned = "".join(json.dumps(each, indent=2, ensure_ascii=False) + "\n" for each in new)
+        aligned = _NOT_FOR_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", aligned)
     else:
-        aligned = patch_yaml(text.removesuffix("\n") + "\n", old, new, added)
-        _check(aligned, everything, file)
+        aligned = patch_yaml(text.removesuffix("\n") + "\n", old, new)
+        _check(aligned, new, file)
     return aligned.replace("\n", "\r\n") if b"\r\n" in content else aligned
 
 
@@ -87,219 +77,138 @@ class _Aligner:
     objects: list[Object]
     data: list[Any]
     """Of each document. It is changed in place."""
-    find_resources: FindResources
+    find_fleet: Callable[[], Fleet]
     warn: Warn
+    _made: set[Identity] = field(default_factory=set)
 
     @cached_property
-    def _resources(self) -> Mapping[str, DraResource]:
-        return self.find_resources()
+    def _fleet(self) -> Fleet:
+        return self.find_fleet()
 
     @cached_property
-    def _known(self) -> dict[Identity, Object]:
-        return {each.identity: each for each in self.objects}
+    def _known(self) -> dict[Identity, Value]:
+        return {each.identity: each.value for each in self.objects}
 
-    def align(self, workload: Object, template: Template) -> list[Json]:
-        """Changes one pod template, and gives the claim templates that it now needs."""
-        known = {identity: each.value for identity, each in self._known.items()}
-        manifest = read_manifest(workload, template.value, known)
-        pod, spec = manifest.pod, _at(self.data, template.location)["spec"]
-        written = [*(spec.get("initContainers") or ()), *spec["containers"]]
-        pairs = list(zip((*pod.spec.init_containers, *pod.spec.containers), written, strict=True))
-        init = [(c, w) for c, w in pairs[: len(pod.spec.init_containers)] if not c.restart_policy]
-        lasting = [pair for pair in pairs if pair not in init]
-        if pod.spec.resources and not any(CPU in c.resources.requested for c, _ in lasting):
-            if len(lasting) == 1:
-                lasting = [(_with_pod_resources(c, pod.spec.resources), w) for c, w in lasting]
-            elif CPU in pod.spec.resources.requested:
-                self.warn(f"{template.value.place}: say in its containers which has the pod's CPUs")
+    def align(self, kinds: Collection[str]) -> list[tuple[Object, list[Json]]]:
+        """Changes the pod templates, and gives the claim templates that each workload needs."""
         made = []
-        for container, data in lasting:
-            subject = f"{template.value.place}: container {container.name}"
-            if not self._is_to_align(manifest, container, subject):
-                continue
-            data["resources"] = data.get("resources") or {}
-            entry = _unused(_label(f"{container.name[:50]}-aligned"), spec.get("resourceClaims"))
-            devices = self._claim_for(manifest, container, data, spec, subject)
-            for other, other_data in init:
-                self._share_devices(other, other_data, entry, devices["requests"])
-            claim_template = _claim_template(workload, [*template.role, container.name], devices)
-            name = claim_template["metadata"]["name"]
-            _add(data["resources"], "claims", {"name": entry})
-            _add(spec, "resourceClaims", {"name": entry, "resourceClaimTemplateName": name})
-            identity = Identity(claim_template["kind"], workload.identity.namespace, name)
-            if identity not in self._known:
-                self._known[identity] = workload
-                made.append(claim_template)
+        autoscalers = [each for each in self.objects if each.kind.endswith("PodAutoscaler")]
+        for workload in workloads_in(self.objects):
+            found = workload.object
+            if why := against_workload(workload, autoscalers, kinds):
+                self.warn(f"{found.value.place}: {found} is left alone: {why}")
+            else:
+                made.append((found, [c for t in workload.templates for c in self._one(found, t)]))
+        if self._made and self._fleet.nodes is None:
+            self.warn(
+                "no machine is known, so check that each container fits on one NUMA node; or let "
+                "align read the cluster, or a capture with --sysroot"
+            )
         return made
 
-    def _is_to_align(self, manifest: Manifest, container: Container, subject: str) -> bool:
-        claims = [
-            c for use in container.resources.claims if (c := manifest.new_pod.claims.get(use.name))
-        ]
-        choices = (c for claim in claims for each in claim.requests for c in each)
-        cpu = millis(container.resources.requested.get(CPU, 0))
-        is_fixed = cpu == millis(container.resources.limits.get(CPU, 0))
-        if (
-            not cpu
-            or cpu % 1000
-            or not is_fixed
-            or any(c.device_class_name == CLAIMS_DRIVER for c in choices)
-        ):
-            return False
-        if (qos := manifest.pod.qos_class) != "Guaranteed":
-            self.warn(f"{subject} is left alone: its pod is {qos}, not Guaranteed")
-            return False
-        used = {use.name for use in container.resources.claims}
-        if absent := [
-            each.resource_claim_name or each.resource_claim_template_name
-            for each in manifest.pod.spec.resource_claims
-            if each.name in used and not manifest.new_pod.claims[each.name]
-        ]:
-            self.warn(f"{subject} is left alone: {absent[0]} is not in the file, and may have CPUs")
-            return False
-        return True
+    def _one(self, workload: Object, template: Template) -> list[Json]:
+        name = f"{template.value.place}: {workload}"
+        name += f" ({' '.join(template.role)})" * bool(template.role)
+        try:
+            subject, chosen = self._choose(workload, template)
+        except LeftAloneError as error:
+            self.warn(f"{name} is left alone: {error}")
+            return []
+        for note in chosen.notes + _notes_on_applying(workload):
+            self.warn(f"{name}: {note}")
+        _at(self.data, template.location).update(chosen.template)
+        if workload.group == "ray.io" and template.location[-1] == "template":
+            moved = chosen.moved.get(subject.pod.spec.containers[0].name, {})
+            tell_ray(_at(self.data, template.location[:-1]), moved)
+        new = []
+        for each in chosen.claim_templates:
+            identity = _identity(workload, each)
+            new += [each] * (identity not in self._known and identity not in self._made)
+            self._made.add(identity)
+        return new
 
-    def _claim_for(
-        self, manifest: Manifest, container: Container, data: Json, spec: Json, subject: str
-    ) -> Json:
-        """The `devices` of the container's claim. What goes there is taken out of `data`."""
-        asked = container.resources.requested
-        amounts = {CPU: str(units(asked[CPU]))} | {
-            capacity_name(name): str(size)
-            for name, size in asked.items()
-            if (name == MEMORY or name.startswith(HUGE_PAGES)) and units(size)
-        }
-        cpus = {"deviceClassName": CLAIMS_DRIVER, "capacity": {"requests": amounts}}
-        devices: Json = {"requests": [{"name": CPU_REQUEST, "exactly": cpus}]}
-        anywhere = set()
-        for name, size in asked.items():
-            if "/" not in name or not (count := units(size)):
-                continue
-            if not (resource := self._resource(name)):
-                self.warn(
-                    f"{subject}: {name} is not known as a DRA resource of bayplan's, "
-                    "so it stays in the limits, unaligned"
-                )
-                continue
-            request = _unused(_label(resource.class_name.partition(".")[0]), devices["requests"])
-            exactly = {"deviceClassName": resource.class_name} | (
-                {"count": count} if count > 1 else {}
-            )
-            devices["requests"].append({"name": request, "exactly": exactly})
-            if not resource.on_numa_nodes:
-                self.warn(f"{subject}: {name} is not known to be on a NUMA node, so any will do")
-                anywhere.add(request)
-            _remove_resource(data, name)
-        for use in container.resources.claims:
-            if not self._merge_claim(manifest, use.name, devices, data, spec):
-                self.warn(f"{subject}: its claim {use.name} stays apart, unaligned")
-        matched = [each["name"] for each in devices["requests"] if each["name"] not in anywhere]
-        if len(matched) > 1:
-            constraint = {"requests": matched} if anywhere else {}
-            _add(devices, "constraints", constraint | {"matchAttribute": NUMA_NODE_ATTRIBUTE})
-        return devices
-
-    def _resource(self, name: str) -> DraResource | None:
-        if name.startswith(IMPLICIT_RESOURCE):
-            class_name = name.removeprefix(IMPLICIT_RESOURCE)
-            return next((r for r in self._resources.values() if r.class_name == class_name), None)
-        return self._resources.get(name)
-
-    def _merge_claim(
-        self, manifest: Manifest, entry: str, devices: Json, data: Json, spec: Json
-    ) -> bool:
-        """Moves in the requests of a template that only this container uses, if bayplan's."""
-        claim = manifest.new_pod.claims.get(entry)
-        uses = [
-            u for c in manifest.pod.all_containers for u in c.resources.claims if u.name == entry
-        ]
-        shared = entry in claims_by_entry(manifest.pod)
-        if not claim or shared or not claim.requests or len(uses) > 1 or uses[0].request:
-            return False
-        classes = {r.class_name for r in self._resources.values() if r.on_numa_nodes}
-        choices = [choice for each in claim.requests for choice in each]
-        identity = Identity(
-            "ResourceClaimTemplate", manifest.pod.metadata.namespace, claim.metadata.name
+    def _choose(self, workload: Object, template: Template) -> tuple[Subject, Draft]:
+        if why := against_template(workload, template.value):
+            raise LeftAloneError(why)
+        original = read_manifest(workload, template.value, self._known).new_pod
+        lasting = _lasting_containers(original.pod)
+        reasons = {each.name: against_container(each, original) for each in lasting}
+        told = {name: f"container {name}: {why}" for name, why in reasons.items() if why}
+        if len(told) == len(lasting):
+            raise LeftAloneError("; ".join(told.values()))
+        if not self._fleet.offers_cpus:
+            raise LeftAloneError("no node offers its CPUs to claims; set placement.mode: claims")
+        subject = Subject(
+            workload,
+            template.role,
+            _at(self.data, template.location),
+            original.pod,
+            [each for each in lasting if each.name not in told],
+            self._claim_templates.get(workload.identity.namespace, {}),
+            self._fleet.resources,
         )
-        source = _at(self.data, self._known[identity].location)
-        theirs = deepcopy(source["spec"]["spec"]["devices"])
-        if (
-            any(choice.device_class_name not in classes for choice in choices)
-            or any(each.distinct_attribute for each in claim.spec.devices.constraints)
-            or any(
-                each["name"] == r["name"]
-                for r in theirs["requests"]
-                for each in devices["requests"]
-            )
-            or any(not {"exactly", "firstAvailable"} & each.keys() for each in theirs["requests"])
-        ):
-            return False
-        devices["requests"] += theirs["requests"]
-        for key in ("constraints", "config"):
-            for each in theirs.get(key) or ():
-                _add(devices, key, each | {"requests": each.get("requests") or [*claim.requests]})
-        for holder, key in ((data["resources"], "claims"), (spec, "resourceClaims")):
-            holder[key] = [each for each in holder[key] if str(each["name"]) != entry]
-        return True
 
-    def _share_devices(self, init: Container, data: Json, entry: str, requests: list[Json]) -> None:
-        """Kubelet hands an init container's devices on, so it uses the same ones by claim."""
-        for name, size in init.resources.requested.items():
-            is_there = any(name in (data["resources"].get(k) or ()) for k in ("limits", "requests"))
-            if "/" not in name or not is_there or not (resource := self._resource(name)):
-                continue
-            for request in requests:
-                exactly = request.get("exactly", {})
-                same = exactly.get("deviceClassName") == resource.class_name
-                if same and 0 < units(size) <= exactly.get("count", 1):
-                    _remove_resource(data, name)
-                    _add(data["resources"], "claims", {"name": entry, "request": request["name"]})
-                    break
+        def as_pod(draft: Draft) -> NewPod:
+            made = {_identity(workload, t): from_json(t, "align") for t in draft.claim_templates}
+            changed = from_json(draft.template, template.value.file)
+            return read_manifest(workload, changed, self._known | made).new_pod
+
+        if (nodes := self._fleet.nodes) is None:
+            chosen = choosing.without_machines(subject, as_pod)
+        else:
+            replicas = None if workload.kind == "DaemonSet" else template.count
+            chosen = choosing.on_nodes(subject, as_pod, nodes, replicas)
+        # A small helper, such as one that ships logs, is meant to share its CPUs.
+        chosen.notes += [
+            f"container {each.name} is left alone: {reasons[each.name]}"
+            for each in lasting
+            if each.name in told and _seems_to_matter(each)
+        ]
+        return subject, chosen
+
+    @cached_property
+    def _claim_templates(self) -> dict[str, dict[str, Json]]:
+        """By namespace, then by name."""
+        found: dict[str, dict[str, Json]] = {}
+        for each in (each for each in self.objects if each.kind == TEMPLATE_KIND):
+            _, namespace, name = each.identity
+            found.setdefault(namespace, {})[name] = _at(self.data, each.location)
+        return found
 
 
-def _with_pod_resources(container: Container, whole: Resources) -> Container:
+def _lasting_containers(pod: Pod) -> list[Container]:
     """A pod's only container may use all that the pod asks for."""
-    own = container.resources
-    merged = structs.replace(
-        own, requests={**whole.requests, **own.requests}, limits={**whole.limits, **own.limits}
-    )
-    return structs.replace(container, resources=merged)
+    lasting = [each for each in pod.all_containers if not ends_early(pod, each)]
+    if len(lasting) > 1 or not (whole := pod.spec.resources):
+        return lasting
+    own = lasting[0].resources
+    requests = whole.requested | own.requested
+    merged = structs.replace(own, requests=requests, limits=whole.limits | own.limits)
+    return [structs.replace(lasting[0], resources=merged)]
 
 
-def _claim_template(workload: Object, parts: list[str], devices: Json) -> Json:
-    """A template cannot be edited, so its name changes with what it asks for."""
-    digest = xxhash.xxh32_hexdigest(json.dumps(devices, sort_keys=True).encode())[:6]
-    metadata = {"name": f"{_label('-'.join([workload.identity.name, *parts]))}-{digest}"}
-    if "namespace" in (workload.value.data().get("metadata") or {}):
-        metadata["namespace"] = workload.identity.namespace
-    return {
-        "apiVersion": "resource.k8s.io/v1",
-        "kind": "ResourceClaimTemplate",
-        "metadata": metadata,
-        "spec": {"spec": {"devices": devices}},
-    }
+def _seems_to_matter(container: Container) -> bool:
+    asked = container.resources.requested
+    has_devices = container.resources.claims or any("/" in name for name in asked)
+    return bool(has_devices) or millis(asked.get("cpu", 0)) >= 1000
+
+
+def _notes_on_applying(workload: Object) -> list[str]:
+    metadata = get(workload.value, "metadata")
+    if workload.kind in ("Pod", "Job") and get(metadata, "uid"):
+        return ["it exists already, and its claims cannot be changed; delete it and create it anew"]
+    if get(metadata, "generateName") and not get(metadata, "name"):
+        return [
+            "on a second `kubectl create`, its claim template exists already, which is harmless"
+        ]
+    return []
+
+
+def _identity(workload: Object, claim_template: Json) -> Identity:
+    return Identity(TEMPLATE_KIND, workload.identity.namespace, claim_template["metadata"]["name"])
 
 
 def _at(data: Any, location: Sequence[str | int]) -> Any:
     for step in location:
         data = data[step]
     return data
-
-
-def _add(holder: Json, key: str, item: Json) -> None:
-    holder[key] = [*(holder.get(key) or ()), item]
-
-
-def _remove_resource(container: Json, name: str) -> None:
-    for key in ("limits", "requests"):
-        (container["resources"].get(key) or {}).pop(name, None)
-
-
-def _label(text: str) -> str:
-    return re.sub("[^a-z0-9]+", "-", text.lower())[:58].strip("-")
-
-
-def _unused(name: str, entries: list[Json] | None) -> str:
-    taken = {each.get("name") for each in entries or ()}
-    names = (name, *(f"{name}-{number}" for number in range(2, len(taken) + 2)))
-    return next(each for each in names if each not in taken)

@@ -1,17 +1,18 @@
-"""bayplan align"""
+"""`bayplan align`."""
 
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bayplan.cli.access import Access, ContextOption, KubeconfigOption
+from bayplan.cli.commands.topology import LabelOption
 from bayplan.cli.output import warn
+from bayplan.common.errors import ConfigError
 
 if TYPE_CHECKING:
-    from bayplan.cli.align.rewriting import DraResource
+    from bayplan.cli.align.fleet import Fleet
 
 
 def align(
@@ -21,27 +22,45 @@ def align(
     ],
     config: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE", help="The inventory, for its DRA resources. Without it: the cluster's."
-        ),
+        typer.Option(metavar="FILE", help="An inventory, in place of the cluster."),
+    ] = None,
+    sysroot: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="With --config: a capture of the machines to fit."),
+    ] = None,
+    label: LabelOption = None,
+    kind: Annotated[
+        list[str] | None,
+        typer.Option(help="Another kind whose pods get their template's claims. Repeatable."),
     ] = None,
     kubeconfig: KubeconfigOption = None,
     context: ContextOption = None,
 ) -> None:
     """Print the same workloads with claims that put their CPUs, memory and devices together."""
-    from bayplan.cli.align import dra_resources
-    from bayplan.cli.align.rewriting import align as aligned
+    from bayplan.cli.align import fleet, rewriting
+    from bayplan.cli.machine.survey import survey
     from bayplan.cli.screen import run
     from bayplan.cli.workloads.objects import read_file
+    from bayplan.hardware.inventory import load_inventory
 
-    listed = dra_resources.from_inventory(config) if config else None
+    access = Access(kubeconfig=kubeconfig, context=context)
+    if (sysroot and not config) or (label and not sysroot):
+        raise ConfigError("--sysroot goes with --config, and --label with both")
+    if sysroot and access.names_a_cluster:
+        raise ConfigError("give either --sysroot or a cluster")
+    given = None
+    if sysroot:
+        given = fleet.from_capture(survey(sysroot, config, label or ()))
+    elif config and not access.names_a_cluster:
+        given = fleet.from_inventory(load_inventory(config))
 
-    def find_resources() -> Mapping[str, "DraResource"]:
-        if listed is not None:
-            return listed
-        if credentials := Access(kubeconfig=kubeconfig, context=context).credentials():
-            return run(dra_resources.from_cluster(credentials))
+    def find_fleet() -> "Fleet":
+        if given:
+            return given
+        if credentials := access.credentials():
+            return run(fleet.from_cluster(credentials))
         warn("no cluster is configured; pass --config, so that devices can move into the claims")
-        return {}
+        return fleet.Fleet()
 
-    sys.stdout.buffer.write(aligned(*read_file(filename), find_resources, warn).encode())
+    aligned = rewriting.align(*read_file(filename), find_fleet, kind or (), warn)
+    sys.stdout.buffer.write(aligned.encode())

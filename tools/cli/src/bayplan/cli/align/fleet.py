@@ -1,0 +1,150 @@
+"""The machines that aligned pods must fit: a cluster's nodes, a capture, or none that are known."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from msgspec import convert, structs
+
+from bayplan.cli.cluster.empty import empty_machine
+from bayplan.cli.machine.survey import Survey
+from bayplan.common.errors import CommandError
+from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.credentials import Credentials
+from bayplan.common.kube.objects import AnyObject
+from bayplan.common.kube.resources import NODES
+from bayplan.dra.selection import Taint, Toleration
+from bayplan.dra.slices import Pool, amount_of
+from bayplan.dra.snapshot import Snapshot, read_snapshot
+from bayplan.hardware.inventory import Inventory
+from bayplan.hardware.sources.count import Count
+from bayplan.hardware.sources.paths import Paths
+from bayplan.hardware.sources.usb import Usb
+from bayplan.placement import Settings
+from bayplan.placement.grants import CLAIMS_DRIVER
+from bayplan.scheduling import NewPod, Node, NodeRules, Scheduler
+from bayplan.scheduling.filters import objections, unchecked
+
+_PASSING_TAINTS = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler")
+_ADVICE = "pass --config with the inventory and --sysroot with a capture instead"
+
+
+class DraResource(NamedTuple):
+    """One of bayplan's resources that is offered through DRA."""
+
+    class_name: str
+    on_numa_nodes: bool
+    """A device that is on none cannot match, so it is claimed without the constraint."""
+
+
+@dataclass(frozen=True)
+class EmptyNode:
+    """A node with no pod on it, and the part of the cluster's DRA that it can reach."""
+
+    node: Node
+    snapshot: Snapshot
+    is_capture: bool = False
+    """It stands for the nodes that a pod's selectors mean, whichever those are."""
+
+    @cached_property
+    def numa_nodes(self) -> int:
+        """How many offer their CPUs to claims."""
+        return sum(device.id.driver == CLAIMS_DRIVER for device in self.snapshot.devices)
+
+    def room_for(self, new: NewPod, most: int) -> tuple[int, str]:
+        """How many such pods it takes, up to `most`, and why no more."""
+        # An admission plugin lets a pod onto the nodes that are tainted with what it asks for.
+        implied = (Toleration(key=name, operator="Exists") for name in new.requests if "/" in name)
+        rules = structs.replace(new.rules, tolerations=(*new.rules.tolerations, *implied))
+        new = replace(new, rules=NodeRules() if self.is_capture else rules)
+        if barred := next(objections(new.rules, self.node), ""):
+            return 0, barred
+        scheduler, node = Scheduler(self.snapshot), replace(self.node, pods=[])
+        # Volumes, ports and the like are the same for the pod with claims and without.
+        beside_the_point = set(unchecked(new.rules))
+        for count in range(most):
+            verdict = scheduler.fit(new, node)
+            if verdict.lacks or set(verdict.doubts) - beside_the_point:
+                return count, verdict.reason
+            scheduler.bind(new, node, verdict)
+        return most, ""
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What `align` knows of where the pods will run."""
+
+    resources: Mapping[str, DraResource] = field(default_factory=dict)
+    nodes: Sequence[EmptyNode] | None = None
+    """None where no machine is known."""
+    offers_cpus: bool = True
+
+
+def from_inventory(inventory: Inventory) -> Fleet:
+    """Without a machine to look at, PCI devices and GPUs are taken to be on NUMA nodes."""
+    by_plugin = {each.name for each in inventory.resources if each.expose != "dra"}
+    nowhere = {r.name for r in inventory.resources if isinstance(r.source, Count | Paths | Usb)}
+    resources = {
+        each.name: DraResource(each.class_name, each.name not in nowhere)
+        for each in inventory.resources
+        if each.name not in by_plugin
+    }
+    modes = [inventory.placement.mode, *(each.changes.get("mode") for each in inventory.overrides)]
+    return Fleet(resources, offers_cpus="claims" in modes)
+
+
+def from_capture(found: Survey) -> Fleet:
+    simulated = empty_machine(found, Settings.from_config(found.inventory.placement))
+    machine = found.machine
+    whole = {
+        "cpu": len(machine.cpu_ids),
+        "memory": sum(node.memory_bytes or 0 for node in machine.numa_nodes) or 1 << 62,
+    }
+    node = replace(simulated.node, allocatable={**whole, **simulated.node.allocatable})
+    snapshot = simulated.scheduler.snapshot
+    fleet = _fleet(snapshot, [EmptyNode(node, snapshot, is_capture=True)])
+    return replace(fleet, offers_cpus=found.inventory.placement.mode == "claims")
+
+
+async def from_cluster(credentials: Credentials) -> Fleet:
+    async with KubeClient(credentials) as kube:
+        try:
+            snapshot = await read_snapshot(kube)
+            listed = (await kube.list_all(NODES, AnyObject)).items
+        except ApiError as error:
+            raise CommandError(f"cannot ask the cluster: {error}; {_ADVICE}") from None
+    if hidden := sorted({"deviceclasses", "resourceslices"} & {*snapshot.unreadable}):
+        raise CommandError(f"you may not list {' and '.join(hidden)}; {_ADVICE}")
+    pools: dict[str, list[Pool]] = defaultdict(list)
+    for pool in snapshot.pools:
+        for name in {device.node_name for device in pool.devices}:
+            pools[name].append(pool)
+    nodes = []
+    for each in listed:
+        name, allocatable = each.metadata.name, each.status.get("allocatable", {})
+        # A node that is down or cordoned today will have to take the pods tomorrow.
+        taints = convert(each.spec.get("taints", ()), list[Taint])
+        node = Node(
+            name,
+            each.metadata.labels,
+            [taint for taint in taints if not taint.key.startswith(_PASSING_TAINTS)],
+            allocatable={resource: amount_of(amount) for resource, amount in allocatable.items()},
+        )
+        own = replace(snapshot, pools=[*pools[name], *pools[""]], claims=(), unreadable=())
+        nodes.append(EmptyNode(node, own))
+    return _fleet(snapshot, nodes)
+
+
+def _fleet(snapshot: Snapshot, nodes: Sequence[EmptyNode]) -> Fleet:
+    """A class with no device is a leftover: its resource may be the device plugin's by now."""
+    placed: dict[str, bool] = {}
+    for device in (each for each in snapshot.devices if each.resource):
+        placed[device.resource] = placed.get(device.resource, True) and device.numa_node is not None
+    resources = {
+        each.resource: DraResource(each.name, placed[each.resource])
+        for each in snapshot.classes.values()
+        if each.resource in placed
+    }
+    return Fleet(resources, nodes, offers_cpus=any(node.numa_nodes for node in nodes))
