@@ -284,6 +284,8 @@ def test_the_manuals_examples_are_valid(load, folder, page):
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / folder / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
+        if example.startswith("exactly:"):
+            continue  # A claim's request.
         part = f"resources:\n{example}" if example.startswith("- ") else example
         whole = HEADER + part.removeprefix(HEADER)
         assert load(whole) != load(HEADER)

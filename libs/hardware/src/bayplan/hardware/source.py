@@ -6,7 +6,7 @@ A source is a frozen dataclass whose fields are its keys in the inventory (see `
 
 import dataclasses
 import importlib
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, cast, runtime_checkable
@@ -38,6 +38,8 @@ class Surroundings:
     node_name: str = ""
     sysroot: Path = Path("/")
     state_dir: Path | None = None
+    in_use: Callable[[], Mapping[str, str] | None] = lambda: None
+    """The hardware that pods hold or could be given now, each with the reason; None if unknown."""
 
 
 @runtime_checkable

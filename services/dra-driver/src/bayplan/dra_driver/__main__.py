@@ -15,10 +15,10 @@ from bayplan.hardware.discover.page import discovery_pages
 async def _service(settings: Settings, readiness: Readiness) -> AsyncIterator[None]:
     if settings.cleanup:
         try:
-            await clean_up(settings)
+            problems = await clean_up(settings)
         except ApiError as error:
             raise SystemExit(f"bayplan-{SERVICE}: the slices were not removed: {error}") from None
-        raise SystemExit(0)
+        raise SystemExit(f"bayplan-{SERVICE}: {'; '.join(problems)}" if problems else 0)
     async with node_server(settings, readiness):
         yield
 

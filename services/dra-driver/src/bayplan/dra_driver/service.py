@@ -14,6 +14,7 @@ from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
 from bayplan.dra.helper import Helper
+from bayplan.dra_driver.pci_changes import HardwareInUse, undo_pci_changes
 from bayplan.dra_driver.prepare.preparer import Preparer
 from bayplan.dra_driver.prepare.recovery import Recovery
 from bayplan.dra_driver.prepare.repair import Repair
@@ -60,7 +61,8 @@ async def node_server(
         helper = _helper(kube, settings)
         parse = (lambda _: inventory) if inventory else None
         in_force = await enter(live_inventory(SERVICE, settings, kube, parse=parse))
-        found = await enter(catalog(in_force, "dra", settings, kube))
+        in_use = HardwareInUse(in_force)
+        found = await enter(catalog(in_force, "dra", settings, kube, in_use=in_use))
         pods = PodSources(kube, KubeletLayout(settings.kubelet_dir).pod_resources_socket, node)
         ledger = await enter(door_ledger(settings, "dra", live_pods=pods.live_pods))
         devices = await enter(without_twins(found, ledger.may_be_held, settings, "dra"))
@@ -76,6 +78,7 @@ async def node_server(
             await prepared.load()
         except OSError as error:
             raise ConfigError(f"cannot use the driver's folders: {error}") from None
+        in_use.follow(prepared, ledger)
         report = ClaimsReporter(reporter, helper, prepared, devices)
 
         preparer = Preparer(
@@ -122,10 +125,12 @@ async def node_server(
         yield server
 
 
-async def clean_up(settings: Settings) -> None:
-    """Removes this node's slices and sockets. Raises ApiError."""
+async def clean_up(settings: Settings) -> list[str]:
+    """Undoes what the driver did to this node, and gives what had to stay. Raises ApiError."""
     async with _client(settings) as kube:
         await _helper(kube, settings).clean_up()
+    claims = settings.state_dir / SERVICE / settings.driver_name / "claims"
+    return await undo_pci_changes(settings, claims)
 
 
 def _client(settings: Settings) -> KubeClient:

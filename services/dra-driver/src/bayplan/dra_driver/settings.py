@@ -43,4 +43,4 @@ class Settings(NodeServiceSettings):
     reclaim_after: Interval = flag(
         30.0, "How long a claim and its pods must be gone before its devices are taken back."
     )
-    cleanup: bool = flag(False, "Remove this node's slices and sockets, then exit.")
+    cleanup: bool = flag(False, "Remove this node's slices, sockets and VFs, then exit.")

@@ -1,7 +1,7 @@
 """The devices of one door, kept current through hot-plug, probes and edits of the inventory."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -48,7 +48,12 @@ class Catalog:
 
 @asynccontextmanager
 async def catalog(
-    inventory: Latest[InForce], door: Door, settings: ServiceSettings, client: KubeClient | None
+    inventory: Latest[InForce],
+    door: Door,
+    settings: ServiceSettings,
+    client: KubeClient | None,
+    *,
+    in_use: Callable[[], Mapping[str, str] | None] = lambda: None,
 ) -> AsyncIterator[Latest[Catalog]]:
     """Entering waits for the first scans and probes, so that the first value is already true.
 
@@ -56,7 +61,9 @@ async def catalog(
     """
     with FolderWatch(backstop=BACKSTOP_SECONDS) as folders, ExitStack() as stack:
         async with Supervisor() as tasks:
-            around = Surroundings(client, settings.node_name, settings.sysroot, settings.state_dir)
+            around = Surroundings(
+                client, settings.node_name, settings.sysroot, settings.state_dir, in_use
+            )
             followers = _Followers(inventory, door, settings.sysroot, around, folders, tasks, stack)
             followers.adopt()
             tasks.start("catalog-inventory", followers.follow_inventory)

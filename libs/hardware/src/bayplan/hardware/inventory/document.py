@@ -140,9 +140,10 @@ def _resource(value: Value, path: str) -> Resource:
     if len(sources) > 1:
         raise problem(value, path, f"keep only one source out of {' and '.join(sources)}")
     [(key, kind)] = sources.items()
-    return Resource(
-        **vars(keys), source=bind(others[key], kind, f"{path}.{key}"), place=value.place
-    )
+    source = bind(others[key], kind, f"{path}.{key}")
+    if getattr(source, "changes_the_host", False) and keys.expose != "dra":
+        raise problem(value, path, "vfs and bind need expose: dra, since the DRA driver does them")
+    return Resource(**vars(keys), source=source, place=value.place)
 
 
 def _overrides(listed: Value) -> tuple[Override, ...]:

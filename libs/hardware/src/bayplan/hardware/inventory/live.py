@@ -47,6 +47,8 @@ class InForce:
     error: str = ""
     """Why the file was refused; empty when it is the one in force."""
     cordons: tuple[Cordon, ...] = ()
+    runtime: str = ""
+    """The container runtime's name, where the Node has told it."""
     digest: str = ""
     """`file_digest` of the file as it was last read, whether or not it was refused."""
 
@@ -91,10 +93,11 @@ async def live_inventory(
             whole = loaded.value
             labels = await node.labels_to_select_by() if whole.inventory.label_keys else {}
             cordons = node.cordons.value if resources else ()
-            return replace(whole, inventory=whole.inventory.for_node(labels), cordons=cordons)
+            narrowed, runtime = whole.inventory.for_node(labels), node.runtime.value
+            return replace(whole, inventory=narrowed, cordons=cordons, runtime=runtime)
 
         async def keep_current() -> None:
-            async for _ in changes_of(loaded, node.labels, node.cordons):
+            async for _ in changes_of(loaded, node.labels, node.cordons, node.runtime):
                 in_force.set(await for_this_node())
                 VALID.set(not in_force.value.error)
 

@@ -17,11 +17,15 @@ ANSWER_SECONDS = 1.0
 
 
 class OwnNode:
+    """Follows the Node, and starts from saved copies while the API server is away."""
+
     def __init__(
         self, settings: ServiceSettings, client: KubeClient | None, tasks: Supervisor
     ) -> None:
         self.labels: Latest[dict[str, str] | None] = Latest(None)
         self.cordons: Latest[tuple[Cordon, ...]] = Latest(())
+        self.runtime = Latest("")
+        """The container runtime's name, such as cri-o; empty until the API server has said."""
         self._name = settings.node_name
         self._client = client
         self._tasks = tasks
@@ -59,6 +63,8 @@ class OwnNode:
             async for _ in nodes.objects.watch():
                 if node := nodes.get(self._name):
                     NODE_NOT_READY.set(not node.is_ready)
+                    version = node.status.node_info.get("containerRuntimeVersion", "")
+                    self.runtime.set(version.partition(":")[0])
                     self.labels.set(node.metadata.labels)
                     self.cordons.set(tuple(sorted(cordons_in(node.metadata.annotations).values())))
                 self._answered.set(nodes.synced.value)

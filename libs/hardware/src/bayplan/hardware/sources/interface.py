@@ -9,7 +9,7 @@ from bayplan.hardware.host import Host
 
 INTERFACES = "/sys/class/net"
 AWAY = "its interface is in another network namespace"
-_IFF_UP = 1
+IFF_UP = 1
 _KINDS = {"1": "ethernet", "32": "infiniband", "280": "can", "772": "loopback"}
 
 
@@ -52,7 +52,7 @@ class Interface:
     @property
     def is_switched_off(self) -> bool:
         flags = self.read("flags")
-        return bool(re.fullmatch("0x[0-9a-f]+", flags)) and not int(flags, 16) & _IFF_UP
+        return bool(re.fullmatch("0x[0-9a-f]+", flags)) and not int(flags, 16) & IFF_UP
 
     @property
     def is_down(self) -> bool:

@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.host import Host
+from bayplan.hardware.pci_set_up.changes import made_its_vfs
+from bayplan.hardware.source import Surroundings
 from bayplan.hardware.sources.fields import Access, HexId, hex_digits
 from bayplan.hardware.sources.interface import AWAY
 from bayplan.hardware.sources.interface_names import address_named
@@ -43,6 +45,12 @@ def _parse_address(text: str) -> str:
     return address
 
 
+def _parse_driver(text: str) -> str:
+    if not re.fullmatch("[A-Za-z0-9][-A-Za-z0-9_]{0,63}", text):
+        raise ValueError(f"{text[:80]!r} is not a driver's name; write it like vfio-pci")
+    return text
+
+
 @dataclass(frozen=True, kw_only=True)
 class Pci(Access):
     vendor: tuple[HexId, ...] = ()
@@ -65,12 +73,61 @@ class Pci(Access):
     """Each device is a whole card: a GPU comes with its audio function."""
     allow_uplink: bool = False
     """Offer even a function that carries the node's default route, to share only its RDMA nodes."""
+    vfs: int = 0
+    """How many VFs to make on each `physicalFunction`."""
+    bind: Annotated[str, _parse_driver] = ""
+    """The driver to bind each function to: vfio-pci."""
 
     def __post_init__(self) -> None:
         if not any(wanted for _, wanted, _ in self._tests({})):
             raise ValueError("this would match every PCI device; add vendor, class or address")
+        if self.vfs and not self.physical_function:
+            raise ValueError("vfs needs physicalFunction, to say whose VFs to make")
+        if self.bind and self.driver:
+            raise ValueError("bind decides the driver, so remove the key 'driver'")
+        if self.bind and not (
+            self.address or self.device or self.physical_function or self.interface
+        ):
+            raise ValueError("bind needs address, device, interface or physicalFunction")
+
+    @property
+    def changes_the_host(self) -> bool:
+        return bool(self.vfs or self.bind)
 
     def scan(self, host: Host) -> Iterator[Device]:
+        host.problems += host.news if isinstance(host.news, tuple) else ()
+        unsettled = self.with_other_count(host)
+        for each in unsettled:
+            host.note(f"{each.address} has {len(each.vfs)} VFs; the DRA driver makes {self.vfs}")
+        remade = [each for each in unsettled if made_its_vfs(each)]
+        for parts in self.cards(host):
+            device = self._device(host, parts)
+            # No new pod gets what is about to change. A pod that has it loses nothing.
+            if parts[0].parent in remade:
+                device = device.with_fault(
+                    f"it waits to become one of {self.vfs} VFs", still_works=True
+                )
+            elif self.bind and any(part.link("driver") != self.bind for part in parts):
+                device = device.with_fault(f"it is not bound to {self.bind} yet", still_works=True)
+            yield device
+
+    async def watch(self, surroundings: Surroundings) -> AsyncIterator[tuple[str, ...]]:
+        """Makes the VFs and binds the drivers. Yields what is in the way."""
+        if self.changes_the_host:
+            from bayplan.hardware.pci_set_up.keeper import keep_set_up
+
+            async for problems in keep_set_up(self, surroundings):
+                yield problems
+
+    def with_other_count(self, host: Host) -> list[Function]:
+        """The physical functions that do not have the number of VFs that `vfs` asks for."""
+        names = self.physical_function if self.vfs else ()
+        addresses = (e if PCI_ADDRESS.fullmatch(e) else address_named(host, e) for e in names)
+        found = (Function(host, each) for each in dict.fromkeys(addresses) if each)
+        return [each for each in found if host.stat(each.folder) and len(each.vfs) != self.vfs]
+
+    def cards(self, host: Host) -> Iterator[list[Function]]:
+        """The functions of each device. There are several only with `allFunctions`."""
         in_a_card: set[str] = set()
         for function in self._matching(host):
             if function.address in in_a_card:
@@ -84,7 +141,7 @@ class Pci(Access):
                 reason = f"{carrying[0]} carries the node's default route"
                 host.note(f"{function.address} is left out: {reason}")
             else:
-                yield self._device(host, parts)
+                yield parts
 
     def _matching(self, host: Host) -> list[Function]:
         matching = functions(host)

@@ -167,14 +167,18 @@ class Function:
             return ""
         if not (group := self.link("iommu_group")):
             return "it has no IOMMU group; is the IOMMU on?"
-        for address in self.host.names(f"{self.folder}/iommu_group/devices"):
-            other = Function(self.host, address)
-            if not other.on_vfio and (driver := other.link("driver")) not in _NO_DMA_DRIVERS:
-                return (
-                    f"its IOMMU group {group} cannot be opened while {address} is bound to "
-                    f"{driver}; bind that to vfio-pci too"
-                )
+        for other in self.group_blockers():
+            return (
+                f"its IOMMU group {group} cannot be opened while {other.address} is bound to "
+                f"{other.link('driver')}; bind that to vfio-pci too"
+            )
         return ""
+
+    def group_blockers(self) -> list["Function"]:
+        """The members of its IOMMU group whose drivers keep VFIO from opening the group."""
+        names = self.host.names(f"{self.folder}/iommu_group/devices")
+        members = (Function(self.host, address) for address in names)
+        return [e for e in members if not e.on_vfio and e.link("driver") not in _NO_DMA_DRIVERS]
 
     def link_fault(self) -> str:
         """A VF has its PF's link. Any other interface may be switched off until a pod takes it."""

@@ -147,6 +147,14 @@ class Ledger:
         finally:
             self._admitting -= wanted
 
+    def hardware_at_other_door(self) -> dict[str, str] | None:
+        """What that door offers or holds, with the resource's name. None after a lost ledger."""
+        records = self._store.records
+        if set(records.awaiting) - {self._door}:
+            return None
+        uses = (use for door, uses in records.uses.items() if door != self._door for use in uses)
+        return {name: use.resource for use in uses for name in use.hardware}
+
     def may_be_held(self, key: DeviceKey) -> bool:
         """Also true from `check` until the next `hold`."""
         return self._held is None or key in self._held or key in self._checked
