@@ -163,13 +163,25 @@ spec:
   variables:
     - name: name
       expression: dyn(object).spec.extendedResourceName
-    # The key `name` with this value, outside a comment, in block YAML, flow YAML or JSON.
-    - name: entry
+    # The key `name` with a value, outside a comment, in block YAML, flow YAML or JSON.
+    - name: key
       expression: >-
         r'(?m)^([^#\n]*[\s{,])?["\x27]?name["\x27]?\s*:\s*["\x27]?'
-        + variables.name.replace('.', '[.]') + r'(["\x27,}\s]|$)'
+    - name: end
+      expression: >-
+        r'(["\x27,}\s]|$)'
+    - name: entry
+      expression: variables.key + variables.name.replace('.', '[.]') + variables.end
+    # A share, such as nvidia.com/gpu-10gi, is named after its resource.
+    - name: shared
+      expression: >-
+        variables.name.matches('-[0-9]+[gm]i$')
+        ? variables.key + variables.name.substring(0, variables.name.lastIndexOf('-')).replace('.', '[.]') + variables.end
+        : variables.entry
   validations:
-    - expression: has(params.data) && params.data.exists(k, params.data[k].matches(variables.entry))
+    - expression: >-
+        has(params.data) && params.data.exists(k, params.data[k].matches(variables.entry)
+        || (params.data[k].contains('shares') && params.data[k].matches(variables.shared)))
       messageExpression: "'the ConfigMap ' + params.metadata.name + ' has no resource named ' + variables.name"
 ---
 apiVersion: admissionregistration.k8s.io/v1

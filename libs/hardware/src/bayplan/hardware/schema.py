@@ -27,7 +27,7 @@ def inventory_schema() -> Json:
     """With the sources that are installed. Raises ValueError if one of them is broken."""
     sources = {name: _schema(find_source(name)) for name in source_names()}
     resource = _object(ResourceKeys, sources)
-    resource["oneOf"] = [{"required": [name]} for name in sources]
+    resource["oneOf"] = [{"required": [name]} for name in (*sources, "together")]
     resource["properties"]["name"] |= {"type": "string", "pattern": "^[-a-z0-9.]+/[-A-Za-z0-9_.]+$"}
     resource["properties"]["replicas"] |= {"minimum": 1, "maximum": MAX_REPLICAS}
     override = _object(PlacementConfig, {"nodeSelector": _schema(Selector)})

@@ -123,6 +123,9 @@ class Device(_message.Message):
     UNLISTED_IDS_FIELD_NUMBER: _builtins.int
     HARDWARE_FIELD_NUMBER: _builtins.int
     EXTRA_HELD_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    TAKEN_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """The resource's name: example.com/serial."""
     id: _builtins.str
@@ -144,6 +147,10 @@ class Device(_message.Message):
     """
     extra_held: _builtins.int
     """How many more replicas than one the claims on this id have taken. DRA only."""
+    memory_bytes: _builtins.int
+    """Of a share: its size."""
+    taken: _builtins.bool
+    """Nothing holds this id, but it is not free: another id has the same memory or member."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Always type=gpu on a GPU; then also uuid, minor, model, memoryBytes and driverVersion where
@@ -153,6 +160,10 @@ class Device(_message.Message):
     @_builtins.property
     def hardware(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What it consists of: the real paths of its device nodes, pci:ADDRESS, usb:PORT, cdi:NAME."""
+
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___DevicePart]:
+        """Of a share, or of a resource with `together`: the inventory's devices that it stands for."""
 
     def __init__(
         self,
@@ -170,13 +181,40 @@ class Device(_message.Message):
         unlisted_ids: _builtins.int = ...,
         hardware: _abc.Iterable[_builtins.str] | None = ...,
         extra_held: _builtins.int = ...,
+        parts: _abc.Iterable[Global___DevicePart] | None = ...,
+        memory_bytes: _builtins.int = ...,
+        taken: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "extra_held", b"extra_held", "hardware", b"hardware", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "numa_node", b"numa_node", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "extra_held", b"extra_held", "hardware", b"hardware", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "memory_bytes", b"memory_bytes", "numa_node", b"numa_node", "parts", b"parts", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "taken", b"taken", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__numa_node) -> _WhichOneofReturnType__numa_node | None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
+
+@_typing.final
+class DevicePart(_message.Message):
+    """One device that a source found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    PHYSICAL_ID_FIELD_NUMBER: _builtins.int
+    resource: _builtins.str
+    physical_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        resource: _builtins.str = ...,
+        physical_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["physical_id", b"physical_id", "resource", b"resource"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DevicePart: _TypeAlias = DevicePart  # noqa: Y015

@@ -9,14 +9,18 @@ import xxhash
 
 from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.device import Attribute, Device
+from bayplan.hardware.division import groups_of, share_problems
 from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.inventory.shares import GIB, MIB, size_text
 from bayplan.node.ledger.records import DeviceKey
 
 RESOURCE_ATTRIBUTE = "resource"
 REPLICAS_CAPACITY = "replicas"
+MEMORY_CAPACITY = "memory"
+GROUP_SUFFIX = "-t"
 STANDARD_DOMAIN = "resource.kubernetes.io"
 MAX_ATTRIBUTES = 31
-"""The API allows 32, and the capacity of a device with replicas takes one."""
+"""The API allows 32, and the capacity of a device with replicas or shares takes one."""
 MAX_TEXT_BYTES = 64
 MAX_LISTED_REPLICAS = 1024
 """Of one device. Each is an entry in a slice, and no node runs so many pods."""
@@ -25,7 +29,7 @@ _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _ATTRIBUTE_NAME = re.compile(
     rf"((?=[^/]{{1,63}}/){_LABEL}(\.{_LABEL})*/)?[A-Za-z_][A-Za-z0-9_]{{0,31}}"
 )
-_REPLICA = re.compile("-(r|x[0-9]+n)[0-9]+$")
+_PART = re.compile("-(?:r|x[0-9]+n|([0-9]+)([gm]))[0-9]+$")
 """The suffix of an entry that is a part of a device; see `publish.entries`."""
 
 
@@ -91,9 +95,50 @@ class Offered:
         return self.resource.replicas
 
     @property
+    def memory(self) -> int:
+        """The bytes that its shares draw on; 0 if it has none."""
+        return self.resource.memory_of(self.device)
+
+    @property
+    def total(self) -> int:
+        """The size of its counter: bytes where it has shares, and otherwise replicas."""
+        return self.memory or self.replicas
+
+    def amount(self, replicas: int = 1, memory: int = 0) -> int:
+        """What a holder takes of the counter. One from before a change of unit takes it all."""
+        if total := self.memory:
+            return memory or total
+        return self.replicas if memory else replicas
+
+    @property
     def replica_names(self) -> list[str]:
         numbers = range(min(self.replicas, MAX_LISTED_REPLICAS))
         return [replica_name(self.name, number) for number in numbers]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Group:
+    """Devices that a resource with `together` offers as one."""
+
+    name: str
+    resource: Resource
+    members: tuple[Offered, ...]
+
+    @property
+    def id(self) -> str:
+        return "+".join(each.device.id for each in self.members)
+
+    @property
+    def attributes(self) -> dict[str, Attribute]:
+        """Those that all of the members have alike, such as their NUMA node."""
+        first, *others = (each.attributes for each in self.members)
+        alike = {n: v for n, v in first.items() if all(each.get(n) == v for each in others)}
+        own = {RESOURCE_ATTRIBUTE: self.resource.name, "id": self.id}
+        return alike | {name: attribute_text(text) for name, text in own.items()}
+
+    @property
+    def obstacle(self) -> str:
+        return next((f"{m.device.label}: {m.obstacle}" for m in self.members if m.obstacle), "")
 
 
 @dataclass(frozen=True)
@@ -107,9 +152,11 @@ class Offer:
     origins: Mapping[str, str] = field(default_factory=dict)
     """`Resource.source_digest` of each resource whose devices are known, by its name."""
     problems: tuple[str, ...] = ()
+    groups: Mapping[str, Group] = field(default_factory=dict)
+    """By name, nearest first."""
 
     def find(self, name: str) -> Offered | None:
-        """By the name of the device or of any of its replicas."""
+        """By the name of the device or of any of its replicas or shares."""
         name = physical_name(name)
         return self.devices.get(name) or self.retired.get(name)
 
@@ -126,9 +173,20 @@ def replica_name(name: str, number: int) -> str:
     return f"{name}-r{number}" if number else name
 
 
+def share_name(name: str, size: int, copy: int) -> str:
+    """A share's name has its size, which therefore outlasts an edit and a lost record."""
+    return f"{name}-{size_text(size)[:-1].lower()}{copy}"
+
+
+def share_size(name: str) -> int:
+    """The bytes that a slice's entry stands for; 0 if it is not a share."""
+    part = _PART.search(name)
+    return int(part[1]) * (GIB if part[2] == "g" else MIB) if part and part[1] else 0
+
+
 def physical_name(name: str) -> str:
     """The name of the device that a slice's entry stands for."""
-    return _REPLICA.sub("", name)
+    return _PART.sub("", name)
 
 
 def attribute_text(text: str) -> str:
@@ -154,6 +212,7 @@ def build_offer(
     problems: dict[str, None] = {}
     for entry in catalog.entries.values():
         resource = entry.resource
+        problems |= dict.fromkeys(f"{resource.name}: {each}" for each in share_problems(entry))
         needed = [step for step in steps if step.applies(resource)]
         schema = next(filter(None, (step.parameters(resource) for step in needed)), None)
         for found in entry.devices or ():
@@ -192,7 +251,17 @@ def build_offer(
         for name, entry in catalog.entries.items()
         if entry.devices is not None
     }
-    return Offer(devices, {each.name: each for each in gone if each}, origins, tuple(problems))
+    retired = {each.name: each for each in gone if each}
+    groups = {each.name: each for each in _groups(catalog, devices)}
+    return Offer(devices, retired, origins, tuple(problems), groups)
+
+
+def _groups(catalog: Catalog, devices: Mapping[str, Offered]) -> Iterator[Group]:
+    for resource in (each.resource for each in catalog.entries.values() if each.resource.together):
+        for group in groups_of(resource, catalog.entries.values()):
+            members = tuple(devices[device_name(each.resource, each.device.id)] for each in group)
+            name = device_name(resource.name, "+".join(each.device.id for each in members))
+            yield Group(name=name + GROUP_SUFFIX, resource=resource, members=members)
 
 
 def _attributes(resource: Resource, device: Device) -> Iterator[tuple[str, Attribute]]:

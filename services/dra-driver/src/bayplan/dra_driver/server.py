@@ -74,11 +74,11 @@ class NodeServer:
             return ()
         return tuple(
             PreparedDevice(
-                request=grant.request,
+                request=grants[0].request,
                 pool=self.pool,
-                name=grant.device,
-                cdi_names=self._prepared.cdi_names(record, grant),
-                share_id=grant.share_id,
+                name=grants[0].entry,
+                cdi_names=tuple(n for g in grants for n in self._prepared.cdi_names(record, g)),
+                share_id=grants[0].share_id,
             )
-            for grant in record.grants
+            for grants in record.entries
         )

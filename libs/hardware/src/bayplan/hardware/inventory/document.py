@@ -15,6 +15,7 @@ from bayplan.hardware.inventory.resource import Resource, ResourceKeys, Selector
 from bayplan.hardware.source import BUILT_IN, find_source, source_names
 
 MAX_RESOURCES = 1000
+_KEYS_OF_A_GROUP = {"name", "expose", "together", "nodeSelector", "deviceClass", "extendedResource"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,14 @@ class _Document:
     metadata: Value | None = None
     placement: Value | None = None
     resources: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class _NoSource:
+    """The source of a resource with `together`, whose devices are those of its members."""
+
+    def scan(self, host: object) -> tuple[()]:
+        return ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,7 @@ def parse_inventory(value: Value, *, resources: bool = True) -> Inventory:
     ]
     refuse_duplicates(listed, by_selector=True)
     refuse_too_many(listed)
+    _refuse_bad_members(listed)
     if not document.placement:
         return Inventory(tuple(listed))
     overrides = mapping(document.placement, "placement").get("overrides")
@@ -108,14 +118,24 @@ def parse_inventory(value: Value, *, resources: bool = True) -> Inventory:
 def refuse_duplicates(resources: Sequence[Resource], *, by_selector: bool) -> None:
     """One name may serve several kinds of node, if no node matches two of the selectors."""
     seen: dict[str, list[Resource]] = {}
-    for resource in resources:
-        for earlier in seen.setdefault(resource.name, []):
+    for resource, name in ((each, named.name) for each in resources for named in each.names):
+        for earlier in seen.setdefault(name, []):
             if not by_selector or not _exclusive(earlier.node_selector, resource.node_selector):
                 raise ConfigError(
-                    f"{resource.place}: duplicate name: {resource.name} is also defined at "
+                    f"{resource.place}: duplicate name: {name} is also defined at "
                     f"{earlier.place}; rename one, or give them disjoint nodeSelectors"
                 )
-        seen[resource.name].append(resource)
+        seen[name].append(resource)
+
+
+def _refuse_bad_members(resources: Sequence[Resource]) -> None:
+    offered = {each.name for each in resources if each.expose == "dra" and not each.together}
+    for resource in resources:
+        if wrong := [name for name in resource.together if name not in offered]:
+            raise ConfigError(
+                f"{resource.place}: together: {wrong[0]} must be the name of a resource in this "
+                "file that has a source and expose: dra"
+            )
 
 
 def _exclusive(one: Selector, other: Selector) -> bool:
@@ -135,6 +155,10 @@ def _resource(value: Value, path: str) -> Resource:
     except ValueError as error:
         raise problem(value, path, str(error)) from None
     keys = bind(_without(value, *others), ResourceKeys, path)
+    if keys.together:
+        if extra := sorted(mapping(value, path).keys() - _KEYS_OF_A_GROUP):
+            raise problem(value, path, f"with together, {extra[0]} belongs on the members")
+        return Resource(**vars(keys), source=_NoSource(), place=value.place)
     if not sources:
         raise problem(value, path, f"{keys.name} needs a source; add one of {', '.join(BUILT_IN)}")
     if len(sources) > 1:

@@ -4,16 +4,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, cast
+from typing import Annotated, NamedTuple, cast
 
 from bayplan.common.flags import Interval
-from bayplan.hardware.device import Attribute, Door
+from bayplan.hardware.device import Attribute, Device, Door
 from bayplan.hardware.inventory.digests import source_digest
 from bayplan.hardware.inventory.network import Network
 from bayplan.hardware.inventory.remedy import Remedy
+from bayplan.hardware.inventory.shares import MAX_SIZES, MIB, parse_size, share_suffix, size_text
 from bayplan.hardware.source import Source
 
 MAX_REPLICAS = 100_000
+MAX_MEMBERS = 16
 Selector = Mapping[str, tuple[str, ...]]
 """Each label must have one of its values; "*" stands for any."""
 
@@ -74,6 +76,15 @@ class Probe:
             raise ValueError("the command is empty")
 
 
+class ResourceName(NamedTuple):
+    """One name under which pods may ask for a resource's devices."""
+
+    name: str
+    class_name: str
+    share: int = 0
+    """The bytes of a device's memory that it stands for; 0 for the whole device."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ResourceKeys:
     """What the inventory says of a resource, apart from its source."""
@@ -84,6 +95,12 @@ class ResourceKeys:
     """How pods get it."""
     replicas: int = 1
     """How many holders may share each device."""
+    shares: tuple[Annotated[int, parse_size], ...] = ()
+    """Sizes in which each device's memory is offered too: 10Gi is asked for as <name>-10gi."""
+    memory: Annotated[int, parse_size] = 0
+    """How much of each device's memory may be shared out, where that is not all that it reports."""
+    together: tuple[Annotated[str, parse_resource_name], ...] = ()
+    """In place of a source: one device of each of these resources, the nearest on PCIe."""
     env: Mapping[Annotated[str, _parse_variable], str] = field(default_factory=dict)
     """Variables for the container. {id}, {path} and {<attribute>} are filled."""
     attributes: Mapping[Annotated[str, _parse_attribute_name], object] = field(default_factory=dict)
@@ -118,6 +135,45 @@ class ResourceKeys:
                 f"{self.class_name!r} cannot name a DeviceClass; "
                 "use a lower-case name without '_', or set deviceClass"
             )
+        if (self.shares or self.together) and self.expose != "dra":
+            raise ValueError(f"{'shares' if self.shares else 'together'} needs expose: dra")
+        if self.shares or self.memory:
+            self._check_shares()
+        if self.together and not 2 <= len(self.together) <= MAX_MEMBERS:
+            raise ValueError(f"together takes from 2 to {MAX_MEMBERS} names, which may repeat")
+
+    def _check_shares(self) -> None:
+        if not self.shares:
+            raise ValueError("memory says what may be shared out, so it needs shares")
+        if self.replicas > 1:
+            raise ValueError("keep either replicas or shares: a replica has no limit on its memory")
+        if not len(self.shares) == len(set(self.shares)) <= MAX_SIZES:
+            raise ValueError(f"shares takes at most {MAX_SIZES} sizes, each once")
+        if self.memory and max(self.shares) > self.memory:
+            raise ValueError(f"a share of {size_text(max(self.shares))} is more than the memory")
+        for name, class_name, share in self.names[1:]:
+            # An entry in a slice has 63 characters for the name, the device's id and the size.
+            short = min(len(self.name.partition("/")[2]), 16) + len(size_text(share)) <= 21
+            if not (short and _DOMAIN.fullmatch(class_name) and len(name.partition("/")[2]) < 64):
+                raise ValueError(f"{name} is too long; shorten the name, or use whole Gi")
+
+    @property
+    def names(self) -> list[ResourceName]:
+        """Its own name, then those of its shares."""
+        return [ResourceName(self.name, self.class_name), *map(self.share_name, self.shares)]
+
+    def share_name(self, size: int) -> ResourceName:
+        suffix = share_suffix(size)
+        domain, _, name = self.name.partition("/")
+        if self.device_class:
+            name, _, domain = self.device_class.partition(".")
+        return ResourceName(self.name + suffix, f"{name}{suffix}.{domain}".rstrip("."), size)
+
+    def memory_of(self, device: Device) -> int:
+        """The bytes that the device's shares draw on; 0 if it has none, or that is not known."""
+        reported = device.attributes.get("memoryBytes")
+        known = [size for size in (self.memory, reported) if isinstance(size, int) and size > 0]
+        return min(known, default=0) // MIB * MIB if self.shares else 0
 
     @property
     def class_name(self) -> str:

@@ -54,7 +54,7 @@ def units(report: HoldingsReport) -> list[Unit]:
             device.resource,
             device.numa_node if device.HasField("numa_node") else None,
             device.healthy,
-            device_key(device) in held,
+            device.taken or device_key(device) in held,
             1 + device.extra_held,
         )
         for device in report.devices

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from bayplan.common.kube.objects import Pod
+from bayplan.common.quantity import format_bytes
 from bayplan.dra.claims import AllocatedDevice, RefusedError
 from bayplan.dra_driver.offer import REPLICAS_CAPACITY, Offer, Offered
 from bayplan.dra_driver.prepare.parameters import typed_parameters
@@ -16,30 +17,44 @@ from bayplan.node.claims import includes, requests_used
 from bayplan.node.ledger.records import DeviceKey
 
 
-def grants_for(devices: Sequence[AllocatedDevice], offer: Offer) -> tuple[Grant, ...]:
-    """Raises RefusedError."""
+def grants_for(
+    devices: Sequence[AllocatedDevice], offer: Offer, earlier: Record | None = None
+) -> tuple[Grant, ...]:
+    """Gives a grant for each device, and for each member of a group. Raises RefusedError.
+
+    A group that is no longer offered is known from the claim's `earlier` record.
+    """
     found = []
     for each in devices:
-        if not (offered := offer.find(each.device)):
-            raise RefusedError(
-                f"{each.pool} has no device {each.device}; it was unplugged, or is no longer in "
-                "the inventory"
-            )
-        found.append((each, offered))
-    has_taker = any(offered.schema for _, offered in found)
+        stored = [g for g in (earlier.grants if earlier else ()) if g.group == each.device]
+        members = {grant.device: grant.group_resource for grant in stored}
+        if group := offer.groups.get(each.device):
+            members = {member.name: group.resource.name for member in group.members}
+        for name in members or [each.device]:
+            if not (offered := offer.find(name)):
+                raise RefusedError(
+                    f"{each.pool} has no device {name}; it was unplugged, or is no longer in "
+                    "the inventory"
+                )
+            via = each.device if members else ""
+            grant = grant_of(name, offered, admin=each.admin, share_id=each.share_id, group=via)
+            found.append((each, replace(grant, group_resource=members.get(name, "")), offered))
+    has_taker = any(offered.schema for _, _, offered in found)
     return tuple(
         replace(
-            grant_of(each.device, offered, admin=each.admin, share_id=each.share_id),
+            grant,
             request=each.request,
             tolerates_cordon=each.tolerates(CORDON_TAINT),
             replicas=max(each.consumed.get(REPLICAS_CAPACITY, 1), 1),
-            parameters=_parameters(each, offered, has_taker=has_taker),
+            parameters=_parameters(each, offered, has_taker=has_taker, grouped=bool(grant.group)),
         )
-        for each, offered in found
+        for each, grant, offered in found
     )
 
 
-def _parameters(allocation: AllocatedDevice, offered: Offered, *, has_taker: bool) -> Any:
+def _parameters(
+    allocation: AllocatedDevice, offered: Offered, *, has_taker: bool, grouped: bool
+) -> Any:
     """The parameters for this device: the claim's last entry, else the class's last.
 
     Raises RefusedError if any entry is not valid.
@@ -48,9 +63,9 @@ def _parameters(allocation: AllocatedDevice, offered: Offered, *, has_taker: boo
     if allocation.admin:
         return None
     if not offered.schema:
-        # An entry for all requests may be meant for another device of the claim.
+        # An entry for all requests, or for a group, may be meant for another device of the claim.
         for config in allocation.configs:
-            if config.parameters and (config.targeted or not has_taker):
+            if config.parameters and ((config.targeted and not grouped) or not has_taker):
                 raise RefusedError(
                     f"{offered.resource.name} takes no parameters; "
                     f"remove them from the {config.origin}"
@@ -91,17 +106,22 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -
     label = offered.device.label
     if obstacle := offered.fault if grant.tolerates_cordon else offered.obstacle:
         raise RefusedError(f"device {label} cannot be used: {obstacle}")
-    shares = grant.replicas
+    used = offered.amount(grant.replicas, grant.memory)
+    size = (
+        f"{format_bytes(offered.memory)} of memory"
+        if offered.memory
+        else f"{offered.replicas} replicas"
+    )
     typed = partial(typed_parameters, offered.resource.name, offered.schema)
     for record, other in holders:
         if other.admin:
             continue
         if record.cleanup_error:
             raise RefusedError(f"device {label} cannot be used: {record.cleanup_error}")
-        shares += other.replicas
-        same_slot = other.device == grant.device and not (grant.share_id and other.share_id)
-        if same_slot or shares > offered.replicas:
-            taken = "is" if same_slot else f"has {offered.replicas} replicas, and the last is"
+        used += offered.amount(other.replicas, other.memory)
+        same_slot = other.entry == grant.entry and not (grant.share_id and other.share_id)
+        if same_slot or used > offered.total:
+            taken = "is" if same_slot or offered.total == 1 else f"has {size}, and the last is"
             raise RefusedError(
                 f"device {label} {taken} still held by claim {record.claim}; "
                 "it is free once that claim is unprepared"
@@ -111,8 +131,8 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -
                 f"device {label} is shared with claim {record.claim}, "
                 "which set it up with other parameters"
             )
-    if shares > offered.replicas:
-        raise RefusedError(f"device {label} has only {offered.replicas} replicas")
+    if used > offered.total:
+        raise RefusedError(f"device {label} has only {size}")
 
 
 def with_neighbours(records: Sequence[Record], pod: Pod | None) -> list[Record]:

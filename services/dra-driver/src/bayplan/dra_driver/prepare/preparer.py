@@ -146,7 +146,9 @@ class Preparer:
                     raise claim
                 call.pods[uid] = claim.pods
                 if devices := claim.allocated_devices(self.helper.name):
-                    grants = grants_for(devices, self.prepared.offer.value)
+                    grants = grants_for(
+                        devices, self.prepared.offer.value, self.prepared.records.get(uid)
+                    )
                     call.records[uid] = Record(claim=claim.ref, grants=grants, pods=claim.pods)
         return call
 

@@ -132,4 +132,4 @@ class Repair:
             return True
         helper = self._preparer.helper
         here = {d.device for d in claim.allocated_devices(helper.name) if d.pool == helper.pool}
-        return not record.devices <= here
+        return any(grant.entry not in here for grant in record.grants)

@@ -44,7 +44,13 @@ class Publication:
     async def run(self) -> None:
         prepared, looked_at = self._prepared, None
         while True:
-            seen = versions_of(prepared.offer, prepared.changed, self._catalog, self._evicting)
+            seen = versions_of(
+                prepared.offer,
+                prepared.changed,
+                self._helper.features,
+                self._catalog,
+                self._evicting,
+            )
             if looked_at is not (looked_at := prepared.offer.value) or self._left_out:
                 self._left_out = self._flapping.update(looked_at.devices, time.monotonic())
             self._update()
@@ -66,17 +72,32 @@ class Publication:
         for name in sorted(unlisted):
             yield SliceDevice(name=name, attributes={RESOURCE_ATTRIBUTE: ""}, taints=(LOST,))
 
+    def _lacking_counters(self) -> Iterator[str]:
+        features = self._helper.features.value
+        for entry in self._catalog.value.entries.values():
+            resource = entry.resource
+            if (resource.shares or resource.together) and features and not features.shared_counters:
+                yield (
+                    f"{resource.name}: {'shares' if resource.shares else 'together'} is not used "
+                    "here; it needs Kubernetes 1.36.4 or later, with DRAPartitionableDevices on"
+                )
+
     def _update(self) -> None:
         """Recomputes health and `changed`. Most claims alter neither, and so wake no writer."""
         prepared, offer = self._prepared, self._prepared.offer.value
         health = {name: each.loss for name, each in offer.devices.items()}
-        health |= {grant.device: fault for grant, fault in prepared.absent()}
+        health |= {grant.entry: fault for grant, fault in prepared.absent()}
+        members = {each.name for group in offer.groups.values() for each in group.members}
         self._held = []
         for name in filter(offer.devices.__contains__, prepared.held_devices()):
             offered = offer.devices[name]
             grants = [grant for _, grant in prepared.holders(name) if not grant.admin]
-            health |= {grant.device: offered.loss for grant in grants}
-            if offered.replicas > 1 or any(g.device != name or g.share_id for g in grants):
+            health |= {g.entry: offered.loss or health.get(g.entry, "") for g in grants}
+            if (
+                offered.total > 1
+                or name in members
+                or any(g.entry != name or g.share_id for g in grants)
+            ):
                 self._held += grants
         self.health.set(health)
         flapping = [
@@ -85,7 +106,8 @@ class Publication:
             for each in self._left_out
         ]
         self._helper.problems.set("flapping", *flapping)
-        held = [(grant.device, grant.replicas) for grant in self._held]
+        self._helper.problems.set("counters", *self._lacking_counters())
+        held = [(grant.entry, grant.replicas) for grant in self._held]
         self.changed.set(
             (prepared.offer.version, self.classes(), held, flapping, self._evicting.value)
         )

@@ -5,31 +5,40 @@ counters of the devices that it stands for:
 
     NAME, NAME-r1, ...  One replica each. A claim's `count`, and `limits`, take these.
     NAME-x2n0, ...      A bundle of replicas, for a claim that names an amount.
+    NAME-10g0, ...      A share of its memory. The counter is then in bytes, and NAME takes it all.
+    GROUP-t             One replica, or the whole, of each of several devices.
 
 A cluster without counters gets only as many of the first kind as are free.
 
-The scheduler works out what is in use from the entries that are listed now, and a claim can outlive
-the entry that it was given. So a held entry is *set aside*: it is listed as it was allocated and
-draws on nothing, and the counters have only what remains.
+The scheduler works out what is in use from the entries that are listed now, but a claim can outlive
+its entry. So where that may happen, a held entry is *set aside*: it draws on nothing, and the
+counters have only what remains. Replicas always are, which lets admin access reach them all. The
+other kinds stay on their counters while all is well, so that their claims cost no write.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bayplan.dra.driver import Capacity, CounterUse, DeviceClass, Features, SliceDevice, Taint
 from bayplan.dra_driver.offer import (
+    GROUP_SUFFIX,
     MAX_LISTED_REPLICAS,
+    MEMORY_CAPACITY,
     REPLICAS_CAPACITY,
     RESOURCE_ATTRIBUTE,
+    Group,
     Offer,
     Offered,
     attribute_text,
     replica_name,
+    share_name,
+    share_size,
 )
 from bayplan.dra_driver.state.records import Grant
 from bayplan.hardware.inventory.cordons import CORDON_TAINT
 from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.inventory.shares import copies
 
 UNHEALTHY = Taint("unhealthy")
 CORDONED = Taint(CORDON_TAINT)
@@ -42,10 +51,11 @@ BUNDLE_SIZES = 32
 
 
 class _Entry(NamedTuple):
+    """An entry, as far as it concerns one device."""
+
     name: str
-    draws: Mapping[str, int]
-    """By physical name: what it takes of that device's counter."""
-    replicas: int = 1
+    amount: int
+    """What it takes of the device's counter."""
     by_amount: bool = False
     """Only a claim that names an amount may have it, or a part of it."""
 
@@ -59,11 +69,12 @@ def canonical_selector(driver: str, resource: str) -> str:
 def device_classes(resources: Iterable[Resource], driver: str) -> list[DeviceClass]:
     return [
         DeviceClass(
-            each.class_name,
-            canonical_selector(driver, each.name),
-            extended_resource=each.name if each.extended_resource else "",
+            class_name,
+            canonical_selector(driver, name),
+            extended_resource=name if each.extended_resource else "",
         )
         for each in resources
+        for name, class_name, _ in each.names
     ]
 
 
@@ -71,38 +82,109 @@ def slice_devices(
     offer: Offer, grants: Sequence[Grant], features: Features
 ) -> Iterator[SliceDevice]:
     """The entries beside these holders, in the order in which the scheduler should try them."""
-    devices, counters = offer.devices, features.shared_counters
-    held = _held(offer, grants)
-    free = Counter({name: each.replicas for name, each in devices.items()})
-    for entry in (entry for entries in held.values() for entry in entries.values()):
-        free.subtract(entry.draws)
+    pool = _Pool(offer, grants, counters=features.shared_counters)
+    # The first that fits is taken, so shares fill the devices in use before they break a whole one.
+    for offered in sorted(
+        offer.devices.values(), key=lambda d: bool(d.memory) and d.name not in pool.held
+    ):
+        yield from pool.entries_of(offered)
+    yield from map(pool.entry_of, pool.groups.values())
 
-    def listed(entry: _Entry, offered: Offered, *, counted: bool, retired: bool) -> SliceDevice:
-        # More than fits, so that a request for a count, or for all, passes over a bundle.
-        amount = Capacity(entry.replicas, default=entry.replicas + 1, minimum=1, step=1)
-        has_amount = entry.by_amount or (counters and offered.replicas > 1)
-        draws = entry.draws.items() if counted else ()
+
+class _Pool:
+    """Works out which entries are set aside, and what that leaves of each counter."""
+
+    def __init__(self, offer: Offer, grants: Sequence[Grant], *, counters: bool) -> None:
+        devices = offer.devices
+        self.held = _held(offer, grants)
+        self.groups = {
+            name: group
+            for name, group in offer.groups.items()
+            if counters and all(each.name in devices for each in group.members)
+        }
+        divided = {name for name, each in devices.items() if each.total > 1}
+        members = {each.name for group in self.groups.values() for each in group.members}
+        self._counted = divided | members if counters else set()
+        self._overbooked = {
+            name
+            for name, own in self.held.items()
+            if sum(entry.amount for entry in own.values()) > devices[name].total
+        }
+        self._aside: set[str] = set()
+        for name, own in self.held.items():
+            offered = devices[name]
+            steady = name in self._counted and name not in self._overbooked and not offered.obstacle
+            usual = self._usual(offered) if steady and offered.replicas == 1 else {}
+            self._aside |= {
+                each
+                for each, entry in own.items()
+                if not (steady and (each in self.groups or usual.get(each) == entry))
+            }
+        self._left = Counter({name: each.total for name, each in devices.items()})
+        for name, own in self.held.items():
+            self._left[name] -= sum(e.amount for e in own.values() if e.name in self._aside)
+
+    def entries_of(self, offered: Offered) -> Iterator[SliceDevice]:
+        name, usual = offered.name, self._usual(offered)
+        counted, room = name in self._counted, self._left[name]
+        own = {n: e for n, e in self.held.get(name, {}).items() if not n.endswith(GROUP_SUFFIX)}
+        for entry in (usual | own).values():
+            taints = _taints([offered])
+            if entry.name in own:
+                if room < 0 or name in self._overbooked or usual.get(entry.name) != entry:
+                    taints += (RETIRED,)
+            elif not counted:
+                room -= entry.amount
+                if room < 0:
+                    continue
+            attributes, capacity = offered.attributes, {}
+            if size := share_size(entry.name):
+                asked_as = attribute_text(offered.resource.share_name(size).name)
+                attributes = {**attributes, RESOURCE_ATTRIBUTE: asked_as}
+            if size or offered.memory:
+                capacity[MEMORY_CAPACITY] = Capacity(size or offered.memory)
+            elif entry.by_amount or (counted and offered.replicas > 1):
+                # More than fits, so that a request for a count, or for all, passes over a bundle.
+                default = entry.amount + 1
+                capacity[REPLICAS_CAPACITY] = Capacity(entry.amount, default, minimum=1, step=1)
+            draws = counted and entry.name not in self._aside
+            yield SliceDevice(
+                name=entry.name,
+                attributes=attributes,
+                capacity=capacity,
+                shareable=entry.by_amount,
+                taints=taints,
+                consumes=(self._use(name, entry.amount),) if draws else (),
+            )
+
+    def entry_of(self, group: Group) -> SliceDevice:
+        name, members = group.name, group.members
+        aside = name in self._aside
+        retired = aside and any(each.name in self._overbooked for each in members)
         return SliceDevice(
-            name=entry.name,
-            attributes=offered.attributes,
-            capacity={REPLICAS_CAPACITY: amount} if has_amount else {},
-            shareable=entry.by_amount,
-            taints=_taints(offered) or ((RETIRED,) if retired else ()),
-            consumes=tuple(CounterUse(name, max(free[name], 0), part) for name, part in draws),
+            name=name,
+            attributes=group.attributes,
+            taints=_taints(members) + ((RETIRED,) if retired else ()),
+            consumes=() if aside else tuple(self._use(m.name, m.amount()) for m in members),
         )
 
-    for name, offered in devices.items():
-        own, counted = held.get(name, {}), counters and offered.replicas > 1
-        usual = {entry.name: entry for entry in _usual(offered, len(own), counted=counted)}
-        room = free[name]
-        for entry in (usual | own).values():
-            if entry.name in own:
-                retired = room < 0 or usual.get(entry.name) != entry
-                yield listed(entry, offered, counted=False, retired=retired)
-            else:
-                if counted or room > 0:
-                    yield listed(entry, offered, counted=counted, retired=False)
-                room -= not counted
+    def _use(self, name: str, amount: int) -> CounterUse:
+        return CounterUse(name, max(self._left[name], 0), amount)
+
+    def _usual(self, offered: Offered) -> dict[str, _Entry]:
+        """The entries that the inventory calls for, by name."""
+        name = offered.name
+        ahead = (len(self.held.get(name, ())) // SPARE_SINGLES + 2) * SPARE_SINGLES
+        numbers = range(min(offered.replicas, MAX_LISTED_REPLICAS, ahead))
+        entries = [_Entry(replica_name(name, number), offered.amount()) for number in numbers]
+        if name in self._counted:
+            entries += _bundles(offered)
+            entries += (
+                _Entry(share_name(name, size, copy), size)
+                for size in offered.resource.shares
+                for copy in range(copies(offered.memory, size))
+            )
+        return {entry.name: entry for entry in entries}
 
 
 def _held(offer: Offer, grants: Sequence[Grant]) -> dict[str, dict[str, _Entry]]:
@@ -110,25 +192,16 @@ def _held(offer: Offer, grants: Sequence[Grant]) -> dict[str, dict[str, _Entry]]
     held: dict[str, dict[str, _Entry]] = {}
     for grant in grants:
         if offered := offer.devices.get(grant.physical_name):
-            own = held.setdefault(offered.name, {})
-            size = grant.replicas + (own[grant.device].replicas if grant.device in own else 0)
-            own[grant.device] = _Entry(
-                grant.device, {offered.name: size}, size, bool(grant.share_id)
-            )
+            own, name = held.setdefault(offered.name, {}), grant.entry
+            amount = offered.amount(grant.replicas, grant.memory)
+            amount += own[name].amount if name in own else 0
+            own[name] = _Entry(name, amount, by_amount=bool(grant.share_id))
     # A bundle keeps its size, since the scheduler may have given the rest of it to others.
     for name, own in held.items():
         for bundle in _bundles(offer.devices[name]):
-            if bundle.name in own and own[bundle.name].replicas < bundle.replicas:
+            if bundle.name in own and own[bundle.name].amount < bundle.amount:
                 own[bundle.name] = bundle
     return held
-
-
-def _usual(offered: Offered, held: int, *, counted: bool) -> Iterator[_Entry]:
-    ahead = (held // SPARE_SINGLES + 2) * SPARE_SINGLES
-    for number in range(min(offered.replicas, MAX_LISTED_REPLICAS, ahead)):
-        yield _Entry(replica_name(offered.name, number), {offered.name: 1})
-    if counted:
-        yield from _bundles(offered)
 
 
 def _bundles(offered: Offered) -> Iterator[_Entry]:
@@ -137,8 +210,10 @@ def _bundles(offered: Offered) -> Iterator[_Entry]:
     step = -(-replicas // BUNDLE_SIZES)
     for rank, size in enumerate([*range(step, replicas, step), replicas], start=1):
         for copy in range(replicas // size if size > 1 else 0):
-            yield _Entry(f"{name}-x{rank}n{copy}", {name: size}, size, by_amount=True)
+            yield _Entry(f"{name}-x{rank}n{copy}", size, by_amount=True)
 
 
-def _taints(offered: Offered) -> tuple[Taint, ...]:
-    return (UNHEALTHY,) if offered.fault else (CORDONED,) if offered.obstacle else ()
+def _taints(devices: Sequence[Offered]) -> tuple[Taint, ...]:
+    if any(each.fault for each in devices):
+        return (UNHEALTHY,)
+    return (CORDONED,) if any(each.obstacle for each in devices) else ()

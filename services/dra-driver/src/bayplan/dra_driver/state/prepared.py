@@ -86,7 +86,13 @@ class PreparedClaims:
     def partial_record(self, claim: Ref, entries: Iterable[SpecEntry]) -> Record:
         """A record of which devices are held, when nothing else is known of the claim."""
         grants = tuple(
-            grant_of(e.device, self.offer.value.find(e.device), admin=e.admin, share_id=e.share_id)
+            grant_of(
+                e.device,
+                self.offer.value.find(e.device),
+                admin=e.admin,
+                share_id=e.share_id,
+                group=e.group,
+            )
             for e in dict.fromkeys(entries)
         )
         return Record(claim=claim, grants=grants, partial=True)

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from bayplan.dra.claims import Ref
-from bayplan.dra_driver.offer import Offered, physical_name
+from bayplan.dra_driver.offer import Offered, physical_name, share_size
 from bayplan.node.ledger.records import DeviceKey
 
 
@@ -33,6 +34,9 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     device: str
     """Its name in the ResourceSlice."""
+    group: str = ""
+    """Where the claim has it as a member of a group: the name of that group's entry."""
+    group_resource: str = ""
     request: str = ""
     resource: str = ""
     physical_id: str = ""
@@ -66,6 +70,11 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return merged
 
     @property
+    def entry(self) -> str:
+        """The name that the scheduler allocated."""
+        return self.group or self.device
+
+    @property
     def key(self) -> DeviceKey:
         return DeviceKey(self.resource, self.physical_id)
 
@@ -93,11 +102,21 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def devices(self) -> set[str]:
         return {grant.device for grant in self.grants}
 
+    @property
+    def entries(self) -> list[list[Grant]]:
+        """The grants of each result of the allocation: one, or one for each member of a group."""
+        entries: dict[tuple[str, ...], list[Grant]] = {}
+        for grant in self.grants:
+            entries.setdefault((grant.entry, grant.share_id, grant.request), []).append(grant)
+        return list(entries.values())
+
     def is_of_allocation(self, other: "Record") -> bool:
         """Whether both have the same devices. A claim can be allocated anew under the same UID."""
 
         def slots(record: Record) -> set[tuple[str, bool, str]]:
-            return {(g.device, g.admin, "" if g.admin else g.share_id) for g in record.grants}
+            return {
+                (g.device, g.admin, "" if g.admin else g.group or g.share_id) for g in record.grants
+            }
 
         return not self.cleanup_error and slots(self) == slots(other)
 
@@ -109,17 +128,18 @@ class ClaimGrant(NamedTuple):
     grant: Grant
 
 
-def grant_of(name: str, offered: Offered | None, *, admin: bool, share_id: str) -> Grant:
+def grant_of(
+    name: str, offered: Offered | None, *, admin: bool, share_id: str, group: str
+) -> Grant:
+    named = Grant(device=name, admin=admin, share_id=share_id, group=group, memory=share_size(name))
     if not offered:
-        return Grant(device=name, admin=admin, share_id=share_id)
-    return Grant(
-        device=name,
+        return named
+    return replace(
+        named,
         resource=offered.resource.name,
         physical_id=offered.device.id,
         hardware=tuple(sorted(offered.device.hardware)),
         origin=offered.resource.source_digest,
-        admin=admin,
-        share_id=share_id,
         steps={} if admin else dict.fromkeys(offered.steps, StepRecord()),
     )
 

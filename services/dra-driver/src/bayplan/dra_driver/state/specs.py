@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ import msgspec
 
 from bayplan.common.files import FileIdentity, identify
 from bayplan.dra.claims import UID
-from bayplan.dra_driver.offer import Offer
+from bayplan.dra_driver.offer import GROUP_SUFFIX, Offer, physical_name, share_size
 from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.hardware.cdi import build_spec, container_edits, write_spec
 from bayplan.hardware.device import Device, DeviceNode, Mount, container_env, kept_apart
@@ -33,6 +34,7 @@ class SpecEntry(NamedTuple):
     device: str
     admin: bool
     share_id: str
+    group: str = ""
 
 
 class _Named(msgspec.Struct):
@@ -124,6 +126,8 @@ class Specs:
         if kind != self._kind or not (match := _DEVICE_NAME.fullmatch(name)):
             return None
         uid, device, mark = match.groups("")
+        if mark.endswith(GROUP_SUFFIX):
+            return SpecEntry(uid, device, False, "", mark)
         return SpecEntry(uid, device, mark == _ADMIN, "" if mark == _ADMIN else mark)
 
 
@@ -136,7 +140,7 @@ def _is_unplugged(grant: Grant, offer: Offer) -> bool:
 
 
 def _name(record: Record, grant: Grant) -> str:
-    mark = _ADMIN if grant.admin else grant.share_id
+    mark = _ADMIN if grant.admin else grant.group or grant.share_id
     return "_".join(filter(None, [record.uid, grant.device, mark]))
 
 
@@ -175,7 +179,7 @@ class _Edits:
             proofs = proof_mounts(device, grant.device, Host(self._sysroot))
             device = replace(device, mounts=(*device.mounts, *proofs))
         prefix = _variable(f"BAYPLAN_DEVICE_{grant.device}")
-        env = {prefix: device.id}
+        env = {prefix: device.id} | _shares_of(group)
         for name, value in device.env.items():
             plain = name.replace("{index}", index)
             env[plain] = self._combined[group][plain]
@@ -191,6 +195,14 @@ class _Edits:
         device = offered.device if offered else Device(id=name)
         added = self._step_env.get(name)
         return replace(device, env={**device.env, **added}) if added else device
+
+
+def _shares_of(names: Iterable[str]) -> dict[str, str]:
+    """The variable that tells a container with these entries its memory on each device."""
+    sums: Counter[str] = Counter()
+    for name in filter(share_size, names):
+        sums[physical_name(name)] += share_size(name)
+    return {"BAYPLAN_SHARE_BYTES": ",".join(map(str, sums.values()))} if sums else {}
 
 
 def _variable(text: str) -> str:

@@ -1,10 +1,12 @@
 """The driver's report, kept in serialised parts: a Prepare encodes only its own claim."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import count, islice
 
 from bayplan.api.report.v1 import types_pb2
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport
+from bayplan.api.report.v1.devices_pb2 import Device, DevicePart
 from bayplan.common.aio.latest import Latest, changes_of, versions_of
 from bayplan.common.reports.attention import attention
 from bayplan.common.reports.writer import Reporter
@@ -12,14 +14,19 @@ from bayplan.dra.helper import Helper
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.offer import Offered, replica_name
 from bayplan.dra_driver.state.prepared import PreparedClaims
-from bayplan.dra_driver.state.records import Record
+from bayplan.dra_driver.state.records import Grant, Record
+from bayplan.dra_driver.status.availability import listed_groups, listed_shares, room_on
 from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.catalog.attention import catalog_attention
 from bayplan.hardware.device import attribute_text
+from bayplan.hardware.division import why_no_groups
+from bayplan.hardware.inventory.shares import share_suffix
 from bayplan.node.holdings.counting import MAX_LISTED_IDS
 
 
 class ClaimsReporter:
+    """Keeps the report, its attention items and the gauges in step with the driver's state."""
+
     def __init__(
         self, reporter: Reporter, helper: Helper, prepared: PreparedClaims, catalog: Latest[Catalog]
     ) -> None:
@@ -29,8 +36,9 @@ class ClaimsReporter:
         self._catalog = catalog
         self._node = b""
         self._devices: dict[str, bytes] = {}
-        self._held: dict[str, Counter[str]] = {}
-        """Of each device whose part depends on them: the replicas held, by entry."""
+        self._groups = b""
+        self._held: dict[str, list[Grant]] = {}
+        """The grants on each device whose part depends on them."""
         self._compact = False
         self._claims: dict[str, tuple[Record, bytes]] = {}
 
@@ -50,20 +58,25 @@ class ClaimsReporter:
             for uid, record in self._prepared.records.items()
             if not record.cleanup_error
         }
+        offer, regroup = self._prepared.offer.value, not self._groups
         for name, before in self._held.items():
-            held = Counter[str]()
-            for holder in self._prepared.holders(name):
-                if not holder.grant.admin:
-                    held[holder.grant.device] += holder.grant.replicas
-            if held != before and (offered := self._prepared.offer.value.devices.get(name)):
+            held = [grant for _, grant in self._prepared.holders(name) if not grant.admin]
+            if held != before and (offered := offer.devices.get(name)):
                 self._held[name], self._devices[name] = held, self._device(offered, held)
+                regroup = True
+        if regroup:
+            self._groups = self._describe_groups()
         claims = (encoded for _, encoded in self._claims.values())
-        report = ClaimsReport.FromString(b"".join([self._node, *self._devices.values(), *claims]))
+        parts = [self._node, *self._devices.values(), self._groups, *claims]
+        report = ClaimsReport.FromString(b"".join(parts))
         # A device that has gone stays in the report for as long as a claim holds it.
         for grant, fault in self._prepared.absent():
             report.devices.add(
-                resource=grant.resource,
-                id=grant.device,
+                resource=_asked_for(grant),
+                id=grant.entry,
+                parts=[_part(grant.resource, grant.physical_id)]
+                if grant.memory or grant.group
+                else [],
                 physical_id=grant.physical_id,
                 door=types_pb2.DOOR_DRA,
                 health_reason=fault,
@@ -77,15 +90,22 @@ class ClaimsReporter:
         offer, catalog = self._prepared.offer.value, self._catalog.value
         self._helper.problems.set("attributes", *offer.problems)
         problems = list(self._helper.problems) if catalog.entries else []
-        report = ClaimsReport(driver=self._helper.name, unmatched=catalog.unmatched)
+        entries = catalog.entries
+        reasons = catalog.unmatched | {
+            name: why_no_groups(each.resource, entries.values())
+            for name, each in entries.items()
+            if each.resource.together
+        }
+        unmatched = {name: reason for name, reason in reasons.items() if reason}
+        report = ClaimsReport(driver=self._helper.name, unmatched=unmatched)
         self._node = report.SerializeToString(deterministic=True)
         self._compact = sum(each.replicas for each in offer.devices.values()) > MAX_LISTED_IDS
-        self._devices = {
-            name: self._device(each, Counter()) for name, each in offer.devices.items()
-        }
+        self._devices = {name: self._device(each, []) for name, each in offer.devices.items()}
         self._held = {
-            n: Counter() for n, d in offer.devices.items() if d.replicas > 1 or d.obstacle != d.loss
+            n: [] for n, d in offer.devices.items() if d.total > 1 or d.obstacle != d.loss
         }
+        self._held |= {each.name: [] for group in offer.groups.values() for each in group.members}
+        self._groups = b""
         self._reporter.set_inventory_digest(catalog.in_force.digest)
         self._reporter.set_attention("catalog", catalog_attention(catalog))
         self._reporter.set_attention("driver", (attention("service-degraded", p) for p in problems))
@@ -100,41 +120,93 @@ class ClaimsReporter:
         claim = report.claims.add(namespace=ref.namespace, name=ref.name, uid=ref.uid)
         for pod in record.pods:
             claim.pods.add(namespace=pod.namespace, name=pod.name, uid=pod.uid)
-        for grant in record.grants:
+        for grants in record.entries:
+            grant = grants[0]
             claim.devices.add(
                 request=grant.request,
-                resource=grant.resource,
+                resource=_asked_for(grant),
                 pool=self._helper.pool,
-                device=grant.device,
+                device=grant.entry,
                 share_id=grant.share_id,
                 admin_access=grant.admin,
-                cdi_names=self._prepared.cdi_names(record, grant),
+                cdi_names=[name for g in grants for name in self._prepared.cdi_names(record, g)],
             )
         return record, report.SerializeToString()
 
-    def _device(self, offered: Offered, held: Counter[str]) -> bytes:
-        """An id for each replica; in a compact report, only the held ones and one that is free."""
-        report, free = ClaimsReport(), max(offered.replicas - held.total(), 0)
-        names = (replica_name(offered.name, number) for number in count())
-        spare = list(
-            islice((n for n in names if n not in held), min(free, 1) if self._compact else free)
-        )
-        attributes = {name: attribute_text(v) for name, v in offered.device.attributes.items()}
-        for name in sorted([*held, *spare], key=lambda name: (len(name), name)):
-            fault = offered.loss if name in held else offered.obstacle
-            report.devices.add(
-                resource=offered.resource.name,
-                id=name,
-                physical_id=offered.device.id,
-                door=types_pb2.DOOR_DRA,
-                healthy=not fault,
-                health_reason=fault,
-                numa_node=offered.device.numa_node,
-                attributes=attributes,
-                hardware=sorted(offered.device.hardware),
-                driver=self._helper.name,
-                pool=self._helper.pool,
-                extra_held=max(held[name] - 1, 0),
-                unlisted_ids=free - len(spare) if spare[:1] == [name] else 0,
-            )
+    def _device(self, offered: Offered, grants: Sequence[Grant]) -> bytes:
+        """An id for each replica and share. Of free replicas, a compact report lists only one."""
+        report, held = ClaimsReport(), Counter[str]()
+        for grant in grants:
+            if not grant.memory and grant.group not in self._prepared.offer.value.groups:
+                held[grant.entry] += grant.replicas
+        unheld = max(offered.replicas - held.total(), 0)
+        free = min(room_on(offered, grants) // offered.amount(), unheld)
+        numbered = (replica_name(offered.name, number) for number in count())
+        names = (name for name in numbered if name not in held)
+        spare = list(islice(names, min(free, 1) if self._compact else free))
+        taken = list(islice(names, unheld - free))
+        for name in sorted([*held, *spare, *taken], key=lambda name: (len(name), name)):
+            device = self._add(report, offered, name, held=name in held)
+            device.taken, device.extra_held = name in taken, max(held[name] - 1, 0)
+            device.unlisted_ids = free - len(spare) if spare[:1] == [name] else 0
+        held_shares = {grant.device for grant in grants if grant.memory}
+        for name, size, is_taken in listed_shares(offered, grants):
+            device = self._add(report, offered, name, held=name in held_shares)
+            device.resource = offered.resource.share_name(size).name
+            device.taken, device.memory_bytes = is_taken, size
+            device.parts.append(_part(*offered.key))
         return report.SerializeToString(deterministic=True)
+
+    def _add(self, report: ClaimsReport, offered: Offered, name: str, *, held: bool) -> Device:
+        fault = offered.loss if held else offered.obstacle
+        return report.devices.add(
+            resource=offered.resource.name,
+            id=name,
+            physical_id=offered.device.id,
+            door=types_pb2.DOOR_DRA,
+            healthy=not fault,
+            health_reason=fault,
+            numa_node=offered.device.numa_node,
+            attributes={key: attribute_text(v) for key, v in offered.device.attributes.items()},
+            hardware=sorted(offered.device.hardware),
+            driver=self._helper.name,
+            pool=self._helper.pool,
+        )
+
+    def _describe_groups(self) -> bytes:
+        report, offer = ClaimsReport(), self._prepared.offer.value
+        grants = [grant for held in self._held.values() for grant in held]
+        held_groups = {grant.group for grant in grants}
+        for resource in dict.fromkeys(group.resource.name for group in offer.groups.values()):
+            own = [group for group in offer.groups.values() if group.resource.name == resource]
+            for group, taken in listed_groups(offer, own, grants):
+                loss = next(filter(None, (each.loss for each in group.members)), "")
+                fault = loss if group.name in held_groups else group.obstacle
+                [numa_node, *others] = {each.device.numa_node for each in group.members}
+                report.devices.add(
+                    resource=resource,
+                    id=group.name,
+                    physical_id=group.id,
+                    door=types_pb2.DOOR_DRA,
+                    healthy=not fault,
+                    health_reason=fault,
+                    numa_node=None if others else numa_node,
+                    hardware=sorted(
+                        name for each in group.members for name in each.device.hardware
+                    ),
+                    driver=self._helper.name,
+                    pool=self._helper.pool,
+                    taken=taken,
+                    parts=[_part(*each.key) for each in group.members],
+                )
+        return report.SerializeToString(deterministic=True)
+
+
+def _asked_for(grant: Grant) -> str:
+    """The resource that the claim asked for."""
+    share = share_suffix(grant.memory) if grant.memory and grant.resource else ""
+    return grant.group_resource or grant.resource + share
+
+
+def _part(resource: str, physical_id: str) -> DevicePart:
+    return DevicePart(resource=resource, physical_id=physical_id)

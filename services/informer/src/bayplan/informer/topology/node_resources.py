@@ -74,6 +74,7 @@ def read_node_resources(reports: Mapping[str, ReportView]) -> NodeResources | No
         for container in pod.containers
         for each in container.devices
     }
+    held |= {key for key, device in devices.items() if device.taken}
     held |= {
         (each.resource, each.pool, each.device)
         for claim in claims.claims

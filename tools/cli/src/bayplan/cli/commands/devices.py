@@ -47,6 +47,7 @@ def devices(
     from bayplan.common.logs import configure_logging
     from bayplan.hardware.catalog import Entry, scan_once
     from bayplan.hardware.configuration import load_configuration
+    from bayplan.hardware.division import as_asked_for
     from bayplan.hardware.scan import overlaps
 
     if schema:
@@ -68,8 +69,9 @@ def devices(
         for resource in whole.resources
         if all(resource.name != chosen.name for chosen in inventory.resources)
     ]
-    notes = [(e.resource.name, note) for e in entries for note in _notes(e)]
+    notes = [(e.resource.name, note) for e in entries for note in _notes(e, entries)]
     notes += dict.fromkeys((each.resource.name, each.message) for each in overlaps(entries))
+    entries = as_asked_for(entries)
     if output in (Format.JSON, Format.YAML):
         _print_rows([row for entry in entries for row in _rows(entry)], output)
         for name, note in notes:
@@ -120,10 +122,14 @@ def _rows(entry: "Entry") -> list[dict[str, Any]]:
     ]
 
 
-def _notes(entry: "Entry") -> list[str]:
+def _notes(entry: "Entry", entries: list["Entry"]) -> list[str]:
+    from bayplan.hardware.division import share_problems, why_no_groups
     from bayplan.hardware.scan import unplaced_warning
 
-    notes = list(filter(None, [entry.error, *entry.notes])) or [entry.why_empty]
+    together = entry.resource.together
+    why_empty = why_no_groups(entry.resource, entries) if together else entry.why_empty
+    notes = list(filter(None, [entry.error, *entry.notes])) or [why_empty]
+    notes += share_problems(entry)
     shortened = [each for each in entry.devices or () if "fullId" in each.attributes]
     notes += [f"{each.id} stands for {each.attributes['fullId']}" for each in shortened]
     return list(filter(None, [*notes, unplaced_warning(entry), entry.shortfall]))

@@ -35,7 +35,12 @@ class Target:
         return f"{self.name} of {self.resource}" if self.resource else self.name
 
     def among(self, devices: list[PhysicalDevice]) -> list[PhysicalDevice]:
-        return [each for each in devices if self.resource in ("", each.resource)]
+        """Those that it may mean. Raises CommandError for a share's or a group's resource."""
+        named = [each for each in devices if self.resource in ("", each.resource)]
+        if self.resource and (parts := {name for each in named for name, _ in each.parts}):
+            others = " or ".join(sorted(parts))
+            raise CommandError(f"{self.resource} has no devices of its own; name one of {others}")
+        return [each for each in named if not each.parts]
 
 
 def target_of(node: str, first: str, second: str | None) -> Target:

@@ -29,6 +29,10 @@ class PhysicalDevice:
     cordoned: bool = False
     holders: list[PodRef] = field(default_factory=list)
     """A pod once for each id that it holds."""
+    parts: Sequence[tuple[str, str]] = ()
+    """Of a share or a group: the resource and id of each device that it stands for."""
+    taken: int = 0
+    """The replicas that are not free because another resource has the same memory or member."""
     held: int = 0
     """In replicas. One that several pods share counts once."""
 
@@ -41,7 +45,7 @@ class PhysicalDevice:
 
     @property
     def free(self) -> int:
-        return 0 if self.fault or self.cordoned else self.replicas - self.held
+        return 0 if self.fault or self.cordoned else self.replicas - self.held - self.taken
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +70,7 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
     held_ids = {device_key(each) for container in containers for each in container.devices}
     for each in node.holdings.devices:
         id_ = each.physical_id or each.id
+        parts = [(part.resource, part.physical_id) for part in each.parts]
         device = devices.setdefault(
             (each.resource, each.pool, id_),
             PhysicalDevice(
@@ -75,11 +80,13 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
                 door=each.door,
                 hardware=each.hardware,
                 numa_node=each.numa_node if each.HasField("numa_node") else None,
-                cordoned=(each.resource, id_) in cordons,
+                parts=parts,
+                cordoned=not cordons.isdisjoint(parts or [(each.resource, id_)]),
             ),
         )
         device.names.add(each.id)
         device.replicas += 1 + each.extra_held + each.unlisted_ids
+        device.taken += each.taken and device_key(each) not in held_ids
         device.held += (1 + each.extra_held) * (device_key(each) in held_ids)
         if not each.healthy and not device.cordoned:
             device.fault = device.fault or each.health_reason or "no reason is given"
@@ -88,7 +95,9 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
         shares = {(d.resource, d.pool, d.id, d.claim): d for c in pod.containers for d in c.devices}
         for held in shares.values():
             if found := devices.get((held.resource, held.pool, held.physical_id or held.id)):
-                found.holders.append(pod.pod)
+                behind = (devices.get((name, held.pool, id_)) for name, id_ in found.parts)
+                for used in filter(None, [found, *behind]):
+                    used.holders.append(pod.pod)
     return list(devices.values())
 
 

@@ -1,0 +1,223 @@
+"""Shares and groups, as the real scheduler hands them out and the driver prepares them."""
+
+import shutil
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from bayplan.common.kube.client import Json, KubeClient
+from bayplan.common.kube.credentials import load_credentials
+from bayplan.common.kube.resources import NODES
+from bayplan.dra_driver.offer import device_name
+from bayplan.hardware.inventory.cordons import Cordon
+from bayplan.hardware.sources.paths import Paths
+from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
+from testkit.dra import API
+from testkit.dra_scheduler import ScheduledRig, running_scheduler
+from testkit.waiting import eventually
+
+GI = 1 << 30
+GPU, NIC, PAIR = "example.com/gpu", "example.com/vf", "example.com/pair"
+SMALL, LARGE = f"{GPU}-10gi", f"{GPU}-40gi"
+CARDS = {"name": GPU, "paths": ["/dev/gpu*"], "env": {"CARD": "{id}"}}
+SHARED = CARDS | {"shares": ["10Gi", "40Gi"], "attributes": {"memoryBytes": 81559 << 20}}
+NICS = {"name": NIC, "paths": ["/dev/vf*"], "env": {"VF": "{id}"}}
+PAIRED = CARDS, NICS, {"name": PAIR, "together": [GPU, NIC]}
+SWITCHES = {"gpu0": "a", "gpu1": "b", "vf0": "b", "vf1": "b", "vf2": "a"}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with running_scheduler(NEWEST_KUBERNETES) as running:
+        yield running
+
+
+@pytest.fixture
+async def rig(server, short_tmp, monkeypatch):
+    scan = Paths.scan
+
+    def on_switches(source, host):
+        for each in scan(source, host):
+            yield replace(each, pcie_path=("root", "port", SWITCHES[each.id], each.id, each.id))
+
+    monkeypatch.setattr(Paths, "scan", on_switches)
+    async with KubeClient(load_credentials(server.kubeconfig)) as kube:
+        rig = await ScheduledRig(server, kube, short_tmp).set_up(ports=0)
+        for name in SWITCHES:
+            (rig.dev / name).touch()
+        yield rig
+
+
+async def until_free(rig, **wanted):
+    """Until the report has so many free of each name, and pods can ask for them."""
+    wanted = {f"example.com/{name.replace('_', '-')}": number for name, number in wanted.items()}
+
+    async def matches():
+        report = await rig.report()
+        held = {each.device for claim in report.claims for each in claim.devices}
+        free = Counter(
+            d.resource for d in report.devices if d.healthy and not d.taken and d.id not in held
+        )
+        assert {name: free[name] for name in wanted} == wanted
+        classes = (await rig.kube.list_all(API.classes, Json)).items
+        assert wanted.keys() <= {each["spec"].get("extendedResourceName") for each in classes}
+        return await rig.published()
+
+    await eventually(matches)
+
+
+async def until_entry(rig, check):
+    async def matches():
+        return check(await rig.published())
+
+    await eventually(matches)
+
+
+async def start(rig, driver, name, count=1):
+    """Runs a pod that only has `limits`. Gives its claim, and its container's variables."""
+    claim = await rig.bound(await rig.ask(limits=[{name: count}]))
+    return claim, rig.container(await driver.prepare(claim))[0]
+
+
+async def waits(rig, name, count=1):
+    await rig.waits(limits=[{name: count}])
+
+
+async def cordon(rig, resource, id_):
+    annotations = Cordon(resource, id_, "").annotation
+    await rig.kube.patch(NODES, rig.name, {"metadata": {"annotations": annotations}})
+
+
+async def test_shares_fill_one_card_by_its_real_size_and_cost_no_write(rig):
+    rig.offer(SHARED)
+    async with rig.driver() as driver:
+        await until_free(rig, gpu=2, gpu_10gi=14, gpu_40gi=2)
+        before = await rig.slices()
+        _, large = await start(rig, driver, LARGE)
+        _, small = await start(rig, driver, SMALL, 3)
+        assert (large["CARD"], large["BAYPLAN_SHARE_BYTES"]) == ("gpu0", str(40 * GI))
+        assert (small["CARD"], small["BAYPLAN_SHARE_BYTES"]) == ("gpu0", str(30 * GI))
+        await until_free(rig, gpu=1, gpu_10gi=7, gpu_40gi=1)
+        _, whole = await start(rig, driver, GPU)
+        assert whole["CARD"] == "gpu1"
+        assert "BAYPLAN_SHARE_BYTES" not in whole
+        await waits(rig, SMALL)
+        await until_free(rig, gpu=0, gpu_10gi=0, gpu_40gi=0)
+        held = {each.resource for claim in (await rig.report()).claims for each in claim.devices}
+    assert held == {GPU, SMALL, LARGE}
+    assert await rig.slices() == before
+
+
+async def test_a_new_share_goes_beside_others_and_leaves_an_emptied_card_whole(rig):
+    rig.offer(SHARED)
+    async with rig.driver() as driver:
+        await until_free(rig, gpu=2, gpu_10gi=14)
+        first, _ = await start(rig, driver, GPU)
+        await start(rig, driver, SMALL)
+        await rig.end(driver, first)
+        await until_entry(rig, lambda entries: "gpu1" in next(iter(entries), ""))
+        _, env = await start(rig, driver, SMALL, 7)
+        assert (env["CARD"], env["BAYPLAN_SHARE_BYTES"]) == ("gpu1,gpu0", f"{60 * GI},{10 * GI}")
+
+
+async def test_edits_under_holders_promise_no_memory_twice(rig):
+    card = {"paths": ["/dev/gpu0"]}
+    rig.offer(SHARED | card)
+    async with rig.driver() as driver:
+        await until_free(rig, gpu_40gi=1)
+        large, _ = await start(rig, driver, LARGE)
+        small, _ = await start(rig, driver, SMALL)
+
+        rig.offer(SHARED | card | {"shares": ["20Gi"]})
+        await rig.store_inventory()
+        await until_free(rig, gpu=0, gpu_20gi=1)
+        await start(rig, driver, f"{GPU}-20gi")
+        await waits(rig, f"{GPU}-20gi")
+        await rig.deallocate(small)
+        await waits(rig, SMALL)
+        await driver.unprepare(small)
+
+        rig.offer(CARDS | card)
+        await until_entry(rig, lambda entries: len(entries) == 2)
+        await waits(rig, GPU)
+        assert rig.container(await driver.prepare(large))[0]["BAYPLAN_SHARE_BYTES"] == str(40 * GI)
+
+
+async def test_prepare_refuses_what_does_not_fit_even_after_its_records_were_lost(rig):
+    rig.offer(SHARED)
+    card = device_name(GPU, "gpu0")
+    async with rig.driver() as driver:
+        await driver.prepare(await rig.claim(f"{card}-40g0", f"{card}-10g0", f"{card}-10g1"))
+    shutil.rmtree(rig.records)
+    async with rig.driver() as driver:
+        assert "has 79.6Gi of memory" in await driver.refusal(await rig.claim(card))
+        await driver.prepare(await rig.claim(f"{card}-10g2"))
+        assert "still held" in await driver.refusal(await rig.claim(f"{card}-10g3"))
+
+
+async def test_a_cordon_closes_every_share_of_its_card(rig):
+    rig.offer(SHARED)
+    async with rig.driver() as driver:
+        await until_free(rig, gpu_10gi=14)
+        await start(rig, driver, SMALL)
+        await cordon(rig, GPU, "gpu0")
+        await until_free(rig, gpu=1, gpu_10gi=7)
+        await until_entry(rig, lambda entries: sum("taints" in e for e in entries.values()) == 9)
+        assert (await start(rig, driver, SMALL))[1]["CARD"] == "gpu1"
+
+
+async def test_a_pair_is_on_one_switch_and_nothing_is_promised_twice(rig):
+    rig.offer(*PAIRED)
+    async with rig.driver() as driver:
+        await until_free(rig, pair=2, gpu=2, vf=3)
+        _, alone = await start(rig, driver, NIC)
+        pairs = [await start(rig, driver, PAIR) for _ in range(2)]
+        given = {env["CARD"]: (claim, env["VF"]) for claim, env in pairs}
+        assert (alone["VF"], given["gpu0"][1], given["gpu1"][1]) == ("vf0", "vf2", "vf1")
+        await until_free(rig, pair=0, gpu=0, vf=0)
+        for name in (GPU, NIC, PAIR):
+            await waits(rig, name)
+        assert "still held" in await driver.refusal(await rig.claim(device_name(NIC, "vf2")))
+
+        await rig.end(driver, given["gpu0"][0])
+        await start(rig, driver, GPU)
+        await waits(rig, PAIR)
+        await until_free(rig, pair=0, gpu=0, vf=1)
+
+
+async def test_a_held_pair_keeps_its_members_through_an_unplug_an_edit_and_lost_records(rig):
+    rig.offer(*PAIRED)
+    async with rig.driver() as driver:
+        await until_free(rig, pair=2)
+        claim, env = await start(rig, driver, PAIR)
+        reply = await driver.prepare(claim)
+        assert (env["CARD"], env["VF"], len(reply.devices)) == ("gpu0", "vf2", 1)
+        (rig.dev / "vf2").unlink()
+        await until_entry(rig, lambda entries: entries and not any("vf2" in n for n in entries))
+        await waits(rig, GPU, 2)
+        assert driver.server.health.value[reply.devices[0].device_name]
+        (rig.dev / "vf2").touch()
+    rig.offer(CARDS, NICS)
+    async with rig.driver() as driver:
+        assert await driver.prepare(claim) == reply
+        await until_entry(rig, lambda entries: len(entries) == 3)
+        await waits(rig, GPU, 2)
+    shutil.rmtree(rig.records)
+    async with rig.driver() as driver:
+        assert "still held" in await driver.refusal(await rig.claim(device_name(GPU, "gpu0")))
+        await driver.unprepare(claim)
+        await until_free(rig, gpu=2, vf=3)
+
+
+async def test_what_cannot_be_offered_is_reported(plain_rig):
+    (plain_rig.dev / "gpu0").touch()
+    plain_rig.offer(CARDS | {"shares": ["10Gi"]})
+    async with plain_rig.driver():
+        await plain_rig.until_published(device_name(GPU, "gpu0"))
+
+        async def reported():
+            text = "\n".join(await plain_rig.problems())
+            return "needs Kubernetes 1.36.4" in text and "add `memory`" in text
+
+        await eventually(reported)
