@@ -236,6 +236,22 @@ async def test_a_holder_outranks_a_resource_that_is_added_above_its_own(
         await kubelet.sees(NAME, {A: True})
 
 
+async def test_after_a_reboot_a_holder_is_admitted_although_another_resource_comes_first(
+    node, kubelet, cgroups, sticks, service
+):
+    sticks.plug(A, 0)
+    service.edit(BY_ID)
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", NAME, A, uid=(uid := node.add_pod("hub")))
+        service.edit("name: example.com/tty, paths: /dev/ttyUSB*", BY_ID)
+        await kubelet.sees("example.com/tty", {"ttyUSB0": False})
+        await stays_async(lambda: kubelet.current(NAME).health[A], during=0.3)
+        with pytest.raises(grpc.RpcError, match="both claim"):
+            await kubelet.current(NAME).allocate(A)
+        cgroups.start(uid)
+        await kubelet.sees(NAME, {A: False})
+
+
 @pytest.mark.parametrize("on_usb", [True, False])
 @pytest.mark.parametrize("while_down", [False, True])
 async def test_a_holder_keeps_its_stick_when_a_twin_takes_the_link(

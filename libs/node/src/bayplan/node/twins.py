@@ -62,7 +62,7 @@ async def without_twins(
         nonlocal seen
         while True:
             # The catalog follows the twin, so it has no news of the first device or its holder.
-            await catalog.changed(seen, within=POLL_SECONDS if plugs.has_twins else None)
+            await catalog.changed(seen, within=POLL_SECONDS if plugs.is_unsettled else None)
             seen = catalog.version
             steady.set(await plugs.apply(catalog.value))
 
@@ -81,13 +81,15 @@ class _Plugs:
         self._records = BootRecords(settings.state_dir, "plugs", dict[str, dict[str, _Plug]])
         self._plugs: dict[str, dict[str, _Plug]] = {}
         """By resource and id."""
+        self._saved = self._plugs
 
     @property
-    def has_twins(self) -> bool:
-        return any(plug.twin for plugs in self._plugs.values() for plug in plugs.values())
+    def is_unsettled(self) -> bool:
+        has_twins = any(plug.twin for plugs in self._plugs.values() for plug in plugs.values())
+        return has_twins or self._plugs != self._saved
 
     def load(self) -> None:
-        self._plugs = self._records.load().get(self._door, {})
+        self._plugs = self._saved = self._records.load().get(self._door, {})
 
     async def apply(self, catalog: Catalog) -> Catalog:
         return await asyncio.to_thread(self._apply, catalog)
@@ -104,10 +106,12 @@ class _Plugs:
             for name, entry in catalog.entries.items()
         }
         self._plugs = {name: each for name, each in plugs.items() if each}
-        if self._plugs != before:
-            try:
+        try:
+            if self._plugs != self._saved:
                 self._records.save(self._door, self._plugs)
-            except OSError as error:
+                self._saved = self._plugs
+        except OSError as error:
+            if self._plugs != before:
                 log.warning("cannot record where devices' links lead", error=str(error))
         return replace(catalog, entries=entries)
 

@@ -78,10 +78,10 @@ class Controller:
                 refreshed = time.monotonic()
             async with self._stepping:
                 await self.step(refresh=refresh)
-            # Nothing tells of a resource that is being wound down, or of a cordoned holder's start.
+            # Nothing tells of a resource that is being wound down, or of a pod's admission.
             is_retiring = self.manager.plugins.keys() - self._served.keys()
-            is_cordoned = any(entry.cordons for entry in self._entries.values())
-            pause = POLL_SECONDS if is_retiring or is_cordoned else REFRESH_SECONDS
+            is_closed = any(each.closes_working_devices for each in self._served.values())
+            pause = POLL_SECONDS if is_retiring or is_closed else REFRESH_SECONDS
             await any_changed(seen, within=pause)
 
     async def step(self, *, refresh: bool = False) -> None:
@@ -110,7 +110,7 @@ class Controller:
             # 3. Register the resource, with `_allocate` to answer Allocate, and send its list.
             self._retired_at.pop(name, None)
             self._register(name)
-            waiting = self.holders.unadmitted(name) if entry.cordons else None
+            waiting = self.holders.unadmitted(name) if served.closes_working_devices else None
             self._send(
                 name, with_holders(served.ids, entry.cordons, held[name], unadmitted=waiting)
             )
@@ -133,6 +133,9 @@ class Controller:
         if served := self._served.get(name):
             for id_ in served.entry.cordons.keys() & ids:
                 raise AllocationError(f"{id_} of {name} is cordoned")
+            for id_ in ids:
+                if (device := served.found.get(id_)) and device.fault:
+                    raise AllocationError(f"{id_} is unhealthy: {device.fault}")
             if len(ids) > 1:
                 self._check_paths(name, [served.found[id_] for id_ in ids if id_ in served.found])
         try:

@@ -69,7 +69,7 @@ class HostFiles:
         replicas = {id_: devices[each] for id_ in held if (each := device_id_of(id_)) in devices}
         self.write_infos(resource, replicas)
         given = {
-            id_: replace(device, fault=device.fault or withheld[id_])
+            id_: replace(device, fault=device.fault or withheld[id_], still_works=False)
             if id_ in withheld
             else self._with_plug(resource, self._with_spec(resource, device))
             for id_, device in devices.items()

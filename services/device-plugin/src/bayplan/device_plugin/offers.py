@@ -35,6 +35,11 @@ class Served:
     """As kubelet gets them, with CDI names in place of nodes, and as if no pod held any."""
 
     @cached_property
+    def closes_working_devices(self) -> bool:
+        """Whether a device is kept from new pods, although its holders may go on using it."""
+        return bool(self.entry.cordons) or any(each.still_works for each in self.found.values())
+
+    @cached_property
     def may_move(self) -> bool:
         """Whether a device is known by more than its path, so that another can take that path."""
         is_generic = self.entry.resource.may_overlap
@@ -98,6 +103,11 @@ def with_holders(
         for id_ in sorted(held.staying)
         if device_id_of(id_) in cordoned and id_ in ids
         if has_room or unadmitted is None or id_ in unadmitted
+    }
+    exceptions |= {
+        id_: replace(ids[id_], fault="")
+        for id_ in sorted(unadmitted or ())
+        if id_ in ids and ids[id_].still_works
     }
     for id_ in _crowded_out(ids, held.all):
         fault = f"pods still hold replicas beyond the {ids.replicas} that it now has"
