@@ -17,9 +17,9 @@ def sticks():
 
 @pytest.fixture
 def pf():
-    """The igb card, with its link up and no VFs."""
+    """The first igb card, with its link up and no VFs."""
     load("igbvf")
-    [card] = Card.driven_by("igb")
+    card, _ = Card.driven_by("igb")
     card.raise_link()
     yield card
     card.make_vfs(0)

@@ -1,7 +1,7 @@
 """What the guest has: 2 sockets of 2 cores of 2 threads, two NUMA nodes and an IOMMU.
 
-On node 1 are two disks, an igb card that can make seven VFs, and a USB controller. An e1000e card
-is cabled to the igb, and two CAN cards share a bus. No cable leads out of the machine.
+On node 1 are two disks, two igb cards that can make seven VFs each, and a USB controller. An e1000e
+is cabled to the first igb, and two CAN cards share a bus. No cable leads out of the machine.
 """
 
 NODE_CPUS = {0: {0, 1, 2, 3}, 1: {4, 5, 6, 7}}
@@ -35,6 +35,7 @@ def qemu_arguments(logs, qmp_socket):
         *("-fsdev", "local,id=host,path=/,readonly=on,security_model=none,multidevs=remap"),
         *("-fsdev", f"local,id=logs,path={logs},security_model=none"),
         *("-netdev", "hubport,id=igb,hubid=0", "-netdev", "hubport,id=e1000e,hubid=0"),
+        *("-netdev", "hubport,id=igb2,hubid=1"),
         *("-object", "can-bus,id=can"),
         # QEMU's monitor is wired to a port of the guest, so that a case can plug devices.
         *("-chardev", f"socket,id=monitor,path={qmp_socket},server=on,wait=off"),
@@ -56,13 +57,14 @@ def qemu_arguments(logs, qmp_socket):
         "virtio-serial-pci,bus=pcie.0,max_ports=2",
         f"virtserialport,chardev=to-monitor,name={QMP_PORT}",
         "pxb-pcie,id=far,bus_nr=128,numa_node=1,bus=pcie.0",
-        *(f"pcie-root-port,id=port{number},bus=far,chassis={number}" for number in (1, 2, 3, 4)),
+        *(f"pcie-root-port,id=port{number},bus=far,chassis={number}" for number in range(1, 6)),
         "virtio-blk-pci,drive=disk1,bus=port1",
         "virtio-blk-pci,drive=disk2,bus=port2",
         "igb,id=pf,bus=port3,netdev=igb,romfile=",
         "qemu-xhci,id=xhci,bus=port4,p2=8,p3=8",
-        "pcie-root-port,id=port5,bus=pcie.0,chassis=5",
-        "e1000e,id=peer,bus=port5,netdev=e1000e,romfile=",
+        "igb,id=pf2,bus=port5,netdev=igb2,romfile=",
+        "pcie-root-port,id=near,bus=pcie.0,chassis=6",
+        "e1000e,id=peer,bus=near,netdev=e1000e,romfile=",
         "pcie-pci-bridge,id=old,bus=pcie.0",
         "kvaser_pci,canbus=can,bus=old,addr=1",
         "kvaser_pci,canbus=can,bus=old,addr=2",

@@ -3,14 +3,17 @@
 An attachment is a folder under /run, which is lost at a reboot just as the changes that it records
 are. Its entries are made in this order, so that a killed driver's successor can carry on:
 
+    dev               a link to /dev
     attachment.json   what the pod gets, and how the host had the interface
     sandbox           a link to the runtime's file for the pod's network namespace
     namespace         a mount of that namespace, without which the kernel would destroy a virtual
                       interface if the pod ended while the driver was away
-    ready             a link to /dev, once the interface is in the pod and configured
+    ready             a link to the folder, once the interface is in the pod and configured
 
-Containers are given a device node by way of `ready` and a mount by way of `sandbox`. So with no
-help from the driver, the runtime starts none before the move, or after that sandbox has gone.
+Containers are given the device node ready/dev/null and a mount of ready/sandbox. So with no help
+from the driver, the runtime starts none before the move, or after that sandbox has gone. The node
+fails a container's creation, which kubelet retries even in a pod that never restarts. But the
+runtime remembers a node that it has once found, so from then on it is the mount that fails.
 """
 
 import fcntl
@@ -82,9 +85,9 @@ class Attachments:
 
     def container_edits(self, tag: str) -> dict[str, list[object]]:
         folder, inside = self._folder / tag, f"{IN_CONTAINER}/{tag}"
-        sandbox = {"hostPath": f"{folder}/sandbox", "containerPath": f"{inside}-sandbox"}
+        sandbox = {"hostPath": f"{folder}/ready/sandbox", "containerPath": f"{inside}-sandbox"}
         return {
-            "deviceNodes": [{"hostPath": f"{folder}/ready/null", "path": inside}],
+            "deviceNodes": [{"hostPath": f"{folder}/ready/dev/null", "path": inside}],
             "mounts": [sandbox | {"options": ["bind"]}],
         }
 
@@ -115,6 +118,8 @@ class Attachments:
         with self._locked():
             folder = self._folder / attachment.tag
             folder.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                (folder / "dev").symlink_to("/dev")
             write_atomically(
                 folder / "attachment.json", msgspec.json.encode(attachment), durable=False
             )
@@ -143,7 +148,7 @@ class Attachments:
                 self._move_in(attachment, pin)
             with links_of(pin) as links:
                 refused = links.configure(links.index_of(tag) or 0, attachment.pod)
-            (folder / "ready").symlink_to("/dev")
+            (folder / "ready").symlink_to(".")
             names = {"interface": attachment.host.name, "claim": str(attachment.claim)}
             log.info("moved an interface into its pod", **names, routes_left_out=refused)
 
