@@ -65,6 +65,9 @@ monitoring:
 # Each node's services see only that node's pods, claims and slices. Without a value, it is on from
 # Kubernetes 1.36, which is the first that can.
 actAsNode:
+# For an inventory that moves interfaces, makes or binds VFs, or steers interrupts. It makes the DRA
+# driver privileged.
+network: false
 # Makes the device plugin and the DRA driver privileged, for probes and sources that open a device.
 openDevices: false
 # Such as /var/lib/k0s/kubelet, or /var/snap/microk8s/common/var/lib/kubelet.

@@ -37,6 +37,7 @@ COMPONENTS = {
     "informer-hpa": "informer.autoscaling=true",
     "crds": "informer.crds=true",
     "before-1.36": "actAsNode=false",
+    "network": "network=true",
     "open-devices": "openDevices=true",
     "talos": "distribution=talos",
     "openshift": "distribution=openshift",

@@ -34,7 +34,9 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
     deploy = copy_of_deploy(tmp_path_factory.mktemp("everything"))
-    components = sorted(COMPONENTS - {"k0s", "microk8s", "open-devices", "openshift", "talos"})
+    components = sorted(
+        COMPONENTS - {"k0s", "microk8s", "network", "open-devices", "openshift", "talos"}
+    )
     return render(write_overlay(deploy, "everything", resources=BASES, components=components))
 
 
@@ -271,6 +273,16 @@ def test_node_services_start_without_a_pod_network_and_can_overlap(everything):
         assert settings.http_address[1] == container["readinessProbe"]["httpGet"]["port"]
         ports.add(settings.http_address[1])
     assert len(ports) == len(NODE_SERVICES)
+
+
+def test_the_network_component_makes_only_the_dra_driver_privileged(deploy, validate):
+    objects = render(write_overlay(deploy, "x", resources=BASES, components=["network"]))
+    validate(objects)
+    containers = {name: spec["containers"][0] for name, spec in pod_specs(objects).items()}
+    privileged = {
+        name for name, each in containers.items() if each["securityContext"].get("privileged")
+    }
+    assert privileged == {"bayplan-dra-driver"}
 
 
 def test_opening_devices_makes_only_the_device_services_privileged(deploy, validate):

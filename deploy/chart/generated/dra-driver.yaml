@@ -146,13 +146,17 @@ objects:
           resources: [deviceclasses]
       paramKind: {apiVersion: v1, kind: ConfigMap}
       validations:
-      - {expression: 'has(params.data) && params.data.exists(k, params.data[k].matches(variables.entry))',
-        messageExpression: '''the ConfigMap '' + params.metadata.name + '' has no resource named '' +
-          variables.name'}
+      - {expression: 'has(params.data) && params.data.exists(k, params.data[k].matches(variables.entry)
+          || (params.data[k].contains(''shares'') && params.data[k].matches(variables.shared)))', messageExpression: '''the
+          ConfigMap '' + params.metadata.name + '' has no resource named '' + variables.name'}
       variables:
       - {expression: dyn(object).spec.extendedResourceName, name: name}
-      - {expression: 'r''(?m)^([^#\n]*[\s{,])?["\x27]?name["\x27]?\s*:\s*["\x27]?'' + variables.name.replace(''.'',
-          ''[.]'') + r''(["\x27,}\s]|$)''', name: entry}
+      - {expression: 'r''(?m)^([^#\n]*[\s{,])?["\x27]?name["\x27]?\s*:\s*["\x27]?''', name: key}
+      - {expression: 'r''(["\x27,}\s]|$)''', name: end}
+      - {expression: 'variables.key + variables.name.replace(''.'', ''[.]'') + variables.end', name: entry}
+      - {expression: 'variables.name.matches(''-[0-9]+[gm]i$'') ? variables.key + variables.name.substring(0,
+          variables.name.lastIndexOf(''-'')).replace(''.'', ''[.]'') + variables.end : variables.entry',
+        name: shared}
   ValidatingAdmissionPolicyBinding/bayplan-dra-driver-canonical-classes:
     apiVersion: admissionregistration.k8s.io/v1
     kind: ValidatingAdmissionPolicyBinding

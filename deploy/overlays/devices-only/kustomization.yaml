@@ -8,6 +8,7 @@ resources:
 components:
   # Kubernetes 1.35 and older need this one.
   # - ../../components/before-1.36
+  # - ../../components/network
   # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s

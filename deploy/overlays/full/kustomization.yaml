@@ -16,6 +16,7 @@ components:
   # - ../../components/crds
   # Kubernetes 1.35 and older need this one.
   # - ../../components/before-1.36
+  # - ../../components/network
   # - ../../components/open-devices
   # - ../../components/k0s
   # - ../../components/microk8s

@@ -1,5 +1,6 @@
 """Puts the driver together."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -29,6 +30,9 @@ from bayplan.dra_driver.status.claim_status import keep_claim_status
 from bayplan.dra_driver.status.events import ClaimEvents
 from bayplan.dra_driver.status.holders import follow_holders
 from bayplan.dra_driver.status.report import ClaimsReporter
+from bayplan.dra_driver.steps.device_metadata import DeviceMetadata
+from bayplan.dra_driver.steps.multus import DescribeToMultus
+from bayplan.dra_driver.steps.network.step import MoveInterface, give_all_back
 from bayplan.dra_driver.steps.source_hooks import SourceHooks
 from bayplan.dra_driver.steps.step import Step
 from bayplan.hardware.catalog import catalog
@@ -68,9 +72,14 @@ async def node_server(
         devices = await enter(without_twins(found, ledger.may_be_held, settings, "dra"))
         reporter = await enter(reporting(SERVICE, settings, readiness))
 
+        recorder = EventRecorder(kube, component=COMPONENT, node_name=node)
+        network = MoveInterface(settings, pods.watched, recorder, changed=devices.touch)
         # In the order in which they are applied.
         steps: list[Step] = [
             SourceHooks(in_force, sysroot),
+            DescribeToMultus(in_force, sysroot),
+            DeviceMetadata(settings.run_dir / SERVICE / name, driver=name, pool=helper.pool),
+            network,
         ]
         specs = Specs(settings.cdi_root, driver=name, sysroot=sysroot)
         prepared = PreparedClaims(folder / "claims", specs, devices, ledger, steps)
@@ -90,7 +99,6 @@ async def node_server(
             pods=pods,
         )
         repair = Repair(preparer, reporter.leading, reclaim_after=settings.reclaim_after)
-        recorder = EventRecorder(kube, component=COMPONENT, node_name=node)
         events = ClaimEvents(recorder, helper, prepared, pods)
         evictor = Evictor(
             kube, pods.watched, recorder, reporter, service=SERVICE, state_dir=state_dir
@@ -111,6 +119,7 @@ async def node_server(
         tasks = await enter(Supervisor())
         tasks.start("pod-watch", pods.watched.run)
         tasks.start("events", recorder.run)
+        tasks.start("network", network.run)
         tasks.start("offer", prepared.keep_offer_current)
         tasks.start("publication", publication.run)
         tasks.start("report", report.run)
@@ -127,6 +136,7 @@ async def node_server(
 
 async def clean_up(settings: Settings) -> list[str]:
     """Undoes what the driver did to this node, and gives what had to stay. Raises ApiError."""
+    await asyncio.to_thread(give_all_back, settings)
     async with _client(settings) as kube:
         await _helper(kube, settings).clean_up()
     claims = settings.state_dir / SERVICE / settings.driver_name / "claims"
