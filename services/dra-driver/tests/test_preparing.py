@@ -233,6 +233,16 @@ async def test_claims_of_one_container_stay_apart_though_one_was_refused_at_firs
     assert container_paths(rig, *claims) == {"/dev/port": "/dev/ttyS0", "/dev/port.1": "/dev/ttyS1"}
 
 
+async def test_a_path_that_a_resource_of_the_other_door_has_too_gets_an_alias(rig):
+    ours, theirs = ({"path": f"/dev/ttyS{n}", "containerPath": "/dev/port"} for n in (0, 1))
+    rig.offer(SERIAL | {"paths": ours}, {"name": "example.com/modem", "paths": theirs})
+    async with rig.driver() as driver:
+        await driver.prepare(claim := await rig.claim(serial(0)))
+    assert container_paths(rig, claim) == dict.fromkeys(
+        ("/dev/port", "/dev/port.serial"), "/dev/ttyS0"
+    )
+
+
 async def test_a_spec_does_not_follow_its_device_onto_anothers_node(rig):
     link = rig.dev / "by-id"
     link.symlink_to("ttyS0")
@@ -244,6 +254,7 @@ async def test_a_spec_does_not_follow_its_device_onto_anothers_node(rig):
         await plugin.offer([theirs])
         async with rig.driver() as driver:
             reply = await driver.prepare(claim)
+            (rig.dev / "ttyS0").unlink()
             (rig.dev / "next").symlink_to("ttyS1")
             (rig.dev / "next").replace(link)
             await eventually(lambda: rig.container(reply)[1] == [])

@@ -13,7 +13,6 @@ import structlog
 from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.reports.writer import Reporter
 from bayplan.device_plugin import metrics
-from bayplan.device_plugin.aliases import aliases_of, with_aliases
 from bayplan.device_plugin.cpu_room import CpuRoom
 from bayplan.device_plugin.holders import GivenIds, HeldIds, Holders, Holding
 from bayplan.device_plugin.host_files import HostFiles
@@ -94,9 +93,8 @@ class Controller:
         # 1. Tell the ledger what is held and offered. An await between the two would let an
         # Allocate through that the ledger does not know of.
         catalog, held = self.catalog.value, self.tell_ledger()
-        aliases = aliases_of(catalog.in_force.inventory.resources)
         entries = {
-            name: with_aliases(keeping_held(entry, held[name].all), aliases.get(name, {}))
+            name: keeping_held(entry, held[name].all)
             for name, entry in catalog.entries.items()
             if entry.devices is not None
         }

@@ -13,6 +13,7 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.settings import ServiceSettings
+from bayplan.hardware.catalog.aliases import aliases_of, with_aliases
 from bayplan.hardware.catalog.follower import Follower, with_faults
 from bayplan.hardware.catalog.kernel_events import kernel_events
 from bayplan.hardware.catalog.probes import Prober
@@ -92,11 +93,12 @@ def merged(found: Sequence[Entry], in_force: InForce, door: Door) -> tuple[Catal
     Where resources clash over a device, or over the limit of ids, the earlier in the file wins.
     So `found` also has entries of the other door, in the file's order.
     """
-    entries, ids = {}, 0
+    entries, ids, aliases = {}, 0, aliases_of(in_force.inventory.resources)
     for entry in (each for each in found if each.resource.expose == door):
         if ids + entry.id_count > MAX_IDS:
             entry = replace(entry, devices=None, error=total_problem(entry.resource), too_long=True)
         ids += entry.id_count
+        entry = with_aliases(entry, aliases.get(entry.resource.name, {}))
         entries[entry.resource.name] = _with_cordons(entry, in_force.cordons)
     errors = [entry.error for entry in entries.values()]
     warnings = [unplaced_warning(entry) for entry in entries.values()]

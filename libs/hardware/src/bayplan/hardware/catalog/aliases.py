@@ -1,7 +1,7 @@
 """Gives a device a second path where another resource has the same `containerPath`. No I/O.
 
-Allocate sees one resource at a time, and kubelet keeps only one device at each path. So a container
-that asks for both /dev/radio's finds them at /dev/radio.zigbee and /dev/radio.zwave.
+A door may not know what else a container gets, and the runtime keeps one device at each path. So a
+container with two resources at /dev/radio finds them at /dev/radio.zigbee and /dev/radio.zwave.
 """
 
 from collections import defaultdict
@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass, replace
 from typing import TypeVar
 
-from bayplan.hardware.catalog import Entry
 from bayplan.hardware.device import DeviceNode, Mount
 from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.scan import Entry
 
 _Placed = TypeVar("_Placed", DeviceNode, Mount)
 
