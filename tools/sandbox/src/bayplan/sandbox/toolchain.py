@@ -122,6 +122,9 @@ def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) 
         ),
         _Bundle("runc", ("runc",), (_apt("runc"), _conda("runc")), suitable=r"version 1\.[1-9]"),
         _Bundle("crun", ("crun",), (_apt("crun"),), suitable=r"version 1\."),
+        _Bundle("cri-o", ("crio", "pinns"), (), suitable=r"version 1\."),
+        _Bundle("conmon", ("conmon",), (_apt("conmon"),), suitable=r"version 2\."),
+        _Bundle("skopeo", ("skopeo",), (_apt("skopeo"),), suitable=r"version 1\."),
         _Bundle(
             "cni",
             ("bridge", "host-local", "loopback"),
@@ -189,6 +192,8 @@ def program(
     if not (folder / _FETCHED).exists():
         if on_path := _from_path(bundle):
             return on_path[name]
+        if not bundle.ways:
+            raise SandboxError(f"put {' and '.join(bundle.programs)} on PATH; no package has them")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with (folder.parent / f"{bundle.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
