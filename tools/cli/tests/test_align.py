@@ -209,6 +209,21 @@ def test_a_capture_says_what_fits(align):
     assert "left alone: aligned, it would not fit on machine: " in align.warnings
 
 
+@pytest.mark.parametrize("options", [[], ["--sysroot=example"]])
+def test_a_share_is_aligned_and_a_pair_across_numa_nodes_is_not_tied_to_one(align, options):
+    align.config.write_text(
+        INVENTORY
+        + "  - {name: a.io/gpu, expose: dra, pci: {vendor: fff0, device: 0001}, "
+        + "memory: 80Gi, shares: [10Gi]}\n"
+        + "  - {name: a.io/nic, expose: dra, pci: {vendor: fff0, device: 0002}}\n"
+        + "  - {name: a.io/both, expose: dra, together: [a.io/gpu, a.io/nic]}\n"
+    )
+    for name, constraints in (("gpu-10gi", [MATCH]), ("both", None)):
+        template, _ = documents(align([pod(limits={f"a.io/{name}": 1})], *options))
+        assert devices_of(template)["requests"][1]["exactly"] == {"deviceClassName": f"{name}.a.io"}
+        assert devices_of(template).get("constraints") == constraints
+
+
 def test_a_moved_limit_leaves_its_toleration_behind(align):
     _, changed = documents(align([pod(limits={"example.com/vf": 1})]))
     toleration = {"key": "example.com/vf", "operator": "Exists", "effect": "NoSchedule"}

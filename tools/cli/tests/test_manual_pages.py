@@ -8,6 +8,7 @@ from typing import get_args
 import yaml
 
 from bayplan.cli.doctor.findings import Check
+from bayplan.cli.nodes.attention import OF_THE_CLUSTER
 from bayplan.common.reports.attention import Kind
 from bayplan.sandbox import toolchain
 
@@ -20,7 +21,7 @@ def first_column(page):
 
 
 def test_every_kind_of_attention_and_every_check_is_described():
-    assert set(get_args(Kind)) - first_column("troubleshooting.md") == set()
+    assert {*get_args(Kind), *OF_THE_CLUSTER} - first_column("troubleshooting.md") == set()
     assert set(get_args(Check)) - first_column("reference/cli.md") == set()
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from contextlib import aclosing
+from functools import partial
 
 import grpc
 import pytest
@@ -19,6 +20,7 @@ from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, PodRef
 from bayplan.cli.access import Access
+from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.nodes.reading import from_informer, read_nodes
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import read_this_node
@@ -67,7 +69,7 @@ def reporting(name="n1", state=None, **reports):
 
 
 def kinds(*nodes, namespace=None):
-    return [item["kind"] for item in status_data(nodes, namespace)["attention"]]
+    return [item["kind"] for item in status_data(Overview(nodes, namespace))["attention"]]
 
 
 @pytest.fixture
@@ -129,13 +131,14 @@ async def test_without_podresources_kubelet_says_who_holds_a_device(node):
         "NODE EXCLUSIVE CPUS DEVICES REPORTS",
         f"{node.name} - example.com/tty 1/1 held fresh",
         "Not deployed: dra-driver, orm, podresources",
+        f"Version {VERSION}",
         "",
         "NAMESPACE POD CONTAINER NODE CPUS MEMORY NODES DEVICES",
         f"default zigbee main {node.name} shared any example.com/tty: tty0",
     ]
 
     await node.stop("kubelet")
-    answer = status_data([await read(node)], None)
+    answer = status_data(Overview([await read(node)]))
     assert answer["nodes"][0]["resources"][0]["held"] is None
     assert "kubelet cannot be asked who holds devices" in answer["attention"][0]["message"]
 
@@ -156,7 +159,7 @@ def test_what_a_service_says_is_not_derived_a_second_time():
         device_plugin=Report(devices={"devices": sick}, attention=[lost, cordon]),
         podresources=Report(holdings={"devices": sick}),
     )
-    answer = status_data([node], None)
+    answer = status_data(Overview([node]))
     assert [(item["kind"], item["id"]) for item in answer["attention"]] == [
         ("device-lost", "x0"),
         ("device-unhealthy", "x2"),
@@ -181,7 +184,9 @@ def test_a_device_is_named_once_in_a_row(shown):
         ),
         attention("device-unhealthy", "x10 is too hot", resource="a.com/x", id="x1"),
     ]
-    text = shown(cluster_view([reporting(dra_driver=Report(attention=items))], None, wide=False))
+    text = shown(
+        cluster_view(Overview([reporting(dra_driver=Report(attention=items))]), wide=False)
+    )
     assert "device-cordoned n1 x1 of a.com/x is cordoned: noisy\n" in text
     assert "device-unhealthy n1 a.com/x x1: x10 is too hot\n" in text
 
@@ -191,10 +196,12 @@ def test_a_long_name_is_shown_once_and_without_its_hash(shown):
     stick = {"resource": "a.com/x", "id": short_id(name), "physical_id": short_id(name)}
     known = stick | {"healthy": True, "attributes": {"fullId": name}}
     node = node_reports(holdings=HoldingsReport(devices=[known], pods=[holder("a", stick)]))
-    text = shown(cluster_view([node], None, wide=False))
+    text = shown(cluster_view(Overview([node]), wide=False))
     assert f"a.com/x: {name}\n" in text
     lost = attention("device-lost", f"{name} of a.com/x: gone", resource="a.com/x", id=stick["id"])
-    text = shown(cluster_view([reporting(dra_driver=Report(attention=[lost]))], None, wide=False))
+    text = shown(
+        cluster_view(Overview([reporting(dra_driver=Report(attention=[lost]))]), wide=False)
+    )
     assert f"device-lost n1 {name} of a.com/x: gone\n" in text
 
 
@@ -203,19 +210,19 @@ def test_a_resource_that_matches_nothing_is_shown_with_0_and_the_reason(shown):
         devices=DevicesReport(unmatched={"a.com/x": "no /dev/x"}),
         claims=ClaimsReport(unmatched={"a.com/y": "no /dev/y"}),
     )
-    figures = status_data([node], None)["nodes"][0]["resources"]
+    figures = status_data(Overview([node]))["nodes"][0]["resources"]
     assert [(each["total"], each["reason"]) for each in figures] == [
         (0, "no /dev/x"),
         (0, "no /dev/y"),
     ]
-    assert "a.com/y matches nothing: no /dev/y" in shown(cluster_view([node], None, wide=False))
+    assert "a.com/y matches nothing: no /dev/y" in shown(cluster_view(Overview([node]), wide=False))
 
 
 def test_a_node_that_is_not_ready_is_one_item_and_not_four(shown):
     views = dict.fromkeys(NODE_SERVICES, ReportView(STALE))
     down, up = (NodeReports("n", views, NodeState(name="n", ready=r)) for r in (False, True))
     assert (kinds(down), kinds(up)) == (["node-not-ready"], ["report-stale"] * 4)
-    assert "n - - NotReady" in shown(cluster_view([down], None, wide=False))
+    assert "n - - NotReady" in shown(cluster_view(Overview([down]), wide=False))
 
 
 def test_refused_claimed_and_foreign_cpus_are_not_shown_as_shared(shown):
@@ -232,12 +239,12 @@ def test_refused_claimed_and_foreign_cpus_are_not_shown_as_shared(shown):
         partly_known_resources=["dra.net"],
     )
     node = node_reports(placements=placements(claimed, refusal), holdings=holdings)
-    text = shown(cluster_view([node], None, wide=True))
+    text = shown(cluster_view(Overview([node]), wide=True))
     assert "aligned main n1 4-5 (claim four)" in text
     assert "big main n1 refused -" in text
     assert "foreign main n1 set by dra.cpu any dra.net: eth1 (perhaps another container's)" in text
     assert "dra.net 1 held, of an unknown total" in text
-    assert status_data([node], None)["nodes"][0]["resources"][1]["total"] is None
+    assert status_data(Overview([node]))["nodes"][0]["resources"][1]["total"] is None
 
 
 def test_a_hundred_replicas_take_one_line_under_the_id_that_events_use(shown):
@@ -250,7 +257,7 @@ def test_a_hundred_replicas_take_one_line_under_the_id_that_events_use(shown):
             *(holder(f"one-{n}", common | {"id": names[30 + n]}) for n in range(5)),
         ],
     )
-    text = shown(node_view(node_reports(holdings=holdings), None, wide=False))
+    text = shown(node_view(Overview([node_reports(holdings=holdings)]), wide=False))
     assert "a.com/fuse fuse0(35/100 held) " in text
     assert "many main n1 shared any a.com/fuse: fuse0 x30\n" in text
     assert "a0560e55" not in text
@@ -274,34 +281,36 @@ def test_forty_troubled_nodes_fit_on_two_screens(shown):
         )
 
     nodes = [node(number) for number in range(40)]
-    text = shown(cluster_view(nodes, None, wide=False))
+    text = shown(cluster_view(Overview(nodes), wide=False))
     assert "inventory-refused n00, n01 and 38 more the inventory was refused: line 3" in text
     assert "pod-refused and 35 more, which -o wide lists" in text
     assert "a.com/gpu 320 240 80 0 0" in text
     assert "240 containers hold" in text
     assert len(text.splitlines()) < 60
-    wide = shown(cluster_view(nodes, None, wide=True))
+    wide = shown(cluster_view(Overview(nodes), wide=True))
     assert "ml/big-39" in wide
     assert "p39-5" in wide
 
 
 async def test_the_cluster_at_a_glance(busy, shown):
     nodes = [await read(busy)]
-    text = shown(cluster_view(nodes, None, wide=False))
+    text = shown(cluster_view(Overview(nodes), wide=False))
     assert text.startswith("NEEDS ATTENTION")
     assert "2/6 held example.com/tty 0/1 held (1 unhealthy), vendor.com/gpu 1/2 held fresh" in text
     assert "Not deployed: dra-driver" in text
     assert f"ml trainer main {busy.name} 4-5 1 vendor.com/gpu: gpu1\n" in text
     assert "idle" not in text
-    wide = shown(cluster_view(nodes, None, wide=True))
+    wide = shown(cluster_view(Overview(nodes), wide=True))
     assert "gpu1 (NUMA 1) uid" in wide
     assert f"default idle main {busy.name} shared any" in wide
-    assert "No pod in namespace other" in shown(cluster_view(nodes, "other", wide=False))
-    assert [pod["name"] for pod in status_data(nodes, "ml")["nodes"][0]["pods"]] == ["trainer"]
+    assert "No pod in namespace other" in shown(cluster_view(Overview(nodes, "other"), wide=False))
+    assert [pod["name"] for pod in status_data(Overview(nodes, "ml"))["nodes"][0]["pods"]] == [
+        "trainer"
+    ]
 
 
 async def test_the_picture_marks_each_cpu_and_device_with_its_holder(busy, shown):
-    text = shown(node_view(await read(busy), None, wide=False))
+    text = shown(node_view(Overview([await read(busy)]), wide=False))
     first, second = text.split("NUMA node 1")
     assert "[0r,1r] [2,3]" in first
     assert "vendor.com/gpu gpu0 " in first
@@ -317,17 +326,17 @@ async def test_stale_and_missing_reports_are_marked(busy, shown):
         node = await read(busy)
         return node.holdings.sources["orm"] == STALE and node
 
-    text = shown(node_view(await eventually(marked), None, wide=False))
+    text = shown(node_view(Overview([await eventually(marked)]), wide=False))
     assert "STALE: orm" in text
     assert "orm is stale: what is shown is its last report" in text
 
     alone = node_reports(placements=placements(placement("trainer", [4])))
-    text = shown(node_view(alone, None, wide=False))
+    text = shown(node_view(Overview([alone]), wide=False))
     assert "some devices' holders are unknown" in text
     assert "[4A,5]" in text
 
     blind = from_informer([NodeState(name="n", ready=True, reports=[{"service": "orm"}])])
-    assert "UNKNOWN: orm" in shown(cluster_view(blind, None, wide=False))
+    assert "UNKNOWN: orm" in shown(cluster_view(Overview(blind), wide=False))
 
 
 @pytest.mark.parametrize("colour", [{"FORCE_COLOR": "1"}, {"FORCE_COLOR": "1", "NO_COLOR": "1"}])
@@ -413,7 +422,7 @@ async def test_a_slow_watch_skips_to_the_newest_state(short_tmp):
     await server.start()
     async with (
         grpc.aio.insecure_channel(address) as channel,
-        aclosing(Informer(channel, "token").watch()) as states,
+        aclosing(Informer(channel, partial(asyncio.sleep, 0, "token")).watch()) as states,
     ):
         while count not in shown:
             shown.append(len(await anext(states)))

@@ -19,6 +19,7 @@ from bayplan.dra.selection import Taint, Toleration
 from bayplan.dra.slices import Pool, amount_of
 from bayplan.dra.snapshot import Snapshot, read_snapshot
 from bayplan.hardware.inventory import Inventory
+from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.sources.count import Count
 from bayplan.hardware.sources.paths import Paths
 from bayplan.hardware.sources.usb import Usb
@@ -85,14 +86,19 @@ class Fleet:
 def from_inventory(inventory: Inventory) -> Fleet:
     """Without a machine to look at, PCI devices and GPUs are taken to be on NUMA nodes."""
     by_plugin = {each.name for each in inventory.resources if each.expose != "dra"}
-    nowhere = {r.name for r in inventory.resources if isinstance(r.source, Count | Paths | Usb)}
     resources = {
-        each.name: DraResource(each.class_name, each.name not in nowhere)
+        name.name: DraResource(name.class_name, _is_placed(each))
         for each in inventory.resources
+        for name in each.names
         if each.name not in by_plugin
     }
     modes = [inventory.placement.mode, *(each.changes.get("mode") for each in inventory.overrides)]
     return Fleet(resources, offers_cpus="claims" in modes)
+
+
+def _is_placed(resource: Resource) -> bool:
+    """The members of a group may be on different NUMA nodes, and then it is on none."""
+    return not (resource.together or isinstance(resource.source, Count | Paths | Usb))
 
 
 def from_capture(found: Survey) -> Fleet:

@@ -110,14 +110,32 @@ async def new_pod(kube: KubeClient, dra: ResourceApi | None, found: Json) -> New
     return NewPod(pod, claims, msgspec.convert(found["spec"] | {"nodeName": ""}, NodeRules))
 
 
-def _simulated(
-    scheduler: Scheduler, node: NodeReports, spec: Json | None, without: str
-) -> SimulatedNode:
-    state, orm = node.state, node.orm
+def node_of(node: NodeReports, spec: Json | None, without: str = "") -> Node:
+    """The node as the scheduler sees it. `spec` is its Node's."""
+    state = node.state
     taints = msgspec.convert((spec or {}).get("taints", ()), list[Taint])
     taints += [Taint(CORDON, effect="NoSchedule")] * bool((spec or {}).get("unschedulable"))
     pods = ((f"{pod.namespace}/{pod.name}", pod) for pod in state.pods)
     unknown = ["taints"] * (spec is None) + ["pods"] * (not state.has_synced)
+    return Node(
+        name=node.name,
+        labels=state.labels,
+        taints=taints,
+        ready=node.ready is not False,
+        allocatable={name: amount_of(each) for name, each in state.allocatable.items()},
+        pods=[
+            (name, pod_requests(_pod_of(pod)))
+            for name, pod in pods
+            if name != without and pod.phase not in ("Succeeded", "Failed")
+        ],
+        doubts=[f"its {' and '.join(unknown)} could not be read"] * bool(unknown),
+    )
+
+
+def _simulated(
+    scheduler: Scheduler, node: NodeReports, spec: Json | None, without: str
+) -> SimulatedNode:
+    orm = node.orm
     machine = machine_of(orm.machine) if orm.machine.cpus else _UNKNOWN_MACHINE
     placed = [pod for pod in orm.pods if pod.admitted and pod_name(pod.pod) != without]
     free = {
@@ -128,19 +146,7 @@ def _simulated(
     }
     return SimulatedNode(
         scheduler=scheduler,
-        node=Node(
-            name=node.name,
-            labels=state.labels,
-            taints=taints,
-            ready=node.ready is not False,
-            allocatable={name: amount_of(each) for name, each in state.allocatable.items()},
-            pods=[
-                (name, pod_requests(_pod_of(pod)))
-                for name, pod in pods
-                if name != without and pod.phase not in ("Succeeded", "Failed")
-            ],
-            doubts=[f"its {' and '.join(unknown)} could not be read"] * bool(unknown),
-        ),
+        node=node_of(node, spec, without),
         machine=machine,
         settings=_settings(orm, machine),
         mode=orm.mode or "observe",

@@ -44,9 +44,10 @@ def status(
     kubelet_dir: KubeletDirOption = KUBELET_DIR,
 ) -> None:
     """Show what needs attention and who holds what: in the cluster, or on one node as a picture."""
-    from bayplan.cli.nodes.reading import read_nodes
+    from bayplan.cli.cluster.overview import Overview
     from bayplan.cli.screen import Screen, run
     from bayplan.cli.status.data import status_data
+    from bayplan.cli.status.following import read_status
     from bayplan.cli.status.view import cluster_view, node_view
 
     access = Access(
@@ -60,12 +61,13 @@ def status(
 
     async def show() -> None:
         screen = Screen(output, watch=watch)
-        async for nodes in read_nodes(access, node, watch=watch):
-            one = node and nodes
+        async for nodes, facts in read_status(access, node, watch=watch):
+            overview = Overview(nodes, only, facts)
+            caveats = [f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats]
             screen.show(
-                status_data(nodes, only),
-                node_view(nodes[0], only, wide) if one else cluster_view(nodes, only, wide),
-                caveats=[f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats],
+                status_data(overview),
+                (node_view if node and nodes else cluster_view)(overview, wide),
+                caveats=[*caveats, *overview.caveats],
             )
 
     run(show())

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from bayplan.cli.access import Access
+from bayplan.cli.cluster.facts import read_facts
+from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.doctor import backends, cluster, host, reports, rights
 from bayplan.cli.doctor.findings import Check, Finding, collate
 from bayplan.cli.doctor.visit import visit
+from bayplan.cli.nodes.attention import OF_THE_CLUSTER
 from bayplan.cli.nodes.direct import all_of, with_silent_services
 from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.cli.nodes.reading import Look, look_at_cluster
@@ -95,6 +98,8 @@ async def examine(patient: Patient) -> list[Finding]:
         findings.append(await backends.check_redis(patient.redis_url, patient.redis_password_file))
     if patient.otlp_endpoint:
         findings.append(await backends.check_collector(patient.otlp_endpoint))
+    if any(each.check == "pods" and each.kind in OF_THE_CLUSTER for each in findings):
+        findings = [each for each in findings if (each.check, each.level) != ("pods", "ok")]
     unmade = set(get_args(Check)) - {finding.check for finding in findings}
     findings += [Finding(c, "skipped", _WHY_SKIPPED.get(c, "it needs the cluster")) for c in unmade]
     return collate(findings)
@@ -185,6 +190,10 @@ async def _examine_cluster(
     needs_dra = "dra-driver" in deployed or any(node.orm.mode == "claims" for node in known)
     has_informer = not isinstance(look.informer_error, NotDeployedError)
     deployed |= {"informer"} if look.informer_error is None else set()
+    for each in reports.check_cluster_attention(
+        Overview(known, None, await read_facts(kube)), namespace
+    ):
+        yield each
     groups: list[tuple[Sequence[Check], AsyncIterator[Finding]]] = [
         (["dra-api"], cluster.check_dra_api(kube, needed=needs_dra)),
         (["doors"], cluster.check_doors(kube, known)),

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.doctor.findings import Check, Finding, Level
 from bayplan.cli.doctor.host import NRI_FIX
-from bayplan.cli.nodes.attention import Item, needing_attention, uncordon_command
+from bayplan.cli.nodes.attention import OF_THE_CLUSTER, Item, needing_attention, uncordon_command
 from bayplan.cli.nodes.installation import NAME_LABEL
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
@@ -23,6 +25,8 @@ _FIXES = {
     "devices-missing": "check the hardware, or lower `expect`; `bayplan discover --node` lists it",
     "dead-device-node": "delete the pod, or let `onLoss: {action: evict}` do that",
     "locality-unknown": "check the firmware's or the hypervisor's NUMA settings",
+    "device-tainted": "delete that DeviceTaintRule when the device may be used again",
+    "pod-failed": "delete the pod; with `expose: dra`, pods wait for their device instead",
     "eviction-blocked": "remove that obstacle, or delete the pod yourself",
 }
 _SOURCES: dict[str, tuple[Check, str]] = {
@@ -46,6 +50,13 @@ def check_attention(node: NodeReports, namespace: str) -> Iterator[Finding]:
         yield Finding("services", "ok", f"reports are fresh: {', '.join(running)}")
     if running and not troubled & {"nodes", "pods"}:
         yield Finding("pods", "ok", "no pod needs attention")
+
+
+def check_cluster_attention(overview: Overview, namespace: str) -> Iterator[Finding]:
+    """The items of `status` that no node reports."""
+    for item in overview.attention:
+        if item.kind in OF_THE_CLUSTER:
+            yield replace(_finding(item, namespace), nodes=(item.node,) * bool(item.node))
 
 
 def _finding(item: Item, namespace: str) -> Finding:

@@ -20,7 +20,9 @@ _FIRST: tuple[Kind, ...] = ("node-not-ready", "report-stale", "inventory-refused
 """These are often the cause of the others."""
 _OF_A_RUNNING_SERVICE: tuple[Kind, ...] = ("inventory-refused", "service-degraded")
 """These say how a service carries on, which is untrue once it has stopped."""
-_ORDER = list(dict.fromkeys([*_FIRST, *get_args(Kind)]))
+OF_THE_CLUSTER = ("device-tainted", "pod-waiting", "pod-failed")
+"""No service reports these. `status` learns of them from the API server."""
+_ORDER = list(dict.fromkeys([*_FIRST, *get_args(Kind), *OF_THE_CLUSTER]))
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,11 @@ class Item:
 
 
 def needing_attention(nodes: Iterable[NodeReports]) -> list[Item]:
+    return in_order(item for node in nodes for item in _of_node(node))
+
+
+def in_order(items: Iterable[Item]) -> list[Item]:
     """Likely causes first."""
-    items = (item for node in nodes for item in _of_node(node))
     return sorted(items, key=lambda i: (_rank(i.kind), i.node, i.pod, i.resource, i.id))
 
 

@@ -1,13 +1,13 @@
 """A node's devices and resources, counted: how many there are, and how many are held. No I/O."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from bayplan.api.report.v1.types_pb2 import DOOR_DRA, DOOR_UNSPECIFIED, Door, PodRef
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.hardware.device import readable_name
-from bayplan.node.holdings.counting import device_key
+from bayplan.node.holdings.counting import cpu_nodes, device_key
 
 
 @dataclass(kw_only=True)
@@ -57,7 +57,11 @@ class ResourceFigures:
     held: int | None
     unhealthy: int = 0
     cordoned: int = 0
+    tainted: int = 0
+    """Devices that a DeviceTaintRule keeps pods off."""
     free: int | None = None
+    stranded: int = 0
+    """Those of the free ones whose NUMA node has no CPU left for an aligned pod."""
     reason: str = ""
     """Why the resource matches nothing on this node."""
 
@@ -101,16 +105,17 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
     return list(devices.values())
 
 
-def resource_figures(node: NodeReports) -> list[ResourceFigures]:
-    """Exclusive CPUs first, then each device resource by name."""
+def resource_figures(node: NodeReports, full: Set[int] | None = None) -> list[ResourceFigures]:
+    """Exclusive CPUs first, then each device resource by name. `full` is `full_numa_nodes`."""
+    full = full_numa_nodes(node) if full is None else full
     by_resource: dict[str, list[PhysicalDevice]] = {}
     for device in physical_devices(node):
         by_resource.setdefault(device.resource, []).append(device)
-    figures = {name: _counted(node, name, devices) for name, devices in by_resource.items()}
+    figures = {name: _counted(node, name, each, full) for name, each in by_resource.items()}
     for name, reason in unmatched(node).items():
         figures.setdefault(name, ResourceFigures(name=name, total=0, held=0, free=0, reason=reason))
     listed = [*_cpus(node), *(figures[name] for name in sorted(figures))]
-    return [replace(each, free=0) for each in listed] if node.ready is False else listed
+    return [replace(each, free=0, stranded=0) for each in listed] if node.ready is False else listed
 
 
 def unmatched(node: NodeReports) -> dict[str, str]:
@@ -125,13 +130,22 @@ def exclusive_cpus(node: NodeReports) -> tuple[set[int], set[int]]:
     return held.union(node.holdings.allocatable_cpus), held
 
 
+def full_numa_nodes(node: NodeReports) -> set[int]:
+    """Those whose exclusive CPUs are all held."""
+    (every, held), node_of = exclusive_cpus(node), cpu_nodes(node.holdings.machine)
+    full = set(map(node_of.get, held)) - set(map(node_of.get, every - held))
+    return {each for each in full if each is not None}
+
+
 def _cpus(node: NodeReports) -> Iterable[ResourceFigures]:
     every, held = exclusive_cpus(node)
     if every:
         yield ResourceFigures(name="cpu", total=len(every), held=len(held), free=len(every - held))
 
 
-def _counted(node: NodeReports, name: str, devices: list[PhysicalDevice]) -> ResourceFigures:
+def _counted(
+    node: NodeReports, name: str, devices: list[PhysicalDevice], full: Set[int]
+) -> ResourceFigures:
     knows_total = name not in node.holdings.partly_known_resources
     knows_held = node.knows_holders or all(device.door == DOOR_DRA for device in devices)
     return ResourceFigures(
@@ -141,4 +155,5 @@ def _counted(node: NodeReports, name: str, devices: list[PhysicalDevice]) -> Res
         unhealthy=sum(device.replicas for device in devices if device.fault),
         cordoned=sum(device.replicas for device in devices if device.cordoned),
         free=sum(device.free for device in devices) if knows_total and knows_held else None,
+        stranded=sum(each.free for each in devices if each.numa_node in full) * knows_held,
     )

@@ -1,12 +1,11 @@
 """What `bayplan status -o json` gives. Scripts read these names, so they only ever grow."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
 from bayplan.api.report.v1.types_pb2 import Freshness
-from bayplan.cli.nodes.attention import Item, needing_attention
-from bayplan.cli.nodes.figures import resource_figures
+from bayplan.cli.cluster.overview import Overview
+from bayplan.cli.nodes.attention import Item
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, NOT_DEPLOYED, STALE
 
@@ -18,17 +17,17 @@ _FRESHNESS: dict[Freshness.ValueType, str] = {
 }
 
 
-def status_data(nodes: Sequence[NodeReports], namespace: str | None) -> Data:
+def status_data(overview: Overview) -> Data:
     return {
-        "attention": [_item(item) for item in attention_in(nodes, namespace)],
-        "nodes": [_node(node, namespace) for node in nodes],
+        "attention": list(map(_item, overview.attention)),
+        "queues": [{"resources": [*q.resources], "pods": [*q.pods]} for q in overview.queues],
+        "nodes": [_node(node, overview) for node in overview.nodes],
     }
 
 
-def attention_in(nodes: Sequence[NodeReports], namespace: str | None) -> list[Item]:
-    """What is about no pod concerns every namespace."""
-    items = needing_attention(nodes)
-    return [i for i in items if not (namespace and i.pod) or i.pod.startswith(f"{namespace}/")]
+def versions(node: NodeReports) -> dict[str, str]:
+    """By service. 0.1.0 is the one release whose reports do not say."""
+    return {s: node.report(s).version or "0.1.0" for s in NODE_SERVICES if node.view(s).report}
 
 
 def pods_in(node: NodeReports, namespace: str | None) -> list[PodHoldings]:
@@ -41,7 +40,7 @@ def _item(item: Item) -> Data:
     return {"kind": item.kind, "node": item.node, "message": item.message, **named}
 
 
-def _node(node: NodeReports, namespace: str | None) -> Data:
+def _node(node: NodeReports, overview: Overview) -> Data:
     def device(held: HeldDevice) -> Data:
         data: Data = {"resource": held.resource, "id": held.id, "physical_id": held.physical_id}
         return data | ({"container_unknown": True} if held.container_unknown else {})
@@ -59,13 +58,15 @@ def _node(node: NodeReports, namespace: str | None) -> Data:
         "name": node.name,
         "ready": node.ready,
         "reports": {s: _FRESHNESS.get(node.view(s).freshness, "unknown") for s in NODE_SERVICES},
-        "resources": list(map(asdict, resource_figures(node))),
+        "versions": versions(node),
+        "awaiting_inventory": overview.awaiting_inventory(node),
+        "resources": list(map(asdict, overview.figures[node.name])),
         "pods": [
             {
                 "namespace": pod.pod.namespace,
                 "name": pod.pod.name,
                 "containers": list(map(container, pod.containers)),
             }
-            for pod in pods_in(node, namespace)
+            for pod in pods_in(node, overview.namespace)
         ],
     }

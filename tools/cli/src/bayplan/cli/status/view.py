@@ -9,16 +9,16 @@ from rich.text import Text
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
+from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.nodes.attention import Item, pod_name
 from bayplan.cli.nodes.figures import (
     ResourceFigures,
     physical_devices,
-    resource_figures,
 )
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import counted, printable, some, table
-from bayplan.cli.status.data import attention_in, pods_in
+from bayplan.cli.status.data import pods_in, versions
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.node.holdings.counting import holds_something
@@ -27,35 +27,38 @@ from bayplan.node.holdings.counting import holds_something
 ITEMS_OF_A_KIND = 5
 HOLDERS_OF_A_CLUSTER = 40
 DEVICES_OF_A_CONTAINER = 8
+_STATES = ("unhealthy", "cordoned", "tainted", "stranded")
 
 
-def cluster_view(
-    nodes: Sequence[NodeReports], namespace: str | None, wide: bool
-) -> Iterator[RenderableType]:
-    yield from _attention(attention_in(nodes, namespace), wide)
-    figures = {node.name: resource_figures(node) for node in nodes}
+def cluster_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
+    nodes, figures = overview.nodes, overview.figures
+    yield from _attention(overview, wide)
     nowhere = [name for name in NODE_SERVICES if all(name in node.missing for node in nodes)]
     rows = [(n.name, *_in_use(figures[n.name]), _reports(n, nowhere)) for n in nodes]
     yield table(["NODE", "EXCLUSIVE CPUS", "DEVICES", "REPORTS"], rows)
     if nowhere:
         yield Text(f"Not deployed: {', '.join(nowhere)}", "dim")
+    yield from _under_way(overview, wide)
     if len(nodes) > 1 and any(figures.values()):
         yield ""
         yield _totals([each for of_node in figures.values() for each in of_node])
     yield from _unmatched(figures)
     yield ""
-    yield _holders(nodes, namespace, wide)
+    yield _holders(nodes, overview.namespace, wide)
 
 
-def node_view(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[RenderableType]:
-    yield from _attention(attention_in([node], namespace), wide=True)
+def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
+    node = overview.nodes[0]
+    yield from _attention(overview, wide=True)
     yield Text.assemble((f"Node {printable(node.name)}", "bold"), "   reports: ", _reports(node))
     for caveat in node.caveats:
         yield Text(f"! {printable(caveat)}", "bold red")
     if node.orm.mode:
         settings = f"mode {node.orm.mode}, policy {node.orm.topology_policy}"
         yield Text(printable(f"Placement: {settings}, enforcement {node.orm.enforcement}"))
+    yield from _under_way(overview, wide)
     yield ""
+    tainted, full = overview.rule_taints(node), overview.full_numa_nodes(node)
     devices = [
         DrawnDevice(
             device.resource,
@@ -66,6 +69,9 @@ def node_view(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[
             replicas=device.replicas,
             held=device.held,
             cordoned=device.cordoned,
+            note="tainted"
+            if (device.resource, device.id) in tainted
+            else "stranded" * bool(device.free and device.numa_node in full),
         )
         for device in physical_devices(node)
     ]
@@ -76,35 +82,59 @@ def node_view(node: NodeReports, namespace: str | None, wide: bool) -> Iterator[
             cpu_holders=_cpu_holders(node),
             reserved_cpus=node.orm.reserved_cpus,
         )
-    yield from _unmatched({node.name: resource_figures(node)})
+    yield from _unmatched(overview.figures)
     yield ""
-    yield _holders([node], namespace, wide)
+    yield _holders([node], overview.namespace, wide)
 
 
-def _attention(items: Sequence[Item], wide: bool) -> Iterator[RenderableType]:
-    if not items:
-        yield Text("Nothing needs attention.\n", "green")
-        return
+def _attention(overview: Overview, wide: bool) -> Iterator[RenderableType]:
+    items = overview.attention
+    yield _items(items, wide) if items else Text("Nothing needs attention.", "green")
+    for queue in overview.queues:
+        pods = some(queue.pods, None if wide else 3)
+        wanted = " and ".join("CPUs" if each == "cpu" else each for each in queue.resources)
+        yield Text(printable(f"In the queue for {wanted}, which other pods hold: {pods}"))
+    for caveat in overview.caveats:
+        yield Text(f"! {caveat}", "yellow")
+    yield ""
+
+
+def _under_way(overview: Overview, wide: bool) -> Iterator[RenderableType]:
+    """The release, or each of several during an upgrade; and an edit of the inventory."""
+    most = None if wide else 3
+    running: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for node in overview.nodes:
+        for service, version in versions(node).items():
+            running[version][service].append(node.name)
+    for version, services in sorted(running.items()):
+        where = "; ".join(f"{name} on {some(nodes, most)}" for name, nodes in services.items())
+        yield Text(printable(f"Version {version}" + f": {where}" * (len(running) > 1)), "dim")
+    if late := [node.name for node in overview.nodes if overview.awaiting_inventory(node)]:
+        message = f"An edit of the inventory is on its way to {some(late, most)}"
+        yield Text(printable(f"{message}; kubelet takes a minute or two to deliver it"), "yellow")
+
+
+def _items(items: Sequence[Item], wide: bool) -> RenderableType:
     rows: list[tuple[object, ...]] = []
     for kind, of_kind in groupby(items, key=lambda item: item.kind):
         nodes_of = defaultdict(list)  # What many nodes have in common is said once.
         for item in of_kind:
-            nodes_of[item.sentence].append(item.node)
+            nodes_of[item.sentence].append(item.node or "-")
         label = Text(printable(kind), "bold red")
         lines = [(label, some(on, None if wide else 2), what) for what, on in nodes_of.items()]
         rows += lines if wide else lines[:ITEMS_OF_A_KIND]
         if not wide and (more := len(lines[ITEMS_OF_A_KIND:])):
             rows.append((label, "", f"and {more} more, which -o wide lists"))
-    yield table(["NEEDS ATTENTION", "NODE", "WHAT"], rows)
-    yield ""
+    return table(["NEEDS ATTENTION", "NODE", "WHAT"], rows)
 
 
 def _in_use(figures: Sequence[ResourceFigures]) -> tuple[str, str]:
     def held(each: ResourceFigures) -> str:
         if each.total is None:
             return f"{each.held} held, of an unknown total"
-        states = ((each.unhealthy, "unhealthy"), (each.cordoned, "cordoned"))
-        trouble = ", ".join(f"{count} {state}" for count, state in states if count)
+        trouble = ", ".join(
+            f"{count} {state}" for state in _STATES if (count := getattr(each, state))
+        )
         share = f"{'?' if each.held is None else each.held}/{each.total} held"
         return (share if each.total else "0") + f" ({trouble})" * bool(trouble)
 
@@ -122,7 +152,8 @@ def _totals(figures: Sequence[ResourceFigures]) -> RenderableType:
     by_name = defaultdict(list)
     for each in sorted(figures, key=lambda each: (each.name != "cpu", each.name)):
         by_name["exclusive CPUs" if each.name == "cpu" else each.name].append(each)
-    columns = ("total", "held", "free", "unhealthy", "cordoned")
+    columns = ["total", "held", "free", "unhealthy", "cordoned"]
+    columns += [name for name in _STATES[2:] if any(getattr(each, name) for each in figures)]
     rows = [(name, *(total(all_, column) for column in columns)) for name, all_ in by_name.items()]
     return table(["RESOURCE", *map(str.upper, columns)], rows)
 

@@ -1,0 +1,159 @@
+"""Finds the pods that wait for bayplan's hardware, or that kubelet refused for it. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+
+import msgspec
+
+from bayplan.cli.cluster.facts import ClusterFacts
+from bayplan.cli.nodes.attention import Item
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.output import some
+from bayplan.common.kube.client import Json
+from bayplan.common.kube.objects import Key, Pod
+from bayplan.dra.classes import IMPLICIT_RESOURCE
+from bayplan.node.claims import claims_by_entry
+from bayplan.placement.grants import CLAIMS_DRIVER
+from bayplan.scheduling import Lack, NewPod, Node, NodeRules, Scheduler, pod_requests
+
+PATIENCE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Pods that wait only for other pods to let go of the same resources."""
+
+    resources: Sequence[str]
+    pods: Sequence[str]
+    """As namespace/name, the oldest first."""
+
+
+class StuckPods:
+    """The cluster's pods that want bayplan's hardware and do not run."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        places: Mapping[str, Node],
+        reports: Sequence[NodeReports],
+        facts: ClusterFacts,
+    ) -> None:
+        self._scheduler, self._places, self._facts = scheduler, places, facts
+        self._reports = {node.name: node for node in reports}
+        self._resources = {each.resource for each in facts.snapshot.classes.values()} - {""}
+        for node in reports:
+            for door in (node.report("device-plugin").devices, node.report("dra-driver").claims):
+                self._resources.update(door.unmatched, (each.resource for each in door.devices))
+        self._claims = {claim.key: claim for claim in facts.snapshot.claims}
+        self._obstacles: dict[bytes, str | None] = {}
+        self.items: list[Item] = [*self._failed()]
+        queues = defaultdict(list)
+        for since, pod, spec in sorted(self._pending(), key=lambda each: (each[0], each[1].key)):
+            new, name = self._new_pod(pod, spec), "/".join(pod.key)
+            if facts.time - since < PATIENCE_SECONDS or not (wanted := self._wanted(new)):
+                continue
+            node = pod.spec.node_name
+            if why := self._unprepared(new) if node else self._obstacle(new):
+                self.items.append(Item("pod-waiting", node, why, name))
+            elif why is not None:
+                queues[wanted].append(name)
+        self.queues = [Queue(wanted, pods) for wanted, pods in sorted(queues.items())]
+
+    def _failed(self) -> Iterator[Item]:
+        for pod in msgspec.convert(self._facts.failed_pods, list[Pod]):
+            refused = pod.status.reason.startswith(("UnexpectedAdmissionError", "OutOf"))
+            said = pod.status.reason + pod.status.message
+            own = [name for name in pod_requests(pod) if name in self._resources and name in said]
+            if refused and own and not pod.metadata.deletion_timestamp:
+                replaced = any(each.controller for each in pod.metadata.owner_references)
+                advice = "delete it" if replaced else "nothing replaces it, so create it anew"
+                message = f"kubelet refused it, since {some(own)} was not to be had; {advice}"
+                yield Item("pod-failed", pod.spec.node_name, message, "/".join(pod.key))
+
+    def _pending(self) -> Iterator[tuple[float, Pod, Json]]:
+        """Each with the time at which the scheduler bound it, or first could not."""
+        for found in self._facts.pending_pods:
+            pod = msgspec.convert(found, Pod)
+            for each in found["status"].get("conditions", ()):
+                is_gated = each.get("reason") == "SchedulingGated"
+                if each["type"] == "PodScheduled" and not (
+                    is_gated or pod.metadata.deletion_timestamp
+                ):
+                    since = each.get("lastTransitionTime") or found["metadata"]["creationTimestamp"]
+                    yield datetime.fromisoformat(since).timestamp(), pod, found["spec"]
+
+    def _new_pod(self, pod: Pod, spec: Json) -> NewPod:
+        keys = {e: Key(pod.metadata.namespace, name) for e, name in claims_by_entry(pod).items()}
+        claims = {entry: self._claims[key] for entry, key in keys.items() if key in self._claims}
+        return NewPod(pod, claims, msgspec.convert(spec, NodeRules))
+
+    def _wanted(self, new: NewPod) -> tuple[str, ...]:
+        """Which of bayplan's resources it asks for. Claimed CPUs are "cpu"."""
+        claims = filter(None, new.claims.values())
+        classes = {r.device_class_name for c in claims for choices in c.requests for r in choices}
+        classes |= {name.removeprefix(IMPLICIT_RESOURCE) for name in new.requests}
+        known = self._facts.snapshot.classes
+        names = {*new.requests, *(known[name].resource for name in classes if name in known)}
+        return (*["cpu"] * (CLAIMS_DRIVER in classes), *sorted(names.intersection(self._resources)))
+
+    def _unprepared(self, new: NewPod) -> str | None:
+        """For a pod that has its node: whether the DRA driver still owes it a device."""
+        node = self._reports.get(new.pod.spec.node_name)
+        if not node or node.ready is False or new.pod.started:
+            return None
+        report = node.report("dra-driver").claims
+        prepared, claims = (
+            {each.uid for each in report.claims},
+            [*filter(None, new.claims.values())],
+        )
+        if status := new.pod.status.extended_resource_claim_status:
+            key = Key(new.pod.metadata.namespace, status.resource_claim_name)
+            claims += [self._claims[key]] if key in self._claims else []
+        for claim in claims:
+            ours = any(result.driver == report.driver for result in claim.results)
+            if ours and claim.metadata.uid not in prepared:
+                return f"its claim {claim.metadata.name} is not prepared; its Events say why"
+        return None
+
+    def _obstacle(self, new: NewPod) -> str | None:
+        """Why waiting will not help. Empty if it will, and None if hardware is not the cause."""
+        claims = [(c.spec, c.status.allocation) for c in filter(None, new.claims.values())]
+        rules = msgspec.structs.replace(new.rules, volumes=(), containers=())
+        alike = msgspec.json.encode([str(new.requests), claims, rules])
+        if alike not in self._obstacles:
+            self._obstacles[alike] = self._try_everywhere(new)
+        return self._obstacles[alike]
+
+    def _try_everywhere(self, new: NewPod) -> str | None:
+        lacking: list[tuple[str, Sequence[Lack]]] = []
+        is_busy = False
+        for name, node in self._places.items():
+            verdict = self._scheduler.fit(new, node)
+            if any(lack.kind == "node" for lack in verdict.lacks):
+                continue
+            if not (lacks := self._of_hardware(verdict.lacks)):
+                return None
+            idle = self._idle.fit(new, replace(node, pods=[])).lacks
+            is_busy |= not (lasting := self._of_hardware(idle))
+            lacking.append((name, lasting or lacks))
+        if is_busy:
+            return ""
+        if not lacking:
+            return "none of the nodes that it may run on is Ready and open to it"
+        name, nearest = max(lacking, key=lambda each: sum(lack.total for lack in each[1]))
+        why = "; ".join(dict.fromkeys(lack.message for lack in nearest))
+        return f"no node could take it, even with nothing held; nearest is {name}: {why}"
+
+    def _of_hardware(self, lacks: Sequence[Lack]) -> list[Lack]:
+        return [
+            each
+            for each in lacks
+            if each.by_dra or each.kind in ("class", "claim") or each.resource in self._resources
+        ]
+
+    @cached_property
+    def _idle(self) -> Scheduler:
+        return Scheduler(replace(self._facts.snapshot, claims=()))
