@@ -11,7 +11,9 @@ import yaml
 
 from bayplan.sandbox import nodes
 from bayplan.sandbox.errors import SandboxError
+from testkit.checkout import run_from_checkout
 from testkit.dra import DRIVER, inventory_text
+from testkit.manifests import copy_of_deploy, render, write_overlay
 from testkit.sandbox import pod, running_sandbox
 from testkit.veths import Veths
 from testkit.waiting import stays, wait_for
@@ -179,7 +181,7 @@ def test_a_claim_chooses_addresses_only_within_the_inventorys_ranges(node, veths
     assert [line.split()[3] for line in listed.splitlines()] == ["198.18.0.200/24"]
 
     node.create_pod(pod("second", claims=["modest"], command=PING))
-    wait_for(lambda: "pod modest shares claim default/modest" in warnings(node, "second"))
+    wait_for(lambda: "another pod that shares claim default/modest" in warnings(node, "second"))
     assert node.pod_exec("modest", "ping -c 1 198.18.0.1")
 
 
@@ -224,3 +226,25 @@ def test_cleanup_gives_the_interfaces_back(node, veths):
         flags = [f"--kubeconfig={node.pki}/dra-driver.kubeconfig", f"--node-name={node.name}"]
         node.run(["python", "-m", "bayplan.dra_driver", *flags, "--cleanup"])
         assert "lent0" in veths.names()
+
+
+@pytest.mark.slow
+def test_the_components_rights_are_enough_and_its_mount_outlives_its_pod(node, veths, tmp_path):
+    chosen = {"resources": ["services/dra-driver"], "components": ["network"]}
+    objects = render(write_overlay(copy_of_deploy(tmp_path), "network", **chosen))
+    daemon_set = objects["DaemonSet", "bayplan-dra-driver"]
+    run_from_checkout(daemon_set["spec"]["template"]["spec"], "dra-driver")
+    [inventory] = [each for (_, name), each in objects.items() if name == "bayplan-inventory"]
+    inventory["data"]["inventory.yaml"] = INVENTORY
+    name = ["--namespace=bayplan-system", "daemonset/bayplan-dra-driver"]
+    with driver_killed(node):
+        node.apply(objects.values())
+        try:
+            node.kubectl("rollout", "status", "--timeout=2m", *name)
+            node.run_pod(pod("served", limits={ONE: 1}, command=PING), within=100)
+            answered(node, "served")
+        finally:
+            node.kubectl("delete", "--cascade=foreground", *name)
+        node.cluster.call("DELETE", "/api/v1/namespaces/default/pods/served")
+        wait_for(lambda: not os.listdir(node.path("/run/netns")))
+        stays(lambda: "far0" in veths.names())

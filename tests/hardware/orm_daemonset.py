@@ -4,17 +4,13 @@ An image would take many minutes to unpack under emulation. The pod's security c
 rights and update strategy are the shipped ones.
 """
 
-import sys
-from pathlib import Path
-
 import yaml
 
-from bayplan.sandbox.options import API_PORT, IMAGE, NAMESPACE, NODE_ADDRESS
+from bayplan.sandbox.options import NAMESPACE
+from testkit.checkout import ROOT, run_from_checkout
 from testkit.waiting import wait_for
 
-ROOT = Path(__file__).parents[2]
 PATH = f"/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/bayplan-orm"
-INTERPRETER = ["/lib", "/lib64", "/usr", sys.base_prefix, sys.prefix, str(ROOT)]
 
 
 class OrmDaemonSet:
@@ -26,22 +22,11 @@ class OrmDaemonSet:
         self._named("ConfigMap")["data"]["inventory.yaml"] = inventory
         self._template = self._named("DaemonSet")["spec"]["template"]
         [self._container] = self._template["spec"]["containers"]
-        self._container["image"] = IMAGE
-        self._container["command"] = [sys.executable, "-m", "bayplan.common.launch", "orm"]
+        run_from_checkout(self._template["spec"], "orm")
         # Emulation is slow, and a look-up that runs out of time would leave the device out.
         self._container["args"] += ["--handler-budget=15", "--reconcile-period=10"]
         self._container["startupProbe"]["periodSeconds"] = 10
         del self._container["livenessProbe"], self._container["readinessProbe"]
-        # There is no kube-proxy to lead to the API server.
-        server = {"HOST": NODE_ADDRESS, "PORT": str(API_PORT)}
-        self._container["env"] += [
-            {"name": f"KUBERNETES_SERVICE_{name}", "value": value} for name, value in server.items()
-        ]
-        for number, folder in enumerate(dict.fromkeys(INTERPRETER)):
-            name = f"host-{number}"
-            self._template["spec"]["volumes"].append({"name": name, "hostPath": {"path": folder}})
-            mount = {"name": name, "mountPath": folder, "readOnly": True}
-            self._container["volumeMounts"].append(mount)
 
     def _named(self, kind):
         return next(each for each in self._objects if each["kind"] == kind)

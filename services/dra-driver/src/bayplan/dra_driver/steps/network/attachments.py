@@ -125,15 +125,17 @@ class Attachments:
             )
 
     def attach(self, tag: str, sandbox: str) -> None:
-        """Makes sure that the interface is in this network namespace, and takes it from any other.
-
-        Raises RefusedError or OSError.
-        """
+        """Makes sure that the interface is in this namespace. Raises RefusedError, OSError."""
         folder = self._folder / tag
         with self._locked():
             if not (attachment := self.get(tag)):
                 return
-            if self.sandbox_of(tag) != sandbox:
+            if not self.exists(sandbox):
+                raise RefusedError(f"the driver cannot see the network namespace {sandbox}")
+            if (current := self.sandbox_of(tag)) != sandbox:
+                # Kubelet stops a pod's sandbox before it makes another, so this is another pod's.
+                if self.exists(current):
+                    raise RefusedError(f"another pod that shares claim {attachment.claim} has it")
                 self._give_back(attachment)
                 (folder / "sandbox").symlink_to(sandbox)
             pin = self._pin(folder, sandbox)
@@ -175,8 +177,6 @@ class Attachments:
     def _pin(self, folder: Path, sandbox: str) -> Path:
         pin = folder / "namespace"
         if not _is_namespace(pin):
-            if not self.exists(sandbox):
-                raise RefusedError(f"the driver cannot see the network namespace {sandbox}")
             pin.touch()
             source = Host(self._sysroot).path(sandbox)
             checked(libc.mount(bytes(source), bytes(pin), None, _MS_BIND, None))

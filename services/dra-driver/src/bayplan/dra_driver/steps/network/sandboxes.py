@@ -105,21 +105,11 @@ class Sandboxes(Plugin):
             try:
                 if not sandbox:
                     raise RefusedError("the pod is on the host's network; remove hostNetwork")
-                if other := self._other_holder(each, pod):
-                    raise RefusedError(f"pod {other.name} shares claim {each.claim}, and has it")
                 await in_own_thread(partial(self._attachments.attach, each.tag, sandbox))
             except (RefusedError, OSError) as error:
                 reason = f"{each.host.name} cannot be moved into the pod: {describe(error)}"
                 log.warning("an interface was not moved", pod=pod.name, reason=reason)
                 raise CallError(reason) from None
-
-    def _other_holder(self, attachment: Attachment, pod: nri.PodSandbox) -> nri.PodSandbox | None:
-        """Kubelet stops a pod's sandbox before it makes another, so only other pods count."""
-        sandbox = self._attachments.sandbox_of(attachment.tag)
-        for other in self._running.values():
-            if other.uid != pod.uid and network_namespace(other) == sandbox:
-                return other if self._attachments.exists(sandbox) else None
-        return None
 
 
 def _bare(pod: nri.PodSandbox) -> nri.PodSandbox:
