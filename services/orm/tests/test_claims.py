@@ -265,6 +265,49 @@ async def test_a_grant_leaves_an_offline_cpu_at_once_and_a_reserved_one_at_its_n
     assert (await pod.run("main")).cpus == {6, 7}
 
 
+async def test_a_claim_that_was_allocated_before_more_was_reserved_is_honoured(node, monkeypatch):
+    monkeypatch.setattr(driver, "PREPARE_SECONDS", 0.2)
+    await node.start()
+    await until_offered(node, 3, 4)
+    holder = await run(node, 1, 1)
+    allocated = await schedule(node, user(cpu=2), cpus=(1, 2, {"memory": "4Gi"}))
+    reserved = [{"numaNode": 1, "limits": {"memory": "6Gi"}}]
+    node.configure("claims", reservedCpus="0,5,6", reservedMemory=reserved)
+    await node.restart()
+    await until_offered(node, 3, 2)
+    main = await (await prepare(node, allocated)).run("main")
+    assert (holder["main"].cpus, main.cpus) == ({4}, {5, 7})
+    assert "now reserved" in "".join((await node.reported(allocated)).flags)
+
+    # What was never on offer is never given, and nor is a reserved CPU while a pod makes room.
+    with pytest.raises(RefusedError, match="4 CPUs on NUMA node 0"):
+        await prepare(node, await schedule(node, user(cpu=4), cpus=(0, 4)))
+    await node.force_delete(holder)
+    successor = await schedule(node, user(cpu=1), cpus=(1, 1))
+    with pytest.raises(RefusedError, match="1 CPU on NUMA node 1"):
+        await prepare(node, successor)
+    await holder.remove()
+    assert (await (await prepare(node, successor)).run("main")).cpus == {4}
+
+
+async def test_huge_pages_that_a_spanning_claim_could_take_are_not_promised_again(
+    node, monkeypatch
+):
+    monkeypatch.setattr(driver, "PREPARE_SECONDS", 0.2)
+    for id_ in (0, 1):
+        pages = node.folder / f"sys/devices/system/node/node{id_}/hugepages/hugepages-1048576kB"
+        pages.mkdir(parents=True)
+        (pages / "nr_hugepages").write_text("3")
+    await node.start()
+    one, two = {"hugepages_1Gi": "1Gi"}, {"hugepages_1Gi": "2Gi"}
+    await prepare(node, await schedule(node, user(), left=(0, 1, one), right=(1, 1, one)))
+    with pytest.raises(RefusedError, match=r"confined there need 2Gi.* could take 2Gi"):
+        await prepare(node, await schedule(node, user(), cpus=(0, 1, two)))
+    offer = node.manager.report().numa_offers[0]
+    assert offer.capacity["hugepages-1Gi"] - offer.claimed["hugepages-1Gi"] == 1 << 30
+    await prepare(node, await schedule(node, user(), cpus=(0, 1, one)))
+
+
 POD_LEVEL = {"requests": {"cpu": "2", "memory": "1Gi"}}
 
 

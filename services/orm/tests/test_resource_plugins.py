@@ -215,6 +215,37 @@ async def test_one_plugins_refusal_rolls_back_the_others(node, errors, gives, co
         assert first.held.keys() == second.held.keys() == {pod.uid}
 
 
+@pytest.mark.parametrize("method", ["Allocate", "GetTopologyHints"])
+async def test_a_pod_that_a_plugin_refused_does_not_start_while_the_plugin_is_away(
+    node, monkeypatch, method
+):
+    node.configure(topologyPolicy="restricted")
+    await node.start()
+    pod = await node.add(container(cache=1))
+
+    async def is_refused(complaint="none left"):
+        with pytest.raises(RefusedError, match=complaint):
+            await pod.create("main")
+
+    async with FakePlugin().watched_by(node) as plugin:
+        plugin.errors[method] = "none left"
+        await is_refused()
+    monkeypatch.setattr(sync, "FORGET_AFTER_SECONDS", 0)
+    await eventually(lambda: not allocatable(node))
+    await is_refused()
+    await node.restart()
+    await is_refused()
+    with monkeypatch.context() as patched:
+        patched.setattr("bayplan.orm.decide.admission.still_holds", lambda *_, **__: 1 / 0)
+        await is_refused("could not pin")
+
+    monkeypatch.setattr(sync, "FORGET_AFTER_SECONDS", 300)
+    plugin.errors.clear()
+    async with plugin.watched_by(node):
+        await pod.run("main")
+        assert plugin.held.keys() == {pod.uid}
+
+
 async def test_a_stalled_plugin_is_waited_for_once_and_catches_up_later(node):
     await node.start(handler_budget=2, reconcile_period=0.2)
     async with FakePlugin().watched_by(node) as plugin:

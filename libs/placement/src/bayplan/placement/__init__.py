@@ -14,7 +14,7 @@ Terms:
 2. One with grants gets exactly those amounts on those nodes (`grants`).
 3. For any other, CPUs, memory, devices and plugins give hints, and the topology policy merges them
    into one set of nodes (`choice`, `merge`, `search`). Its CPUs and memory are taken from there
-   (`taking`, `cpus`).
+   (`taking`, `cpus`), unless that would promise huge pages twice (`pages`).
 4. If a container does not fit, the whole pod is refused, and `advice` tries what would help.
 
 It returns a `Decision` and changes nothing. To commit to one, keep it: `Holdings.of(decisions)` is

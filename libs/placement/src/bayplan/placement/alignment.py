@@ -19,6 +19,8 @@ SIBLINGS = "the rest of its pod"
 
 @dataclass(frozen=True, slots=True)
 class Alignment:
+    """What a topology policy made of a request's hints."""
+
     admitted: bool
     hints: Mapping[str, Hint] = field(default_factory=dict)
     """By resource."""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from bayplan.hardware.topology import Machine
-from bayplan.placement import grants, wording
+from bayplan.placement import grants, pages, wording
 from bayplan.placement.alignment import nodes_near
 from bayplan.placement.capacity import Capacity, ordinary_cpus, why_no_memory
 from bayplan.placement.choice import Choice, Chooser, memory_amounts
@@ -25,11 +25,13 @@ from bayplan.placement.request import (
     peak,
 )
 from bayplan.placement.search import Search
-from bayplan.placement.settings import CpuOption, Scope, Settings
+from bayplan.placement.settings import CpuOption, Policy, Scope, Settings
 from bayplan.placement.taking import RefusedError, Taker
 
 
 class Attempt:
+    """Places a pod's containers one by one. `decide` gives the result, and can be called once."""
+
     def __init__(
         self,
         machine: Machine,
@@ -50,6 +52,7 @@ class Attempt:
         self._chooser = Chooser(machine, settings.topology_policy, empty, self._search)
         self._take = Taker(machine, settings, self._search, self._chooser)
         self._free = empty.without(holdings.cpus, holdings.memory)
+        self._overreach = holdings.overreach
         self._ordinary = ordinary_cpus(machine)
         self._full_cores = CpuOption.FULL_CORES in settings.cpu_options
         self._placed: dict[int, ContainerPlacement] = {}
@@ -69,7 +72,7 @@ class Attempt:
             try:
                 if index not in self._placed and container.needs_a_place:
                     place = self._place_granted if container.grants else self._place
-                    self._placed[index] = place(container, index)
+                    self._placed[index] = self._with_safe_pages(place(container, index), index)
             except RefusedError as refusal:
                 self.culprit = container
                 whole = self._whole_pod and not container.grants
@@ -171,7 +174,10 @@ class Attempt:
         amounts = memory_amounts(container.memory, free)
         if any(amount.on(nodes or self._search.usable) < amount.need for amount in amounts):
             return None
-        memory_nodes, memory = self._take.memory(amounts, self._take.nodes_of(cpus), nodes)
+        near = self._take.nodes_of(cpus)
+        if nodes and container.memory.keys() - {MEMORY}:
+            near &= nodes  # It may have been kept off a node for the sake of others' huge pages.
+        memory_nodes, memory = self._take.memory(amounts, near, nodes)
         return _placement(
             container,
             cpus=tuple(sorted(cpus)),
@@ -214,6 +220,7 @@ class Attempt:
     def _place(self, container: ContainerRequest, index: int) -> ContainerPlacement:
         """Choose NUMA nodes by the topology policy, then take CPUs and memory from them."""
         free, pod_cpus = self._free_for(index), self._pod_cpus
+        free = self._beyond_reach(container, free)
         reusable = pod_cpus | container.current_cpus
         if self._whole_pod:
             choice = self._pod_choice
@@ -245,6 +252,34 @@ class Attempt:
             alternatives=choice.alternatives,
         )
 
+    def _beyond_reach(self, request: ContainerRequest, free: Capacity) -> Capacity:
+        """Leaves out the huge pages that others could take, if enough are left without them."""
+        safe = free.without((), self._overreach) if self._overreach else free
+        amounts = memory_amounts(request.memory, safe)
+        return safe if all(each.on(self._search.usable) >= each.need for each in amounts) else free
+
+    def _with_safe_pages(self, placed: ContainerPlacement, index: int) -> ContainerPlacement:
+        """If its huge pages would be promised twice, moves its memory where the policy allows."""
+        if not placed.pages:
+            return placed
+        container, empty = self.containers[index], self._chooser.empty
+        held = [*self.holdings.pages, *(p for rival in self._rivals(index) for p in rival.pages)]
+        if not (conflict := pages.conflict(empty, held, placed.pages)):
+            return placed
+        policy = self.settings.topology_policy
+        if container.grants or policy not in (Policy.NONE, Policy.BEST_EFFORT):
+            self.by_policy = not container.grants
+            raise RefusedError(conflict)
+        amounts = memory_amounts(container.memory, self._free_for(index))
+        near = self._take.nodes_of(placed.cpus) or frozenset(placed.memory_nodes)
+        for nodes in pages.other_sets(self._search.usable, near, held):
+            memory_nodes, memory = self._take.memory(amounts, near & nodes, nodes)
+            moved = replace(placed, memory_nodes=memory_nodes, memory=memory, aligned=False)
+            if not pages.conflict(empty, held, moved.pages):
+                outcome = f"has {wording.outcome(frozenset(placed.cpus), memory_nodes)}"
+                return replace(moved, reasons=(*placed.reasons[:-1], conflict, outcome))
+        raise RefusedError(conflict)
+
     @cached_property
     def _pod_choice(self) -> Choice:
         """Under pod scope: one choice for what the containers need at their peak."""
@@ -265,7 +300,7 @@ class Attempt:
             hints=hints,
         )
         current = frozenset(cpu for c in containers for cpu in c.current_cpus)
-        return self._choose(pod, self._free, current, ())
+        return self._choose(pod, self._beyond_reach(pod, self._free), current, ())
 
     def _cpu_kinds(
         self,

@@ -86,6 +86,8 @@ def settings_problems(machine: Machine, settings: Settings) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
+    """CPUs and memory that can be given out."""
+
     cpus: frozenset[int]
     memory: Mapping[str, Mapping[int, int]]
     """Bytes by type, then by NUMA node."""

@@ -32,6 +32,8 @@ _RULES = {
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """The nodes that were chosen for a container or a pod, and why."""
+
     alignment: Alignment
     cpus: frozenset[int]
     """The free CPUs that were counted, on all nodes."""
@@ -43,6 +45,8 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Chooser:
+    """Applies one topology policy on one machine, whose whole capacity is `empty`."""
+
     machine: Machine
     policy: Policy
     empty: Capacity

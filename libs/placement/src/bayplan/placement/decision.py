@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from bayplan.placement.request import Hint, peak
+from bayplan.placement.request import MEMORY, Hint, Nodes, peak
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -13,6 +13,15 @@ class MemoryShare:
 
     type: str
     numa_node: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class PagePromise:
+    """Bytes of one size of huge page, which containers may take from any of these nodes."""
+
+    type: str
+    nodes: Nodes
     bytes: int
 
 
@@ -26,6 +35,8 @@ class Alternative:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ContainerPlacement:
+    """The CPUs and memory that one container is given, with the reasons."""
+
     name: str
     init: bool = False
     cpus: tuple[int, ...] = ()
@@ -40,6 +51,12 @@ class ContainerPlacement:
     alternatives: tuple[Alternative, ...] = ()
     aligned: bool = True
     """False if it was admitted away from its devices, or on more NUMA nodes than it needs."""
+
+    @property
+    def pages(self) -> tuple[PagePromise, ...]:
+        shares = [each for each in self.memory if each.type != MEMORY]
+        nodes = frozenset(self.memory_nodes or (each.numa_node for each in shares))
+        return tuple(PagePromise(each.type, nodes, each.bytes) for each in shares)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +79,8 @@ class Holdings:
 
     cpus: frozenset[int] = frozenset()
     memory: tuple[MemoryShare, ...] = ()
+    pages: tuple[PagePromise, ...] = ()
+    """The huge pages in `memory`, by the nodes that their containers are confined to."""
 
     @classmethod
     def of(cls, decisions: Iterable[Decision]) -> "Holdings":
@@ -72,9 +91,27 @@ class Holdings:
         memory = _by_place(self.memory)
         for decision in decisions:
             memory.update(peak((c.init, _by_place(c.memory)) for c in decision.containers))
+        pages = _by_set(self.pages)
+        for decision in decisions:
+            pages.update(peak((c.init, _by_set(c.pages)) for c in decision.containers))
         return Holdings(
-            cpus, tuple(MemoryShare(*key, size) for key, size in sorted(memory.items()))
+            cpus,
+            tuple(MemoryShare(*key, size) for key, size in sorted(memory.items())),
+            tuple(PagePromise(*key, size) for key, size in pages.items()),
         )
+
+    @property
+    def overreach(self) -> tuple[MemoryShare, ...]:
+        """The huge pages that containers could take on each node, beyond their shares of it."""
+        reach = _by_place(MemoryShare(p.type, n, p.bytes) for p in self.pages for n in p.nodes)
+        return tuple(MemoryShare(*key, n) for key, n in (reach - _by_place(self.memory)).items())
+
+
+def _by_set(pages: Iterable[PagePromise]) -> Counter[tuple[str, Nodes]]:
+    totals: Counter[tuple[str, Nodes]] = Counter()
+    for each in pages:
+        totals[each.type, each.nodes] += each.bytes
+    return totals
 
 
 def _by_place(shares: Iterable[MemoryShare]) -> Counter[tuple[str, int]]:

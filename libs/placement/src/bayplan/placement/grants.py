@@ -37,7 +37,9 @@ def claimable(
     `unclaimed` is what pods hold without a claim, as after a change of mode.
     """
     unclaimed = unclaimed or Holdings()
-    free = Capacity.of(machine, settings).without(unclaimed.cpus, unclaimed.memory)
+    free = Capacity.of(machine, settings).without(
+        unclaimed.cpus, (*unclaimed.memory, *unclaimed.overreach)
+    )
     cpus, step = claimable_cpus(machine, settings) & free.cpus, cpu_step(machine, settings)
     if (pool := ordinary_cpus(machine) - unclaimed.cpus) and pool <= cpus:
         cpus -= {min(pool)}

@@ -43,6 +43,8 @@ class NumaGrant:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ContainerRequest:
+    """What one container needs, and what it should be near."""
+
     name: str
     init: bool = False
     """An ordinary init container, which ends before the next starts. A sidecar is not one."""
@@ -74,6 +76,8 @@ class ContainerRequest:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PodRequest:
+    """What a pod needs. It is admitted or refused whole."""
+
     containers: tuple[ContainerRequest, ...]
     """In the order in which they start: init containers and sidecars, then the others."""
     topology_policy: str = ""

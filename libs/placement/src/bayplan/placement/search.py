@@ -56,6 +56,8 @@ class Demand:
 
 
 class Search:
+    """Finds sets of nodes for one pod, within the steps that a pod is allowed."""
+
     def __init__(self, machine: Machine, *, prefer_closest: bool = False) -> None:
         self._nodes = {node.id: node for node in machine.numa_nodes}
         self._prefer_closest = prefer_closest

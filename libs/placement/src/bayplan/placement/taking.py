@@ -28,6 +28,8 @@ class RefusedError(Exception):
 
 
 class Taker:
+    """Picks the CPUs, and the bytes on each node, that serve a container on its chosen nodes."""
+
     def __init__(
         self, machine: Machine, settings: Settings, search: Search, chooser: Chooser
     ) -> None:

@@ -23,12 +23,12 @@ from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.plugins.registry import PluginRegistry
 from bayplan.orm.plugins.sync import PluginSyncs
 from bayplan.orm.reconciler import Reconciler
-from bayplan.orm.report import Trouble, attention_items, build_report
+from bayplan.orm.report import Condition, attention_items, build_report
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.records import Confinement, PlacementRefusedError, PodRecord
 from bayplan.orm.state.store import Store
-from bayplan.orm.state.workloads import ENDING, Instance, Workloads
+from bayplan.orm.state.workloads import ENDING, Instance, Workloads, is_system
 from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, settings_problems
 
 LOOK_UP_SHARE, WAITING_SHARE = 0.6, 0.9
@@ -37,6 +37,13 @@ READ_CLAIMS_SECONDS = 10.0
 
 
 class Engine:
+    """Makes the ORM's parts, and carries out what the runtime, kubelet and `Manager` ask of them.
+
+    `admit` answers the runtime before a container is created or resized, `place_claims` answers
+    kubelet's Prepare, and `enforce` sets a pod's cgroups before its program runs. The tasks that
+    keep the parts running are started in `service`.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -106,6 +113,8 @@ class Engine:
             # A crash must not become an outage: what ran before starts with what it had.
             if instance.guarded:
                 spared = state.confinement(uid, instance.name).exclusive
+            elif (record := state.records.get(uid)) and record.refused_by:
+                spared = restarting or is_system(workloads.pod(uid) or Pod())
             else:
                 spared = restarting or await workloads.may_be_system(uid, deadline=deadline)
             if not spared:
@@ -166,6 +175,10 @@ class Engine:
         elif self.reconciler.enforcing:
             await self.enforcer.enforce_pod(pod_uid)
 
+    def is_turned_away(self, pod_uid: str) -> bool:
+        """Whether a refusal has kept the pod from starting, and still stands."""
+        return any(record.uid == pod_uid for record in self.stranded())
+
     def notice(self, pod_uid: str) -> None:
         """Look again at a pod whose container or sandbox has stopped."""
         if pod_uid in self.state.records or self.config.changes.value:
@@ -223,20 +236,20 @@ class Engine:
         return len(self.state.records) < held
 
     def publish(self) -> None:
-        trouble = self._trouble()
-        report = build_report(self.state, self.workloads, self.syncs, trouble)
+        condition = self._condition()
+        report = build_report(self.state, self.workloads, self.syncs, condition)
         self._reporter.publish(report)
         self._reporter.set_inventory_digest(self.config.inventory.value.digest)
-        self._reporter.set_attention("orm", attention_items(self.state, self.workloads, trouble))
+        self._reporter.set_attention("orm", attention_items(self.state, self.workloads, condition))
         shared = len(report.shared_cpus)
         metrics.CPUS.labels("shared").set(shared)
         metrics.CPUS.labels("exclusive").set(len(self.state.holdings.cpus))
         metrics.NRI_CONNECTED.set(self.workloads.runtime_connected.value)
 
     def report(self) -> PlacementsReport:
-        return build_report(self.state, self.workloads, self.syncs, self._trouble())
+        return build_report(self.state, self.workloads, self.syncs, self._condition())
 
-    def _trouble(self) -> Trouble:
+    def _condition(self) -> Condition:
         rival, mode, root = self.config.rival, self.config.mode, self._settings.cgroups
         unenforced = {
             **dict.fromkeys(self.reconciler.unseen.value, f"its cgroups are not under {root}"),
@@ -262,7 +275,7 @@ class Engine:
             *settings_problems(self.state.machine, self.state.settings),
             *self.syncs.troubles(),
         ]
-        return Trouble(
+        return Condition(
             mode=mode,
             enforcement=enforcement,
             faults=_sentences([*absent, *faults] if wanted else faults),

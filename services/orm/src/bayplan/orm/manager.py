@@ -13,7 +13,10 @@ from bayplan.placement import Hint
 
 
 class Manager:
-    """Made by `running_manager`. Records are immutable, so what it returns needs no copying."""
+    """The handle on a running ORM, which `running_manager` gives.
+
+    Records are immutable, so what it returns needs no copying.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

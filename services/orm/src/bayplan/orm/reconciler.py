@@ -34,6 +34,8 @@ log = structlog.get_logger()
 
 
 class Reconciler:
+    """Frees what ended pods held, places containers that started unaided, and mends cgroups."""
+
     def __init__(
         self,
         *,

@@ -18,7 +18,7 @@ from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, ContainerPlacement, Mem
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trouble:
+class Condition:
     """How the service is doing, beside its state."""
 
     mode: str
@@ -31,12 +31,12 @@ class Trouble:
 
 
 def build_report(
-    state: NodeState, workloads: Workloads, syncs: PluginSyncs, trouble: Trouble
+    state: NodeState, workloads: Workloads, syncs: PluginSyncs, condition: Condition
 ) -> pb.PlacementsReport:
     machine, settings = state.machine, state.settings
     return pb.PlacementsReport(
         machine=machine_message(machine),
-        mode=trouble.mode,
+        mode=condition.mode,
         topology_policy=settings.topology_policy.value,
         topology_scope=settings.topology_scope.value,
         prefer_closest_numa_nodes=settings.prefer_closest_numa_nodes,
@@ -47,37 +47,37 @@ def build_report(
         allocatable_cpus=sorted(placement.allocatable_cpus(machine, settings)),
         allocatable_memory=_blocks(placement.allocatable_memory(machine, settings)),
         pods=[
-            _pod(record, syncs, _flags(record, state, workloads, trouble.unenforced.get(uid, "")))
+            _pod(record, syncs, _flags(record, state, workloads, condition.unenforced.get(uid, "")))
             for uid, record in sorted(state.records.items())
         ],
-        enforcement=trouble.enforcement,
+        enforcement=condition.enforcement,
         plugin_resources=syncs.allocatable(),
         numa_offers=[_offer(state, offer) for offer in state.offers],
-        claims_obstacle=trouble.claims_obstacle,
+        claims_obstacle=condition.claims_obstacle,
     )
 
 
 def attention_items(
-    state: NodeState, workloads: Workloads, trouble: Trouble
+    state: NodeState, workloads: Workloads, condition: Condition
 ) -> Iterator[Attention]:
-    if error := trouble.inventory_error:
+    if error := condition.inventory_error:
         yield attention("inventory-refused", f"the last good inventory stays in force: {error}")
-    for fault in trouble.faults:
+    for fault in condition.faults:
         yield attention("service-degraded", fault)
     for uid, record in sorted(state.records.items()):
         pod, decision = _ref(record), record.decision
         if not decision.admitted:
             yield attention("pod-refused", decision.reason, pod=pod)
-        elif uid in trouble.unenforced:
-            yield attention("pod-not-enforced", trouble.unenforced[uid], pod=pod)
+        elif uid in condition.unenforced:
+            yield attention("pod-not-enforced", condition.unenforced[uid], pod=pod)
         for placed in (each for each in decision.containers if not each.aligned):
             reasons = "; ".join(placed.reasons)
             message = f"container {placed.name} is not aligned: {reasons}"
             yield attention("pod-misaligned", message, pod=pod)
         for mistake in record.mistakes:
             yield attention("pod-misconfigured", mistake, pod=pod)
-    if trouble.mode != "observe":
-        yield from _asking_in_vain(state, workloads, trouble.mode)
+    if condition.mode != "observe":
+        yield from _asking_in_vain(state, workloads, condition.mode)
 
 
 def _asking_in_vain(state: NodeState, workloads: Workloads, mode: str) -> Iterator[Attention]:

@@ -56,7 +56,7 @@ def helper_for(kube: KubeClient, settings: Settings) -> Helper:
 
 
 class CpuDriver:
-    """Implements the kit's `Driver`. It keeps no state: claims are in their pods' records."""
+    """The DRA driver for CPUs. It keeps no state: claims are in their pods' records."""
 
     def __init__(self, engine: Engine, kube: KubeClient, settings: Settings) -> None:
         self.changed: Latest[Any] = Latest(None)

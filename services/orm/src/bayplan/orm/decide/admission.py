@@ -1,15 +1,14 @@
 """Decides where a container goes: look up its devices, plan, have plugins allocate, commit."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from msgspec import structs
 
 from bayplan.common.errors import describe
 from bayplan.common.kube.client import ApiError
-from bayplan.common.kube.objects import Container, Pod
+from bayplan.common.kube.objects import Pod
 from bayplan.common.tracing import pod_span
 from bayplan.node.claims import requests_used
 from bayplan.orm import metrics
@@ -23,15 +22,16 @@ from bayplan.orm.decide.grants import (
     pod_as_recorded,
 )
 from bayplan.orm.decide.locality import Found, Locator, may_have_devices
-from bayplan.orm.decide.planning import PlacementRequest, plan, still_holds
+from bayplan.orm.decide.negotiation import Negotiation
+from bayplan.orm.decide.planning import PlacementRequest, refusal, still_holds
 from bayplan.orm.decide.slices import Slices
 from bayplan.orm.plugins import protocol
-from bayplan.orm.plugins.broker import Broker, is_built_in
-from bayplan.orm.plugins.registry import PluginError, PluginUnavailableError
+from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.state.node_state import NodeState
-from bayplan.orm.state.records import Allocations, PlacementRefusedError, PodRecord, record_of
-from bayplan.orm.state.workloads import Workloads
-from bayplan.placement import Decision, Policy, Scope, pod_request
+from bayplan.orm.state.records import PlacementRefusedError, PodRecord, record_of
+from bayplan.orm.state.workloads import ENDING, Workloads
+from bayplan.placement import pod_request
+from bayplan.placement.pages import overpromised
 
 
 class Admission:
@@ -84,7 +84,9 @@ class Admission:
         holds = still_holds(state, uid, container, starting=starting)
         if holds and not (starting and name in unlocated) and by_claim == bool(granted):
             return None
-        served = self._plugins_serve(pod)
+        # The runtime does not show what a pod asks of plugins.
+        awaits = before and before.refused_by and not self._workloads.spec(uid)
+        served = self._plugins_serve(pod) or (awaits and state.mode != "observe")
         if not (by_claim or served or pod.qos_class == "Guaranteed"):
             return None
         # A change of mode takes nothing from a pod that already holds it.
@@ -119,7 +121,10 @@ class Admission:
         """
         uid, name = request.pod.node_uid, request.container
         # Before taking the lock, so that a slow API server holds up no other pod.
-        unread = await self._read_claims(request, claims_deadline or deadline)
+        try:
+            request, unread = await self._with_claims(request, claims_deadline or deadline), ""
+        except PlacementRefusedError as error:
+            unread = str(error)
         async with self.turn:
             if self._state.records.get(uid) is not request.before:
                 # The pod was decided while this request waited.
@@ -135,9 +140,9 @@ class Admission:
                 if unread and not request.grants:
                     record = self._refusal(request, unread)
                 else:
-                    record = await decide(request, deadline)
+                    request, record = await decide(request, deadline)
                     if not record.decision.admitted and make_room and await make_room():
-                        record = await decide(request, deadline)
+                        request, record = await decide(request, deadline)
                 self._commit(record)
                 self._announcer.decided(request, record, span)
         if not (record.decision.admitted or request.optional):
@@ -145,42 +150,57 @@ class Admission:
             advice = f". It would fit with {fits}" if fits else ""
             raise PlacementRefusedError(record.decision.reason + advice)
 
-    async def _read_claims(self, request: PlacementRequest, deadline: float) -> str:
-        """Fill in the request's grants, if it needs them. Returns why that failed, if it did."""
+    async def _with_claims(self, request: PlacementRequest, deadline: float) -> PlacementRequest:
+        """The request with its grants, if it needs them. Raises PlacementRefusedError."""
         pod = request.pod
         if not request.by_claim or request.grants:
-            return ""
+            return request
         if not (self._slices and self._workloads.spec(pod.node_uid)):
-            return "the pod's claims are not known, since the API server has not shown the pod"
+            raise PlacementRefusedError(
+                "the pod's claims are not known, since the API server has not shown the pod"
+            )
         names = {claim for each in pod.all_containers for claim in requests_used(pod, each.name)}
         try:
             async with asyncio.timeout_at(deadline):
-                request.claims = await self._slices.claims(pod, sorted(names))
-            request.grants = grants_of(pod, request.claims, self._slices.node_name)
+                claims = await self._slices.claims(pod, sorted(names))
         except (ApiError, TimeoutError) as error:
-            return f"the pod's claims cannot be read: {describe(error)}"
-        except PlacementRefusedError as error:
-            return str(error)
-        return ""
+            reason = f"the pod's claims cannot be read: {describe(error)}"
+            raise PlacementRefusedError(reason) from None
+        grants = grants_of(pod, claims, self._slices.node_name)
+        return replace(request, claims=claims, grants=grants)
 
-    async def _decide_by_claim(self, request: PlacementRequest, deadline: float) -> PodRecord:
+    async def _decide_by_claim(
+        self, request: PlacementRequest, deadline: float
+    ) -> tuple[PlacementRequest, PodRecord]:
         """The scheduler has chosen the NUMA nodes, so devices are looked up only to check it."""
+        state, uid = self._state, request.pod.node_uid
         found = await self._locate(request, deadline)
+        request, before = replace(request, devices=found.devices), state.records.get(uid)
+        ending = any(self._workloads.presence(other) in ENDING for other in state.records)
         try:
-            grants = choose_cpus(self._state, request)
+            grants = choose_cpus(state, request, others_ending=ending)
         except PlacementRefusedError as error:
-            return self._refusal(request, str(error))
-        decision = decision_for(self._state, request, grants)
+            return request, self._refusal(request, str(error))
+        decision = decision_for(state, request, grants)
+        if not (before and before.holds_any) and (
+            twice := overpromised(state.machine, state.settings, state.others(uid), decision)
+        ):
+            return request, self._refusal(request, twice)
         decision = replace(decision, flags=(*decision.flags, *found.late, *found.unknown))
-        record = record_of(request.pod, decision, self._state.records.get(request.pod.node_uid))
-        if self._workloads.spec(record.uid):
+        record = record_of(request.pod, decision, before)
+        if self._workloads.spec(uid):
             record = structs.replace(record, mistakes=tuple(mistakes(request, grants)))
-        return structs.replace(record, by_claim=True, grants=grants, unlocated=frozenset())
+        return request, structs.replace(
+            record,
+            by_claim=True,
+            grants=grants,
+            unlocated=frozenset(),
+            pci_devices=record.pci_devices | found.pci_devices,
+        )
 
     def _refusal(self, request: PlacementRequest, reason: str) -> PodRecord:
-        policy = self._state.settings.topology_policy.value
-        decision = Decision(admitted=False, reason=reason, topology_policy=policy)
-        record = record_of(request.pod, decision, self._state.records.get(request.pod.node_uid))
+        before = self._state.records.get(request.pod.node_uid)
+        record = record_of(request.pod, refusal(self._state, reason), before)
         return structs.replace(record, by_claim=request.by_claim)
 
     async def _locate(self, request: PlacementRequest, deadline: float) -> Found:
@@ -188,7 +208,6 @@ class Admission:
         if not self._locator or (self._workloads.spec(pod.node_uid) and not may_have_devices(pod)):
             return Found()
         found = await self._locator.locate(pod, request.claims, deadline=deadline)
-        request.devices = found.devices
         if len(self._state.machine.numa_nodes) > 1:
             found.unknown = [
                 f"the NUMA node of container {name}'s {resource} is unknown, so it may be far away"
@@ -202,7 +221,10 @@ class Admission:
             return False
         return any(self._broker.serves(container) for container in pod.all_containers)
 
-    async def _decide(self, request: PlacementRequest, deadline: float) -> PodRecord:
+    async def _decide(
+        self, request: PlacementRequest, deadline: float
+    ) -> tuple[PlacementRequest, PodRecord]:
+        """Gives the request with what was learnt for it, and the pod's new record."""
         pod, flags = request.pod, list[str]()
         whole = self._workloads.spec(pod.node_uid) is not None
         if not whole:
@@ -210,88 +232,28 @@ class Admission:
         found = await self._locate(
             request, _halfway(deadline) if self._plugins_serve(pod) else deadline
         )
-        late, gaps = found.late, [*found.late, *found.unlisted]
-        if not gaps and any(request.devices.values()):
-            request.afresh = request.unlocated
-        before = self._state.records.get(pod.node_uid)
-        allocations = dict(before.allocations) if before else {}
-        try:
-            decision = await self._negotiate(request, allocations, late, deadline, whole=whole)
-        except PluginError as error:
-            decision = self._refusal(request, str(error)).decision
-        if late:
+        gaps = [*found.late, *found.unlisted]
+        afresh = request.unlocated if not gaps and any(found.devices.values()) else ()
+        located = replace(request, devices=found.devices, afresh=afresh)
+        exchange = Negotiation(self._state, self._broker, located, deadline)
+        decision, request = await exchange.decide(whole=whole), exchange.request
+        if found.late or exchange.late:
             metrics.ADD_POD_TIMEOUTS.inc()
-        flags += (*gaps, *late, *found.unknown)
+        flags += (*gaps, *exchange.late, *found.unknown)
         decision = replace(decision, flags=(*dict.fromkeys(flags), *decision.flags))
-        record = record_of(pod, decision, before)
+        record = record_of(pod, decision, self._state.records.get(pod.node_uid))
         planned = {each.name for each in request.to_plan}
         unlocated = (
             record.unlocated | planned if gaps else record.unlocated - (request.unlocated & planned)
         )
-        return structs.replace(
+        return request, structs.replace(
             record,
-            allocations=allocations,
+            allocations=exchange.allocations,
             plugins=record.plugins.union(*request.hints.values()),
+            refused_by=frozenset(() if decision.admitted else exchange.refused_by),
             unlocated=frozenset(name for name in unlocated if record.placement(name)),
+            pci_devices=record.pci_devices | found.pci_devices,
         )
-
-    async def _negotiate(
-        self,
-        request: PlacementRequest,
-        allocations: dict[str, Allocations],
-        late: list[str],
-        deadline: float,
-        *,
-        whole: bool,
-    ) -> Decision:
-        """Plan with resource plugins' hints, and have them allocate. Fills in `allocations`.
-
-        Containers go in turn, since a plugin's hints depend on what it has given the one before.
-        """
-        pod, state = request.pod, self._state
-        # Fixed for the whole exchange, so that the plans agree about earlier containers.
-        others = state.others(pod.node_uid)
-        asks = {each.name: self._asks(pod, each) for each in request.to_plan}
-        request.hints = {name: dict.fromkeys(asked) for name, asked in asks.items()}
-        served = [name for name in asks if asks[name] and whole and not protocol.is_left_out(pod)]
-        if not served:
-            return plan(state, request, others)
-        policy = request.wanted.topology_policy
-        aligning = bool(policy) or state.settings.topology_policy is not Policy.NONE
-        together = state.settings.topology_scope is Scope.POD
-        complaints: list[str] = []
-        for batch in [served] if together else [[name] for name in served]:
-            for name in batch if aligning else ():
-                for plugin, ask in asks[name].items():
-                    try:
-                        with _doing_without(late):
-                            hints = await self._broker.hints(pod, name, plugin, ask, deadline)
-                            request.hints[name][plugin] = hints
-                    except PluginError as error:
-                        # As if nothing fitted, so the policy decides what that means.
-                        request.hints[name][plugin] = ()
-                        complaints.append(str(error))
-            decision = plan(state, request, others)
-            if not decision.admitted:
-                return replace(decision, reason="; ".join([decision.reason, *complaints]))
-            for placed in (each for each in decision.containers if each.name in batch):
-                held = allocations[placed.name] = dict(allocations.get(placed.name, {}))
-                for plugin, ask in asks[placed.name].items():
-                    if not protocol.satisfies(held.get(plugin), ask):
-                        held.pop(plugin, None)
-                        with _doing_without(late):
-                            held |= await self._broker.allocate(
-                                pod, placed.name, plugin, ask, placed.hints.get(plugin), deadline
-                            )
-        return replace(decision, flags=(*complaints, *decision.flags))
-
-    def _asks(self, pod: Pod, container: Container) -> dict[str, protocol.Ask]:
-        """A container that holds built-in CPUs or memory keeps them when a plugin arrives."""
-        placed = self._state.placement(pod.node_uid, container.name)
-        asks = self._broker.asks(container)
-        return {
-            name: ask for name, ask in asks.items() if not (placed and is_built_in(placed, name))
-        }
 
     def _commit(self, record: PodRecord) -> None:
         """Store a decision. A refusal never replaces an admission."""
@@ -300,27 +262,18 @@ class Admission:
             self._state.commit(record)
         elif before and before.decision.admitted:
             # Its running containers keep what they have.
-            reason, plugins = record.decision.reason, record.plugins
-            self._state.commit(structs.replace(before, refused_change=reason, plugins=plugins))
+            kept = structs.replace(before, plugins=record.plugins, refused_by=record.refused_by)
+            self._state.commit(structs.replace(kept, refused_change=record.decision.reason))
         else:
             self._broker.owe_removal(record.uid, record.plugins)
             decision = record.decision
             if before and before.decision.reason == decision.reason:
                 decision = replace(decision, would_fit=before.decision.would_fit)
-            refusal = structs.replace(
+            refused = structs.replace(
                 record, decision=decision, allocations={}, plugins=frozenset()
             )
-            self._state.commit(refusal)
+            self._state.commit(refused)
 
 
 def _halfway(deadline: float) -> float:
     return (asyncio.get_running_loop().time() + deadline) / 2
-
-
-@contextmanager
-def _doing_without(late: list[str]) -> Iterator[None]:
-    """Go on if a resource plugin does not answer, and add a sentence about it to `late`."""
-    try:
-        yield
-    except PluginUnavailableError as error:
-        late.append(f"decided without a plugin, which will be asked again: {error}")

@@ -17,6 +17,8 @@ log = structlog.get_logger()
 
 
 class Announcer:
+    """Records each decision, and each time that the ORM stands down for another manager."""
+
     def __init__(self, events: EventRecorder, node_name: str) -> None:
         self._events = events
         self._node = Subject(kind="Node", name=node_name, uid=node_name)

@@ -18,7 +18,7 @@ from bayplan.dra.claims import ResourceClaim
 from bayplan.node.claims import includes, requests_used
 from bayplan.orm.decide.planning import PlacementRequest
 from bayplan.orm.state.node_state import NodeState
-from bayplan.orm.state.records import DEVICE_PREFIX, Grant, PlacementRefusedError, PodRecord
+from bayplan.orm.state.records import DEVICE_PREFIX, CpuGrant, PlacementRefusedError, PodRecord
 from bayplan.placement import (
     ContainerPlacement,
     ContainerRequest,
@@ -27,15 +27,18 @@ from bayplan.placement import (
     MemoryShare,
     NumaGrant,
     PodRequest,
+    Settings,
     plan_pod,
     wording,
 )
 from bayplan.placement.capacity import why_no_memory
-from bayplan.placement.grants import CLAIMS_DRIVER, resource_name
+from bayplan.placement.grants import CLAIMS_DRIVER, claimable_cpus, resource_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY, memory_type, peak
 
 
-def grants_of(pod: Pod, claims: Mapping[str, ResourceClaim], node_name: str) -> tuple[Grant, ...]:
+def grants_of(
+    pod: Pod, claims: Mapping[str, ResourceClaim], node_name: str
+) -> tuple[CpuGrant, ...]:
     """Read a pod's grants from its claims' status, which its author cannot write.
 
     Raises PlacementRefusedError.
@@ -57,7 +60,7 @@ def grants_of(pod: Pod, claims: Mapping[str, ResourceClaim], node_name: str) -> 
                 )
             users = (each for each in used if includes(used[each].get(name, ()), device.request))
             grants.append(
-                Grant(
+                CpuGrant(
                     claim=name,
                     claim_uid=claim.ref.uid,
                     request=device.request,
@@ -88,10 +91,14 @@ def pod_as_recorded(pod: Pod, record: PodRecord) -> Pod:
     return structs.replace(pod, spec=spec)
 
 
-def choose_cpus(state: NodeState, request: PlacementRequest) -> tuple[Grant, ...]:
+def choose_cpus(
+    state: NodeState, request: PlacementRequest, *, others_ending: bool
+) -> tuple[CpuGrant, ...]:
     """The request's grants, each with its CPUs. Raises PlacementRefusedError.
 
-    The scheduler has counted, but it can race, and it doesn't know which pods still run.
+    The scheduler has counted, but it can race, and it doesn't know which pods still run. It may
+    also have counted on what has been reserved since. Its pod cannot go elsewhere, so it is given
+    that, like a pod that already ran there; but not while `others_ending` may yet make room.
     """
     uid, grants = request.pod.node_uid, list(request.grants)
     if not grants:
@@ -110,12 +117,18 @@ def choose_cpus(state: NodeState, request: PlacementRequest) -> tuple[Grant, ...
         if not grant.containers:
             continue
         if not _stays(state, request, grant):
-            grant = grants[index] = structs.replace(grant, cpus=_plan(state, grant, taken))
+            try:
+                cpus = _plan(state, state.settings, grant, taken)
+            except PlacementRefusedError:
+                if others_ending or state.settings_once_offered == state.settings:
+                    raise
+                cpus = _plan_as_offered(state, grant, taken)
+            grant = grants[index] = structs.replace(grant, cpus=cpus)
         taken = Holdings(taken.cpus.union(grant.cpus), (*taken.memory, *_memory_of([grant])))
     return tuple(grants)
 
 
-def _recognise(state: NodeState, request: PlacementRequest, grants: list[Grant]) -> None:
+def _recognise(state: NodeState, request: PlacementRequest, grants: list[CpuGrant]) -> None:
     """After a lost checkpoint, give each grant the CPUs on which its containers were found."""
     seen = {cpu for grant in grants for cpu in grant.cpus}
     for index in sorted(range(len(grants)), key=lambda i: -len(grants[i].containers)):
@@ -128,7 +141,7 @@ def _recognise(state: NodeState, request: PlacementRequest, grants: list[Grant])
             seen.update(cpus)
 
 
-def _stays(state: NodeState, request: PlacementRequest, grant: Grant) -> bool:
+def _stays(state: NodeState, request: PlacementRequest, grant: CpuGrant) -> bool:
     """Whether a grant keeps its CPUs: all are online, and none is reserved unless it is in use."""
     running = set(request.running) - {request.container if request.starting else ""}
     in_use = not running.isdisjoint(grant.containers)
@@ -136,14 +149,24 @@ def _stays(state: NodeState, request: PlacementRequest, grant: Grant) -> bool:
     return len(grant.cpus) == grant.count and usable.issuperset(grant.cpus)
 
 
-def _plan(state: NodeState, grant: Grant, taken: Holdings) -> tuple[int, ...]:
+def _plan_as_offered(state: NodeState, grant: CpuGrant, taken: Holdings) -> tuple[int, ...]:
+    """Takes the CPUs that are still on offer first, and then those that have been reserved."""
+    on_node = state.machine.node_cpus.get(grant.numa_node, frozenset())
+    free = claimable_cpus(state.machine, state.settings) & on_node - taken.cpus
+    wish = structs.replace(grant, cpus=grant.cpus or tuple(free))
+    return _plan(state, state.settings_once_offered, wish, taken)
+
+
+def _plan(
+    state: NodeState, settings: Settings, grant: CpuGrant, taken: Holdings
+) -> tuple[int, ...]:
     wanted = ContainerRequest(
         name=grant.request,
         grants=(NumaGrant(grant.numa_node, grant.count, grant.memory),),
         current_cpus=frozenset(grant.cpus),
     )
     request = PodRequest(containers=(wanted,))
-    decision = plan_pod(state.machine, taken, request, state.settings, advise=False)
+    decision = plan_pod(state.machine, taken, request, settings, advise=False)
     [placed] = decision.containers
     if not decision.admitted:
         reasons = "; ".join(placed.reasons)
@@ -151,7 +174,9 @@ def _plan(state: NodeState, grant: Grant, taken: Holdings) -> tuple[int, ...]:
     return placed.cpus
 
 
-def decision_for(state: NodeState, request: PlacementRequest, grants: Sequence[Grant]) -> Decision:
+def decision_for(
+    state: NodeState, request: PlacementRequest, grants: Sequence[CpuGrant]
+) -> Decision:
     """What each container has of these grants, whose CPUs have been chosen."""
     machine, containers = state.machine, request.wanted.containers
     with_memory = {node.id for node in machine.numa_nodes if node.memory_bytes}
@@ -201,14 +226,14 @@ def decision_for(state: NodeState, request: PlacementRequest, grants: Sequence[G
     )
 
 
-def _describe(grant: Grant) -> str:
+def _describe(grant: CpuGrant) -> str:
     return (
         f"the scheduler gave request {grant.request} of claim {grant.claim} "
         f"{wording.size_of(CPU, grant.count)} on NUMA node {grant.numa_node}"
     )
 
 
-def _memory_of(grants: Sequence[Grant]) -> tuple[MemoryShare, ...]:
+def _memory_of(grants: Sequence[CpuGrant]) -> tuple[MemoryShare, ...]:
     return tuple(
         MemoryShare(type_, grant.numa_node, size)
         for grant in grants
@@ -216,7 +241,7 @@ def _memory_of(grants: Sequence[Grant]) -> tuple[MemoryShare, ...]:
     )
 
 
-def mistakes(request: PlacementRequest, grants: Sequence[Grant]) -> Iterator[str]:
+def mistakes(request: PlacementRequest, grants: Sequence[CpuGrant]) -> Iterator[str]:
     """What the pod's author should change. None of it stops the pod."""
     ordinary = {each.name for each in request.wanted.containers if not each.init}
     claimed: Counter[str] = Counter()

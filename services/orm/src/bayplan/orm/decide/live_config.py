@@ -34,6 +34,8 @@ def usable_machine(settings: Settings, tree: CgroupTree) -> Machine:
 
 
 class LiveConfig:
+    """Keeps the state's machine, settings and mode in step with the node and its inventory."""
+
     def __init__(
         self,
         settings: Settings,
@@ -101,6 +103,8 @@ class LiveConfig:
                 if not (each.guarded or state.placement(uid, each.name))
             }
         state.set_mode(mode, exempt)
+        if mode == "claims":
+            state.note_offered()
 
     def _read(self) -> tuple[str, Machine | None]:
         online, machine = None, None

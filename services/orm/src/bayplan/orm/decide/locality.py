@@ -17,7 +17,7 @@ from bayplan.dra.claims import ResourceClaim
 from bayplan.dra.slices import DeviceId
 from bayplan.node.claims import WHOLE_CLAIM, includes, requests_used
 from bayplan.node.kubelet_checkpoint import read_allocations
-from bayplan.orm.decide.slices import Slices
+from bayplan.orm.decide.slices import PCI_ADDRESS, Slices
 from bayplan.placement import DeviceLocality
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.wire import podresources_v1_pb2 as v1
@@ -28,7 +28,11 @@ Localities = dict[str, list[DeviceLocality]]
 
 @dataclass
 class Found:
+    """Where a pod's devices are, and what could not be learnt about them."""
+
     devices: Localities = field(default_factory=dict)
+    pci_devices: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By container name: the addresses of those that are known to be on PCI."""
     late: list[str] = field(default_factory=list)
     """A sentence for each source that did not answer in time."""
     unlisted: list[str] = field(default_factory=list)
@@ -38,6 +42,8 @@ class Found:
 
 
 class Locator:
+    """Asks kubelet and the API server which devices a pod has, and on which NUMA nodes."""
+
     def __init__(
         self, layout: KubeletLayout, kubelet: PodResourcesClient, slices: Slices | None
     ) -> None:
@@ -72,7 +78,10 @@ class Locator:
                 for container in pod.all_containers:
                     claimed = await self._claimed(pod, container, answered, claims)
                     located = self._place(claimed, found.unlisted)
-                    found.devices.setdefault(container.name, []).extend(located)
+                    devices = found.devices.setdefault(container.name, [])
+                    devices.extend(located)
+                    if addresses := self._pci_addresses(devices, claimed):
+                        found.pci_devices[container.name] = addresses
         except (ApiError, TimeoutError) as error:
             found.late.append(
                 f"decided without knowing all of the pod's devices: {describe(error)}"
@@ -139,6 +148,14 @@ class Locator:
             for result in claim.results
             if includes(used.get(name, ()), result.request) and result.driver != CLAIMS_DRIVER
         ]
+
+    def _pci_addresses(
+        self, devices: list[DeviceLocality], claimed: list[DeviceId]
+    ) -> tuple[str, ...]:
+        """A device plugin tells an address only by putting it in a device's id."""
+        texts = [each.id for each in devices]
+        texts += map(self._slices.pci_address, claimed) if self._slices else ()
+        return tuple(sorted({each for text in texts for each in PCI_ADDRESS.findall(text.lower())}))
 
     def _place(self, devices: list[DeviceId], unlisted: list[str]) -> Iterator[DeviceLocality]:
         for device in devices:

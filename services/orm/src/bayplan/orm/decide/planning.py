@@ -11,7 +11,7 @@ from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.quantity import parse_quantity
 from bayplan.dra.claims import ResourceClaim
 from bayplan.orm.state.node_state import NodeState
-from bayplan.orm.state.records import Confinement, Grant, PodRecord
+from bayplan.orm.state.records import Confinement, CpuGrant, PodRecord
 from bayplan.placement import (
     ContainerPlacement,
     ContainerRequest,
@@ -28,9 +28,12 @@ from bayplan.placement import (
 _ANYWHERE = Settings(topology_policy=Policy.NONE, allow_pod_policy=False, reserved_cpus=frozenset())
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PlacementRequest:
-    """One container needs a place. Its pod is planned with it. Siblings are given by name."""
+    """Asks for a place for one container. Its pod is planned with it; siblings are given by name.
+
+    Each look-up gives a copy that knows more: its claims, then its devices, then plugins' hints.
+    """
 
     pod: Pod
     container: str
@@ -48,11 +51,17 @@ class PlacementRequest:
     afresh: Collection[str] = ()
     """Containers to plan without regard to where they were."""
     devices: Mapping[str, Sequence[DeviceLocality]] = field(default_factory=dict)
-    hints: dict[str, dict[str, Sequence[Hint] | None]] = field(default_factory=dict)
+    hints: Mapping[str, Mapping[str, Sequence[Hint] | None]] = field(default_factory=dict)
     by_claim: bool = False
     claims: Mapping[str, ResourceClaim] = field(default_factory=dict)
     """By name, if they had to be read because the pod's record has no grants."""
-    grants: tuple[Grant, ...] = ()
+    grants: tuple[CpuGrant, ...] = ()
+
+    def with_hints(
+        self, container: str, plugin: str, hints: Sequence[Hint] | None
+    ) -> "PlacementRequest":
+        own = {**self.hints.get(container, {}), plugin: hints}
+        return replace(self, hints={**self.hints, container: own})
 
     def placement(self, container: str) -> ContainerPlacement | None:
         return self.before.placement(container) if self.before else None
@@ -92,6 +101,11 @@ def still_holds(state: NodeState, uid: str, container: Container, *, starting: b
         parse_quantity(requested.get(name, 0)) == parse_quantity(placed.requests.get(name, 0))
         for name in ("cpu", "memory")
     )
+
+
+def refusal(state: NodeState, reason: str) -> Decision:
+    policy = state.settings.topology_policy.value
+    return Decision(admitted=False, reason=reason, topology_policy=policy)
 
 
 def plan(

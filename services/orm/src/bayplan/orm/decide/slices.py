@@ -18,12 +18,15 @@ from bayplan.dra.slices import Device, DeviceId, pools_of
 
 DISCOVERY_SECONDS = 60.0
 _PCI_ATTRIBUTES = ("pcibusid", "pciaddress", "pcieroot")
-_PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _PCI_ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 
 
 class Slices:
-    """Current while `run` runs. Where the cluster has no DRA, no device is ever found."""
+    """Follows the node's ResourceSlices while `run` runs.
+
+    Where the cluster has no DRA, no device is ever found.
+    """
 
     def __init__(self, client: KubeClient, node_name: str, sysroot: Path) -> None:
         self._client = client
@@ -47,7 +50,7 @@ class Slices:
             await asyncio.sleep(1 if api else DISCOVERY_SECONDS)
 
     async def _follow(self, api: ResourceApi) -> None:
-        """Until an upgrade of the cluster withdraws this version."""
+        """Watch the slices, until an upgrade of the cluster withdraws this version of the API."""
         fields = f"spec.nodeName={self.node_name}"
         self._watch = watch = ListWatch(self._client, api.slices, AnyObject, fields=fields)
 
@@ -70,17 +73,22 @@ class Slices:
         }
 
     def numa_nodes(self, wanted: DeviceId) -> frozenset[int] | None:
-        """Empty if its slice doesn't say, and None if no slice of this node lists it."""
+        """The device's NUMA node. Empty if its slice doesn't say; None if no slice lists it."""
         if not (device := self._find(wanted)):
             return None
         node = self._node_by_pci(device) if device.numa_node is None else device.numa_node
         return frozenset([node] if node >= 0 else [])
 
     def label(self, wanted: DeviceId) -> str:
-        """For a person. One of bayplan's own devices goes by the resource and id of `status`."""
+        """Names the device for a person: one of bayplan's own by its resource and id."""
         if (device := self._find(wanted)) and device.resource:
             return f"{device.resource} {device.readable_id}"
         return f"{wanted.driver}/{wanted.name}"
+
+    def pci_address(self, wanted: DeviceId) -> str:
+        """The device's address on PCI; empty if its slice gives none."""
+        device = self._find(wanted)
+        return next(filter(PCI_ADDRESS.fullmatch, _on_pci(device) if device else ()), "")
 
     def _find(self, wanted: DeviceId) -> Device | None:
         if self._watch and (seen := (self._watch, self._watch.objects.version)) != self._seen:
@@ -89,18 +97,22 @@ class Slices:
         return self._devices.get(wanted)
 
     def _node_by_pci(self, device: Device) -> int:
-        plain = {name.rpartition("/")[2].lower(): each for name, each in device.attributes.items()}
-        for value in filter(None, map(plain.get, _PCI_ATTRIBUTES)):
-            for file in self._numa_files(
-                str(value[0] if isinstance(value, tuple) else value).lower()
-            ):
+        for place in _on_pci(device):
+            for file in self._numa_files(place):
                 with suppress(OSError, ValueError):
                     return int(file.read_text())
         return -1
 
     def _numa_files(self, pci: str) -> list[Path]:
-        if _PCI_ADDRESS.fullmatch(pci):
+        if PCI_ADDRESS.fullmatch(pci):
             return [self._sysroot / "sys/bus/pci/devices" / pci / "numa_node"]
         if _PCI_ROOT.fullmatch(pci):
             return sorted((self._sysroot / "sys/devices" / pci).glob("*/numa_node"))
         return []
+
+
+def _on_pci(device: Device) -> list[str]:
+    """The device's PCI address or root, under the names that drivers use, in any domain."""
+    plain = {name.rpartition("/")[2].lower(): each for name, each in device.attributes.items()}
+    values = filter(None, map(plain.get, _PCI_ATTRIBUTES))
+    return [str(each[0] if isinstance(each, tuple) else each).lower() for each in values]

@@ -37,6 +37,7 @@ class Host(Protocol):
     async def admit(self, instance: Instance) -> Confinement: ...
     async def enforce(self, pod_uid: str) -> None: ...
     def notice(self, pod_uid: str) -> None: ...
+    def is_turned_away(self, pod_uid: str) -> bool: ...
 
 
 class NriPlugin(Plugin):
@@ -58,14 +59,15 @@ class NriPlugin(Plugin):
             return await super().answer(method, request)
 
     def call_failed(self, method: str, request: Any) -> None:
-        """The ORM's own trouble stops only a container with a claim. Others are placed later."""
+        """Stops a container that has a claim or stands refused. Others are placed later."""
         HANDLER_FAILURES.labels(method).inc()
         if method == "CreateContainer":
             new = instance_of(request.container, request.pod.uid)
-            if new.guarded:
-                # Its guard would fail its start. Kubelet retries a creation in any pod.
-                self._workloads.forget_instance(new)
+            # A guard would fail the start, whereas kubelet retries a creation in any pod.
+            self._workloads.forget_instance(new)
+            if new.guarded or self._host.is_turned_away(new.pod_uid):
                 raise CallError("bayplan: the ORM could not pin this container")
+            self._workloads.note_instance(new)
 
     async def synchronize(
         self, pods: Sequence[nri.PodSandbox], containers: Sequence[nri.Container]

@@ -22,7 +22,10 @@ def is_built_in(placed: ContainerPlacement, resource: str) -> bool:
 
 
 class Broker:
-    """A `deadline` means that a container is waiting, so an unresponsive plugin is passed over."""
+    """Makes the calls to resource plugins that concern one container.
+
+    A `deadline` means that the container is waiting, so an unresponsive plugin is passed over.
+    """
 
     def __init__(
         self, registry: PluginRegistry, state: NodeState, name_map: Mapping[str, str]

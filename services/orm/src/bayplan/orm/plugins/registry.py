@@ -46,6 +46,8 @@ def validate_plugin(name: str, versions: Sequence[str]) -> None:
 
 
 class Plugin:
+    """The connection to one registered resource plugin."""
+
     def __init__(self, name: str, socket: Path) -> None:
         self.name = name
         self.socket = socket
@@ -81,7 +83,7 @@ class Plugin:
 
 
 class PluginRegistry:
-    """The newest registration of a name replaces the one before."""
+    """Holds the resource plugins by name. A name's newest registration replaces the one before."""
 
     def __init__(self) -> None:
         self.plugins: Latest[Mapping[str, Plugin]] = Latest({})

@@ -159,7 +159,7 @@ class PluginSync:
 
 
 class PluginSyncs:
-    """Each plugin has a task of its own, so a slow one delays no other."""
+    """Runs a `PluginSync` for each plugin, each in its own task, so a slow one delays no other."""
 
     def __init__(
         self, broker: Broker, state: NodeState, workloads: Workloads, period: float
@@ -230,7 +230,7 @@ class PluginSyncs:
             await asyncio.sleep(min(self._period, 0.25))
 
     def _expect(self, plugins: Mapping[str, Plugin]) -> None:
-        """One that has left is expected back for a while, or while a pod holds its resource."""
+        """One that has left is expected back for a while, or while a pod holds or awaits it."""
         state, now = self._state, time.monotonic()
         self.by_name = {name: sync for name, sync in self.by_name.items() if name in plugins}
         absent = state.plugins.keys() - plugins.keys()
@@ -240,7 +240,7 @@ class PluginSyncs:
             for record in state.records.values()
             for allocations in record.allocations.values()
             for each in allocations.values()
-        }
+        }.union(*(record.refused_by for record in state.records.values()))
         recent = {
             n for n, since in self._missing_since.items() if now - since < FORGET_AFTER_SECONDS
         }

@@ -1,6 +1,7 @@
 """Which pod holds which CPUs and memory on this node."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.cpulist import parse_cpulist
@@ -10,6 +11,7 @@ from bayplan.orm.state.records import (
     Allocations,
     Confinement,
     PodRecord,
+    Reservation,
     StoredState,
 )
 from bayplan.placement import (
@@ -26,8 +28,9 @@ MAX_OWED_REMOVALS = 1024
 
 
 class NodeState:
-    """Anyone may read the attributes; only the methods change them. See `StoredState` for each.
+    """Holds every pod's record, and answers what is free and where each container belongs.
 
+    Anyone may read the attributes, which `StoredState` describes; only the methods change them.
     No method waits, so no two decisions can see the same CPU as free.
     """
 
@@ -40,6 +43,7 @@ class NodeState:
     def restore(self, stored: StoredState) -> None:
         self.mode, self.narrowed, self.exempt = stored.mode, stored.narrowed, stored.exempt
         self.plugins: Mapping[str, tuple[str, ...]] = stored.plugins
+        self.never_offered = stored.never_offered
         self._set_records({record.uid: record for record in stored.pods})
 
     def stored(self) -> StoredState:
@@ -49,6 +53,7 @@ class NodeState:
             exempt=self.exempt,
             pods=tuple(self.records.values()),
             plugins=dict(self.plugins),
+            never_offered=self.never_offered,
         )
 
     # Changes.
@@ -69,6 +74,13 @@ class NodeState:
     def set_mode(self, mode: str, exempt: frozenset[str]) -> None:
         if (mode, exempt) != (self.mode, self.exempt):
             self.mode, self.exempt = mode, exempt
+            self.changes.touch()
+
+    def note_offered(self) -> None:
+        """The scheduler may allocate whatever is not reserved now."""
+        now = Reservation(self.reserved_cpus, tuple(self.settings.reserved_memory))
+        if (least := now & (self.never_offered or now)) != self.never_offered:
+            self.never_offered = least
             self.changes.touch()
 
     def note_widened(self) -> None:
@@ -114,7 +126,16 @@ class NodeState:
         if self.mode != "claims":
             return ()
         unclaimed = _holdings_of(record for record in self.records.values() if not record.by_claim)
-        return claimable(self.machine, self.settings, unclaimed)
+        taken = Holdings(unclaimed.cpus, (*unclaimed.memory, *self.holdings.overreach))
+        return claimable(self.machine, self.settings, taken)
+
+    @property
+    def settings_once_offered(self) -> Settings:
+        """The settings, without the reservations that were made after claims were offered."""
+        if not (least := self.never_offered):
+            return self.settings
+        least &= Reservation(self.reserved_cpus, tuple(self.settings.reserved_memory))
+        return replace(self.settings, reserved_cpus=least.cpus, reserved_memory=least.memory)
 
     def others(self, uid: str) -> Holdings:
         """What every pod but this one holds."""

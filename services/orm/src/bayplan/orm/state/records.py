@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct, field, structs
 
 from bayplan.common.kube.objects import Pod
-from bayplan.placement import ContainerPlacement, Decision, Hint
+from bayplan.placement import ContainerPlacement, Decision, Hint, MemoryShare
 
 CPUSET_PROPERTIES = ("CpusetCpus", "CpusetMems")
 DEVICE_PREFIX = "numa-"
@@ -33,7 +33,7 @@ Allocations = dict[str, Allocation]
 """By resource name."""
 
 
-class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class CpuGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the scheduler allocated to one request of a claim, and the CPUs chosen for it."""
 
     claim: str
@@ -70,14 +70,18 @@ class PodRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Containers placed without knowing where their devices are. A start plans them afresh."""
     refused_change: str = ""
     """Why a resize or another new plan was refused after `decision`, which stays in force."""
+    refused_by: frozenset[str] = frozenset()
+    """Resource plugins that had a part in its latest refusal. It is not admitted without them."""
     by_claim: bool = False
     """Its CPUs come from claims, in whatever mode."""
-    grants: tuple[Grant, ...] = ()
+    grants: tuple[CpuGrant, ...] = ()
     """Empty for a refused pod, and after a lost checkpoint until the claims have been read."""
     mistakes: tuple[str, ...] = ()
     """What the pod's author should change."""
+    pci_devices: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The addresses of each container's PCI devices, whose interrupts can be steered to it."""
 
-    def grants_of(self, claim_uid: str) -> list[Grant]:
+    def grants_of(self, claim_uid: str) -> list[CpuGrant]:
         return [grant for grant in self.grants if grant.claim_uid == claim_uid]
 
     @property
@@ -92,14 +96,32 @@ class PodRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def record_of(pod: Pod, decision: Decision, before: PodRecord | None) -> PodRecord:
     """The pod's record with a new decision. What plugins gave it is carried over."""
     if before:
-        return structs.replace(before, decision=decision, refused_change="")
+        return structs.replace(before, decision=decision, refused_change="", refused_by=frozenset())
     namespace, name = pod.key
     return PodRecord(
         uid=pod.node_uid, namespace=namespace, name=name, static=pod.is_mirror, decision=decision
     )
 
 
+class Reservation(Struct, frozen=True):
+    """CPUs and memory that are kept from pods."""
+
+    cpus: frozenset[int]
+    memory: tuple[MemoryShare, ...]
+
+    def __and__(self, other: "Reservation") -> "Reservation":
+        sizes = {(each.type, each.numa_node): each.bytes for each in other.memory}
+        memory = (
+            MemoryShare(*place, min(each.bytes, sizes[place]))
+            for each in self.memory
+            if (place := (each.type, each.numa_node)) in sizes
+        )
+        return Reservation(self.cpus & other.cpus, tuple(memory))
+
+
 class StoredState(Struct, frozen=True, kw_only=True):
+    """All that the ORM keeps across a restart."""
+
     mode: str = ""
     """The mode that was in force; blank before the first run."""
     narrowed: bool = False
@@ -109,6 +131,8 @@ class StoredState(Struct, frozen=True, kw_only=True):
     pods: tuple[PodRecord, ...] = ()
     plugins: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Each plugin that is expected, with the ended pods that it has yet to be told of."""
+    never_offered: Reservation | None = None
+    """What has been reserved whenever the mode was `claims`; None if it never was."""
 
 
 @dataclass(frozen=True, slots=True)

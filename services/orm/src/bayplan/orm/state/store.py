@@ -18,8 +18,9 @@ log = structlog.get_logger()
 
 
 class Store:
-    """While the state folder is full or read-only, a spare copy is kept in the run folder.
+    """Loads and saves the checkpoint.
 
+    While the state folder is full or read-only, a spare copy is kept in the run folder.
     That one is lost at a reboot, but so is every container.
     """
 

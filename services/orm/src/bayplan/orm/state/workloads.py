@@ -29,6 +29,8 @@ def is_system(pod: Pod) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Sandbox:
+    """A pod as the runtime knows it. A pod whose sandbox is replaced has two for a while."""
+
     id: str
     pod: Pod
     """Its metadata and QoS class; the runtime knows no more."""
