@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
-from bayplan.common.cpulist import parse_cpulist
+from bayplan.common.cpulist import format_cpulist, parse_cpulist
 from bayplan.common.files import write_atomically
 from bayplan.common.kube.objects import Pod
 from bayplan.common.kubelet.layout import pod_cgroup_dir
@@ -66,7 +66,14 @@ class FakeCgroups:
             self._fill(path, **limits)
             return
         # A new one appears with all its files, as the kernel's do.
-        unseen = f"new-{secrets.token_hex(4)}"
+        unseen, parent = f"new-{secrets.token_hex(4)}", os.path.dirname(path)
+        if not self.folder("cpuset", parent).exists():
+            self.make(parent)
+        if self.version == 1:
+            inherited = self.get(parent, "cpus")
+            if not parse_cpulist(limits.get("cpus", "")) <= inherited:
+                raise StartError("a cpuset must lie inside its parent's")
+            limits["cpus"] = limits.get("cpus") or format_cpulist(inherited)
         self._fill(unseen, **limits)
         for controller in ("cpu", "cpuset") if self.version == 1 else ("cpuset",):
             self.folder(controller, path).parent.mkdir(parents=True, exist_ok=True)
@@ -80,6 +87,8 @@ class FakeCgroups:
             self.set(path, kind, value or inherited)
             if not path and self.version == 2:
                 self.set(path, f"{kind}.effective", self.all[kind])
+        if self.version == 1:
+            _put(self.folder("cpuset", path) / "cgroup.clone_children", 0)
         self.set_quota(path, quota)
 
     def remove(self, path):
@@ -93,9 +102,14 @@ class FakeCgroups:
         _put(self.folder("cpuset", path) / f"cpuset.{kind}", text)
 
     def get(self, path, kind):
+        """What is in effect."""
         text = (self.folder("cpuset", path) / f"cpuset.{kind}").read_text()
         assert text, "it is being written"
-        return set(parse_cpulist(text.strip() or self.all[kind]))
+        own = set(parse_cpulist(text.strip() or self.all[kind]))
+        if self.version == 1 or not path:
+            return own
+        above = self.get(os.path.dirname(path), kind)
+        return own & above or above
 
     def set_quota(self, path, quota):
         folder = self.folder("cpu", path)

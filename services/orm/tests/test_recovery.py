@@ -246,9 +246,11 @@ async def test_a_cgroup_that_cannot_be_written_is_reported_and_stops_no_other(no
     await node.until_fault(broken["main"].id)
 
 
-@pytest.mark.parametrize(("file", "policy"), [("cpu", "static"), ("memory", "Static")])
-async def test_kubelets_own_managers_are_not_fought(node, file, policy):
-    (node.kubelet.layout.root / f"{file}_manager_state").write_text(f'{{"policyName":"{policy}"}}')
+@pytest.mark.parametrize(
+    ("file", "totals"), [("cpu", {"cpu_ids": [1]}), ("memory", {"memory": [{"size": 1}]})]
+)
+async def test_kubelets_own_managers_are_not_fought(node, file, totals):
+    node.kubelet.totals = type(node.kubelet.totals)(**totals)
     await node.start()
     assert (await node.run(2))["main"].cpus == EVERY
     report = await node.report()

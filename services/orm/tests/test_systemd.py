@@ -108,8 +108,8 @@ async def test_the_orms_own_pod_is_confined_where_its_container_cannot_be(lone_n
     monkeypatch.setattr(os, "write", with_nsdelegate)
     await lone_node.run(2)
     await lone_node.manager.update_allocated_resources()
-    assert own.cpus == EVERY
-    assert lone_node.cgroups.get(os.path.dirname(own.path), "cpus") == EVERY - {1, 2}
+    assert (lone_node.cgroups.folder("cpuset", own.path) / "cpuset.cpus").read_text() == "0-7\n"
+    assert own.cpus == EVERY - {1, 2}
     assert "cannot be changed" not in str(await lone_node.report())
     await lone_node.stop()
     await clean_up(lone_node.settings())

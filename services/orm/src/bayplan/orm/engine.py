@@ -18,7 +18,6 @@ from bayplan.orm.decide.locality import Locator
 from bayplan.orm.decide.slices import Slices
 from bayplan.orm.enforce.cgroups import CgroupTree
 from bayplan.orm.enforce.enforcer import Enforcer
-from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.plugins.registry import PluginRegistry
 from bayplan.orm.plugins.sync import PluginSyncs
@@ -50,6 +49,7 @@ class Engine:
         *,
         machine: Machine,
         inventory: Latest[InForce],
+        kubelet_manager: Latest[str],
         locator: Locator | None,
         slices: Slices | None,
         announcer: Announcer,
@@ -69,8 +69,10 @@ class Engine:
         self.store = Store(settings.state_dir, settings.run_dir)
         self.broker = Broker(PluginRegistry(), state, dict(settings.resource_name_map))
         self.syncs = PluginSyncs(self.broker, state, workloads, settings.reconcile_period)
-        self.enforcer = Enforcer(tree, DropIns(settings.transient_units), state, workloads)
-        self.config = LiveConfig(settings, inventory, state, workloads, tree, announcer)
+        self.enforcer = Enforcer(settings, tree, state, workloads)
+        self.config = LiveConfig(
+            settings, inventory, state, workloads, tree, announcer, kubelet_manager
+        )
         self._admission = Admission(state, workloads, self.broker, locator, slices, announcer)
         self.reconciler = Reconciler(
             state=state,
@@ -96,6 +98,8 @@ class Engine:
         workloads.note_instance(instance)
         if rival := self.config.rival:
             self.reconciler.wake()
+            if state.narrowed:
+                await self.enforcer.stand_down()
             if instance.guarded and not resized:
                 workloads.forget_instance(instance)
                 raise PlacementRefusedError(f"its claim's CPUs cannot be given while {rival}")
@@ -134,7 +138,11 @@ class Engine:
 
         confinement = self.enforcer.confinement(uid, instance.id, instance.name)
         unrestricted = confinement == Confinement(state.machine.cpu_ids)
-        return Confinement() if unrestricted and not instance.has_cpuset else confinement
+        if unrestricted and not instance.has_cpuset:
+            return Confinement()
+        if resized or not self.reconciler.enforcing:
+            return confinement
+        return await self.enforcer.for_creation(uid, confinement)
 
     async def place_claims(self, uid: str) -> None:
         """Choose CPUs for a pod whose claims kubelet prepares. Raises PlacementRefusedError."""
@@ -251,9 +259,10 @@ class Engine:
 
     def _condition(self) -> Condition:
         rival, mode, root = self.config.rival, self.config.mode, self._settings.cgroups
+        outcome = self.enforcer.outcome.value
         unenforced = {
             **dict.fromkeys(self.reconciler.unseen.value, f"its cgroups are not under {root}"),
-            **self.enforcer.failures.value,
+            **outcome.failures,
             **dict.fromkeys(self.state.records if rival else (), rival),
         }
         enforcement = "nri" if self.workloads.runtime_connected.value else "cgroups"
@@ -271,6 +280,8 @@ class Engine:
         faults = [
             obstacle and f"no CPUs are offered to claims: {obstacle}",
             unenforced and not rival and f"not enforced: {min(unenforced.values())}",
+            self.state.steering and self.enforcer.interrupts.obstacle(),
+            *outcome.faults,
             self.store.trouble.value,
             *settings_problems(self.state.machine, self.state.settings),
             *self.syncs.troubles(),
@@ -282,6 +293,7 @@ class Engine:
             inventory_error=self.config.inventory.value.error,
             claims_obstacle=obstacle,
             unenforced=unenforced,
+            flags=outcome.flags,
         )
 
 

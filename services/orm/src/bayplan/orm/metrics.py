@@ -16,6 +16,11 @@ CPUS = Gauge("bayplan_orm_cpus", "CPUs by use.", ["use"])
 CGROUP_WRITES = Counter("bayplan_orm_cgroup_writes", "Containers whose cpuset was changed.")
 CGROUP_DRIFT = Counter("bayplan_orm_cgroup_drift", "Cpusets put right after others changed them.")
 CGROUP_ERRORS = Counter("bayplan_orm_cgroup_errors", "Cgroups that could not be changed.")
+INTRUSIONS = Counter(
+    "bayplan_orm_intrusions", "Pods that started unaided on other pods' exclusive CPUs."
+)
+INTERRUPT_WRITES = Counter("bayplan_orm_interrupt_writes", "Interrupts whose mask was changed.")
+UNMOVABLE_INTERRUPTS = Gauge("bayplan_orm_unmovable_interrupts", "Those that cannot be steered.")
 CHECKPOINT_ERRORS = Counter("bayplan_orm_checkpoint_errors", "Failures to load or save state.")
 PLUGIN_ERRORS = Counter(
     "bayplan_orm_plugin_errors", "Failed calls to resource plugins.", ["resource", "method"]

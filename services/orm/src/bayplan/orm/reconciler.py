@@ -12,7 +12,9 @@ import structlog
 from msgspec import structs
 
 from bayplan.common.aio.latest import Latest, Versions, any_changed, versions_of
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.tracing import pod_span
+from bayplan.node.containers.live import NodeContainers
 from bayplan.node.pods import Presence
 from bayplan.orm.decide.admission import Admission
 from bayplan.orm.decide.live_config import LiveConfig
@@ -28,6 +30,7 @@ from bayplan.placement import pod_request
 
 Scan = Mapping[str, PodCgroup] | None
 RETRY_REFUSED_SECONDS = 30.0
+SETTLE_SECONDS = 0.1
 IDLE_PERIODS = 10
 """While nothing happens, a whole pass is made only once in so many periods."""
 log = structlog.get_logger()
@@ -79,6 +82,22 @@ class Reconciler:
                 if await any_changed(woken, within=period) or not await self._idle(seen):
                     break
 
+    async def follow_cgroups(self, containers: NodeContainers) -> None:
+        """Make a pass when a cgroup comes or goes, unless the runtime tells all that matters."""
+        state, workloads = self._state, self._workloads
+        await state.changes.until(lambda _: state.narrowed or state.records)
+        async with Supervisor() as tasks:
+            tasks.start("cgroup-watch", containers.run)
+            async for _ in containers.listing.watch():
+                if not workloads.runtime_connected.value or any(
+                    workloads.presence(uid, static=record.static) is not Presence.PRESENT
+                    for uid, record in state.records.items()
+                ):
+                    self.wake()
+                    # The runtime writes a new cgroup's cpuset just after making it.
+                    await asyncio.sleep(SETTLE_SECONDS)
+                    self.wake()
+
     async def _idle(self, seen: Versions) -> bool:
         """If a whole pass would find nothing but drift in cgroups, repair that and return True."""
         with UPDATE_FAILURES.count_exceptions():
@@ -89,7 +108,6 @@ class Reconciler:
                 or not workloads.runtime_connected.value
                 or self._missed
                 or self._refused
-                or any(workloads.presence(uid) in ENDING for uid in self._state.records)
             ):
                 return False
             if self.enforcing:
@@ -119,12 +137,15 @@ class Reconciler:
             }
             if self.enforcing:
                 await self._enforce()
+            elif self._state.narrowed:
+                await self._enforcer.stand_down()
 
     async def _enforce(self) -> None:
         state = self._state
         finishing = state.mode == "observe" and not state.records
         await self._enforcer.enforce_all()
-        if finishing and state.mode == "observe" and not self._enforcer.failures.value:
+        outcome = self._enforcer.outcome.value
+        if finishing and state.mode == "observe" and not (outcome.failures or outcome.faults):
             state.note_widened()
 
     async def release_ended(self) -> Scan:

@@ -28,6 +28,8 @@ class Condition:
     claims_obstacle: str
     unenforced: Mapping[str, str]
     """The reason, by pod UID."""
+    flags: Mapping[str, str]
+    """Limits of enforcement that need no attention, by pod UID."""
 
 
 def build_report(
@@ -47,8 +49,8 @@ def build_report(
         allocatable_cpus=sorted(placement.allocatable_cpus(machine, settings)),
         allocatable_memory=_blocks(placement.allocatable_memory(machine, settings)),
         pods=[
-            _pod(record, syncs, _flags(record, state, workloads, condition.unenforced.get(uid, "")))
-            for uid, record in sorted(state.records.items())
+            _pod(record, syncs, _flags(record, state, workloads, condition))
+            for _, record in sorted(state.records.items())
         ],
         enforcement=condition.enforcement,
         plugin_resources=syncs.allocatable(),
@@ -115,15 +117,17 @@ def _ref(record: PodRecord) -> PodRef:
 
 
 def _flags(
-    record: PodRecord, state: NodeState, workloads: Workloads, unenforced: str
+    record: PodRecord, state: NodeState, workloads: Workloads, condition: Condition
 ) -> Iterator[str]:
     """The decision's own limits, then those that have arisen since."""
     yield from record.decision.flags
     yield from record.mistakes
     if record.refused_change:
         yield f"a later change was refused: {record.refused_change}"
-    if unenforced:
+    if unenforced := condition.unenforced.get(record.uid):
         yield f"not enforced: {unenforced}"
+    if flag := condition.flags.get(record.uid):
+        yield flag
     for placed in record.decision.containers:
         if cpus := state.reserved_cpus.intersection(placed.cpus):
             yield (

@@ -16,6 +16,7 @@ from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import Reporter, reporting
 from bayplan.hardware.inventory.live import live_inventory
+from bayplan.node.containers.live import NodeContainers
 from bayplan.node.eviction.evictor import Eviction, Evictor
 from bayplan.node.pods import NodePods
 from bayplan.orm.decide.announcer import Announcer
@@ -23,6 +24,7 @@ from bayplan.orm.decide.live_config import usable_machine
 from bayplan.orm.decide.locality import Locator
 from bayplan.orm.decide.slices import Slices
 from bayplan.orm.enforce.cgroups import CgroupTree
+from bayplan.orm.enforce.kubelet_managers import KubeletManagers
 from bayplan.orm.engine import Engine
 from bayplan.orm.manager import Manager
 from bayplan.orm.nri.plugin import NriPlugin
@@ -63,11 +65,18 @@ async def running_manager(
         if client:
             slices = Slices(client, settings.node_name, settings.sysroot)
             helpers.start("slice-watch", slices.run)
+        layout = KubeletLayout(settings.kubelet_dir)
+        kubelet = await enter(PodResourcesClient(layout.pod_resources_socket))
+        await (managers := KubeletManagers(kubelet)).ask()
+        helpers.start("kubelet-managers", partial(managers.run, settings.reconcile_period))
         engine = Engine(
             settings,
             machine=machine,
             inventory=inventory,
-            locator=await _locator(settings, slices, stack),
+            kubelet_manager=managers.static,
+            locator=None
+            if settings.devices_provider == "none"
+            else Locator(layout, kubelet, slices),
             slices=slices,
             announcer=Announcer(events, settings.node_name),
             reporter=reporter,
@@ -90,16 +99,6 @@ async def running_manager(
             "lead", partial(_lead, engine, settings, client, reporter, readiness, pods, slices)
         )
         yield Manager(engine)
-
-
-async def _locator(
-    settings: Settings, slices: Slices | None, stack: AsyncExitStack
-) -> Locator | None:
-    if settings.devices_provider == "none":
-        return None
-    layout = KubeletLayout(settings.kubelet_dir)
-    kubelet = await stack.enter_async_context(PodResourcesClient(layout.pod_resources_socket))
-    return Locator(layout, kubelet, slices)
 
 
 async def _lead(
@@ -130,6 +129,7 @@ async def _lead(
         tasks.start("checkpoint", partial(engine.store.run, state))
         tasks.start("nri", nri.run)
         tasks.start("reconcile", partial(reconciler.run, settings.reconcile_period))
+        tasks.start("cgroups", partial(reconciler.follow_cgroups, NodeContainers(settings.cgroups)))
         tasks.start("reloads", lambda: engine.enforcer.follow_reloads(lambda: reconciler.enforcing))
         tasks.start("plugin-keepers", engine.syncs.run)
         tasks.start(
@@ -149,7 +149,7 @@ async def _lead(
         causes += [
             state.changes,
             engine.config.changes,
-            engine.enforcer.failures,
+            engine.enforcer.outcome,
             engine.syncs.rounds,
             engine.store.trouble,
             reconciler.unseen,

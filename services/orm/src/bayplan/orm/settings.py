@@ -27,8 +27,9 @@ class Settings(NodeServiceSettings):
 
     nri_socket: Path | None = flag(None, "Without it: <sysroot>/run/nri/nri.sock.")
     cgroup_root: Path | None = flag(None, "Without it: <sysroot>/sys/fs/cgroup.")
+    irq_root: Path | None = flag(None, "For steering interrupts. Without it: <sysroot>/proc/irq.")
     cdi_root: Path | None = flag(None, "For mode claims. Without it: <sysroot>/var/run/cdi.")
-    reconcile_period: Interval = flag(3.0, "How often cgroups and resource plugins are checked.")
+    reconcile_period: Interval = flag(3.0, "How often drift and resource plugins are checked.")
     handler_budget: Interval = flag(0.5, "The longest that the runtime waits for a decision.")
     devices_provider: Literal["kubelet", "none"] = flag(
         "kubelet", "Who says which devices a container has; none ignores devices."
@@ -74,6 +75,10 @@ class Settings(NodeServiceSettings):
     @property
     def cgroups(self) -> Path:
         return self.cgroup_root or self.sysroot / "sys/fs/cgroup"
+
+    @property
+    def interrupts(self) -> Path:
+        return self.irq_root or self.sysroot / "proc/irq"
 
     @property
     def transient_units(self) -> Path:

@@ -75,6 +75,8 @@ class PlacementConfig:
     """Kubelet's static policy options."""
     reserved_memory: tuple[ReservedMemory, ...] = ()
     """Memory that is kept from pods, by NUMA node."""
+    interrupts: Literal["leave", "steer"] = "leave"
+    """Whether a pod's devices interrupt its exclusive CPUs, and nothing else does."""
 
     def __post_init__(self) -> None:
         for one, other in CPU_OPTION_CONFLICTS:

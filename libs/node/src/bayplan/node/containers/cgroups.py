@@ -75,6 +75,11 @@ class Cgroups:
                 parents.add(path)
         return Listing(pods, frozenset(parents)) if parents else None
 
+    def of_pod(self, path: str, uid: str) -> PodCgroups:
+        """The cgroups of the pod whose own is at `path`, without a look at any other."""
+        found = (each for each in self._walk(path, uid, 1) if each[2])
+        return PodCgroups(path, {id_: Container(id_, uid, below) for below, _, id_ in found})
+
     def is_populated(self, container: Container) -> bool:
         """Whether it has a process, counting nested cgroups such as crun's. In doubt, it has."""
         # From another PID namespace, cgroup.procs shows zeros on v2 and nothing on v1.

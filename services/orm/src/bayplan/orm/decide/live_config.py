@@ -15,7 +15,6 @@ from bayplan.hardware.inventory.placement import PlacementConfig
 from bayplan.hardware.topology import Machine, read_machine
 from bayplan.orm.decide.announcer import Announcer
 from bayplan.orm.enforce.cgroups import CgroupTree, PodCgroup
-from bayplan.orm.enforce.kubelet_managers import static_kubelet_manager
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.workloads import Workloads
@@ -44,6 +43,7 @@ class LiveConfig:
         workloads: Workloads,
         tree: CgroupTree,
         announcer: Announcer,
+        kubelet_manager: Latest[str],
     ) -> None:
         self.inventory = inventory
         self.changes = Latest("")
@@ -53,7 +53,7 @@ class LiveConfig:
         self._workloads = workloads
         self._tree = tree
         self._announcer = announcer
-        self._kubelet_manager = ""
+        self._kubelet_manager = kubelet_manager
         self._cpus_seen: object = None
         self._reread_at = 0.0
         self._configure(state.machine)
@@ -62,10 +62,10 @@ class LiveConfig:
     def rival(self) -> str:
         """Says who else sets cpusets on this node, so that the ORM must not; blank if nobody."""
         if other := self._workloads.foreign_instance():
-            return self._kubelet_manager or (
+            return self._kubelet_manager.value or (
                 f"kubelet or another NRI plugin chose the cpuset of container {other.id[:12]}"
             )
-        return self._kubelet_manager
+        return self._kubelet_manager.value
 
     @property
     def mode(self) -> str:
@@ -76,10 +76,13 @@ class LiveConfig:
         return self.inventory.value.inventory.placement
 
     def _configure(self, machine: Machine) -> None:
-        self._state.configure(machine, PlannerSettings.from_config(self.placement))
+        steering = self.placement.interrupts == "steer"
+        self._state.configure(
+            machine, PlannerSettings.from_config(self.placement), steering=steering
+        )
 
     async def refresh(self) -> None:
-        self._kubelet_manager, machine = await asyncio.to_thread(self._read)
+        machine = await asyncio.to_thread(self._read)
         if machine and machine != self._state.machine:
             log.info("the machine has changed", cpus=len(machine.cpus))
         self._configure(machine or self._state.machine)
@@ -106,7 +109,8 @@ class LiveConfig:
         if mode == "claims":
             state.note_offered()
 
-    def _read(self) -> tuple[str, Machine | None]:
+    def _read(self) -> Machine | None:
+        """The machine, if its CPUs have changed or it has not been read for a while."""
         online, machine = None, None
         with suppress(OSError):
             online = (self._settings.sysroot / "sys/devices/system/cpu/online").read_bytes()
@@ -115,4 +119,4 @@ class LiveConfig:
             with suppress(ConfigError):  # A CPU may go offline in the middle of the reading.
                 machine = usable_machine(self._settings, self._tree)
                 self._cpus_seen, self._reread_at = cpus, time.monotonic() + REREAD_MACHINE_SECONDS
-        return static_kubelet_manager(self._settings), machine
+        return machine

@@ -7,23 +7,22 @@ rules and so take away devices that a hook added.
 import errno
 import os
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
+from bayplan.node.containers.cgroups import Cgroups, PodCgroups, subfolders
 from bayplan.node.nri.messages import slice_path
 
 Kind = Literal["cpus", "mems"]
 MAX_DEPTH = 8
-"""How far to look for pods below the root, and for nested cgroups below a container."""
+"""How far to look for nested cgroups below a container."""
 
-_UID = r"[0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){4}[0-9a-f]{8}"
-_POD = re.compile(rf"(?:^|-)pod({_UID})(?:\.slice|$)")
-_CONTAINER = re.compile(r"(?:^|[-:])([0-9a-f]{64})(?:\.scope)?$")
+_QOS = re.compile(r"(?:^|[-/])(?:burstable|besteffort)(?:\.slice)?$")
 _parse = lru_cache(maxsize=256)(parse_cpulist)
 _format = lru_cache(maxsize=16)(format_cpulist)
 
@@ -34,6 +33,8 @@ class OwnCgroupError(OSError):
 
 @dataclass(frozen=True, slots=True)
 class ContainerCgroup:
+    """A container's cgroup, and the cpuset that it had when it was read."""
+
     id: str
     path: str
     cpus: frozenset[int]
@@ -43,34 +44,64 @@ class ContainerCgroup:
 
 @dataclass(slots=True)
 class PodCgroup:
+    """A pod's cgroup and its containers'."""
+
     path: str = ""
     """Kubelet's cgroup for the pod; blank if only the runtime's were found."""
     containers: list[ContainerCgroup] = field(default_factory=list)
     """The sandbox's own container is one of them."""
 
+    @property
+    def qos_cgroup(self) -> str:
+        """The cgroup of its QoS class. A Guaranteed pod has none."""
+        parent = self.path.rpartition("/")[0]
+        return parent if _QOS.search(parent) else ""
+
+    @property
+    def root(self) -> str:
+        """The cgroup under which its kubelet keeps every pod."""
+        return (self.qos_cgroup or self.path).rpartition("/")[0]
+
 
 class CgroupTree:
-    """Paths are text, relative to a hierarchy: pathlib would cost more than the kernel's work."""
+    """Reads and writes the cpusets and CFS quotas of the cgroups that `Cgroups` finds.
+
+    Paths are text, relative to a hierarchy: pathlib would cost more than the kernel's work.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
         self._unified = (root / "cgroup.controllers").exists()
-        self._cpuset = str(root if self._unified else root / "cpuset")
+        self._cgroups = Cgroups(root)
+        self._cpuset = self._cgroups.hierarchy
         self._cpu = str(root if self._unified else root / "cpu")
 
+    @property
+    def is_v1(self) -> bool:
+        return not self._unified and os.path.isdir(self._cpuset)
+
     def scan(self) -> dict[str, PodCgroup]:
-        """By pod UID. Pods are found by name wherever they are, so every layout works."""
-        pods: dict[str, PodCgroup] = {}
-        self._walk("", "", pods, MAX_DEPTH)
-        return pods
+        """Every pod's cgroups, by UID."""
+        listing = self._cgroups.list()
+        return {uid: self._load(pod) for uid, pod in listing.pods.items()} if listing else {}
 
     def scan_pod(self, path: str, uid: str) -> PodCgroup | None:
         """One pod, from the path in the runtime's terms. None if it is not there."""
         if path.endswith(".slice") and not os.path.isdir(f"{self._cpuset}/{path}"):
             path = slice_path(path)
-        pods = {uid: PodCgroup(f"/{path.strip('/')}")}
-        self._walk(pods[uid].path, uid, pods, 1)
-        return pods[uid] if pods[uid].containers else None
+        pod = self._load(self._cgroups.of_pod(f"/{path.strip('/')}", uid))
+        return pod if pod.containers else None
+
+    def qos_cgroups(self, roots: Iterable[str]) -> list[str]:
+        below = (f"{root}/{name}" for root in roots for name in subfolders(self._cpuset + root))
+        return list(filter(_QOS.search, below))
+
+    def effective_cpus(self, path: str) -> frozenset[int]:
+        """Where a cgroup's processes can run; nowhere if it has gone."""
+        name = "cpuset.cpus.effective" if self._unified else "cpuset.cpus"
+        with suppress(OSError):
+            return _parse(_read(f"{self._cpuset}{path}/{name}"))
+        return frozenset()
 
     def allowed(self, kind: Kind) -> frozenset[int] | None:
         """What pods can be given at all; None where the tree doesn't say."""
@@ -89,8 +120,7 @@ class CgroupTree:
         return os.path.isdir(self._cpuset + cgroup.path)
 
     def has_kubelet(self) -> bool:
-        top = Path(self._cpuset)
-        return any(top.glob("*kubepods*")) or any(top.glob("*/*kubepods*"))
+        return self._cgroups.list() is not None
 
     def confine(self, cgroup: ContainerCgroup, cpus: frozenset[int], mems: frozenset[int]) -> None:
         """Both change, or neither. An empty set leaves that one alone. Raises OSError."""
@@ -105,11 +135,23 @@ class CgroupTree:
                 _move(folder, "cpus", cpus, cgroup.cpus, MAX_DEPTH)
             raise
 
-    def confine_pod(self, pod: PodCgroup, cpus: frozenset[int]) -> None:
-        """On v2, a container runs on those of its CPUs that its pod has, or else on the pod's."""
-        file = f"{self._cpuset}{pod.path}/cpuset.cpus"
-        if _parse(_read(file)) != cpus:
-            _write(file, _format(cpus))
+    def widen(self, path: str, cpus: frozenset[int]) -> None:
+        """Add these CPUs to the cpuset of a pod or a QoS class, if it has one. Raises OSError."""
+        file = f"{self._cpuset}{path}/cpuset.cpus"
+        with _unless_gone():
+            if (old := _parse(_read(file))) and not cpus <= old:
+                _write(file, _format(old | cpus))
+
+    def narrow(self, path: str, cpus: frozenset[int]) -> None:
+        """Take every other CPU from a pod or a QoS class, and from all in it. Raises OSError."""
+        folder = self._cpuset + path
+        with _unless_gone():
+            old = _parse(_read(f"{folder}/cpuset.cpus"))
+            if cpus != (old or self.allowed("cpus")):
+                if not self._unified:
+                    # Or runc copies the cpuset to a new child, and fails if it shrinks meanwhile.
+                    _write(f"{folder}/cgroup.clone_children", "1")
+                _move(folder, "cpus", old, cpus, 0 if self._unified else MAX_DEPTH)
 
     def limit(self, path: str, millis: int | None) -> None:
         """Set the CFS quota; None lifts it. Nothing happens where the kernel has no quotas."""
@@ -129,32 +171,30 @@ class CgroupTree:
             if quota != wanted:
                 _write(file, f"{wanted} {period}" if self._unified else wanted)
 
-    def _walk(self, path: str, uid: str, pods: dict[str, PodCgroup], depth: int) -> None:
-        for name in _children(self._cpuset + path):
-            below = f"{path}/{name}"
-            # Where kubelet and the runtime use different drivers, one name holds both ids.
-            named = _POD.search(name)
-            owner = named[1].replace("_", "-") if named else uid
-            if container := _CONTAINER.search(name):
-                # Never descend: a container may hold a whole other cluster.
-                if owner and "conmon" not in name and (found := self._load(container[1], below)):
-                    pods.setdefault(owner, PodCgroup()).containers.append(found)
-                continue
-            if named:
-                pods.setdefault(owner, PodCgroup()).path = below
-            if depth > 1:
-                self._walk(below, owner, pods, depth - 1)
+    def _load(self, pod: PodCgroups) -> PodCgroup:
+        loaded = PodCgroup(pod.path)
+        for container in pod.containers.values():
+            folder = self._cpuset + container.path
+            try:
+                cpus, mems = _read(f"{folder}/cpuset.cpus"), _read(f"{folder}/cpuset.mems")
+            except OSError:
+                # Gone meanwhile, or without the cpuset controller, which a write will then report.
+                if not os.path.isdir(folder):
+                    continue
+                cpus = mems = ""
+            found = ContainerCgroup(container.id, container.path, _parse(cpus), _parse(mems))
+            loaded.containers.append(found)
+        return loaded
 
-    def _load(self, container_id: str, path: str) -> ContainerCgroup | None:
-        folder = self._cpuset + path
-        try:
-            cpus, mems = _read(f"{folder}/cpuset.cpus"), _read(f"{folder}/cpuset.mems")
-        except OSError:
-            # Gone meanwhile, or without the cpuset controller, which a write will then report.
-            if not os.path.isdir(folder):
-                return None
-            cpus = mems = ""
-        return ContainerCgroup(container_id, path, _parse(cpus), _parse(mems))
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """A cgroup that is removed gives ENODEV to whoever has one of its files open."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
 
 
 def _move(folder: str, kind: Kind, old: frozenset[int], new: frozenset[int], depth: int) -> None:
@@ -164,26 +204,16 @@ def _move(folder: str, kind: Kind, old: frozenset[int], new: frozenset[int], dep
     if nested and old and not new <= old:
         _write(file, _format(old | new))
     for child, held in nested:
-        _move(child, kind, held, new if held == old else (held & new or new), depth - 1)
+        if (wanted := new if held == old else (held & new or new)) != held:
+            _move(child, kind, held, wanted, depth - 1)
     _write(file, _format(new))
 
 
 def _nested(folder: str, kind: Kind) -> Iterator[tuple[str, frozenset[int]]]:
-    for name in _children(folder):
+    for name in subfolders(folder):
         with suppress(OSError):
             if held := _parse(_read(f"{folder}/{name}/cpuset.{kind}")):
                 yield f"{folder}/{name}", held
-
-
-def _children(folder: str) -> list[str]:
-    try:
-        # Two links mean no subfolders, which saves listing dozens of control files.
-        if os.stat(folder).st_nlink == 2:
-            return []
-        with os.scandir(folder) as entries:
-            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
-    except OSError:
-        return []
 
 
 def _read(file: str) -> str:

@@ -8,10 +8,14 @@ import structlog
 
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import file_lock
+from bayplan.common.kubelet.layout import KubeletLayout
+from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.reports.view import report_socket
 from bayplan.hardware.inventory.live import last_good_path
 from bayplan.orm.enforce.cgroups import CgroupTree, OwnCgroupError
-from bayplan.orm.enforce.kubelet_managers import static_kubelet_manager
+from bayplan.orm.enforce.cpusets import Cpusets
+from bayplan.orm.enforce.interrupts import Interrupts
+from bayplan.orm.enforce.kubelet_managers import KubeletManagers
 from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.plugins.registration import remove_sockets
 from bayplan.orm.settings import Settings
@@ -23,24 +27,34 @@ log = structlog.get_logger()
 
 
 async def clean_up(settings: Settings) -> None:
-    """Raises ConfigError, and then keeps the state, so that it can be run again."""
+    """Undo all that the ORM did. After a ConfigError the state is kept, for another try."""
+    async with PodResourcesClient(
+        KubeletLayout(settings.kubelet_dir).pod_resources_socket
+    ) as client:
+        await (managers := KubeletManagers(client)).ask()
     folder = report_socket(settings.run_dir, "orm").parent
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         async with asyncio.timeout(STOP_SECONDS) as waiting, file_lock(folder / "writer.lock"):
             waiting.reschedule(None)
-            await asyncio.to_thread(_undo, settings)
+            await asyncio.to_thread(_undo, settings, kubelet_pins=bool(managers.static.value))
             shutil.rmtree(folder)
     except TimeoutError:
         raise ConfigError("an ORM is still running on this node; stop it first") from None
 
 
-def _undo(settings: Settings) -> None:
+def _undo(settings: Settings, *, kubelet_pins: bool) -> None:
     store = Store(settings.state_dir, settings.run_dir)
     state = store.load()
-    if (state is None or state.narrowed) and not static_kubelet_manager(settings):
-        drop_ins = DropIns(settings.transient_units)
-        count = _give_back(CgroupTree(settings.cgroups), drop_ins, state or StoredState())
+    tree, drop_ins = CgroupTree(settings.cgroups), DropIns(settings.transient_units)
+    narrowed = state is None or state.narrowed
+    try:
+        for controller in (Cpusets(tree, drop_ins), Interrupts(settings)) if narrowed else ():
+            controller.stand_down()
+    except OSError as error:
+        raise ConfigError(f"a change to the node cannot be undone: {error}") from None
+    if narrowed and not kubelet_pins:
+        count = _give_back(tree, drop_ins, state or StoredState())
         log.info("containers have every CPU again", changed=count)
     try:
         store.remove()

@@ -1,23 +1,35 @@
 """Whether kubelet sets cpusets itself, in which case the ORM must write none."""
 
-from contextlib import suppress
+import asyncio
 
-import msgspec
+import grpc
 
-from bayplan.orm.settings import Settings
-
-_KUBELET_MANAGERS = {"cpu_manager_state": "CPU", "memory_manager_state": "memory"}
-
-
-class _ManagerState(msgspec.Struct, rename="camel"):
-    policy_name: str = ""
+from bayplan.common.aio.latest import Latest
+from bayplan.common.kubelet.pod_resources import PodResourcesClient
 
 
-def static_kubelet_manager(settings: Settings) -> str:
-    """Says which of kubelet's own managers sets cpusets; blank if neither does. Blocks."""
-    for file, manager in _KUBELET_MANAGERS.items():
-        with suppress(OSError, msgspec.MsgspecError):
-            content = (settings.kubelet_dir / file).read_bytes()
-            if msgspec.json.decode(content, type=_ManagerState).policy_name.lower() == "static":
-                return f"kubelet's static {manager} manager is on"
-    return ""
+class KubeletManagers:
+    """Asks kubelet, which lists allocatable CPUs or memory only under a static manager."""
+
+    def __init__(self, kubelet: PodResourcesClient) -> None:
+        self.static = Latest("")
+        """Says which of kubelet's managers sets cpusets; empty if neither is known to."""
+        self._kubelet = kubelet
+        self._last_answer = ""
+
+    async def ask(self) -> None:
+        """While kubelet is away, its last answer stands."""
+        try:
+            totals = await self._kubelet.allocatable()
+        except grpc.aio.AioRpcError:
+            return
+        manager = "CPU" if totals.cpu_ids else "memory" if totals.memory else ""
+        # A kubelet that has just started answers before its managers have.
+        if manager or not self._last_answer:
+            self.static.set(manager and f"kubelet's static {manager} manager is on")
+        self._last_answer = manager
+
+    async def run(self, period: float) -> None:
+        while True:
+            await asyncio.sleep(period)
+            await self.ask()

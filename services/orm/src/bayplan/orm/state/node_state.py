@@ -37,6 +37,8 @@ class NodeState:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.settings = Settings()
+        self.steering = False
+        """Whether the inventory asks for interrupts to be steered."""
         self.changes = Latest(None)
         self.restore(StoredState())
 
@@ -66,9 +68,9 @@ class NodeState:
     def release(self, uid: str) -> None:
         self._set_records({key: record for key, record in self.records.items() if key != uid})
 
-    def configure(self, machine: Machine, settings: Settings) -> None:
-        if (machine, settings) != (self.machine, self.settings):
-            self.machine, self.settings = machine, settings
+    def configure(self, machine: Machine, settings: Settings, *, steering: bool) -> None:
+        if (machine, settings, steering) != (self.machine, self.settings, self.steering):
+            self.machine, self.settings, self.steering = machine, settings, steering
             self.changes.touch()
 
     def set_mode(self, mode: str, exempt: frozenset[str]) -> None:

@@ -1,0 +1,152 @@
+"""Pins containers, and fences in those that have yet to start.
+
+A *fence* is the cpuset of a pod's cgroup, or of a QoS class's. It leaves out the exclusive CPUs of
+every pod outside it. The kernel passes it down, so a container that starts while the ORM is away is
+kept off those CPUs too. Only a new Guaranteed pod has no fence above it.
+
+On cgroup v1 a cpuset must lie inside its parent's. So fences are widened first, from the top, then
+containers move, and then fences are narrowed, from the bottom.
+
+systemd is not told of fences. It would write the value of its last reload whenever kubelet updates
+the slice, and an old fence could take a pod's own CPUs from it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from bayplan.orm.enforce.cgroups import CgroupTree, ContainerCgroup, OwnCgroupError, PodCgroup
+from bayplan.orm.enforce.controller import Layout, Outcome
+from bayplan.orm.enforce.systemd import DropIns
+from bayplan.orm.metrics import CGROUP_DRIFT, CGROUP_ERRORS, CGROUP_WRITES, INTRUSIONS
+from bayplan.orm.state.records import Confinement
+
+Pods = Mapping[str, PodCgroup]
+
+
+class Cpusets:
+    """The controller of containers' cpusets and CFS quotas, and of the fences around them."""
+
+    def __init__(self, tree: CgroupTree, drop_ins: DropIns) -> None:
+        self._tree = tree
+        self._drop_ins = drop_ins
+        self._applied: dict[str, Confinement] = {}
+        """What each container's cgroup was last given, by its path."""
+        self._exclusive: frozenset[int] | None = None
+        """As of the last pass."""
+
+    def apply(self, layout: Layout) -> Outcome:
+        found = self._tree.scan()
+        # The tree may also hold another kubelet's pods. A root with a known pod is this node's.
+        roots = {found[uid].root for uid in found.keys() & layout.by_cpus.keys()} - {""}
+        pods = {u: pod for u, pod in found.items() if u in layout.by_cpus or pod.root in roots}
+        if layout.unaided or self._exclusive is None:
+            self._count_intruders(layout, pods)
+        self._exclusive = layout.exclusive
+        present = {cgroup.path for pod in pods.values() for cgroup in pod.containers}
+        self._applied = {path: self._applied[path] for path in present & self._applied.keys()}
+        failures = self._apply(layout, pods, self._tree.qos_cgroups(roots))
+        self._drop_ins.remove_ended()
+        return Outcome(failures=failures)
+
+    def apply_to_pod(self, layout: Layout, uid: str, path: str) -> None:
+        """`apply` for one pod, whose cgroup the runtime calls `path`."""
+        if path and (pod := self._tree.scan_pod(path, uid)):
+            self._apply(layout, {uid: pod}, ())
+        else:
+            self.apply(layout)
+
+    def stand_down(self) -> None:
+        """Open every fence. Containers keep their cpusets."""
+        pods = [pod for pod in self._tree.scan().values() if pod.path]
+        if allowed := self._tree.allowed("cpus"):
+            above = self._tree.qos_cgroups({pod.root for pod in pods})
+            for path in (*above, *(pod.path for pod in pods)):
+                self._tree.widen(path, allowed)
+
+    def _apply(self, layout: Layout, pods: Pods, qos_cgroups: Iterable[str]) -> dict[str, str]:
+        """Gives the failures, by pod UID. Of the QoS cgroups, only those given are narrowed."""
+        tree, allowed = self._tree, self._tree.allowed("cpus")
+        targets = [
+            (uid, cgroup, _target(layout, uid, cgroup, allowed))
+            for uid, pod in pods.items()
+            for cgroup in pod.containers
+        ]
+        common = (allowed or frozenset()) - layout.exclusive
+        inside = {u: common | layout.held.get(u, common) for u, pod in pods.items() if pod.path}
+        for uid, _, target in targets:
+            if uid in inside:
+                inside[uid] |= target.cpus
+        fences = {pods[uid].path: cpus & allowed for uid, cpus in inside.items() if allowed}
+        above = dict.fromkeys(qos_cgroups, common)
+        narrowed = [*fences, *above]
+        for pod in (pod for pod in pods.values() if pod.qos_cgroup and pod.path in fences):
+            above[pod.qos_cgroup] = above.get(pod.qos_cgroup, common) | fences[pod.path]
+        fences = above | fences
+
+        failures, blocked = {}, {}
+        for path, cpus in fences.items():
+            try:
+                tree.widen(path, cpus)
+            except OSError as error:
+                CGROUP_ERRORS.inc()
+                blocked[path] = f"{path} cannot be changed: {error.strerror}"
+        for uid in pods.keys() & layout.held.keys():
+            if why := blocked.get(pods[uid].qos_cgroup) or blocked.get(pods[uid].path):
+                failures[uid] = why
+        # The others leave a CPU before its holder arrives.
+        for uid, cgroup, target in sorted(targets, key=lambda each: each[2].exclusive):
+            try:
+                self._confine(pods[uid], cgroup, target, allowed)
+            except OSError as error:
+                # The ORM cannot write its own container's cgroup, but its pod's fence holds it.
+                fenced = isinstance(error, OwnCgroupError) and pods[uid].path in fences
+                if tree.exists(cgroup) and (uid in layout.held or not fenced):
+                    CGROUP_ERRORS.inc()
+                    failures[uid] = f"{cgroup.path} cannot be changed: {error.strerror}"
+        for path in (path for path in narrowed if fences[path]):
+            try:
+                tree.narrow(path, fences[path])
+            except OSError:
+                CGROUP_ERRORS.inc()  # As when a cgroup was made meanwhile. The next pass does it.
+        return failures
+
+    def _confine(
+        self,
+        pod: PodCgroup,
+        cgroup: ContainerCgroup,
+        target: Confinement,
+        allowed: frozenset[int] | None,
+    ) -> None:
+        cpus = target.cpus if target.cpus != (cgroup.cpus or allowed) else frozenset()
+        mems = target.mems if target.mems != cgroup.mems else frozenset()
+        if cpus or mems:
+            self._tree.confine(cgroup, cpus, mems)
+            CGROUP_WRITES.inc()
+            CGROUP_DRIFT.inc(self._applied.get(cgroup.path) == target)
+        self._applied[cgroup.path] = target
+        if target.exclusive:
+            for path in filter(None, (pod.path, cgroup.path)):
+                self._tree.limit(path, None)
+            self._drop_ins.record(pod.path, Confinement(exclusive=True))
+        elif target.quota_millis:
+            self._tree.limit(cgroup.path, target.quota_millis)
+        self._drop_ins.record(cgroup.path, target)
+
+    def _count_intruders(self, layout: Layout, pods: Pods) -> None:
+        """Count the pods with a new container on CPUs that another pod held as it started."""
+        held = layout.exclusive if self._exclusive is None else layout.exclusive & self._exclusive
+        for uid, pod in pods.items():
+            others = held - layout.held.get(uid, frozenset())
+            new = (each for each in pod.containers if each.path not in self._applied)
+            INTRUSIONS.inc(any(others & self._tree.effective_cpus(each.path) for each in new))
+
+
+def _target(
+    layout: Layout, uid: str, cgroup: ContainerCgroup, allowed: frozenset[int] | None
+) -> Confinement:
+    """Where a container belongs. One that nobody has named yet is known by its present CPUs."""
+    own = layout.by_cpus.get(uid, {})
+    target = layout.by_id.get(cgroup.id) or own.get(cgroup.cpus, layout.shared)
+    if allowed and not target.exclusive and not target.cpus <= allowed:
+        return replace(target, cpus=target.cpus & allowed)
+    return target
