@@ -81,6 +81,7 @@ def test_a_session_from_up_to_down_leaves_the_host_as_it_was(before):
     assert succeeds("exec", "--", "cat", stdin="passed on") == "passed on"
     assert sandbox("exec", "--", "sh", "-c", "exit 7").returncode == 7
     assert set(succeeds("exec", "--", "ls", "/sys/class/net").split()) >= {"lo", "cni0"}
+    assert succeeds("exec", "--", "ls", "/proc/irq") == ""
     # A link to anywhere else would have a device behind it, or a peer in the host's namespace.
     assert succeeds("exec", "--", "sh", "-c", "ls /sys/class/net/cni0/brif") == ""
     assert (

@@ -46,6 +46,7 @@ mount -t devpts -o newinstance,ptmxmode=0666 devpts /dev/pts
 mount -t tmpfs shm /dev/shm
 mount --bind /dev/null /dev/console
 mount -o remount,bind,rw /sys
+[ -e /proc/irq/default_smp_affinity ] || umount /proc/irq
 """
 
 
@@ -64,7 +65,7 @@ class EmulatedNode(Node):
         self.control_plane = GuestsNetwork(self.control_plane.folder)
 
     def show_hardware(self):
-        """The sandbox gives a node a copy of /dev and a read-only /sys, to spare its host."""
+        """The sandbox gives a node a copy of /dev, a read-only /sys and an empty /proc/irq."""
         self.run(["sh", "-ec", SHOW_HARDWARE])
 
     def reboot(self, meanwhile=lambda: None):

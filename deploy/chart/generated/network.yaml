@@ -46,3 +46,15 @@ edits:
     - hostPath: {path: /run/bayplan/network, type: DirectoryOrCreate}
       name: attachments
     remove: []
+  DaemonSet/bayplan-orm:
+  - at: [spec, template, spec, containers]
+    key: volumeMounts
+    add:
+    - {mountPath: /host/proc/irq, name: interrupts}
+    remove: []
+  - at: [spec, template, spec]
+    key: volumes
+    add:
+    - hostPath: {path: /proc/irq, type: Directory}
+      name: interrupts
+    remove: []

@@ -34,3 +34,17 @@ patches:
               - {name: nri, hostPath: {path: /run/nri, type: DirectoryOrCreate}}
               - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
               - {name: attachments, hostPath: {path: /run/bayplan/network, type: DirectoryOrCreate}}
+  - target: {kind: DaemonSet, name: bayplan-orm}
+    patch: |-
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata:
+        name: any
+      spec:
+        template:
+          spec:
+            containers:
+              - name: main
+                # To steer interrupts, which takes no capability.
+                volumeMounts: [{name: interrupts, mountPath: /host/proc/irq}]
+            volumes: [{name: interrupts, hostPath: {path: /proc/irq, type: Directory}}]

@@ -388,6 +388,7 @@ async def test_a_container_keeps_more_cpus_than_its_shares_can_express(lone_node
     write_sysfs(lone_node.folder, online="0-319")
     for cpu in range(8, 320):
         (lone_node.folder / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+    lone_node.cgroups.all["cpus"] = "0-319"
     lone_node.cgroups.set("", "cpus.effective", "0-319")
     await lone_node.start()
     pod = await lone_node.run(300)

@@ -104,6 +104,9 @@ def _mount_kernel_views(machine: Path) -> None:
     mount("proc", Path("/proc"), "proc")
     # Where the network namespace is the host's, the kernel will not mount its sysfs on itself.
     mount("tmpfs", Path("/sys"), "tmpfs")
+    # Interrupts have no namespace, so an ORM that steers them would steer the host's.
+    if (interrupts := Path("/proc/irq")).exists():
+        mount("tmpfs", interrupts, "tmpfs", flags=mounts.READ_ONLY)
     mount("sysfs", Path("/sys"), "sysfs")
     if machine.exists():
         mounts.bind(machine / "sys", Path("/sys"))
