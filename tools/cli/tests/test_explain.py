@@ -2,25 +2,27 @@
 
 import json
 import re
+from dataclasses import replace
 
 import msgspec
 import pytest
 import yaml
+from msgspec.structs import replace as edit
 
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA
-from bayplan.cli.explain.lookup import PodFacts, find_pod
-from bayplan.cli.explain.owners import Rollout
+from bayplan.cli.explain.lookup import Crash, PodFacts, find_pod
+from bayplan.cli.explain.owners import Rollout, Workload
 from bayplan.cli.explain.story import explain_pod
 from bayplan.cli.explain.view import explanation_view
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import Format
 from bayplan.cli.screen import Screen
 from bayplan.common.errors import CommandError
-from bayplan.common.kube.objects import Pod
+from bayplan.common.kube.objects import AnyObject, Pod
 from bayplan.common.reports.view import STALE, ReportView
 from bayplan.dra.claims import ResourceClaim
 from bayplan.dra.classes import DeviceClass
@@ -417,8 +419,8 @@ def test_a_claim_for_cpus_that_nobody_offers(orm, words):
 @pytest.mark.parametrize(
     ("mode", "limits", "decision"),
     [
-        ("", {}, "the ORM does not run"),
-        ("observe", {}, "only observes"),
+        ("", {"cpu": 1}, "the ORM does not run"),
+        ("observe", {"cpu": 1}, "only observes"),
         ("all", {"cpu": 1}, "it is Burstable"),
         ("annotated", {"cpu": 1, "memory": "1Gi"}, "lacks the annotation"),
         ("annotated", {"cpu": 1}, '"true", and exclusive ones are for Guaranteed pods'),
@@ -487,3 +489,96 @@ def test_a_rollout_that_is_tied_to_its_node_deadlocks_although_another_has_the_d
     facts = facts_of(api_pod({ACC: 2}), rules=rules, rollout=rollout)
     story = with_dra(facts, held=[0], others=[dra_node("n2")])
     assert ["deadlocked" in each for each in story.obstacles[:1]] == ([] if may_move else [True])
+
+
+def unschedulable(message):
+    condition = {"type": "PodScheduled", "status": "False", "message": message}
+    return {"phase": "Pending", "conditions": [condition]}
+
+
+def shown(story, capsys):
+    Screen(Format.TABLE, watch=False).show(None, explanation_view(story))
+    return re.sub(" +", " ", capsys.readouterr().out)
+
+
+OVER_QUOTA = "is forbidden: exceeded quota: team, requested: 1, used: 2, limited: 2"
+
+
+@pytest.mark.parametrize(
+    ("said", "events"),
+    [(f"PreBind: {OVER_QUOTA}", []), ("no claim", [f"FailedResourceClaimCreation: {OVER_QUOTA}"])],
+)
+def test_a_quota_comes_first_and_no_node_is_said_to_fit(said, events):
+    story = with_dra(facts_of(api_pod({ACC: 1}, status=unschedulable(said)), warnings=events))
+    assert OVER_QUOTA in story.obstacles[0]
+    assert [each.fits for each in story.nodes] == [None]
+    (advice,) = story.would_fit
+    assert advice.endswith("`kubectl -n default describe quota team`")
+
+
+def test_more_than_32_devices_in_a_claim():
+    story = with_dra(claiming(request(name="a", count=20), request(name="b", count=13)))
+    assert story.obstacles == [
+        "the claim c asks for 33 devices, and Kubernetes allows 32 in one claim"
+    ]
+    assert (story.nodes[0].fits, story.would_fit) == (False, ["claims of 32 devices or fewer"])
+
+
+def test_a_workload_that_lacks_pods_is_not_explained_by_a_healthy_one(capsys):
+    pod = api_pod({"cpu": 1}, node="n1", status={"phase": "Running"})
+    workload = Workload("Deployment", "web", [pod, pod], 4, OVER_QUOTA)
+    text = shown(explain_pod(facts_of(pod, workload=workload), [dra_node()]), capsys)
+    assert text.startswith("Deployment default/web has 2 pods, and lacks 2\n")
+    assert f"In the way Deployment web cannot make its pods: {OVER_QUOTA}" in text
+    assert "Running" not in text
+
+
+@pytest.mark.parametrize(
+    ("driver", "running", "words"),
+    [
+        (DRIVER, False, f"the driver {DRIVER} is not running on n1"),
+        ("gpu.test", True, "the driver gpu.test is not running on n1"),
+        (DRIVER, True, "kubelet on n1 has not yet removed it"),
+    ],
+)
+def test_a_pod_that_cannot_end_is_told_whose_driver_is_gone(driver, running, words):
+    pod = api_pod(node="n1", status={"phase": "Running"})
+    pod = edit(pod, metadata=edit(pod.metadata, deletion_timestamp="2020-01-01T00:00:00Z"))
+    facts = facts_of(pod, {"c": holding("default/a", driver, "n1", "acc0-hash")})
+    node = dra_node()
+    node.views.update({} if running else {"dra-driver": ReportView(STALE)})
+    story = explained(facts, [node], slices=[acc_slice("n1")])
+    assert (story.state, story.obstacles) == ("Terminating", [])
+    (cause,) = explained(replace(facts, overdue=True), [node], slices=[acc_slice("n1")]).obstacles
+    assert words in cause
+
+
+def test_a_crash_on_opening_a_device_is_told_and_cpus_are_not(capsys):
+    looping = {"name": "main", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
+    status = {"phase": "Running", "containerStatuses": [looping]}
+    crash = Crash("main", "Error, exit code 1", 4, "open /dev/ttyUSB0: Permission denied")
+    facts = facts_of(api_pod({"cpu": 1}, node="n1", status=status), crashes=[crash])
+    text = shown(explain_pod(facts, [node_reports(placements=placements())]), capsys)
+    assert text.startswith("Pod default/a on n1: CrashLoopBackOff\n In the way container main ")
+    assert "4 restarts, saying: open /dev/ttyUSB0: Permission denied" in text
+    assert "supplementalGroups" in text
+    assert "CPUs" not in text
+
+
+def test_the_last_free_device_has_a_taint_rule():
+    spec = {
+        "deviceSelector": {"device": "acc1-hash"},
+        "taint": {"key": "k", "effect": "NoSchedule"},
+    }
+    rule = msgspec.convert({"metadata": {"name": "repair"}, "spec": spec}, AnyObject)
+    story = with_dra(facts_of(api_pod({ACC: 1})), held=[0], rules=[rule])
+    assert "; the taint k:NoSchedule (DeviceTaintRule repair) is on acc1;" in story.obstacles[0]
+    assert story.would_fit == ["the same request, after `kubectl delete devicetaintrule repair`"]
+    assert story.nodes[0].fits is False
+
+
+def test_a_high_priority_frees_a_plugins_device_but_none_of_dras():
+    urgent = with_dra(facts_of(api_pod({ACC: 2}, priority=1000)), held=[0])
+    assert urgent.obstacles[1].startswith("its priority of 1000 frees nothing")
+    assert len(with_dra(facts_of(api_pod({ACC: 2})), held=[0]).obstacles) == 1
+    assert len(explained(facts_of(api_pod({GPU: 2}, priority=1000)), [FULL]).obstacles) == 1

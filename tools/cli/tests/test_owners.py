@@ -154,4 +154,6 @@ async def test_an_unscheduled_pod_is_told_what_each_node_lacks(namespace):
     facts = await waiting_pod(namespace, nodeSelector={"pool": "fast"})
     story = await explain_among(namespace.kube, facts, [cpu_node("n1"), cpu_node("n2")])
     assert {each.lacking for each in story.nodes} == {"it lacks the label pool=fast"}
-    assert story.obstacles == ["there is room on n1, n2, but it lacks the label pool=fast"]
+    assert story.obstacles == [
+        "there is room on n1, but it lacks the label pool=fast; the same goes for n2"
+    ]

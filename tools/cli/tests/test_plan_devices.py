@@ -121,3 +121,16 @@ def test_strict_fails_on_a_refusal_or_an_unknown_resource(manifest, complaint):
     done = invoke(*command, "--strict", stdin=json.dumps(manifest))
     assert (done.exit_code, done.stderr) == (int(bool(complaint)), complaint)
     assert invoke(*command, stdin=json.dumps(manifest)).exit_code == 0
+
+
+def test_shares_fill_one_card_and_leave_the_other_whole(tmp_path):
+    gpu = {"name": "example.com/gpu", "expose": "dra", "pci": {"vendor": "fff0", "class": "12"}}
+    gpu |= {"shares": ["10Gi", "40Gi"], "memory": "80Gi"}
+    head = {"apiVersion": "bayplan.dev/v1alpha1", "kind": "Inventory"}
+    (config := tmp_path / "inventory.yaml").write_text(json.dumps(head | {"resources": [gpu]}))
+    sizes = {"a": "gpu-40gi", "b": "gpu-40gi", "c": "gpu", "d": "gpu-10gi"}
+    pods = [pod(name, limits={f"example.com/{size}": 1}) for name, size in sizes.items()]
+    found = planned(pods, "--config", config)
+    a, b, c = (found[name]["containers"][0]["devices"][0]["id"] for name in "abc")
+    assert a == b != c
+    assert found["d"]["reason"] == "needs 1 of example.com/gpu-10gi; it has 0 free"

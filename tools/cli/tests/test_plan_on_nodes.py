@@ -7,7 +7,7 @@ from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.plan.placing import on_cluster
+from bayplan.cli.plan.cluster import on_cluster
 from bayplan.cli.workloads.manifests import manifests_of
 from bayplan.cli.workloads.objects import objects_in
 from bayplan.cli.workloads.values import from_json

@@ -7,12 +7,11 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, convert, field
 from msgspec.structs import replace
 
-from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Fields, Key, KubeObject, Metadata, Quantity
 from bayplan.common.quantity import units
 from bayplan.dra.selection import NodeSelector, Taint, Toleration
 from bayplan.dra.slices import DeviceId
-from bayplan.dra.versions import ResourceHandle, exactly_of
+from bayplan.dra.versions import Json, ResourceHandle, exactly_of
 
 UID = "[A-Za-z0-9][A-Za-z0-9.-]{0,127}"
 """The UIDs of claims that may be prepared. They are safe in file names and in CDI names."""

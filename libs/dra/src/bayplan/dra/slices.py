@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import AnyObject, Quantity
 from bayplan.common.quantity import parse_quantity
 from bayplan.dra.selection import NodeSelector, Taint
-from bayplan.dra.versions import capacity_of, fields_of
+from bayplan.dra.versions import Json, capacity_of, fields_of
 
 NUMA_NODE_ATTRIBUTE = "resource.kubernetes.io/numaNode"
 NUMA_ATTRIBUTES = (NUMA_NODE_ATTRIBUTE, "dra.net/numaNode", "dra.cpu/numaNodeID", "numaNode")

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.resources import Resource
-from bayplan.dra.api import GROUP, ResourceApi, best_of, minor_version
 from bayplan.dra.claims import ResourceClaim
 from bayplan.dra.classes import DeviceClass
 from bayplan.dra.slices import Device, Pool, pools_of
+
+if TYPE_CHECKING:  # A plan for one machine has a Snapshot too, and should not wait for the client.
+    from bayplan.common.kube.client import KubeClient
+    from bayplan.dra.api import ResourceApi
 
 T = TypeVar("T")
 
@@ -24,7 +26,7 @@ class Snapshot:
     classes: Mapping[str, DeviceClass] = field(default_factory=dict)
     """Newest first, since the newest class with an extended resource's name serves it."""
     claims: Sequence[ResourceClaim] = ()
-    api: ResourceApi | None = None
+    api: "ResourceApi | None" = None
     minor: int = 0
     """The API server's: 36 for Kubernetes 1.36."""
     unreadable: Collection[str] = ()
@@ -35,8 +37,11 @@ class Snapshot:
         return [device for pool in self.pools for device in pool.devices]
 
 
-async def read_snapshot(kube: KubeClient) -> Snapshot:
+async def read_snapshot(kube: "KubeClient") -> Snapshot:
     """Raises ApiError only if the API server does not say which versions it serves."""
+    from bayplan.common.kube.client import ApiError
+    from bayplan.dra.api import GROUP, best_of, minor_version
+
     served, minor = await asyncio.gather(kube.served_versions(GROUP), minor_version(kube))
     if not (api := best_of(served)):
         return Snapshot(minor=minor)

@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec import field
 
-from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Fields
+
+Json = dict[str, Any]
 
 
 def fields_of(entry: Json) -> Json:

@@ -8,12 +8,13 @@ from bayplan.scheduling.inputs import REQUIRED, Node, NodeRules
 from bayplan.scheduling.verdict import Lack, shortage
 
 CORDON = "node.kubernetes.io/unschedulable"
+CORDONED, NOT_READY = "it is cordoned", "it is NotReady"
 
 
 def objections(rules: NodeRules, node: Node) -> Iterator[str]:
     """Why the pod may not go to the node, however much room it has."""
     if not node.ready:
-        yield "it is NotReady"
+        yield NOT_READY
         return
     if rules.node_name not in ("", node.name):
         yield f"the pod's nodeName is {rules.node_name}"
@@ -25,7 +26,7 @@ def objections(rules: NodeRules, node: Node) -> Iterator[str]:
         yield "it does not match the pod's node affinity"
     for taint in untolerated(node.taints, rules.tolerations):
         cordoned = taint.key == CORDON
-        yield "it is cordoned" if cordoned else f"the pod does not tolerate its taint {taint}"
+        yield CORDONED if cordoned else f"the pod does not tolerate its taint {taint}"
 
 
 def shortages(requests: Mapping[str, Amount], node: Node) -> Iterator[Lack]:

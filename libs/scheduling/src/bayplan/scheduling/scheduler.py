@@ -208,7 +208,8 @@ class Scheduler:
         least = sum(min(0 if r.wants_all else r.count for r in each) for each in claim.requests)
         if least > MAX_RESULTS:
             limit = f"Kubernetes allows {MAX_RESULTS} in one claim"
-            yield Lack("claim", f"the claim {name} asks for {least} devices, and {limit}")
+            message = f"the claim {name} asks for {least} devices, and {limit}"
+            yield Lack("claim", message, needed=least, total=MAX_RESULTS)
 
     def _option(self, entry: str, request: Request, claim: ResourceClaim, node: Node) -> Option:
         found = self.snapshot.classes[request.device_class_name]

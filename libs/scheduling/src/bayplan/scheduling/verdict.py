@@ -65,9 +65,8 @@ class Verdict:
 
 def figure(resource: str, amount: Amount) -> str:
     """An amount for people: 2.5 of CPUs, 1Gi of memory."""
-    in_bytes = resource.startswith(("hugepages", "ephemeral-storage")) or resource.endswith(
-        "memory"
-    )
+    name = resource.partition(" ")[0]
+    in_bytes = name.startswith(("hugepages", "ephemeral-storage")) or name.endswith("memory")
     return format_bytes(int(amount)) if in_bytes else f"{float(amount):.12g}"
 
 

@@ -1,41 +1,33 @@
 """One machine with no pods, offering what its services would publish on a current cluster."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from bayplan.cli.machine.survey import Survey
 from bayplan.common.kube.objects import AnyObject
 from bayplan.dra.classes import EXTENDED_RESOURCES_SINCE, DeviceClass
 from bayplan.dra.driver import Features, SliceDevice
-from bayplan.dra.publish.slices import slice_contents
 from bayplan.dra.slices import pools_of
 from bayplan.dra.snapshot import Snapshot
-from bayplan.dra_driver.offer import build_offer
-from bayplan.dra_driver.publish.entries import device_classes, slice_devices
-from bayplan.dra_driver.settings import DEFAULT_DRIVER_NAME
-from bayplan.hardware.catalog import Catalog
-from bayplan.orm.claims.driver import numa_device
+from bayplan.hardware.scan import Entry
 from bayplan.placement import Settings, claimable, cpu_step
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.scheduling import Node, Scheduler
 from bayplan.scheduling.admission import GivenDevice, SimulatedNode
 
 _FEATURES = Features(taints=True, consumable_capacity=True, shared_counters=True)
+Published = tuple[list[AnyObject], list[DeviceClass]]
 
 
-def empty_machine(found: Survey, settings: Settings) -> SimulatedNode:
-    """As in mode all, unless the inventory has mode claims. It offers CPUs to claims in both."""
+def empty_machine(found: Survey, settings: Settings, *, with_cpus: bool = True) -> SimulatedNode:
+    """As in mode all, unless the inventory has mode claims. `with_cpus` offers CPUs to claims."""
     entries = [entry for entry in found.entries if entry.devices is not None]
-    by_dra = {each.resource.name: each for each in entries if each.resource.expose == "dra"}
-    devices = slice_devices(build_offer(Catalog(by_dra), withheld={}), (), _FEATURES)
-    published = device_classes((each.resource for each in by_dra.values()), DEFAULT_DRIVER_NAME)
-    classes = [DeviceClass(c.name, (c.selector,), c.extended_resource) for c in published]
-    classes.append(DeviceClass(CLAIMS_DRIVER, (f'device.driver == "{CLAIMS_DRIVER}"',)))
-    step = cpu_step(found.machine, settings)
-    cpus = [numa_device(each, step) for each in claimable(found.machine, settings) if each.cpus]
+    by_dra = [each for each in entries if each.resource.expose == "dra"]
+    drivers = [_devices(by_dra)] if by_dra else []
+    drivers += [_cpus(found, settings)] if with_cpus else []
     snapshot = Snapshot(
-        pools=pools_of(_slices(DEFAULT_DRIVER_NAME, devices) + _slices(CLAIMS_DRIVER, cpus)),
-        classes={each.name: each for each in classes},
+        pools=pools_of(each for slices, _ in drivers for each in slices),
+        classes={each.name: each for _, classes in drivers for each in classes},
         minor=EXTENDED_RESOURCES_SINCE,
     )
     free, allocatable = Counter[GivenDevice](), dict[str, int]()
@@ -54,7 +46,33 @@ def empty_machine(found: Survey, settings: Settings) -> SimulatedNode:
     )
 
 
+# The services are slow to import, so each is loaded only for a plan that needs it.
+
+
+def _devices(entries: Sequence[Entry]) -> Published:
+    from bayplan.dra_driver.offer import build_offer
+    from bayplan.dra_driver.publish.entries import device_classes, slice_devices
+    from bayplan.dra_driver.settings import DEFAULT_DRIVER_NAME as DRIVER
+    from bayplan.hardware.catalog import Catalog
+
+    offer = build_offer(Catalog({each.resource.name: each for each in entries}), withheld={})
+    classes = device_classes((each.resource for each in entries), DRIVER)
+    slices = _slices(DRIVER, slice_devices(offer, (), _FEATURES))
+    return slices, [DeviceClass(c.name, (c.selector,), c.extended_resource) for c in classes]
+
+
+def _cpus(found: Survey, settings: Settings) -> Published:
+    from bayplan.orm.claims.driver import numa_device
+
+    step = cpu_step(found.machine, settings)
+    devices = [numa_device(each, step) for each in claimable(found.machine, settings) if each.cpus]
+    selector = f'device.driver == "{CLAIMS_DRIVER}"'
+    return _slices(CLAIMS_DRIVER, devices), [DeviceClass(CLAIMS_DRIVER, (selector,))]
+
+
 def _slices(driver: str, devices: Iterable[SliceDevice]) -> list[AnyObject]:
+    from bayplan.dra.publish.slices import slice_contents
+
     contents = slice_contents(devices, driver=driver, version="v1", features=_FEATURES)
     pool = {"name": "machine", "resourceSliceCount": len(contents)}
     return [AnyObject(spec=each | {"driver": driver, "pool": pool}) for each in contents]

@@ -80,7 +80,8 @@ def plan(
     )
     if reserved_cpus is not None:
         settings = replace(settings, reserved_cpus=_reserved(reserved_cpus, found.machine))
-    pods = list(on_machine(empty_machine(found, settings), manifests))
+    machine = empty_machine(found, settings, with_cpus=any(m.new_pod.claims for m in manifests))
+    pods = list(on_machine(machine, manifests))
     if not print_data(plan_data(pods), output):
         screen = console()
         for part in plan_view(found, pods, settings, output is Format.WIDE):
@@ -89,7 +90,7 @@ def plan(
 
 
 def _plan_on_cluster(paths: list[Path], access: Access, output: Format, *, strict: bool) -> None:
-    from bayplan.cli.plan.placing import look_at, on_cluster
+    from bayplan.cli.plan.cluster import look_at, on_cluster
     from bayplan.cli.plan.view import cluster_data, cluster_view
     from bayplan.cli.screen import Screen, run
     from bayplan.cli.workloads.manifests import manifests_of, uncounted

@@ -56,7 +56,7 @@ async def explain_among(
     kube: KubeClient, facts: PodFacts, nodes: Sequence[NodeReports]
 ) -> Explanation:
     """A pod that waits for room is also tried on each node."""
-    if facts.unreadable or not waits_for_room(facts.pod, nodes):
+    if facts.unreadable or not (facts.overdue or waits_for_room(facts.pod, nodes)):
         return explain_pod(facts, nodes)
     try:
         return explain_pod(facts, nodes, await read_cluster(kube, nodes, "/".join(facts.pod.key)))

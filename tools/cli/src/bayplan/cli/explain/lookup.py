@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 import msgspec
 
 from bayplan.cli.cluster.live import new_pod
-from bayplan.cli.explain.owners import Rollout, Workload, find_rollout
+from bayplan.cli.explain.owners import Rollout, Workload, find_rollout, newest_warnings
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
-from bayplan.common.kube.objects import KubeObject, Metadata, Pod, PodSpec
-from bayplan.common.kube.resources import EVENTS, PODS
+from bayplan.common.kube.objects import Metadata, Pod, PodSpec
+from bayplan.common.kube.resources import PODS
 from bayplan.dra.api import discover
 from bayplan.dra.claims import ResourceClaim
+from bayplan.node.claims import claims_by_entry
 from bayplan.scheduling import NewPod
 
 # Warnings that never keep a pod from starting.
@@ -27,6 +29,17 @@ _ADVISORY = (
 
 
 @dataclass(frozen=True)
+class Crash:
+    """A container whose last run ended badly."""
+
+    container: str
+    how: str
+    restarts: int
+    last_words: str
+    """Its last line that names a device node, or else its last line."""
+
+
+@dataclass(frozen=True)
 class PodFacts:
     """What the API server knows of one pod."""
 
@@ -35,6 +48,10 @@ class PodFacts:
     """The one that the scheduler made for its extended resources."""
     warnings: Sequence[str] = ()
     """The newest warning event of each kind."""
+    crashes: Sequence[Crash] = ()
+    overdue: bool = False
+    """It was deleted, and its grace period is over."""
+    finalizers: Sequence[str] = ()
     rollout: Rollout | None = None
     workload: Workload | None = None
     """What the user named, if not the pod itself."""
@@ -44,12 +61,6 @@ class PodFacts:
     @property
     def pod(self) -> Pod:
         return self.new.pod
-
-
-class _Event(KubeObject, frozen=True):
-    reason: str = ""
-    message: str = ""
-    last_timestamp: str | None = None
 
 
 async def find_pod(kube: KubeClient, namespace: str | None, name: str) -> Pod:
@@ -73,6 +84,10 @@ async def facts_about(kube: KubeClient, pod: Pod) -> PodFacts:
             facts = replace(facts, made_claim=claim)
     except ApiError:
         facts = replace(facts, unreadable=["ResourceClaims"])
+    if deadline := pod.metadata.deletion_timestamp:
+        overdue = datetime.fromisoformat(deadline) < datetime.now(UTC)
+        return replace(facts, overdue=overdue, finalizers=found["metadata"].get("finalizers", ()))
+    facts = replace(facts, crashes=await _crashes(kube, pod, found.get("status", {})))
     if pod.status.phase == "Pending":
         with suppress(ApiError):
             facts = replace(facts, warnings=await _warnings(kube, pod))
@@ -106,9 +121,28 @@ def _only(found: Sequence[Pod], namespace: str | None, name: str) -> Pod:
 
 
 async def _warnings(kube: KubeClient, pod: Pod) -> list[str]:
-    fields = f"involvedObject.uid={pod.metadata.uid},type=Warning"
-    events = await kube.list_all(EVENTS, _Event, namespace=pod.metadata.namespace, fields=fields)
-    in_order = sorted(events.items, key=lambda event: event.last_timestamp or "")
-    newest = {event.reason: event.message for event in in_order}
+    newest = await newest_warnings(kube, pod)
     newest.pop("FailedScheduling", None)  # The pod's own condition is more recent.
+    if len(claims_by_entry(pod)) == len(pod.spec.resource_claims):
+        newest.pop("FailedResourceClaimCreation", None)  # A later try has made the claim.
     return [f"{reason}: {text}" for reason, text in newest.items() if reason not in _ADVISORY]
+
+
+async def _crashes(kube: KubeClient, pod: Pod, status: Json) -> list[Crash]:
+    crashes = []
+    for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        backs_off = each.get("state", {}).get("waiting", {}).get("reason") == "CrashLoopBackOff"
+        ended = each.get("lastState" if backs_off else "state", {}).get("terminated", {})
+        if backs_off or ended.get("exitCode"):
+            text = ended.get("message", "")
+            path = PODS.path(pod.metadata.name, namespace=pod.metadata.namespace, subresource="log")
+            query = {"container": each["name"], "tailLines": "20", "limitBytes": "16384"}
+            with suppress(ApiError):
+                text = text or (await kube.request("GET", path, query=query)).decode(
+                    errors="replace"
+                )
+            lines = ["", *filter(None, map(str.strip, text.splitlines()))]
+            words = next((line for line in reversed(lines) if "/dev/" in line), lines[-1])
+            how = f"{ended.get('reason', 'Error')}, exit code {ended.get('exitCode', 'unknown')}"
+            crashes.append(Crash(each["name"], how, each.get("restartCount", 0), words[:300]))
+    return crashes

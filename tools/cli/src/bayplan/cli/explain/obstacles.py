@@ -1,6 +1,6 @@
 """Why no node takes a pod, from the lacks that libs/scheduling finds, and what would. No I/O."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -12,10 +12,12 @@ from bayplan.cli.nodes.attention import uncordon_command
 from bayplan.cli.nodes.figures import physical_devices, unmatched
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
+from bayplan.dra.selection import Taint, untolerated
 from bayplan.dra.slices import is_numa_attribute
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.placement.request import HUGE_PAGES
 from bayplan.scheduling import Lack, NewPod, Node, Scheduler, Verdict, figure
+from bayplan.scheduling.filters import CORDONED, NOT_READY
 
 NO_PREEMPTION_UNTIL = 37
 
@@ -36,7 +38,9 @@ def scheduling_obstacles(
     """Those of the node that comes closest. A node of which too little is known is left out."""
     anywhere = cluster.scheduler.fit(new, Node("")).lacks
     if faults := [each for each in anywhere if each.kind in ("claim", "class")]:
-        yield from (_misnamed(each, new, cluster) or Obstacle(each.message) for each in faults)
+        for each in faults:
+            smaller = f"claims of {each.total} devices or fewer" * bool(each.needed)
+            yield _misnamed(each, new, cluster) or Obstacle(each.message, smaller)
         return
     known = {n: v.lacks for n, v in verdicts.items() if v.lacks or not cluster.nodes[n].node.doubts}
     if not known or not all(known.values()):
@@ -51,11 +55,11 @@ def scheduling_obstacles(
 
     best = min(allowed or known, key=distance)
     held = frozenset(pod for lacks in allowed.values() for each in lacks for pod in each.holders)
-    passed_over = [
-        Obstacle(f"there is room on {some(n for n in barred if barred[n] == why)}, but {why}")
-        for why, _ in Counter(barred.values()).most_common(1)
-    ]
-    if passed_over and (not allowed or distance(best)[0]):
+    # Room elsewhere is worth a word if it will open by itself, or if the pod has no other hope.
+    out_of_service = {name: why for name, why in barred.items() if why in (CORDONED, NOT_READY)}
+    hopeless = not allowed or distance(best)[0]
+    passed_over = _passed_over(out_of_service or (barred if hopeless else {}))
+    if passed_over and (not allowed or (hopeless and out_of_service)):
         yield from passed_over
         return
     node = next(each for each in cluster.reports if each.name == best)
@@ -83,6 +87,15 @@ def scheduling_obstacles(
             "the same pod, once you delete one of the holders",
         )
     yield from passed_over
+
+
+def _passed_over(reasons: Mapping[str, str]) -> list[Obstacle]:
+    """The most common reason why a node that has room may not take the pod."""
+    for why, _ in Counter(reasons.values()).most_common(1):
+        first, *others = (name for name in reasons if reasons[name] == why)
+        also = f"; the same goes for {some(others, 3)}" * bool(others)
+        return [Obstacle(f"there is room on {first}, but {why}{also}")]
+    return []
 
 
 def _misnamed(lack: Lack, new: NewPod, cluster: LiveCluster) -> Obstacle | None:
@@ -135,8 +148,11 @@ def _shortage(lack: Lack, node: NodeReports, *, everywhere: bool) -> Obstacle:
     out = {"unhealthy": [each for each in devices if each.fault], "cordoned": cordoned}
     parts += [f"{sum(d.replicas for d in each)} {why}" for why, each in out.items() if each]
     explained = {each.id for listed in out.values() for each in listed}
-    taints = {t: d for d in lack.tainted for t in d.taints if d.readable_id not in explained}
-    parts += [f"{device.readable_id} has the taint {taint}" for taint, device in taints.items()]
+    taints: dict[Taint, dict[str, None]] = defaultdict(dict)
+    for device in (each for each in lack.tainted if each.readable_id not in explained):
+        for taint in untolerated(device.taints, ()):
+            taints[taint][device.readable_id] = None
+    parts += [f"the taint {taint} is on {some(ids, 3)}" for taint, ids in taints.items()]
     if holders := Counter(lack.holders).most_common():
         parts.append(f"held by {some(f'{pod} ({count})' for pod, count in holders)}")
     parts += lack.notes

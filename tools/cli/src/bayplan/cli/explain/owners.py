@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, KubeObject, OwnerReference, Pod
-from bayplan.common.kube.resources import PODS, Resource
+from bayplan.common.kube.resources import EVENTS, PODS, Resource
 
 _KINDS = {
     "Deployment": Resource("apps", "v1", "deployments"),
@@ -54,6 +54,14 @@ class Workload:
     name: str
     pods: Sequence[Pod]
     """The one most in need of an explanation first."""
+    wanted: int = 0
+    failure: str = ""
+    """Why its controller cannot create the pods that it lacks."""
+
+    @property
+    def missing(self) -> int:
+        present = sum(not pod.finished for pod in self.pods)
+        return max(self.wanted - present, 0) if self.failure else 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,12 @@ class Rollout:
     old_pods: frozenset[str]
     """Each as namespace/name."""
     remedy: str
+
+
+class _Event(KubeObject, frozen=True):
+    reason: str = ""
+    message: str = ""
+    last_timestamp: str | None = None
 
 
 async def find_workload(kube: KubeClient, namespace: str | None, target: Target) -> Workload:
@@ -96,7 +110,22 @@ async def find_workload(kube: KubeClient, namespace: str | None, target: Target)
         where = ", ".join(namespaces)
         raise CommandError(f"there is a {kind} {target.name} in each of {where}; choose with -n")
     own = sorted((pod for pod, _ in found.values()), key=_need_of_explaining, reverse=True)
+    if kind in _KINDS:
+        with suppress(ApiError):
+            whole = await kube.get(_KINDS[kind], target.name, AnyObject, namespace=namespaces[0])
+            present = sum(not pod.finished for pod in own)
+            return Workload(
+                kind, target.name, own, _wanted(whole), await _failure(kube, whole, present)
+            )
     return Workload(kind, target.name, own)
+
+
+async def newest_warnings(kube: KubeClient, about: KubeObject) -> dict[str, str]:
+    """The message of an object's newest warning event for each reason. Raises ApiError."""
+    fields = f"involvedObject.uid={about.metadata.uid},type=Warning"
+    events = await kube.list_all(EVENTS, _Event, namespace=about.metadata.namespace, fields=fields)
+    in_order = sorted(events.items, key=lambda event: event.last_timestamp or "")
+    return {event.reason: event.message for event in in_order}
 
 
 async def find_rollout(kube: KubeClient, pod: Pod) -> Rollout | None:
@@ -146,12 +175,27 @@ async def _why_no_pod(kube: KubeClient, namespace: str | None, target: Target) -
     found = await kube.find(_KINDS[kind], target.name, AnyObject, namespace=namespace)
     if found is None:
         return f"there is no {kind} {target.name} in {where}; -A looks in all"
-    causes = [
-        f": {each.get('message', '')}"
-        for each in found.status.get("conditions", ())
-        if each["type"] in ("ReplicaFailure", "Failed") and each["status"] == "True"
-    ]
-    return f"{kind} {namespace}/{target.name} has no pod{''.join(causes)}"
+    failure = await _failure(kube, found, 0)
+    return f"{kind} {namespace}/{target.name} has no pod" + f": {failure}" * bool(failure)
+
+
+def _wanted(workload: AnyObject) -> int:
+    """How many pods it should have now."""
+    spec, status = workload.spec, workload.status
+    if (at_once := spec.get("parallelism")) is not None:
+        return int(min(at_once, spec.get("completions", at_once) - status.get("succeeded", 0)))
+    return int(spec.get("replicas", status.get("desiredNumberScheduled", 0)))
+
+
+async def _failure(kube: KubeClient, workload: AnyObject, present: int) -> str:
+    """Deployments and ReplicaSets say it in a condition, and other kinds only in an event."""
+    for each in workload.status.get("conditions", ()):
+        if each["type"] in ("ReplicaFailure", "Failed") and each["status"] == "True":
+            return str(each.get("message", ""))
+    with suppress(ApiError):
+        if present < _wanted(workload):
+            return (await newest_warnings(kube, workload)).get("FailedCreate", "")
+    return ""
 
 
 async def _controller(kube: KubeClient, owned: KubeObject, *kinds: str) -> AnyObject | None:

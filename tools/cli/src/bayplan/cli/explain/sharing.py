@@ -5,6 +5,7 @@ from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Pod
 from bayplan.common.quantity import parse_quantity
 from bayplan.placement.grants import CLAIMS_DRIVER
+from bayplan.scheduling import pod_requests
 
 ANNOTATION = "bayplan.dev/exclusive-cpus"
 
@@ -14,6 +15,12 @@ def why_not_placed(facts: PodFacts, node: NodeReports | None) -> str:
     if pod.finished:
         return "it has finished, and holds nothing any more"
     if node is None or node.unknown:
+        return ""
+    asked = pod_requests(pod).get("cpu") or ANNOTATION in {
+        **pod.metadata.annotations,
+        **pod.metadata.labels,
+    }
+    if pod.spec.containers and not asked:
         return ""
     mode = node.orm.mode
     if not mode:

@@ -1,6 +1,6 @@
 """One pod's story, as `bayplan explain -o json` gives it. No I/O."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
@@ -9,7 +9,7 @@ from bayplan.api.report.v1.types_pb2 import PodRef
 from bayplan.cli.cluster.doors import Obstacle
 from bayplan.cli.cluster.fits import NodeFit, node_fits
 from bayplan.cli.cluster.live import LiveCluster
-from bayplan.cli.explain.complaints import complaints
+from bayplan.cli.explain.complaints import as_quota, complaints, missing_pods, why_not_gone
 from bayplan.cli.explain.lookup import PodFacts
 from bayplan.cli.explain.obstacles import NumaFigures, numa_figures, scheduling_obstacles
 from bayplan.cli.explain.sharing import why_not_placed
@@ -22,6 +22,7 @@ from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
 from bayplan.dra.claims import ResourceClaim
 from bayplan.node.claims import requests_used
+from bayplan.scheduling.admission import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +77,13 @@ class Explanation:
     uid: str
     node: str
     state: str
-    """The pod's phase, or Refused. Without a cluster: Admitted or Refused."""
+    """The pod's phase, Refused, Terminating or CrashLoopBackOff. Without a cluster: Admitted."""
     owner: str
     """The workload that was named, as Kind/name."""
     siblings: list[Sibling]
     """That workload's other pods."""
+    missing_pods: int
+    """Those that the workload's controller cannot make."""
     topology_policy: str
     decision: str
     containers: list[ExplainedContainer]
@@ -103,17 +106,18 @@ def explain_pod(
     pod, workload = facts.pod, facts.workload
     node = next((each for each in nodes if each.name == pod.spec.node_name), None)
     placement, refused = _placement(pod, node), _is_refused(pod, node)
-    unscheduled = not pod.spec.node_name and not pod.finished
-    outcomes = cluster.try_everywhere(facts.new) if cluster else {}
-    obstacles = [Obstacle(placement.reason), *_cpus_in_the_way(node)] if refused and node else []
-    if cluster and unscheduled:
-        verdicts = {name: each.verdict for name, each in outcomes.items()}
-        obstacles += scheduling_obstacles(facts.new, cluster, verdicts)
-    # The runtime and the events repeat the ORM's refusal.
-    repeated = placement.reason[:60] if refused else None
-    obstacles += (each for each in complaints(facts) if not (repeated and repeated in each.cause))
-    obstacles[:0] = _deadlock(facts, obstacles)
-    fits = node_fits(outcomes)
+    waiting = waits_for_room(pod, nodes)
+    unscheduled = waiting and not refused
+    outcomes = cluster.try_everywhere(facts.new) if cluster and waiting else {}
+    obstacles = _obstacles(facts, node, cluster, outcomes)
+    # Room is no yes where something else has been seen to stop the pod.
+    stopped = {name for name in outcomes if obstacles and pod.spec.node_name in ("", name)}
+    doubt = "it has room, but see what is in the way"
+    fits = node_fits(
+        {n: o.doubting(doubt) if n in stopped and o.fits else o for n, o in outcomes.items()}
+    )
+    attention = _once(_attention(pod, node))
+    troubled = obstacles or attention or pod.metadata.deletion_timestamp
     elsewhere = _way_to_another_node(pod, fits) if refused else ""
     caveats = [*placement.flags, *(node.caveats if node else ())]
     caveats += [f"you may not read {kind}, which would tell more" for kind in facts.unreadable]
@@ -124,13 +128,14 @@ def explain_pod(
         name=pod.metadata.name,
         uid=pod.metadata.uid,
         node=pod.spec.node_name,
-        state="Refused" if refused else pod.status.phase or "Admitted",
+        state="Refused" if refused else _state(pod),
         owner=f"{workload.kind}/{workload.name}" if workload else "",
         siblings=[_sibling(each) for each in workload.pods[1:]] if workload else [],
+        missing_pods=workload.missing if workload else 0,
         topology_policy=placement.topology_policy,
-        decision="" if refused else placement.reason or why_not_placed(facts, node),
+        decision="" if troubled else placement.reason or why_not_placed(facts, node),
         containers=list(_containers(facts, placement, node or NodeReports("", {}))),
-        attention=_once(_attention(pod, node)),
+        attention=attention,
         obstacles=_once(obstacle.cause for obstacle in obstacles),
         would_fit=_once([elsewhere, *(o.would_fit for o in obstacles), *placement.would_fit]),
         manifests=_once(obstacle.manifest for obstacle in obstacles),
@@ -144,13 +149,39 @@ def explain_pod(
 def waits_for_room(pod: Pod, nodes: Sequence[NodeReports]) -> bool:
     """Whether it has no node yet, or its node has refused it."""
     if not pod.spec.node_name:
-        return not pod.finished
+        return not (pod.finished or pod.metadata.deletion_timestamp)
     return any(_is_refused(pod, node) for node in nodes if node.name == pod.spec.node_name)
 
 
 def _is_refused(pod: Pod, node: NodeReports | None) -> bool:
     placement = _placement(pod, node)
-    return placement.HasField("pod") and not placement.admitted and not pod.finished
+    ending = pod.finished or pod.metadata.deletion_timestamp
+    return placement.HasField("pod") and not placement.admitted and not ending
+
+
+def _obstacles(
+    facts: PodFacts,
+    node: NodeReports | None,
+    cluster: LiveCluster | None,
+    outcomes: Mapping[str, Outcome],
+) -> list[Obstacle]:
+    """The one that is in the way comes first, and then what others have said of it."""
+    pod, found = facts.pod, list[Obstacle]()
+    if pod.metadata.deletion_timestamp:
+        found += why_not_gone(facts, node, cluster) if facts.overdue else ()
+    elif node and _is_refused(pod, node):
+        reason = _placement(pod, node).reason
+        found += [Obstacle(reason), *_cpus_in_the_way(node)]
+        # The runtime and the events repeat the ORM's refusal.
+        found += (each for each in complaints(facts) if reason[:60] not in each.cause)
+    else:
+        if cluster and not pod.spec.node_name and not pod.finished:
+            verdicts = {name: each.verdict for name, each in outcomes.items()}
+            found += scheduling_obstacles(facts.new, cluster, verdicts)
+        found += complaints(facts)
+    found = [*_deadlock(facts, found), *found, *missing_pods(facts)]
+    quotas = (as_quota(each, pod.metadata.namespace) for each in found)
+    return [*filter(None, quotas), *found]
 
 
 def _cpus_in_the_way(node: NodeReports) -> Iterator[Obstacle]:
@@ -205,8 +236,21 @@ def _placement(pod: Pod, node: NodeReports | None) -> PodPlacement:
 
 
 def _sibling(pod: Pod) -> Sibling:
-    state = "Terminating" if pod.metadata.deletion_timestamp else pod.status.phase
-    return Sibling(pod.metadata.name, pod.spec.node_name, state)
+    return Sibling(pod.metadata.name, pod.spec.node_name, _state(pod))
+
+
+def _state(pod: Pod) -> str:
+    if pod.metadata.deletion_timestamp:
+        return "Terminating"
+    for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+        waiting, ended = each.state.get("waiting"), each.state.get("terminated")
+        # Kubelet shows a container that keeps failing now as waiting, and now as ended.
+        failed_again = ended and ended.reason != "Completed" and each.restart_count
+        if not pod.finished and (
+            failed_again or (waiting and waiting.reason == "CrashLoopBackOff")
+        ):
+            return "CrashLoopBackOff"
+    return pod.status.phase or "Admitted"
 
 
 def _attention(pod: Pod, node: NodeReports | None) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rich.console import RenderableType
 from rich.padding import Padding
@@ -22,6 +23,12 @@ ROWS_SHOWN = 12
 def explanation_view(story: Explanation, wide: bool = False) -> Iterator[RenderableType]:
     if story.owner:
         yield from _workload(story)
+    if story.missing_pods and story.state == "Running" and not story.attention:
+        # The pods that it has are well.
+        yield from _rows({"In the way": story.obstacles, "Would fit": story.would_fit})
+        return
+    # How its CPUs were chosen is beside the point while something else is wrong.
+    on_cpus = story.state == "Refused" or not story.obstacles
     yield Text.assemble(
         (printable(f"Pod {story.namespace}/{story.name}"), "bold"),
         printable(f" on {story.node}: " if story.node else ", on no node yet: "),
@@ -29,7 +36,7 @@ def explanation_view(story: Explanation, wide: bool = False) -> Iterator[Rendera
     )
     yield from _rows(
         {
-            "Policy": [story.topology_policy],
+            "Policy": [story.topology_policy] * on_cpus,
             "Decision": [story.decision],
             "Attention": story.attention,
             "In the way": story.obstacles,
@@ -45,16 +52,20 @@ def explanation_view(story: Explanation, wide: bool = False) -> Iterator[Rendera
         yield Text("\nThe claim to use", "bold")
         yield Text("\n".join(f"  {printable(line)}" for line in manifest.splitlines()))
     for container in story.containers:
-        yield from _container(container, started=not story.obstacles and story.state == "Running")
+        shown = container if on_cpus else replace(container, reasons=[], alternatives=[])
+        yield from _container(shown, started=not story.obstacles and story.state == "Running")
     yield Text(f"\nTrace id: {story.trace_id or 'unknown, as this node cannot tell its UID'}")
 
 
 def _workload(story: Explanation) -> Iterator[RenderableType]:
     kind, _, name = story.owner.partition("/")
     heading = f"{kind} {story.namespace}/{name} has {counted(len(story.siblings) + 1, 'pod')}"
-    yield Text(printable(heading), "bold")
+    yield Text(
+        printable(heading + f", and lacks {story.missing_pods}" * bool(story.missing_pods)), "bold"
+    )
     others = (f"{p.name} ({p.state}{f' on {p.node}' * bool(p.node)})" for p in story.siblings)
-    yield from _rows({"Shown": [story.name], "Others": [some(others)]} if story.siblings else {})
+    if story.siblings and not story.missing_pods:
+        yield from _rows({"Shown": [story.name], "Others": [some(others)]})
     yield ""
 
 

@@ -1,4 +1,5 @@
 """`bayplan plan`: what becomes of pods that are still in files.
 
-`placing` gives the pods in turn to libs/scheduling's simulated nodes, and `view` prints the result.
+The pods go in turn to libs/scheduling's simulated nodes: one empty machine (`placing`), or those
+of a `cluster`. `view` prints the result.
 """
