@@ -39,7 +39,11 @@ class Scheduler:
         self._diagnosis = Diagnosis(self.usage, Usage(snapshot.pools))
         self._selectors = Selectors()
         self._spare_steps = STEPS_SPARE
-        self._pools: dict[str, list[Pool]] = {}
+        self._near: dict[str, set[int]] = defaultdict(set)
+        """Positions of pools, by the node that their devices name; "" for those that name none."""
+        for position, pool in enumerate(snapshot.pools):
+            for device in pool.devices:
+                self._near[device.node_name].add(position)
         self._allocated: dict[Key, tuple[NodeSelector | None, Sequence[Pick], bool]] = {}
         devices = {device.id: device for device in snapshot.devices}
         for claim in snapshot.claims:
@@ -61,6 +65,8 @@ class Scheduler:
         doubts += [f"you may not list {', '.join(sorted(hidden))}"] * bool(hidden)
         if "deviceclasses" in hidden:
             counted = {name: each for name, each in counted.items() if name not in unnamed}
+        if new.claims and self.snapshot.minor == 30:
+            doubts.append("the claims of Kubernetes 1.30 have another form, which is not read here")
         if new.claims and not by_dra:
             doubts += [
                 f"Kubernetes 1.37.2 fails to bind a pod that has claims and asks a device plugin "
@@ -147,13 +153,8 @@ class Scheduler:
         return free
 
     def _pools_on(self, node: Node) -> list[Pool]:
-        if node.name not in self._pools:
-            self._pools[node.name] = [
-                pool
-                for pool in self.snapshot.pools
-                if any(device.is_on(node.name, node.labels) for device in pool.devices)
-            ]
-        return self._pools[node.name]
+        near = (self.snapshot.pools[n] for n in sorted(self._near[node.name] | self._near[""]))
+        return [pool for pool in near if any(d.is_on(node.name, node.labels) for d in pool.devices)]
 
     def _shared(self, new: NewPod) -> dict[str, Key]:
         """By entry, the claims that have a name of their own, which other pods may use too."""
