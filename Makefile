@@ -4,7 +4,7 @@ READY := .venv/.ready
 # uv trusts the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS := 1
 
-.PHONY: demo test test-slow test-hardware unit lint format protos chart pins bench chaos images push release test-release
+.PHONY: demo test test-slow test-hardware test-gpu unit lint format protos chart pins bench chaos images push release test-release
 
 ## A real node, the five services and three pods. Without root, the parts that need none.
 demo: $(READY)
@@ -21,6 +21,10 @@ test-slow: $(READY)
 ## Real drivers and a real node in an emulated machine. Needs root. CASES names a folder or a file.
 test-hardware: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m hardware $(or $(CASES),tests/hardware) $(ARGS)
+
+## CUDA in pods that share a card. Needs root, an NVIDIA GPU that nothing uses, nvcc and nvidia-ctk.
+test-gpu: $(READY)
+	$(BIN)/pytest -sv tests/gpu/check_shares.py $(ARGS)
 
 ## The tests that start no node.
 unit: $(READY)

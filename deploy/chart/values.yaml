@@ -68,6 +68,9 @@ actAsNode:
 # For an inventory that moves interfaces, makes or binds VFs, or steers interrupts. It makes the DRA
 # driver privileged.
 network: false
+# For GPUs: NVML, shares of memory that hold, and `bayplan top`. Makes the device plugin and the DRA
+# driver privileged, and shows them the node's processes.
+gpu: false
 # Makes the device plugin and the DRA driver privileged, for probes and sources that open a device.
 openDevices: false
 # Such as /var/lib/k0s/kubelet, or /var/snap/microk8s/common/var/lib/kubelet.

@@ -38,6 +38,7 @@ COMPONENTS = {
     "crds": "informer.crds=true",
     "before-1.36": "actAsNode=false",
     "network": "network=true",
+    "gpu": "gpu=true",
     "open-devices": "openDevices=true",
     "talos": "distribution=talos",
     "openshift": "distribution=openshift",

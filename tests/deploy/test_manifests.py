@@ -35,7 +35,7 @@ SETTINGS = {
 def everything(tmp_path_factory):
     deploy = copy_of_deploy(tmp_path_factory.mktemp("everything"))
     components = sorted(
-        COMPONENTS - {"k0s", "microk8s", "network", "open-devices", "openshift", "talos"}
+        COMPONENTS - {"gpu", "k0s", "microk8s", "network", "open-devices", "openshift", "talos"}
     )
     return render(write_overlay(deploy, "everything", resources=BASES, components=components))
 
@@ -285,8 +285,9 @@ def test_the_network_component_makes_only_the_dra_driver_privileged(deploy, vali
     assert privileged == {"bayplan-dra-driver"}
 
 
-def test_opening_devices_makes_only_the_device_services_privileged(deploy, validate):
-    objects = render(write_overlay(deploy, "x", resources=BASES, components=["open-devices"]))
+@pytest.mark.parametrize("component", ["gpu", "open-devices"])
+def test_opening_devices_makes_only_the_device_services_privileged(deploy, validate, component):
+    objects = render(write_overlay(deploy, "x", resources=BASES, components=[component]))
     validate(objects)
     privileged = {
         name

@@ -217,6 +217,7 @@ class FakePod:
             raise StartError(mount.source)
         cpu = container.message.linux.resources.cpu
         self.cgroups.make(container.path, cpus=cpu.cpus, mems=cpu.mems, quota=cpu.quota.value)
+        container.message.linux.cgroups_path = f"/{container.path}"
         await self.runtime.event(nri.START_CONTAINER, self.sandboxes[-1], container.message)
         container.message.state = nri.CONTAINER_RUNNING
         return container

@@ -105,6 +105,69 @@ objects:
               "gridPos": {"x": 12, "y": 32, "w": 12, "h": 8},
               "fieldConfig": {"defaults": {"unit": "bytes", "min": 0}},
               "targets": [{"refId": "A", "expr": "max by (job) (process_resident_memory_bytes{job=~\"bayplan-.+\", node=~\"$node\"})", "legendFormat": "{{job}}"}]
+            },
+            {
+              "id": 11,
+              "title": "Pods and their devices",
+              "type": "table",
+              "datasource": {"type": "prometheus", "uid": "$source"},
+              "gridPos": {"x": 0, "y": 40, "w": 24, "h": 8},
+              "transformations": [{"id": "organize", "options": {"excludeByName": {"Time": true, "Value": true}}}],
+              "targets": [{"refId": "A", "expr": "max by (namespace, pod, container, node, resource, id) (bayplan_container_device{node=~\"$node\"} * on (node, resource, device) group_left (id) bayplan_device_info)", "instant": true, "format": "table"}]
+            },
+            {
+              "id": 12,
+              "title": "GPU memory used, of each share",
+              "type": "timeseries",
+              "datasource": {"type": "prometheus", "uid": "$source"},
+              "gridPos": {"x": 0, "y": 48, "w": 12, "h": 8},
+              "fieldConfig": {"defaults": {"unit": "percentunit", "min": 0}},
+              "targets": [{"refId": "A", "expr": "bayplan_container_gpu_memory_used_bytes{node=~\"$node\"} / bayplan_container_gpu_memory_limit_bytes", "legendFormat": "{{namespace}}/{{pod}} {{id}}"}]
+            },
+            {
+              "id": 13,
+              "title": "GPU memory used, by namespace",
+              "type": "timeseries",
+              "datasource": {"type": "prometheus", "uid": "$source"},
+              "gridPos": {"x": 12, "y": 48, "w": 12, "h": 8},
+              "fieldConfig": {"defaults": {"unit": "bytes", "min": 0}},
+              "targets": [{"refId": "A", "expr": "sum by (namespace) (bayplan_container_gpu_memory_used_bytes{node=~\"$node\"})", "legendFormat": "{{namespace}}"}]
+            },
+            {
+              "id": 14,
+              "title": "How busy GPUs are",
+              "type": "timeseries",
+              "datasource": {"type": "prometheus", "uid": "$source"},
+              "gridPos": {"x": 0, "y": 56, "w": 12, "h": 8},
+              "fieldConfig": {"defaults": {"unit": "percentunit", "min": 0}},
+              "targets": [{"refId": "A", "expr": "bayplan_container_busy_ratio{node=~\"$node\", resource!=\"cpu\"}", "legendFormat": "{{namespace}}/{{pod}} {{id}}"}]
+            },
+            {
+              "id": 15,
+              "title": "How busy exclusive CPUs are",
+              "type": "timeseries",
+              "datasource": {"type": "prometheus", "uid": "$source"},
+              "gridPos": {"x": 12, "y": 56, "w": 12, "h": 8},
+              "fieldConfig": {"defaults": {"unit": "percentunit", "min": 0}},
+              "targets": [{"refId": "A", "expr": "bayplan_container_busy_ratio{node=~\"$node\", resource=\"cpu\"}", "legendFormat": "{{namespace}}/{{pod}}"}]
+            },
+            {
+              "id": 16,
+              "title": "Held idle for",
+              "type": "timeseries",
+              "datasource": {"type": "prometheus", "uid": "$source"},
+              "gridPos": {"x": 0, "y": 64, "w": 12, "h": 8},
+              "fieldConfig": {"defaults": {"unit": "s", "min": 0}},
+              "targets": [{"refId": "A", "expr": "time() - bayplan_container_idle_since_timestamp_seconds{node=~\"$node\"}", "legendFormat": "{{namespace}}/{{pod}} {{resource}}"}]
+            },
+            {
+              "id": 17,
+              "title": "Containers ended over their share",
+              "type": "timeseries",
+              "datasource": {"type": "prometheus", "uid": "$source"},
+              "gridPos": {"x": 12, "y": 64, "w": 12, "h": 8},
+              "fieldConfig": {"defaults": {"unit": "short", "min": 0}},
+              "targets": [{"refId": "A", "expr": "sum by (resource) (increase(bayplan_gpu_overruns_total{node=~\"$node\"}[$__rate_interval]))", "legendFormat": "{{resource}}"}]
             }
           ]
         }

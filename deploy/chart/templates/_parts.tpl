@@ -13,6 +13,7 @@
 {{ if .informer.autoscaling }}- informer-hpa{{ end }}
 {{ if .informer.crds }}- crds{{ end }}
 {{ if not .actAsNode }}- before-1.36{{ end }}
+{{ if .gpu }}- gpu{{ end }}
 {{ if .network }}- network{{ end }}
 {{ if .openDevices }}- open-devices{{ end }}
 {{ with .distribution }}- {{ . }}{{ end }}

@@ -1,10 +1,6 @@
 """The `nvml` source through NVIDIA's real bindings, against a library that stands in for NVML."""
 
-import ctypes
-import shutil
-import subprocess
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import pytest
 
@@ -14,42 +10,15 @@ from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.scan import scan_resource
+from testkit.fake_nvml import loaded_nvml
 from testkit.waiting import eventually
 
 DRIVER_NOT_LOADED, UNKNOWN = 9, 999
 
 
-class Library:
-    def __init__(self, path):
-        self.path = path
-        self._loaded = ctypes.CDLL(path)
-
-    def __getitem__(self, name):
-        return ctypes.c_int.in_dll(self._loaded, name).value
-
-    def set(self, **values):
-        for name, value in values.items():
-            ctypes.c_int.in_dll(self._loaded, name).value = value
-
-    def source(self, more=""):
-        return f"nvml: {{library: {self.path}, {more}}}"
-
-
-@pytest.fixture(scope="session")
-def built(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("the stand-in for NVML needs a C compiler")
-    path = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
-    source = Path(__file__).with_name("fake_nvml.c")
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, source], check=True
-    )
-    return Library(path)
-
-
 @pytest.fixture
-def nvml(built, sysroot):
-    built.set(init_error=0, lost=0, remap_failed=0, xid=0, wait_error=0, mig_gpu=0)
+def nvml(sysroot):
+    built = loaded_nvml()
     devices = {"GPU-1": ["/dev/nvidia1"], "0": ["/dev/nvidia1"], "1": ["/dev/nvidia0"]}
     sysroot.cdi_spec("/etc/cdi/nvidia.json", "nvidia.com/gpu", devices)
     yield built
@@ -79,6 +48,7 @@ def test_gpus_are_described_and_given_through_the_vendors_spec(nvml, sysroot):
         "minor": 1,
         "model": "Fake 80G",
         "memoryBytes": 80 << 30,
+        "reservedMemoryBytes": 512 << 20,
         "driverVersion": "570.86",
         "pciBusID": "0000:1b:00.0",
         "pcieRoot": "pci0000:1b",

@@ -62,6 +62,8 @@ class HolderWatch:
         state_dir: Path,
         failed_reason: str,
     ) -> None:
+        self.held: Latest[list[tuple[Holder, Device]]] = Latest([])
+        """Each holder whose device is there."""
         self._pods = pods
         self._ledger = ledger
         self._events = HolderEvents(events)
@@ -97,6 +99,9 @@ class HolderWatch:
             for key in by_device
             if (device := self._found.get(key.resource, {}).get(key.id))
         }
+        self.held.set(
+            [(h, device) for key, device in self._devices.items() for h in by_device[key]]
+        )
         self._labels = {
             key: self._devices[key].label if key in self._devices else self._labels.get(key, key.id)
             for key in by_device

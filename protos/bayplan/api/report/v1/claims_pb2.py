@@ -26,7 +26,7 @@ from bayplan.api.report.v1 import devices_pb2 as bayplan_dot_api_dot_report_dot_
 from bayplan.api.report.v1 import types_pb2 as bayplan_dot_api_dot_report_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"bayplan/api/report/v1/claims.proto\x12\x15\x62\x61yplan.api.report.v1\x1a#bayplan/api/report/v1/devices.proto\x1a!bayplan/api/report/v1/types.proto\"\xb0\x02\n\x0c\x43laimsReport\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12.\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1d.bayplan.api.report.v1.Device\x12\x34\n\x06\x63laims\x18\x03 \x03(\x0b\x32$.bayplan.api.report.v1.PreparedClaim\x12\x1b\n\x0finventory_error\x18\x04 \x01(\tB\x02\x18\x01\x12\x14\n\x08problems\x18\x05 \x03(\tB\x02\x18\x01\x12\x45\n\tunmatched\x18\x06 \x03(\x0b\x32\x32.bayplan.api.report.v1.ClaimsReport.UnmatchedEntry\x1a\x30\n\x0eUnmatchedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa1\x01\n\rPreparedClaim\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x35\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32$.bayplan.api.report.v1.ClaimedDevice\x12+\n\x04pods\x18\x05 \x03(\x0b\x32\x1d.bayplan.api.report.v1.PodRef\"\x8b\x01\n\rClaimedDevice\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x10\n\x08resource\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x10\n\x08share_id\x18\x05 \x01(\t\x12\x14\n\x0c\x61\x64min_access\x18\x06 \x01(\x08\x12\x11\n\tcdi_names\x18\x07 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"bayplan/api/report/v1/claims.proto\x12\x15\x62\x61yplan.api.report.v1\x1a#bayplan/api/report/v1/devices.proto\x1a!bayplan/api/report/v1/types.proto\"\xeb\x02\n\x0c\x43laimsReport\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12.\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x1d.bayplan.api.report.v1.Device\x12\x34\n\x06\x63laims\x18\x03 \x03(\x0b\x32$.bayplan.api.report.v1.PreparedClaim\x12\x1b\n\x0finventory_error\x18\x04 \x01(\tB\x02\x18\x01\x12\x14\n\x08problems\x18\x05 \x03(\tB\x02\x18\x01\x12\x45\n\tunmatched\x18\x06 \x03(\x0b\x32\x32.bayplan.api.report.v1.ClaimsReport.UnmatchedEntry\x12\x39\n\rmemory_limits\x18\x07 \x03(\x0b\x32\".bayplan.api.report.v1.MemoryLimit\x1a\x30\n\x0eUnmatchedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"P\n\x0bMemoryLimit\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x13\n\x0b\x65nforced_by\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xa1\x01\n\rPreparedClaim\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x35\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32$.bayplan.api.report.v1.ClaimedDevice\x12+\n\x04pods\x18\x05 \x03(\x0b\x32\x1d.bayplan.api.report.v1.PodRef\"\x8b\x01\n\rClaimedDevice\x12\x0f\n\x07request\x18\x01 \x01(\t\x12\x10\n\x08resource\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x10\n\x08share_id\x18\x05 \x01(\t\x12\x14\n\x0c\x61\x64min_access\x18\x06 \x01(\x08\x12\x11\n\tcdi_names\x18\x07 \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,11 +40,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLAIMSREPORT'].fields_by_name['problems']._loaded_options = None
   _globals['_CLAIMSREPORT'].fields_by_name['problems']._serialized_options = b'\030\001'
   _globals['_CLAIMSREPORT']._serialized_start=134
-  _globals['_CLAIMSREPORT']._serialized_end=438
-  _globals['_CLAIMSREPORT_UNMATCHEDENTRY']._serialized_start=390
-  _globals['_CLAIMSREPORT_UNMATCHEDENTRY']._serialized_end=438
-  _globals['_PREPAREDCLAIM']._serialized_start=441
-  _globals['_PREPAREDCLAIM']._serialized_end=602
-  _globals['_CLAIMEDDEVICE']._serialized_start=605
-  _globals['_CLAIMEDDEVICE']._serialized_end=744
+  _globals['_CLAIMSREPORT']._serialized_end=497
+  _globals['_CLAIMSREPORT_UNMATCHEDENTRY']._serialized_start=449
+  _globals['_CLAIMSREPORT_UNMATCHEDENTRY']._serialized_end=497
+  _globals['_MEMORYLIMIT']._serialized_start=499
+  _globals['_MEMORYLIMIT']._serialized_end=579
+  _globals['_PREPAREDCLAIM']._serialized_start=582
+  _globals['_PREPAREDCLAIM']._serialized_end=743
+  _globals['_CLAIMEDDEVICE']._serialized_start=746
+  _globals['_CLAIMEDDEVICE']._serialized_end=885
 # @@protoc_insertion_point(module_scope)

@@ -57,6 +57,7 @@ class ClaimsReport(_message.Message):
     INVENTORY_ERROR_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
     UNMATCHED_FIELD_NUMBER: _builtins.int
+    MEMORY_LIMITS_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
     @_builtins.property
     @_deprecated("""This field has been marked as deprecated using proto field options.""")
@@ -81,6 +82,10 @@ class ClaimsReport(_message.Message):
     def unmatched(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Each resource that has no device on this node, with the reason."""
 
+    @_builtins.property
+    def memory_limits(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryLimit]:
+        """One for each device whose memory is shared out."""
+
     def __init__(
         self,
         *,
@@ -90,14 +95,48 @@ class ClaimsReport(_message.Message):
         inventory_error: _builtins.str = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
         unmatched: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        memory_limits: _abc.Iterable[Global___MemoryLimit] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "devices", b"devices", "driver", b"driver", "inventory_error", b"inventory_error", "problems", b"problems", "unmatched", b"unmatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "devices", b"devices", "driver", b"driver", "inventory_error", b"inventory_error", "memory_limits", b"memory_limits", "problems", b"problems", "unmatched", b"unmatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClaimsReport: _TypeAlias = ClaimsReport  # noqa: Y015
+
+@_typing.final
+class MemoryLimit(_message.Message):
+    """Who holds a device's containers to their shares of its memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    ENFORCED_BY_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    resource: _builtins.str
+    id: _builtins.str
+    """The id that `bayplan devices` prints."""
+    enforced_by: _builtins.str
+    """"driver", "bayplan", or "counted" where nobody does."""
+    reason: _builtins.str
+    """Why it is not a stronger means; empty where the node has none."""
+    def __init__(
+        self,
+        *,
+        resource: _builtins.str = ...,
+        id: _builtins.str = ...,
+        enforced_by: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["enforced_by", b"enforced_by", "id", b"id", "reason", b"reason", "resource", b"resource"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryLimit: _TypeAlias = MemoryLimit  # noqa: Y015
 
 @_typing.final
 class PreparedClaim(_message.Message):

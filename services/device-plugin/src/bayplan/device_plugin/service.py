@@ -12,6 +12,7 @@ from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
 from bayplan.device_plugin.controller import Controller
 from bayplan.device_plugin.cpu_room import CpuRoom
+from bayplan.device_plugin.gpu_usage import follow_gpu_usage
 from bayplan.device_plugin.holders import Holders
 from bayplan.device_plugin.host_files import HostFiles
 from bayplan.device_plugin.manager import PluginManager
@@ -92,6 +93,9 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
                 tasks.start("orm-report", cpu_room.run)
                 tasks.start("events", events.run)
                 tasks.start("lists", controller.run)
+                if pods:
+                    usage = settings, watch, ledger.containers, pods, reporter.leading
+                    tasks.start("gpu-usage", partial(follow_gpu_usage, *usage))
                 if evictor:
                     tasks.start("eviction", evictor.run)
                 yield

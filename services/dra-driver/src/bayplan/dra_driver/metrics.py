@@ -8,6 +8,9 @@ PROBLEMS = Gauge("bayplan_dra_problems", "Problems in the report that an operato
 OPERATIONS = Counter(
     "bayplan_dra_claim_operations", "Claims prepared and unprepared.", ["operation", "outcome"]
 )
+OVERRUNS = Counter(
+    "bayplan_gpu_overruns", "Containers ended for using more than their share.", ["resource"]
+)
 REPAIRS = Counter(
     "bayplan_dra_repairs", "Specs rewritten, claims recovered or reclaimed.", ["kind"]
 )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 import xxhash
@@ -206,13 +206,21 @@ def build_offer(
     held: Collection[str] = (),
     before: Offer | None = None,
     steps: Sequence[Requirement] = (),
+    share_obstacle: str = "",
 ) -> Offer:
-    """The offer for this catalog. A `held` device that is only in `before` becomes retired."""
+    """The offer for this catalog. A `held` device that is only in `before` becomes retired.
+
+    `share_obstacle` is why no GPU's shares could be enforced, and so are not offered.
+    """
     devices: dict[str, Offered] = {}
     problems: dict[str, None] = {}
     for entry in catalog.entries.values():
         resource = entry.resource
-        problems |= dict.fromkeys(f"{resource.name}: {each}" for each in share_problems(entry))
+        if share_obstacle and resource.shares and any(map(_may_be_gpu, entry.devices or ())):
+            problems[f"{resource.name} is offered only whole: {share_obstacle}"] = None
+            resource = replace(resource, shares=())
+        else:
+            problems |= dict.fromkeys(f"{resource.name}: {each}" for each in share_problems(entry))
         needed = [step for step in steps if step.applies(resource)]
         schema = next(filter(None, (step.parameters(resource) for step in needed)), None)
         for found in entry.devices or ():
@@ -254,6 +262,10 @@ def build_offer(
     retired = {each.name: each for each in gone if each}
     groups = {each.name: each for each in _groups(catalog, devices)}
     return Offer(devices, retired, origins, tuple(problems), groups)
+
+
+def _may_be_gpu(device: Device) -> bool:
+    return "uuid" in device.attributes or "pciBusID" in device.attributes
 
 
 def _groups(catalog: Catalog, devices: Mapping[str, Offered]) -> Iterator[Group]:

@@ -15,6 +15,7 @@ from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
 from bayplan.dra.helper import Helper
+from bayplan.dra_driver.limits.watching import GpuWatch
 from bayplan.dra_driver.pci_changes import HardwareInUse, undo_pci_changes
 from bayplan.dra_driver.prepare.preparer import Preparer
 from bayplan.dra_driver.prepare.recovery import Recovery
@@ -88,7 +89,8 @@ async def node_server(
         except OSError as error:
             raise ConfigError(f"cannot use the driver's folders: {error}") from None
         in_use.follow(prepared, ledger)
-        report = ClaimsReporter(reporter, helper, prepared, devices)
+        gpus = GpuWatch(settings, prepared, pods, ledger.containers, recorder)
+        report = ClaimsReporter(reporter, helper, prepared, devices, gpus.enforcement)
 
         preparer = Preparer(
             helper=helper,
@@ -129,6 +131,7 @@ async def node_server(
         tasks.start("holders", partial(follow_holders, watch, prepared, devices, pods, events))
         tasks.start("holder-watch", watch.run)
         tasks.start("eviction", evictor.run)
+        tasks.start("gpus", partial(gpus.run, reporter.leading))
         # Last in, so first out: calls in flight finish with all the rest running.
         await enter(helper.serving(server, readiness, leading=reporter.leading))
         yield server

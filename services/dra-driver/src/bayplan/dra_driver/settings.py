@@ -36,6 +36,9 @@ class Settings(NodeServiceSettings):
         DEFAULT_DRIVER_NAME, "The name in slices, classes and claims."
     )
     cdi_root: Path = flag(Path("/var/run/cdi"), "Each claim's CDI spec is written here.")
+    node_root: Path | None = flag(
+        None, "Where the node's cgroups can be written, for GPUs' limits. Without it: --sysroot."
+    )
     instance_id: Annotated[str, _instance_id] = flag(
         "", "The pod's UID, so that two instances can overlap in a rolling update."
     )

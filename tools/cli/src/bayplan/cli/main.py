@@ -16,6 +16,7 @@ from bayplan.cli.commands import (
     plan,
     sandbox,
     status,
+    top,
     topology,
 )
 from bayplan.common.errors import ConfigError
@@ -27,6 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(status.status)
+app.command()(top.top)
 app.command()(explain.explain)
 app.command()(doctor.doctor)
 app.command()(topology.topology)

@@ -11,6 +11,7 @@ from bayplan.common.errors import describe
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.reports.reader import read_report
+from bayplan.common.reports.view import usage_file
 from bayplan.common.settings import ServiceSettings
 
 Page = Callable[[Any], Awaitable[bytes]]
@@ -42,7 +43,17 @@ def standard_pages(service: str) -> dict[str, Page]:
     async def kubelet(settings: ServiceSettings) -> bytes:
         return msgspec.msgpack.encode(await ask_kubelet(settings.kubelet_dir))
 
-    return {"report": report, "kubelet": kubelet}
+    async def usage(settings: ServiceSettings) -> bytes:
+        return read_usage_file(settings.run_dir, service)
+
+    return {"report": report, "kubelet": kubelet, "usage": usage}
+
+
+def read_usage_file(run_dir: Path, service: str) -> bytes:
+    try:
+        return usage_file(run_dir, service).read_bytes()
+    except FileNotFoundError:
+        raise PageError("it has measured nothing yet") from None
 
 
 async def ask_kubelet(kubelet_dir: Path) -> KubeletAnswers:

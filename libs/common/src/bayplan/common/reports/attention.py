@@ -18,6 +18,7 @@ Kind = Literal[
     "device-cordoned",
     "devices-missing",
     "dead-device-node",
+    "limit-not-enforced",
     "locality-unknown",
     "eviction-blocked",
     "inventory-refused",

@@ -28,6 +28,11 @@ def report_socket(run_dir: Path, service: str) -> Path:
     return run_dir / service / "report.sock"
 
 
+def usage_file(run_dir: Path, service: str) -> Path:
+    """Holds the service's latest sample of usage, which changes too often to be in its report."""
+    return run_dir / service / "usage.json"
+
+
 def revision_of(report: Report) -> tuple[int, int]:
     """Comparable: a later report of the same service and node has a greater one."""
     return report.revision.epoch, report.revision.counter

@@ -171,7 +171,8 @@ class ResourceKeys:
 
     def memory_of(self, device: Device) -> int:
         """The bytes that the device's shares draw on; 0 if it has none, or that is not known."""
-        reported = device.attributes.get("memoryBytes")
+        total, kept = (device.attributes.get(k, 0) for k in ("memoryBytes", "reservedMemoryBytes"))
+        reported = total - kept if isinstance(total, int) and isinstance(kept, int) else 0
         known = [size for size in (self.memory, reported) if isinstance(size, int) and size > 0]
         return min(known, default=0) // MIB * MIB if self.shares else 0
 

@@ -13,7 +13,12 @@ from bayplan.common.flags import Interval
 from bayplan.hardware.cdi import SpecDevice, parse_kind, read_devices
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
-from bayplan.hardware.nvml_library import NvmlNotInstalledError, NvmlUnavailableError, nvml_session
+from bayplan.hardware.nvml_library import (
+    NvmlNotInstalledError,
+    NvmlUnavailableError,
+    memory_attributes,
+    nvml_session,
+)
 from bayplan.hardware.source import NotKnownYetError, Surroundings
 from bayplan.hardware.sources.cdi_health import why_libraries_are_stale, why_stale
 from bayplan.hardware.sources.fields import AbsolutePath
@@ -145,9 +150,8 @@ class Nvml:
             "driverVersion": nvml.nvmlSystemGetDriverVersion(),
             **where,
             "pciBusID": address,
+            **memory_attributes(nvml, gpu),
         }
-        with suppress(nvml.NVMLError_NotSupported):  # A GPU that shares the system's memory.
-            attributes["memoryBytes"] = nvml.nvmlDeviceGetMemoryInfo(gpu).total
         faults = [
             f"Xid {events.xids[uuid]}" if uuid in events.xids else "",
             _memory_fault(nvml, gpu),

@@ -6,6 +6,7 @@ is undone. So a kill at any point leaves at worst a record, which a repeated cal
 
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -21,6 +22,7 @@ from bayplan.dra_driver.state.store import ClaimStore
 from bayplan.hardware.catalog import Catalog
 from bayplan.node.ledger.ledger import Ledger
 from bayplan.node.ledger.records import DeviceKey, Use, offer_of
+from bayplan.node.usage.processes import NEEDS_COMPONENT, sees_other_pods
 
 log = structlog.get_logger()
 ABSENT = "it is no longer present"
@@ -44,7 +46,6 @@ class PreparedClaims:
         self._specs = specs
         self._catalog = catalog
         self._ledger = ledger
-        self._steps = steps
         self._holders: dict[str, dict[tuple[str, int], ClaimGrant]] = {}
         """By physical name, then by the claim's UID and the grant's position."""
         self._uses: dict[str, Use] = {}
@@ -54,7 +55,10 @@ class PreparedClaims:
         self.records: Mapping[str, Record] = self._store.records
         """By the claim's UID."""
         self.folders = folder, specs.root
-        self.offer = Latest(build_offer(catalog.value, withheld={}, steps=steps))
+        self._build_offer = partial(
+            build_offer, steps=steps, share_obstacle="" if sees_other_pods() else NEEDS_COMPONENT
+        )
+        self.offer = Latest(self._build_offer(catalog.value, withheld={}))
         self.changed = Latest(None)
 
     @property
@@ -175,13 +179,12 @@ class PreparedClaims:
             for device in entry.devices or ()
         )
         self.offer.set(
-            build_offer(
+            self._build_offer(
                 catalog,
                 withheld=self._ledger.withheld.value,
                 unclean=self._unclean.value,
                 held=self._holders,
                 before=self.offer.value,
-                steps=self._steps,
             )
         )
 

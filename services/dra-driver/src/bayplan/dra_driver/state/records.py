@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver.offer import Offered, physical_name, share_size
+from bayplan.hardware.inventory.shares import share_suffix
 from bayplan.node.ledger.records import DeviceKey
 
 
@@ -73,6 +74,12 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def entry(self) -> str:
         """The name that the scheduler allocated."""
         return self.group or self.device
+
+    @property
+    def asked_for(self) -> str:
+        """The resource that the claim asked for: the device's own, a share's or a group's."""
+        share = share_suffix(self.memory) if self.memory and self.resource else ""
+        return self.group_resource or self.resource + share
 
     @property
     def key(self) -> DeviceKey:

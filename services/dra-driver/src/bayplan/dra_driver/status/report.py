@@ -1,7 +1,7 @@
 """The driver's report, kept in serialised parts: a Prepare encodes only its own claim."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count, islice
 
 from bayplan.api.report.v1 import types_pb2
@@ -12,6 +12,7 @@ from bayplan.common.reports.attention import attention
 from bayplan.common.reports.writer import Reporter
 from bayplan.dra.helper import Helper
 from bayplan.dra_driver import metrics
+from bayplan.dra_driver.limits.means import Enforcement
 from bayplan.dra_driver.offer import Offered, replica_name
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Grant, Record
@@ -20,20 +21,26 @@ from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.catalog.attention import catalog_attention
 from bayplan.hardware.device import attribute_text
 from bayplan.hardware.division import why_no_groups
-from bayplan.hardware.inventory.shares import share_suffix
 from bayplan.node.holdings.counting import MAX_LISTED_IDS
+from bayplan.node.ledger.records import DeviceKey
 
 
 class ClaimsReporter:
     """Keeps the report, its attention items and the gauges in step with the driver's state."""
 
     def __init__(
-        self, reporter: Reporter, helper: Helper, prepared: PreparedClaims, catalog: Latest[Catalog]
+        self,
+        reporter: Reporter,
+        helper: Helper,
+        prepared: PreparedClaims,
+        catalog: Latest[Catalog],
+        enforcement: Latest[Mapping[DeviceKey, Enforcement]],
     ) -> None:
         self._reporter = reporter
         self._helper = helper
         self._prepared = prepared
         self._catalog = catalog
+        self._enforcement = enforcement
         self._node = b""
         self._devices: dict[str, bytes] = {}
         self._groups = b""
@@ -43,7 +50,12 @@ class ClaimsReporter:
         self._claims: dict[str, tuple[Record, bytes]] = {}
 
     async def run(self) -> None:
-        of_node = self._prepared.offer, self._catalog, self._helper.problems.by_topic
+        of_node = (
+            self._prepared.offer,
+            self._catalog,
+            self._helper.problems.by_topic,
+            self._enforcement,
+        )
         described = None
         async for _ in changes_of(self._prepared.changed, *of_node):
             if described != (described := versions_of(*of_node)):
@@ -72,7 +84,7 @@ class ClaimsReporter:
         # A device that has gone stays in the report for as long as a claim holds it.
         for grant, fault in self._prepared.absent():
             report.devices.add(
-                resource=_asked_for(grant),
+                resource=grant.asked_for,
                 id=grant.entry,
                 parts=[_part(grant.resource, grant.physical_id)]
                 if grant.memory or grant.group
@@ -98,6 +110,13 @@ class ClaimsReporter:
         }
         unmatched = {name: reason for name, reason in reasons.items() if reason}
         report = ClaimsReport(driver=self._helper.name, unmatched=unmatched)
+        limits = sorted(self._enforcement.value.items())
+        for key, (by, reason) in limits:
+            report.memory_limits.add(
+                resource=key.resource, id=key.id, enforced_by=by, reason=reason
+            )
+        counted = (_only_counted(key, reason) for key, (by, reason) in limits if by == "counted")
+        self._reporter.set_attention("limits", counted)
         self._node = report.SerializeToString(deterministic=True)
         self._compact = sum(each.replicas for each in offer.devices.values()) > MAX_LISTED_IDS
         self._devices = {name: self._device(each, []) for name, each in offer.devices.items()}
@@ -124,7 +143,7 @@ class ClaimsReporter:
             grant = grants[0]
             claim.devices.add(
                 request=grant.request,
-                resource=_asked_for(grant),
+                resource=grant.asked_for,
                 pool=self._helper.pool,
                 device=grant.entry,
                 share_id=grant.share_id,
@@ -202,10 +221,12 @@ class ClaimsReporter:
         return report.SerializeToString(deterministic=True)
 
 
-def _asked_for(grant: Grant) -> str:
-    """The resource that the claim asked for."""
-    share = share_suffix(grant.memory) if grant.memory and grant.resource else ""
-    return grant.group_resource or grant.resource + share
+def _only_counted(key: DeviceKey, reason: str) -> types_pb2.Attention:
+    message = (
+        f"the shares of {key.id} of {key.resource} are only counted, so one pod can take "
+        f"another's memory: {reason}"
+    )
+    return attention("limit-not-enforced", message, resource=key.resource, id=key.id)
 
 
 def _part(resource: str, physical_id: str) -> DevicePart:

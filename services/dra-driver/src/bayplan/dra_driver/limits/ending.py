@@ -1,0 +1,26 @@
+"""Ends a container, as the kernel does one that is out of ordinary memory."""
+
+import os
+import signal
+from contextlib import ExitStack, suppress
+
+from bayplan.node.usage.processes import processes_in
+
+
+def end_container(cgroup_folder: str) -> bool:
+    """Kills its processes, and says whether there were any. Raises PermissionError.
+
+    A process id can be reused at any moment. So each process is first opened, and is signalled
+    through that descriptor only if its id is still in the cgroup afterwards.
+    """
+    with ExitStack() as descriptors:
+        opened = {}
+        for pid in processes_in(cgroup_folder):
+            with suppress(ProcessLookupError):
+                opened[pid] = os.pidfd_open(pid)
+                descriptors.callback(os.close, opened[pid])
+        members = opened.keys() & processes_in(cgroup_folder)
+        for pid in members:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(opened[pid], signal.SIGKILL)
+    return bool(members)

@@ -1,0 +1,81 @@
+"""`bayplan top`."""
+
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from bayplan.cli.access import (
+    KUBELET_DIR,
+    RUN_DIR,
+    Access,
+    ContextOption,
+    KubeconfigOption,
+    KubeletDirOption,
+    LocalOption,
+    RunDirOption,
+)
+from bayplan.cli.completion import namespace_names, node_names
+from bayplan.cli.output import Format, OutputOption
+
+
+class Grouping(StrEnum):
+    """What a row of the table stands for."""
+
+    CONTAINER = "container"
+    NAMESPACE = "namespace"
+
+
+def top(
+    node: Annotated[
+        str, typer.Argument(help="Only this node.", show_default=False, autocompletion=node_names)
+    ] = "",
+    by: Annotated[Grouping, typer.Option(help="What each row is.")] = Grouping.CONTAINER,
+    namespace: Annotated[
+        str | None,
+        typer.Option(
+            "--namespace", "-n", help="Only this namespace's pods.", autocompletion=namespace_names
+        ),
+    ] = None,
+    output: OutputOption = Format.TABLE,
+    watch: Annotated[
+        bool | None,
+        typer.Option(
+            "--watch/--once",
+            "-w",
+            help="Print again as figures change. A table on a terminal does so by default.",
+            show_default=False,
+        ),
+    ] = None,
+    kubeconfig: KubeconfigOption = None,
+    context: ContextOption = None,
+    local: LocalOption = False,
+    run_dir: RunDirOption = RUN_DIR,
+    kubelet_dir: KubeletDirOption = KUBELET_DIR,
+) -> None:
+    """Show how much of their GPUs and exclusive CPUs the holders use."""
+    from bayplan.cli.screen import Screen, run
+    from bayplan.cli.top.data import top_data
+    from bayplan.cli.top.reading import read_usage
+    from bayplan.cli.top.view import top_view
+
+    access = Access(
+        kubeconfig=kubeconfig,
+        context=context,
+        local=local,
+        run_dir=run_dir,
+        kubelet_dir=kubelet_dir,
+    )
+    for_a_person = output in (Format.TABLE, Format.WIDE) and sys.stdout.isatty()
+    follow = for_a_person if watch is None else watch
+
+    async def show() -> None:
+        screen = Screen(output, watch=follow)
+        async for nodes in read_usage(access, node, watch=follow):
+            data = top_data(nodes, namespace)
+            caveats = [f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats]
+            view = top_view(data, caveats, by_namespace=by is Grouping.NAMESPACE)
+            screen.show(data, view, caveats=caveats)
+
+    run(show())

@@ -1,0 +1,74 @@
+"""Usage as plain data, which is also the command's JSON. No I/O."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from bayplan.cli.nodes.figures import resource_figures
+from bayplan.cli.top.reading import NodeUsage
+from bayplan.node.usage.records import CPU, HolderUsage
+
+Json = dict[str, Any]
+
+
+def top_data(nodes: Sequence[NodeUsage], namespace: str | None) -> Json:
+    now = time.time()
+    holders = [
+        (node.name, holder)
+        for node in nodes
+        for holder in node.holders
+        if namespace in (None, holder.namespace)
+    ]
+    holders.sort(key=lambda each: (each[1].namespace, each[1].pod, each[1].container, each[1].id))
+    by_namespace = defaultdict(list)
+    for _, holder in holders:
+        by_namespace[holder.namespace].append(holder)
+    return {
+        "holders": [_holder(node, holder, now) for node, holder in holders],
+        "namespaces": [_totals(name, of_it) for name, of_it in by_namespace.items()],
+        "stranded": [
+            {"node": node.name, "resource": figures.name, "count": figures.stranded}
+            for node in nodes
+            for figures in resource_figures(node.reports)
+            if figures.stranded
+        ],
+    }
+
+
+def _holder(node: str, usage: HolderUsage, now: float) -> Json:
+    return {
+        "node": node,
+        "namespace": usage.namespace,
+        "pod": usage.pod,
+        "container": usage.container,
+        "resource": usage.resource,
+        "id": usage.id,
+        "memoryBytes": usage.memory_bytes,
+        "memoryUsedBytes": usage.memory_used_bytes,
+        "busy": None if usage.busy is None else round(usage.busy, 3),
+        "idleSeconds": None if usage.idle_since is None else max(int(now - usage.idle_since), 0),
+        "unmeasured": usage.unmeasured,
+    }
+
+
+def _totals(namespace: str, holders: Sequence[HolderUsage]) -> Json:
+    gpus = [each for each in holders if each.resource != CPU]
+    cpus = [each for each in holders if each.resource == CPU]
+    return {
+        "namespace": namespace,
+        "pods": len({each.uid for each in holders}),
+        "gpus": _sum(each.amount for each in gpus) or 0,
+        "gpusBusy": _sum(each.busy for each in gpus),
+        "gpusIdle": _sum(each.amount for each in gpus if each.idle_since) or 0,
+        "gpuMemoryBytes": _sum(each.memory_bytes for each in gpus),
+        "gpuMemoryUsedBytes": _sum(each.memory_used_bytes for each in gpus),
+        "cpus": int(sum(each.amount for each in cpus)),
+        "cpusBusy": _sum(each.busy * each.amount for each in cpus if each.busy is not None),
+        "cpusIdle": int(sum(each.amount for each in cpus if each.idle_since)),
+    }
+
+
+def _sum(figures: Iterable[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
+    return round(sum(known), 3) if known else None
