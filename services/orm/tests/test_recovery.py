@@ -342,6 +342,15 @@ def test_the_first_checkpoint_format_is_read_whole(tmp_path):
     assert state.plugins["example.com/cache"]
 
 
+def test_a_stored_claim_is_read_whole(tmp_path):
+    sample = Path(__file__).parent / "stored/placements-v1-claims.json"
+    (tmp_path / "orm").mkdir()
+    shutil.copy(sample, tmp_path / "orm/placements.json")
+    state = Store(tmp_path, tmp_path / "run").load()
+    assert within(json.loads(sample.read_text())["data"], json.loads(msgspec.json.encode(state)))
+    assert state.pods[0].grants[0].cpus == (4, 5)
+
+
 def within(stored, read):
     """A later release may add fields, and may lose none."""
     if isinstance(stored, dict):
