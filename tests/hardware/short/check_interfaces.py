@@ -7,6 +7,7 @@ import pytest
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.scan import scan_resource
 from hardware.lab import Card, sh
+from hardware.plugin import offering, sees
 from testkit.devices import inventory_text
 
 
@@ -36,6 +37,15 @@ def test_a_vf_in_a_namespace_is_busy_and_a_rebind_or_a_remake_shows(pf, scan):
         assert len(free.numbers | rebound.numbers | remade.numbers) == 3
     finally:
         sh("ip netns delete pod")
+
+
+async def test_a_free_vf_is_not_offered_while_its_interface_is_elsewhere(pf):
+    away, here = pf.make_vfs(2)
+    sh(f"ip netns add other; ip link set {away.interface} netns other")
+    async with offering(f"name: a.io/vf, pci: {{physicalFunction: {pf.interface}}}") as kubelet:
+        await sees(kubelet, "a.io/vf", {away.address: False, here.address: True})
+        sh("ip netns delete other")
+        await sees(kubelet, "a.io/vf", {away.address: True, here.address: True})
 
 
 def test_a_physical_function_is_found_by_an_altname(pf, scan):

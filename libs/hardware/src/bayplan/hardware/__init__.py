@@ -18,4 +18,5 @@ A service loads the inventory and narrows it to its node. The catalog scans each
 
 `topology` reads CPUs and NUMA nodes, `cdi` reads and writes CDI specs, and `compat/` takes
 generic-device-plugin's configuration. `discover/` writes a first inventory for a machine.
+`pci_set_up/` makes VFs and binds drivers; nothing else here changes the host.
 """

@@ -63,6 +63,8 @@ class _Spec(msgspec.Struct, rename="camel"):
 
 @dataclass(frozen=True)
 class SpecDevice:
+    """One named device of a vendor's CDI spec."""
+
     kind: str
     name: str
     node_paths: frozenset[str]

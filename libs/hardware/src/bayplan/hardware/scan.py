@@ -127,6 +127,8 @@ def scan_inventory(inventory: Inventory, sysroot: Path) -> list[Entry]:
 
 @dataclass(frozen=True)
 class Overlap:
+    """A device whose hardware another resource has too."""
+
     resource: Resource
     device_id: str
     message: str

@@ -26,6 +26,8 @@ class NotKnownYetError(Exception):
 
 
 class Source(Protocol):
+    """Finds one kind of device."""
+
     def scan(self, host: Host) -> Iterable[Device]:
         """The devices that are there now. It runs in a thread, so it may block."""
 

@@ -54,6 +54,8 @@ class Cpu:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NumaNode:
+    """One NUMA node, with its CPUs and memory."""
+
     id: int
     memory_bytes: int = 0
     """Huge pages included."""

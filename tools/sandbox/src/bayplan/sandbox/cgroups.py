@@ -23,6 +23,8 @@ The name is systemd's, which then takes the parent for the root of its tree.
 
 @dataclass(frozen=True)
 class Hierarchy:
+    """One mounted cgroup hierarchy."""
+
     mount_point: Path
     file_system: str
     options: str

@@ -21,6 +21,8 @@ def manifests_dir() -> Path:
 
 
 class Cluster:
+    """Talks to a sandbox's API server as its administrator."""
+
     def __init__(self, *, kubectl: Path, kubeconfig: Path, pki: Path) -> None:
         self.kubeconfig = kubeconfig
         self.pki = pki

@@ -29,6 +29,8 @@ RESTART_PAUSE = 0.5
 
 @dataclass
 class Daemon:
+    """A command that is kept running."""
+
     command: list[str]
     environment: dict[str, str]
     wanted: bool = False

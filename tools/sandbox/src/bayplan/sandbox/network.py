@@ -19,6 +19,8 @@ ROUTER = "10.245.0.1"
 
 @dataclass(frozen=True)
 class Addresses:
+    """The addresses of one node and of its pods."""
+
     node: str
     pods: str
     pod_gateway: str

@@ -36,6 +36,8 @@ START_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Catalog:
+    """One door's resources, with the devices that each has now."""
+
     entries: Mapping[str, Entry] = field(default_factory=dict)
     """By resource name, in the inventory's order."""
     in_force: InForce = field(default_factory=lambda: InForce(Inventory()))

@@ -20,6 +20,8 @@ from bayplan.hardware.sources.usb_device import attached
 
 @dataclass(frozen=True, kw_only=True)
 class GenericPath:
+    """One glob of a group."""
+
     path: AbsolutePath
     mount_path: str = ""
     type: Literal["Device", "Mount"] = "Device"
@@ -31,6 +33,8 @@ class GenericPath:
 
 @dataclass(frozen=True, kw_only=True)
 class GenericUsb:
+    """One USB selector of a group."""
+
     vendor: HexId
     product: HexId
     serial: str = ""
@@ -38,6 +42,8 @@ class GenericUsb:
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
+    """Paths, or USB devices, that are allocated together."""
+
     count: int = 1
     paths: tuple[GenericPath, ...] = ()
     usb: tuple[GenericUsb, ...] = ()
@@ -51,6 +57,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Generic:
+    """Finds the devices of one of generic-device-plugin's resources."""
+
     groups: tuple[Group, ...]
 
     def scan(self, host: Host) -> Iterator[Device]:

@@ -13,6 +13,8 @@ FOLDERS = ("/usr/share/hwdata", "/usr/share/misc", "/usr/share", "/var/lib/usbut
 
 
 class IdDatabases:
+    """Looks up what a vendor and product id are called."""
+
     def __init__(self, roots: Sequence[Path]) -> None:
         """The first of `roots` that has a database supplies it."""
         self._texts = {bus: _read(roots, f"{bus}.ids") for bus in ("usb", "pci")}

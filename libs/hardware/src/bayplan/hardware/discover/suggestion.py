@@ -56,6 +56,8 @@ class LeftOut(msgspec.Struct, frozen=True):
 
 
 class Survey(msgspec.Struct, frozen=True):
+    """What a machine could offer, and what was left out."""
+
     suggestions: tuple[Suggestion, ...]
     left_out: tuple[LeftOut, ...]
     door: Door = "device-plugin"

@@ -25,6 +25,8 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 class Field(NamedTuple):
+    """The field of a dataclass that a key of the file fills."""
+
     name: str
     hint: Any
     required: bool

@@ -15,6 +15,8 @@ CORDON_TAINT = "cordoned"
 
 
 class Cordon(msgspec.Struct, frozen=True, order=True):
+    """An operator's order to keep new pods off one device."""
+
     resource: str
     id: str
     reason: str = ""

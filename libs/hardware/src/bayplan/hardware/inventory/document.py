@@ -20,12 +20,16 @@ _KEYS_OF_A_GROUP = {"name", "expose", "together", "nodeSelector", "deviceClass",
 
 @dataclass(frozen=True)
 class Override:
+    """Placement settings for the nodes that a selector matches."""
+
     node_selector: Selector
     changes: Mapping[str, object]
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """The operator's file, parsed and checked."""
+
     resources: tuple[Resource, ...] = ()
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     overrides: tuple[Override, ...] = ()

@@ -42,6 +42,8 @@ Parse = Callable[[Value | None], Inventory]
 
 @dataclass(frozen=True)
 class InForce:
+    """The inventory and the cordons that apply to this node now."""
+
     inventory: Inventory
     """Already narrowed to this node."""
     error: str = ""

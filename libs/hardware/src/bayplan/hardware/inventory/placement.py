@@ -56,6 +56,8 @@ class ReservedMemory:
 
 @dataclass(frozen=True, kw_only=True)
 class PlacementConfig:
+    """How the ORM gives pods CPUs and memory."""
+
     mode: Mode = "annotated"
     """Which pods get exclusive CPUs: none, those that ask by annotation, all that meet kubelet's
     rule, or those with a claim on the class cpus.bayplan.dev."""

@@ -8,6 +8,8 @@ from bayplan.common.flags import Duration
 
 @dataclass(frozen=True)
 class Remedy:
+    """What is done about a pod in trouble, and after how long."""
+
     shorthand: ClassVar = "action"
     action: Literal["wait", "evict"] = "wait"
     """Leave the pod where it is, or evict it so that its controller replaces it."""

@@ -24,6 +24,8 @@ from bayplan.hardware.sources.sysfs import nodes_locality
 
 @dataclass(frozen=True)
 class Cdi:
+    """Finds the devices of one kind in vendors' CDI specs."""
+
     shorthand: ClassVar = "kind"
     kind: Annotated[str, parse_kind]
     """vendor/class, as in the spec: nvidia.com/gpu."""

@@ -37,6 +37,8 @@ def _parse_prefix(text: str) -> str:
 
 @dataclass(frozen=True)
 class Count:
+    """Offers a number of devices that have no hardware."""
+
     shorthand: ClassVar = "number"
     number: Annotated[int | Literal["nodeinfo"], parse_count]
     """A number, or nodeinfo: the entries of this resource's type in the node's NodeInfo."""

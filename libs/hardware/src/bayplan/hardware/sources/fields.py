@@ -58,6 +58,8 @@ Permissions = Annotated[str, parse_permissions]
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
+    """The keys that say who may open a device node in the container."""
+
     permissions: Permissions = "rw"
     """What the container may do: read, write, mknod."""
     file_mode: Annotated[int, parse_file_mode] | None = None

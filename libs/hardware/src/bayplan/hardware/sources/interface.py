@@ -29,6 +29,8 @@ def folder_of(binding: str) -> str:
 
 @dataclass(frozen=True)
 class Interface:
+    """One network interface of the host. Every property reads sysfs afresh."""
+
     host: Host
     folder: str
 

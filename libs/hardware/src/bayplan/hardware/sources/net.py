@@ -17,6 +17,8 @@ from bayplan.hardware.sources.uplink import uplinks
 
 @dataclass(frozen=True, kw_only=True)
 class Net:
+    """Finds network interfaces by name, also while they are in pods."""
+
     shorthand: ClassVar = "name"
     name: tuple[str, ...]
     """The interfaces' names on the host. May be globs: can*."""

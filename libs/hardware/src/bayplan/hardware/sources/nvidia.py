@@ -16,6 +16,8 @@ SLICE_NODES = "/dev/nvidia-caps/"
 
 
 class Gpu(NamedTuple):
+    """One GPU that the driver has."""
+
     address: str
     node: str
     uuid: str

@@ -14,6 +14,8 @@ from bayplan.hardware.sources.sysfs import nodes_locality, sysfs_folder
 
 @dataclass(frozen=True, kw_only=True)
 class Member(Access):
+    """One glob, and how its matches are given to a container."""
+
     shorthand: ClassVar = "path"
     path: AbsolutePath = ""
     """A node, a symlink to one, or a folder of them. May be a glob."""
@@ -34,7 +36,9 @@ class Member(Access):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry(Member):
+class PathEntry(Member):
+    """One item of `paths`: a glob, or a group of them."""
+
     group: tuple[Member, ...] = ()
     """Paths that are allocated together."""
 
@@ -48,8 +52,10 @@ class Entry(Member):
 
 @dataclass(frozen=True)
 class Paths:
+    """Finds device nodes by glob."""
+
     shorthand: ClassVar = "entries"
-    entries: tuple[Entry, ...]
+    entries: tuple[PathEntry, ...]
     """Each match of each entry is one device."""
 
     def scan(self, host: Host) -> Iterator[Device]:

@@ -53,6 +53,8 @@ def _parse_driver(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Pci(Access):
+    """Finds PCI functions, and can make VFs and bind drivers."""
+
     vendor: tuple[HexId, ...] = ()
     """In hex, as lspci -n shows it."""
     device: tuple[HexId, ...] = ()

@@ -14,6 +14,8 @@ PCI_ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
 class Locality(NamedTuple):
+    """Where a device sits in the machine."""
+
     numa_node: int | None
     attributes: dict[str, Attribute]
     """pcieRoot and pciBusID, where they apply."""

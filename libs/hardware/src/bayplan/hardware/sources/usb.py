@@ -16,6 +16,8 @@ USUAL_NODES: tuple[NodeKind, ...] = ("tty", "hidraw", "video", "usb")
 
 @dataclass(frozen=True, kw_only=True)
 class Usb(Access):
+    """Finds USB devices by vendor, product, serial number or port."""
+
     vendor: tuple[HexId, ...] = ()
     """In hex, as lsusb shows it. Without it, whatever is plugged into the port."""
     product: tuple[HexId, ...] = ()

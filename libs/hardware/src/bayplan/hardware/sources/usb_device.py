@@ -29,6 +29,8 @@ _RENAMED_BY_FIRMWARE = (
 
 @dataclass(frozen=True)
 class UsbDevice:
+    """One USB device, for as long as it stays plugged in."""
+
     port: str
     vendor: str
     product: str
