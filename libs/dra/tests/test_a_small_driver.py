@@ -38,7 +38,7 @@ class Lamps:
         return [SliceDevice(name=name, attributes={"on": True}) for name in self.changed.value]
 
     def classes(self):
-        return [DeviceClass(self.helper.pool, f'device.driver == "{DRIVER}"')]
+        return [DeviceClass(self.helper.pool, (f'device.driver == "{DRIVER}"',))]
 
     async def prepare(self, claims):
         found = await self.helper.claims.allocated(claims)

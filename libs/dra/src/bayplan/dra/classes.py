@@ -19,6 +19,7 @@ class DeviceClass:
     selectors: tuple[str, ...] = ()
     """CEL expressions, all of which a device must meet."""
     extended_resource: str = ""
+    """The name under which a pod may ask for its devices in `resources.limits`."""
 
     @classmethod
     def of(cls, found: AnyObject) -> "DeviceClass":

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from bayplan.common.aio.latest import Latest
 from bayplan.dra.claims import Ref, RefusedError
+from bayplan.dra.classes import DeviceClass as DeviceClass
 
 Attribute = str | int | bool
 
@@ -53,14 +54,6 @@ class SliceDevice:
     """Several claims may have it at once, while its capacities last."""
     taints: tuple[Taint, ...] = ()
     consumes: tuple[CounterUse, ...] = ()
-
-
-class DeviceClass(NamedTuple):
-    name: str
-    selector: str
-    """A CEL expression."""
-    extended_resource: str = ""
-    """The name under which a pod may ask for its devices in `resources.limits`."""
 
 
 @dataclass(frozen=True, kw_only=True)

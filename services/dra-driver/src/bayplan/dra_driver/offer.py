@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 import xxhash
 
+from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
 from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.division import groups_of, share_problems
@@ -281,7 +282,7 @@ def _attributes(resource: Resource, device: Device) -> Iterator[tuple[str, Attri
     yield RESOURCE_ATTRIBUTE, resource.name
     yield "id", device.id
     if device.numa_node is not None and device.numa_node >= 0:
-        yield f"{STANDARD_DOMAIN}/numaNode", device.numa_node
+        yield NUMA_NODE_ATTRIBUTE, device.numa_node
     for name in _STANDARD:
         if name in device.attributes:
             yield f"{STANDARD_DOMAIN}/{name}", device.attributes[name]

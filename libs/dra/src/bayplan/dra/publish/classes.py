@@ -59,7 +59,7 @@ class ClassPublisher:
 
         Selectors and parameters that an operator has added are left as they are.
         """
-        selector = {"cel": {"expression": wanted.selector}}
+        selectors = [{"cel": {"expression": each}} for each in wanted.selectors]
         found = await self._kube.find(self._classes, wanted.name, AnyObject)
         if found is None:
             labels = {"app.kubernetes.io/managed-by": "bayplan"}
@@ -67,15 +67,15 @@ class ClassPublisher:
                 "apiVersion": self._classes.api_version,
                 "kind": "DeviceClass",
                 "metadata": {"name": wanted.name, "labels": labels},
-                "spec": {"selectors": [selector]},
+                "spec": {"selectors": selectors},
             }
             await self._kube.create(self._classes, body)
             log.info("created a DeviceClass", name=wanted.name)
             found = await self._kube.get(self._classes, wanted.name, AnyObject)
-        if selector not in (found.spec.get("selectors") or ()):
+        if absent := [s for s in wanted.selectors if s not in DeviceClass.of(found).selectors]:
             return (
                 f"DeviceClass {wanted.name} belongs to someone else. Delete it, give the resource "
-                f"another deviceClass in the inventory, or add the selector {wanted.selector}"
+                f"another deviceClass in the inventory, or add the selector {absent[0]}"
             )
         return await self._keep_name(found, wanted.extended_resource)
 

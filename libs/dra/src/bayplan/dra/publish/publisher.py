@@ -20,13 +20,13 @@ from bayplan.dra.driver import Capacity, CounterUse, Driver, Features, SliceDevi
 from bayplan.dra.problems import Problems
 from bayplan.dra.publish.slices import (
     device_entry,
-    fields_of,
     fingerprint,
     keeping_taint_times,
     lower_of,
     names_in,
     slice_contents,
 )
+from bayplan.dra.versions import fields_of
 
 log = structlog.get_logger()
 PAUSE_SECONDS = 0.05

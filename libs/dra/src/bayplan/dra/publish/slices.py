@@ -8,6 +8,7 @@ import xxhash
 from bayplan.common.kube.client import Json
 from bayplan.common.quantity import units
 from bayplan.dra.driver import Attribute, Capacity, Features, SliceDevice
+from bayplan.dra.versions import entry_in, fields_of, with_fields
 
 DEVICES_PER_SLICE = 128
 DEVICES_PER_SMALL_SLICE = 64
@@ -70,13 +71,7 @@ def device_entry(device: SliceDevice, driver: str, version: str, set_of: Mapping
         "consumesCounters": [{"counterSet": name, "counters": c} for name, c in used.items()],
     }
     fields = {name: value for name, value in fields.items() if value}
-    return {"name": device.name} | ({"basic": fields} if version == "v1beta1" else fields)
-
-
-def fields_of(entry: Json) -> Json:
-    """An entry's fields, wherever its version of the API keeps them."""
-    fields: Json = entry.get("basic", entry)
-    return fields
+    return entry_in(version, device.name, fields)
 
 
 def typed_value(value: Attribute) -> Json:
@@ -118,13 +113,12 @@ def keeping_taint_times(wanted: Json, stored: Json) -> Json:
         for taint in fields_of(entry).get("taints", ())
     }
 
-    def stamped(name: str, fields: Json) -> Json:
-        if "basic" in fields:
-            return fields | {"basic": stamped(name, fields["basic"])}
-        taints = [t | {"timeAdded": times.get((name, t["key"]))} for t in fields.get("taints", ())]
-        return fields | {"taints": taints} if taints else fields
+    def stamped(entry: Json) -> Json:
+        name, taints = entry["name"], fields_of(entry).get("taints", ())
+        timed = [each | {"timeAdded": times.get((name, each["key"]))} for each in taints]
+        return with_fields(entry, {"taints": timed}) if timed else entry
 
-    entries = [stamped(entry["name"], entry) for entry in wanted.get("devices", ())]
+    entries = [stamped(entry) for entry in wanted.get("devices", ())]
     return wanted | {"devices": entries} if entries else wanted
 
 

@@ -70,7 +70,7 @@ def device_classes(resources: Iterable[Resource], driver: str) -> list[DeviceCla
     return [
         DeviceClass(
             class_name,
-            canonical_selector(driver, name),
+            (canonical_selector(driver, name),),
             extended_resource=name if each.extended_resource else "",
         )
         for each in resources

@@ -25,6 +25,7 @@ from bayplan.placement import NumaGrant, cpu_step
 from bayplan.placement.grants import CLAIMS_DRIVER, capacity_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY
 
+CPU_CLASS = DeviceClass(CLAIMS_DRIVER, (f'device.driver == "{CLAIMS_DRIVER}"',))
 PREPARE_SECONDS = 20.0
 """How long Prepare waits for a pod that is ending to leave. Kubelet gives up after 45 s, and after
 a refusal it waits more than a minute to try again."""
@@ -108,8 +109,7 @@ class CpuDriver:
         return (numa_device(offer, step) for offer in offers)
 
     def classes(self) -> Sequence[DeviceClass]:
-        cpus = DeviceClass(CLAIMS_DRIVER, f'device.driver == "{CLAIMS_DRIVER}"')
-        return [cpus] if self._state.mode == "claims" else []
+        return [CPU_CLASS] if self._state.mode == "claims" else []
 
     async def prepare(self, claims: Sequence[Ref]) -> dict[str, Outcome]:
         """Choose and save each claim's CPUs. Those that have some need no API server."""

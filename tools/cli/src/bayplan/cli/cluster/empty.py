@@ -58,16 +58,15 @@ def _devices(entries: Sequence[Entry]) -> Published:
     offer = build_offer(Catalog({each.resource.name: each for each in entries}), withheld={})
     classes = device_classes((each.resource for each in entries), DRIVER)
     slices = _slices(DRIVER, slice_devices(offer, (), _FEATURES))
-    return slices, [DeviceClass(c.name, (c.selector,), c.extended_resource) for c in classes]
+    return slices, classes
 
 
 def _cpus(found: Survey, settings: Settings) -> Published:
-    from bayplan.orm.claims.driver import numa_device
+    from bayplan.orm.claims.driver import CPU_CLASS, numa_device
 
     step = cpu_step(found.machine, settings)
     devices = [numa_device(each, step) for each in claimable(found.machine, settings) if each.cpus]
-    selector = f'device.driver == "{CLAIMS_DRIVER}"'
-    return _slices(CLAIMS_DRIVER, devices), [DeviceClass(CLAIMS_DRIVER, (selector,))]
+    return _slices(CLAIMS_DRIVER, devices), [CPU_CLASS]
 
 
 def _slices(driver: str, devices: Iterable[SliceDevice]) -> list[AnyObject]:
