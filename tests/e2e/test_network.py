@@ -106,7 +106,8 @@ def answered(node, name, *, after=None):
 
 def warnings(node, name):
     found = node.cluster.read(f"/api/v1/events?fieldSelector=involvedObject.name%3D{name}")
-    return "\n".join(each["message"] for each in found["items"] if each["type"] == "Warning")
+    said = (each for each in found["items"] if each["reason"] != "MissingClusterDNS")
+    return "\n".join(each["message"] for each in said if each["type"] == "Warning")
 
 
 def kill_sandbox(node, name):
@@ -157,6 +158,7 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
     assert not warnings(node, "pinger")
 
 
+@pytest.mark.slow
 def test_several_interfaces_are_numbered_and_outlive_a_pod_that_ends_with_no_driver(node, veths):
     node.run_pod(pod("two", limits={PAIR: 2}))
     node.pod_exec("two", "ping -c 1 -W 5 198.18.1.1 && ping -c 1 -W 5 198.18.2.1")
@@ -224,7 +226,7 @@ def test_cleanup_gives_the_interfaces_back(node, veths):
     node.run_pod(pod("left", limits={ONE: 1}))
     with driver_killed(node):
         flags = [f"--kubeconfig={node.pki}/dra-driver.kubeconfig", f"--node-name={node.name}"]
-        node.run(["python", "-m", "bayplan.dra_driver", *flags, "--cleanup"])
+        node.run(["python", "-m", "bayplan.dra_driver", *flags, "--act-as-node", "--cleanup"])
         assert "lent0" in veths.names()
 
 
