@@ -28,7 +28,7 @@ def main() -> None:
     known = sorted(p.stem.removeprefix(PREFIX) for p in Path(__file__).parent.glob(f"{PREFIX}*.py"))
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
-    for peer in ("--generic-device-plugin", "--dra-example-driver", "--dra-driver-cpu"):
+    for peer in ("--generic-device-plugin", "--dra-example-driver", "--dra-driver-cpu", "--dranet"):
         parser.add_argument(peer, type=Path, metavar="BINARY")
     parser.add_argument("--quick", action="store_true", help="only show that they run")
     arguments = parser.parse_args()

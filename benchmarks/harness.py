@@ -14,6 +14,8 @@ class Options:
     """Likewise, for dra-example-kubeletplugin from kubernetes-sigs/dra-example-driver."""
     dra_driver_cpu: Path | None = None
     """Likewise, for dracpu from kubernetes-sigs/dra-driver-cpu."""
+    dranet: Path | None = None
+    """Likewise, for dranet from kubernetes-sigs/dranet."""
     quick: bool = False
     """Few samples and small sizes: shows that a benchmark runs, and nothing about speed."""
 

@@ -15,6 +15,7 @@ async def keep_claim_status(
 ) -> None:
     """Runs apart from Prepare, so that no pod waits for the API server."""
     await leading.until(bool)
+    await helper.discovery.api.until(bool)
     written: dict[Ref, list[Json]] = {}
     while True:
         seen, problems = versions_of(prepared.changed), []

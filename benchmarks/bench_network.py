@@ -1,0 +1,90 @@
+"""What moving a veth adds to a pod's start, with the DRA driver and with kubernetes-sigs/dranet.
+
+Both run on one node, each with veths of its own. Pods that claim from one, from the other and from
+neither take turns. Without the peer's binary there are no rows.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+from benchmarks.harness import Options, Result
+from benchmarks.pod_start import timed_start
+from testkit.dra import inventory_text
+from testkit.sandbox import Node, pod, running_sandbox
+from testkit.veths import Veths
+from testkit.waiting import wait_for
+
+OURS, PEER, NEITHER = "bayplan", "dranet", "neither"
+ORDERS = list(itertools.permutations((OURS, PEER, NEITHER)))
+"""Each follows each as often."""
+RESOURCE = {"name": "example.com/link", "net": {"name": "lent[0-9]"}, "network": {}}
+CLASSES = {OURS: "link.example.com", PEER: "dra.net"}
+COUNT_ADDRESSES = "ip -o address | grep -c 198.18; trap exit TERM; sleep 9999 & wait"
+
+
+def measure(options: Options) -> Iterator[Result]:
+    if not options.dranet:
+        return
+    starts, numbers = defaultdict(list), itertools.count()
+    with running_sandbox(inventory=inventory_text(RESOURCE), services=["dra-driver"]) as node:
+        Veths(node).make(*range(20))
+        _start_peer(node, options)
+        _describe_claims(node)
+        for order in [ORDERS[0], *(ORDERS[:1] if options.quick else ORDERS * 4)]:
+            for kind in order:
+                manifest = pod(name := f"pod-{next(numbers)}", command=COUNT_ADDRESSES)
+                if kind != NEITHER:
+                    _claim(manifest, kind)
+                milliseconds, addresses = timed_start(node, manifest)
+                assert int(addresses) == (kind != NEITHER), f"{kind} gave {addresses} addresses"
+                starts[kind].append(milliseconds)
+                node.delete_pods(name)
+                Veths(node).ip(*(f"address replace 198.18.{n}.2/24 dev lent{n}" for n in range(20)))
+    ours, peer, neither = (median(starts[kind][1:]) for kind in (OURS, PEER, NEITHER))
+    shared = {"unit": "ms", "baseline_name": PEER}
+    yield Result(
+        name="network: start p50 of a pod with a veth", measured=ours, baseline=peer, **shared
+    )
+    yield Result(
+        name="network: what the veth adds to that",
+        measured=ours - neither,
+        baseline=peer - neither,
+        at_most=1,
+        **shared,
+    )
+
+
+def _start_peer(node: Node, options: Options) -> None:
+    flags = [
+        f"--kubeconfig={node.environment['KUBECONFIG']}",
+        f"--hostname-override={node.name}",
+        "--bind-address=127.0.0.1:18080",
+        # It would otherwise look for a cloud's metadata service.
+        *("--cloud-provider-hint=NONE", "--profile-provider=none"),
+        '--filter=attributes["dra.net/ifName"].StringValue.matches("^lent1[0-9]$")',
+    ]
+    node.spawn(PEER, [options.dranet.absolute(), *flags])
+    wait_for(lambda: len({e["spec"]["driver"] for e in node.get("resourceslices")["items"]}) == 2)
+
+
+def _describe_claims(node: Node) -> None:
+    """The peer's DeviceClass, and for each driver a template of its name."""
+    head = {"apiVersion": "resource.k8s.io/v1"}
+    selector = {
+        "cel": {
+            "expression": 'device.driver == "dra.net" && "ifName" in device.attributes["dra.net"]'
+        }
+    }
+    own = {"kind": "DeviceClass", "metadata": {"name": CLASSES[PEER]}}
+    node.apply(head | own | {"spec": {"selectors": [selector]}})
+    for kind, name in CLASSES.items():
+        requests = [{"name": "link", "exactly": {"deviceClassName": name}}]
+        template = {"kind": "ResourceClaimTemplate", "metadata": {"name": kind}}
+        node.apply(head | template | {"spec": {"spec": {"devices": {"requests": requests}}}})
+
+
+def _claim(manifest: dict, template: str) -> None:
+    manifest["spec"]["resourceClaims"] = [{"name": "link", "resourceClaimTemplateName": template}]
+    manifest["spec"]["containers"][0]["resources"]["claims"] = [{"name": "link"}]
