@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored about the inventory means the same now."""
+"""What a release stored about the inventory and the hardware means the same now."""
 
 import json
 import shutil
@@ -10,12 +10,17 @@ import pytest
 
 from bayplan.common.documents import parse_values
 from bayplan.hardware.configuration import parse_configuration
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.inventory.cordons import Cordon, cordons_in
 from bayplan.hardware.inventory.digests import health_digest, source_digest
 from bayplan.hardware.inventory.live import last_good_path, live_inventory
 from bayplan.hardware.inventory.saved import SavedCopy
+from bayplan.hardware.pci_set_up.changes import Change, records
 from bayplan.hardware.sources.count import Count
+from bayplan.hardware.sources.interface_names import address_named
+from bayplan.hardware.sources.loans import lent
+from bayplan.hardware.sources.xids import XidLog
 
 STORED = Path(__file__).parent / "stored"
 CORDON = Cordon("example.com/slot", "slot-1", "fan noise")
@@ -62,3 +67,16 @@ async def test_stored_cordons_open(tmp_path):
     annotation = json.loads((STORED / "cordon-annotation-v1.json").read_text())
     assert list(cordons_in(annotation).values()) == [CORDON]
     assert CORDON.annotation == annotation
+
+
+def test_the_records_of_one_boot_open(tmp_path, monkeypatch):
+    state = shutil.copytree(STORED / "one-boot-v1", tmp_path / "state")
+    monkeypatch.setattr("bayplan.hardware.this_boot.boot_id", lambda: "a-boot")
+    host = Host(tmp_path, state_dir=state)
+    assert XidLog(state).current(None, ()) == {"GPU-1": 79}
+    assert address_named(host, "eth0") == "0000:31:00.0"
+    assert lent(state, "example.com/can")["can0"].attributes == {"interface": "can0", "ifindex": 7}
+    assert records(host).load() == {
+        "pf": Change(vfs=4, raised=True),
+        "vf": Change(bound_to="vfio-pci", had_driver=True),
+    }
