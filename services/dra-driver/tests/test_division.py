@@ -221,3 +221,28 @@ async def test_what_cannot_be_offered_is_reported(plain_rig):
             return "needs Kubernetes 1.36.4" in text and "add `memory`" in text
 
         await eventually(reported)
+
+
+async def test_a_pod_is_told_when_its_replicas_are_of_several_gpus(rig):
+    rig.offer(CARDS | {"replicas": 2, "attributes": {"type": "gpu"}})
+    async with rig.driver() as driver:
+        await until_free(rig, gpu=4)
+        await start(rig, driver, GPU, 3)
+        told = await eventually(lambda: rig.events("ReplicasSpread"))
+    assert all("2 of gpu0 and 1 of gpu1" in each and "`shares`" in each for each in told.values())
+
+
+async def test_a_pair_of_a_shared_card_takes_it_whole_and_four_members_work(rig):
+    rig.offer(SHARED, NICS, PAIRED[2], {"name": "example.com/all", "together": [GPU, NIC] * 2})
+    async with rig.driver() as driver:
+        await until_free(rig, pair=2, all=1, gpu_10gi=14)
+        small, _ = await start(rig, driver, SMALL)
+        await waits(rig, "example.com/all")
+        pair, env = await start(rig, driver, PAIR)
+        assert env["CARD"] == "gpu1"
+        await until_free(rig, pair=0, all=0, gpu_10gi=6)
+        for claim in (small, pair):
+            await rig.end(driver, claim)
+        _, env = await start(rig, driver, "example.com/all")
+        assert (set(env["CARD"].split(",")), env["VF"].count("vf")) == ({"gpu0", "gpu1"}, 2)
+        await waits(rig, SMALL)

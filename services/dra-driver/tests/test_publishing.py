@@ -18,7 +18,6 @@ from bayplan.dra.problems import Problems
 from bayplan.dra.publish.publisher import SlicePublisher
 from bayplan.dra.publish.slices import (
     fingerprint,
-    keeping_taint_times,
     slice_contents,
 )
 from bayplan.dra_driver.offer import device_name
@@ -67,7 +66,7 @@ async def test_the_numa_node_is_published_where_it_is_known(rig, numa_node, publ
     assert device["attributes"].get("resource.kubernetes.io/numaNode") == published
 
 
-def test_with_taints_a_slice_has_at_most_64_devices_and_a_taint_keeps_its_time():
+def test_with_taints_a_slice_has_at_most_64_devices_and_a_taints_time_is_no_change():
     offered = [SliceDevice(name=f"a{n}", taints=(Taint("unhealthy"),)) for n in range(65)]
     features = Features(taints=True)
     full, last = slice_contents(offered, driver=DRIVER, version="v1beta1", features=features)
@@ -76,7 +75,6 @@ def test_with_taints_a_slice_has_at_most_64_devices_and_a_taint_keeps_its_time()
     for device in stored["devices"]:
         device["basic"]["taints"][0]["timeAdded"] = "2026-01-01T00:00:00Z"
     assert fingerprint(stored) == fingerprint(last)
-    assert keeping_taint_times(last, stored) == stored
 
 
 async def test_without_taints_an_unhealthy_device_is_withdrawn_and_refused(plain_rig):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import yaml
@@ -102,3 +103,22 @@ def test_a_bad_file_exits_2_with_one_line(tmp_path):
     assert (done.returncode, done.stdout) == (2, "")
     [line] = done.stderr.splitlines()
     assert line.endswith("i.yaml:4: resources[0]: unknown key 'replica'; did you mean 'replicas'?")
+
+
+def test_it_shows_how_many_shares_and_groups_really_fit(devices):
+    gpus = "expose: dra, count: 2, attributes: {memoryBytes: 85520809984}"
+    resources = (
+        f"name: a.io/gpu, {gpus}, memory: 80Gi, shares: [10Gi, 40Gi, 80Gi]",
+        "name: a.io/two, expose: dra, together: [a.io/gpu, a.io/gpu]",
+        "name: a.io/three, expose: dra, together: [a.io/gpu, a.io/gpu, a.io/gpu]",
+        f"name: a.io/sliced, {gpus}, replicas: 2",
+    )
+    done = devices(*resources, flags=["-o", "json"])
+    counts = Counter(row["resource"][5:] for row in json.loads(done.stdout)["devices"])
+    assert counts == {"gpu": 2, "gpu-10gi": 14, "gpu-40gi": 2, "two": 1, "sliced": 4}
+    assert done.stderr.splitlines() == [
+        "a.io/gpu: no share of 80Gi fits; the largest device has 81559Mi",
+        "a.io/three: it needs 3 of a.io/gpu, and the node has 2",
+        "a.io/sliced: a pod that asks for several replicas may get several GPUs; "
+        "for a part of one card's memory, offer `shares` in the inventory",
+    ]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from testkit.aligned import CPUS, VF, inventory, unpack_machine
+from testkit.devices import inventory_text
 from testkit.workloads import (
     claim_template,
     claiming,
@@ -134,3 +135,15 @@ def test_shares_fill_one_card_and_leave_the_other_whole(tmp_path):
     a, b, c = (found[name]["containers"][0]["devices"][0]["id"] for name in "abc")
     assert a == b != c
     assert found["d"]["reason"] == "needs 1 of example.com/gpu-10gi; it has 0 free"
+
+
+def test_shares_and_groups_draw_on_the_same_cards(machine, tmp_path):
+    (config := tmp_path / "inventory.yaml").write_text(
+        inventory_text(
+            "name: a.io/gpu, expose: dra, count: 3, memory: 79Gi, shares: [20Gi]",
+            "name: a.io/two, expose: dra, together: [a.io/gpu, a.io/gpu]",
+        )
+    )
+    pods = [pod("two", limits={"a.io/two": 1}), replicated(4, pod(limits={"a.io/gpu-20gi": 1}))]
+    found = planned(pods, "--config", config, sysroot=machine)
+    assert [each["admitted"] for each in found.values()] == [True] * 4 + [False]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from bayplan.common.aio.latest import Latest
 from bayplan.dra.claims import Ref, RefusedError
@@ -30,9 +30,10 @@ class Capacity(NamedTuple):
 
 
 class Taint(NamedTuple):
+    """Keeps new claims off a device, and leaves its holders alone."""
+
     key: str
     """Without the driver's name, which the kit puts before it."""
-    effect: Literal["NoSchedule", "NoExecute"] = "NoSchedule"
 
 
 class CounterUse(NamedTuple):
@@ -58,6 +59,8 @@ class SliceDevice:
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedDevice:
+    """Tells kubelet which CDI devices stand for one result of a claim's allocation."""
+
     request: str
     pool: str
     name: str
@@ -66,6 +69,8 @@ class PreparedDevice:
 
 
 class Driver(Protocol):
+    """Says which devices and classes a node has, and prepares claims for them."""
+
     @property
     def changed(self) -> Latest[Any]:
         """Changes whenever `devices` or `classes` would answer differently."""

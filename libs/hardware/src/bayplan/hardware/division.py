@@ -14,6 +14,7 @@ from bayplan.hardware.scan import Entry
 
 MAX_COMBINATIONS = 256
 """Of devices that are equally near. Beyond it, each device is only sure to be in some group."""
+USE_SHARES = "for a part of one card's memory, offer `shares` in the inventory"
 
 
 class Member(NamedTuple):
@@ -21,6 +22,10 @@ class Member(NamedTuple):
 
     resource: str
     device: Device
+
+
+def is_gpu(device: Device) -> bool:
+    return device.attributes.get("type") == "gpu" or "memoryBytes" in device.attributes
 
 
 def share_problems(entry: Entry) -> Iterator[str]:

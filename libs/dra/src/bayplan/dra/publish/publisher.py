@@ -21,7 +21,6 @@ from bayplan.dra.problems import Problems
 from bayplan.dra.publish.slices import (
     device_entry,
     fingerprint,
-    keeping_taint_times,
     lower_of,
     names_in,
     slice_contents,
@@ -194,7 +193,7 @@ class SlicePublisher:
     ) -> _Slice:
         if old and old.spec.pool == pool and self._holds(old, content):
             return old
-        body = self._body(index, keeping_taint_times(content, old.content if old else {}), pool)
+        body = self._body(index, content, pool)
         body["metadata"]["ownerReferences"] = [node.owner_reference]
         if old:
             body["metadata"] |= {

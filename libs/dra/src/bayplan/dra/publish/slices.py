@@ -1,5 +1,6 @@
 """Turns a driver's devices into the content of ResourceSlices. No I/O."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -8,7 +9,7 @@ import xxhash
 from bayplan.common.kube.client import Json
 from bayplan.common.quantity import units
 from bayplan.dra.driver import Attribute, Capacity, Features, SliceDevice
-from bayplan.dra.versions import entry_in, fields_of, with_fields
+from bayplan.dra.versions import entry_in
 
 DEVICES_PER_SLICE = 128
 DEVICES_PER_SMALL_SLICE = 64
@@ -67,7 +68,7 @@ def device_entry(device: SliceDevice, driver: str, version: str, set_of: Mapping
         "attributes": {name: typed_value(value) for name, value in device.attributes.items()},
         "capacity": {name: _capacity(each, device) for name, each in device.capacity.items()},
         "allowMultipleAllocations": device.shareable,
-        "taints": [{"key": f"{driver}/{key}", "effect": effect} for key, effect in device.taints],
+        "taints": [{"key": f"{driver}/{key}", "effect": "NoSchedule"} for (key,) in device.taints],
         "consumesCounters": [{"counterSet": name, "counters": c} for name, c in used.items()],
     }
     fields = {name: value for name, value in fields.items() if value}
@@ -100,26 +101,8 @@ def lower_of(old: Json, new: Json) -> Json:
 
 def fingerprint(content: Json) -> int:
     """A hash of a slice's content, without the times that the server adds to taints."""
-    return xxhash.xxh3_64_intdigest(
-        msgspec.json.encode(keeping_taint_times(content, {}), order="sorted")
-    )
-
-
-def keeping_taint_times(wanted: Json, stored: Json) -> Json:
-    """`wanted`, with each taint's time from `stored`, since a toleration counts from that time."""
-    times = {
-        (entry["name"], taint["key"]): taint.get("timeAdded")
-        for entry in stored.get("devices", ())
-        for taint in fields_of(entry).get("taints", ())
-    }
-
-    def stamped(entry: Json) -> Json:
-        name, taints = entry["name"], fields_of(entry).get("taints", ())
-        timed = [each | {"timeAdded": times.get((name, each["key"]))} for each in taints]
-        return with_fields(entry, {"taints": timed}) if timed else entry
-
-    entries = [stamped(entry) for entry in wanted.get("devices", ())]
-    return wanted | {"devices": entries} if entries else wanted
+    encoded = msgspec.json.encode(content, order="sorted")
+    return xxhash.xxh3_64_intdigest(re.sub(rb',"timeAdded":"[^"]*"', b"", encoded))
 
 
 def _is_supported(device: SliceDevice, features: Features) -> bool:

@@ -5,34 +5,25 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from bayplan.common.aio.latest import Latest, any_changed, versions_of
-from bayplan.dra.driver import DeviceClass, Features, SliceDevice, Taint
+from bayplan.dra.driver import DeviceClass, Features, SliceDevice
 from bayplan.dra.helper import Helper
-from bayplan.dra_driver.offer import RESOURCE_ATTRIBUTE, Offered
+from bayplan.dra_driver.offer import Offered
 from bayplan.dra_driver.publish.entries import device_classes, slice_devices
 from bayplan.dra_driver.publish.flapping import Flapping
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Grant
 from bayplan.hardware.catalog import Catalog
 
-LOST = Taint("lost", "NoExecute")
-"""The cluster's controller manager deletes the pods whose claim has a device with this taint."""
-
 
 class Publication:
     """Follows the offer and its holders, and answers the kit's questions about them."""
 
     def __init__(
-        self,
-        helper: Helper,
-        prepared: PreparedClaims,
-        catalog: Latest[Catalog],
-        evicting: Latest[frozenset[str]],
+        self, helper: Helper, prepared: PreparedClaims, catalog: Latest[Catalog], _: object = None
     ) -> None:
         self._helper = helper
         self._prepared = prepared
         self._catalog = catalog
-        self._evicting = evicting
-        """The entries whose holders the cluster should remove."""
         self._flapping = Flapping()
         self._left_out: list[Offered] = []
         self._held: list[Grant] = []
@@ -45,14 +36,10 @@ class Publication:
         prepared, looked_at = self._prepared, None
         while True:
             seen = versions_of(
-                prepared.offer,
-                prepared.changed,
-                self._helper.features,
-                self._catalog,
-                self._evicting,
+                prepared.offer, prepared.changed, self._helper.features, self._catalog
             )
             if looked_at is not (looked_at := prepared.offer.value) or self._left_out:
-                self._left_out = self._flapping.update(looked_at.devices, time.monotonic())
+                self._left_out = self._flapping.update(looked_at, time.monotonic())
             self._update()
             await any_changed(seen, within=1 if self._left_out else None)
 
@@ -61,16 +48,10 @@ class Publication:
         return device_classes(resources, self._helper.name)
 
     def devices(self, features: Features) -> Iterator[SliceDevice]:
-        offer, unlisted = self._prepared.offer.value, set(self._evicting.value)
+        offer = self._prepared.offer.value
         flapping = {each.name for each in self._left_out}
         steady = {name: each for name, each in offer.devices.items() if name not in flapping}
-        for entry in slice_devices(replace(offer, devices=steady), self._held, features):
-            evicting = entry.name in unlisted
-            unlisted.discard(entry.name)
-            yield replace(entry, taints=(*entry.taints, LOST)) if evicting else entry
-        # A device that has gone needs an entry to carry its taint. No class selects this one.
-        for name in sorted(unlisted):
-            yield SliceDevice(name=name, attributes={RESOURCE_ATTRIBUTE: ""}, taints=(LOST,))
+        return slice_devices(replace(offer, devices=steady), self._held, features)
 
     def _lacking_counters(self) -> Iterator[str]:
         features = self._helper.features.value
@@ -108,6 +89,4 @@ class Publication:
         self._helper.problems.set("flapping", *flapping)
         self._helper.problems.set("counters", *self._lacking_counters())
         held = [(grant.entry, grant.replicas) for grant in self._held]
-        self.changed.set(
-            (prepared.offer.version, self.classes(), held, flapping, self._evicting.value)
-        )
+        self.changed.set((prepared.offer.version, self.classes(), held, flapping))

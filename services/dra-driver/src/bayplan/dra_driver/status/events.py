@@ -1,6 +1,7 @@
 """Tells people what happened to a claim: in Events, in its pods' traces, and in the log."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,6 +17,8 @@ from bayplan.dra_driver import metrics
 from bayplan.dra_driver.prepare.preparer import Call
 from bayplan.dra_driver.state.pod_sources import PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
+from bayplan.dra_driver.state.records import Record
+from bayplan.hardware.division import USE_SHARES, is_gpu
 
 log = structlog.get_logger()
 
@@ -35,6 +38,8 @@ class ClaimEvents:
             self._trace("prepare", call, claim, pods, start_ns)
             if error := call.errors.get(uid):
                 self._warn(claim, pods, "PrepareRefused", error)
+            elif (record := call.records.get(uid)) and (spread := self._spread(record)):
+                self._warn(claim, pods, "ReplicasSpread", spread)
 
     def unprepared(self, call: Call, start_ns: int) -> None:
         users = self._pods.by_claim()
@@ -54,6 +59,21 @@ class ClaimEvents:
         if not (claim.name and (api := self.api.value)):
             return None
         return replace(subject(claim), kind="ResourceClaim", api_version=api.claims.api_version)
+
+    def _spread(self, record: Record) -> str:
+        """Says so if one request has replicas of several GPUs.
+
+        Its author may have counted replicas as pieces of one card's memory.
+        """
+        counts: dict[str, Counter[str]] = {}
+        for grant in record.grants:
+            offered = self._prepared.offer.value.find(grant.device)
+            if offered and offered.replicas > 1 and is_gpu(offered.device) and not grant.admin:
+                counts.setdefault(grant.request, Counter())[offered.device.label] += grant.replicas
+        for cards in (each for each in counts.values() if len(each) > 1):
+            parts = " and ".join(f"{number} of {card}" for card, number in cards.items())
+            return f"one request has the replicas of several GPUs: {parts}; {USE_SHARES}"
+        return ""
 
     def _warn(self, claim: Ref, pods: Sequence[Ref], reason: str, message: str) -> None:
         for each in filter(None, [*map(subject, pods), self.subject_of(claim)]):

@@ -123,13 +123,15 @@ def _rows(entry: "Entry") -> list[dict[str, Any]]:
 
 
 def _notes(entry: "Entry", entries: list["Entry"]) -> list[str]:
-    from bayplan.hardware.division import share_problems, why_no_groups
+    from bayplan.hardware.division import USE_SHARES, is_gpu, share_problems, why_no_groups
     from bayplan.hardware.scan import unplaced_warning
 
     together = entry.resource.together
     why_empty = why_no_groups(entry.resource, entries) if together else entry.why_empty
     notes = list(filter(None, [entry.error, *entry.notes])) or [why_empty]
     notes += share_problems(entry)
+    if entry.resource.replicas > 1 and sum(map(is_gpu, entry.devices or ())) > 1:
+        notes.append(f"a pod that asks for several replicas may get several GPUs; {USE_SHARES}")
     shortened = [each for each in entry.devices or () if "fullId" in each.attributes]
     notes += [f"{each.id} stands for {each.attributes['fullId']}" for each in shortened]
     return list(filter(None, [*notes, unplaced_warning(entry), entry.shortfall]))
