@@ -164,14 +164,14 @@ def test_top_shows_what_each_holder_uses(node, others):
         return len(by_pod) == 3 and by_pod["pinned"]["busy"] > 0.5 and (by_pod, data)
 
     holders, data = wait_for(measured, within=60)
-    keys = "resource", "id", "memoryUsedBytes", "memoryBytes", "busy", "idleSeconds"
+    keys = "resource", "id", "memory_used_bytes", "memory_bytes", "busy", "idle_seconds"
     shown = [holders["neighbour"][key] for key in keys]
     assert shown == ["nvidia.com/gpu-40gi", "GPU-1", 40 * GIB, 40 * GIB, 0.6, None]
-    assert (holders["whole"]["memoryUsedBytes"], holders["whole"]["busy"]) == (512 << 20, 0)
-    assert holders["whole"]["idleSeconds"] >= 0
+    assert (holders["whole"]["memory_used_bytes"], holders["whole"]["busy"]) == (512 << 20, 0)
+    assert holders["whole"]["idle_seconds"] >= 0
     assert (holders["pinned"]["resource"], holders["pinned"]["id"]) == ("cpu", str(EXCLUSIVE_CPU))
     [totals] = data["namespaces"]
-    assert [totals[key] for key in ("pods", "gpus", "gpusIdle", "cpus")] == [3, 1.5, 1, 1]
+    assert [totals[key] for key in ("pods", "gpus", "gpus_idle", "cpus")] == [3, 1.5, 1, 1]
     row = r"default/neighbour +main +sandbox +nvidia.com/gpu-40gi GPU-1 +40Gi of 40Gi +60%\n"
     assert re.search(row, bayplan(node, "top"))
     assert re.search(r"\ndefault +3 +1.5 +0.6 +1 ", bayplan(node, "top", "--by", "namespace"))

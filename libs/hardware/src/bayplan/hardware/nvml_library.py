@@ -65,7 +65,7 @@ def _load(library: str) -> None:
         if not (given := next(_given_to_containers(Host(NODE_ROOT)), None)):
             advice = "run nvidia-ctk cdi generate on the node, and add the gpu component"
             raise OSError(f"{NAME} is not found; {advice}") from None
-        ctypes.CDLL(given)
+        ctypes.CDLL(str(given))
 
 
 def _given_to_containers(node: Host) -> Iterator[Path]:

@@ -19,6 +19,7 @@ from bayplan.hardware.inventory.live import live_inventory
 from bayplan.node.containers.live import NodeContainers
 from bayplan.node.eviction.evictor import Eviction, Evictor
 from bayplan.node.pods import NodePods
+from bayplan.node.usage.cpus import record_cpu_usage
 from bayplan.orm.decide.announcer import Announcer
 from bayplan.orm.decide.live_config import usable_machine
 from bayplan.orm.decide.locality import Locator
@@ -95,6 +96,7 @@ async def running_manager(
             )
             tasks.start("evictor", evictor.run)
             tasks.start("on-refusal", partial(_evict_stranded, engine, evictor))
+        tasks.start("cpu-usage", partial(record_cpu_usage, reporter, settings.run_dir))
         tasks.start(
             "lead", partial(_lead, engine, settings, client, reporter, readiness, pods, slices)
         )

@@ -5,6 +5,7 @@ import io
 import json
 import platform
 import tarfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from bayplan.sandbox.errors import run
@@ -14,23 +15,25 @@ IDLE = ["/bin/sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def write_image(busybox: Path, archive: Path) -> None:
-    """In the format of `docker save`."""
-    layer = _layer(busybox)
+def write_image(
+    busybox: Path, archive: Path, *, name: str = IMAGE, files: Mapping[str, Path] | None = None
+) -> None:
+    """In the format of `docker save`. `files` are added, by their paths in the image."""
+    layer = _layer(busybox, files or {})
     config = {
         "architecture": _ARCHITECTURES.get(platform.machine(), platform.machine()),
         "os": "linux",
         "config": {"Env": ["PATH=/bin"], "Cmd": IDLE},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
     with tarfile.open(archive, "w") as tar:
         _add(tar, "layer.tar", layer)
         _add(tar, "config.json", json.dumps(config).encode())
         _add(tar, "manifest.json", json.dumps(manifest).encode())
 
 
-def _layer(busybox: Path) -> bytes:
+def _layer(busybox: Path, files: Mapping[str, Path]) -> bytes:
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as tar:
         _add(tar, "bin", type=tarfile.DIRTYPE)
@@ -38,6 +41,8 @@ def _layer(busybox: Path) -> bytes:
         _add(tar, "bin/busybox", busybox.read_bytes())
         for applet in sorted(set(run([busybox, "--list"]).split()) - {"busybox"}):
             _add(tar, f"bin/{applet}", type=tarfile.SYMTYPE, linkname="busybox")
+        for path, source in files.items():
+            _add(tar, path.lstrip("/"), source.read_bytes())
     return content.getvalue()
 
 

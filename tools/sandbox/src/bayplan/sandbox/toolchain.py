@@ -159,6 +159,7 @@ def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) 
             (_apt("promtool", debian_suite="trixie"),),
             suitable="version [23]",
         ),
+        _Bundle("prometheus", ("prometheus",), (_apt("prometheus"),), suitable="version [23]"),
         _Bundle("registry", ("docker-registry",), (_apt("docker-registry"),)),
         _Bundle("qemu-user", ("qemu-aarch64-static",), (_apt("qemu-user-static"),)),
         _Bundle("buf", ("buf",), (_conda("buf"),), suitable=r"^1\.([3-9]\d|\d{3})"),

@@ -44,10 +44,10 @@ def status(
     kubelet_dir: KubeletDirOption = KUBELET_DIR,
 ) -> None:
     """Show what needs attention and who holds what: in the cluster, or on one node as a picture."""
+    from bayplan.cli.cluster.following import read_status
     from bayplan.cli.cluster.overview import Overview
     from bayplan.cli.screen import Screen, run
     from bayplan.cli.status.data import status_data
-    from bayplan.cli.status.following import read_status
     from bayplan.cli.status.view import cluster_view, node_view
 
     access = Access(

@@ -61,6 +61,10 @@ def _node(node: NodeReports, overview: Overview) -> Data:
         "versions": versions(node),
         "awaiting_inventory": overview.awaiting_inventory(node),
         "resources": list(map(asdict, overview.figures[node.name])),
+        "memory_limits": [
+            {"resource": e.resource, "id": e.id, "enforced_by": e.enforced_by, "reason": e.reason}
+            for e in node.report("dra-driver").claims.memory_limits
+        ],
         "pods": [
             {
                 "namespace": pod.pod.namespace,

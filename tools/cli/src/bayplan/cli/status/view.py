@@ -27,6 +27,11 @@ from bayplan.node.holdings.counting import holds_something
 ITEMS_OF_A_KIND = 5
 HOLDERS_OF_A_CLUSTER = 40
 DEVICES_OF_A_CONTAINER = 8
+_ENFORCEMENT = {
+    "driver": "enforced by the driver",
+    "bayplan": "enforced by bayplan",
+    "counted": "only counted",
+}
 _STATES = ("unhealthy", "cordoned", "tainted", "stranded")
 
 
@@ -56,6 +61,10 @@ def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
     if node.orm.mode:
         settings = f"mode {node.orm.mode}, policy {node.orm.topology_policy}"
         yield Text(printable(f"Placement: {settings}, enforcement {node.orm.enforcement}"))
+    for limit in node.report("dra-driver").claims.memory_limits:
+        how = _ENFORCEMENT.get(limit.enforced_by, limit.enforced_by)
+        why = f" ({limit.reason})" * bool(limit.reason)
+        yield Text(printable(f"{limit.resource} {limit.id}: shares are {how}{why}"))
     yield from _under_way(overview, wide)
     yield ""
     tainted, full = overview.rule_taints(node), overview.full_numa_nodes(node)

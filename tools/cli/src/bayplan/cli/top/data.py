@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from bayplan.cli.nodes.figures import resource_figures
 from bayplan.cli.top.reading import NodeUsage
 from bayplan.node.usage.records import CPU, HolderUsage
 
@@ -28,10 +27,9 @@ def top_data(nodes: Sequence[NodeUsage], namespace: str | None) -> Json:
         "holders": [_holder(node, holder, now) for node, holder in holders],
         "namespaces": [_totals(name, of_it) for name, of_it in by_namespace.items()],
         "stranded": [
-            {"node": node.name, "resource": figures.name, "count": figures.stranded}
+            {"node": node.name, "resource": resource, "count": count}
             for node in nodes
-            for figures in resource_figures(node.reports)
-            if figures.stranded
+            for resource, count in node.stranded.items()
         ],
     }
 
@@ -44,10 +42,10 @@ def _holder(node: str, usage: HolderUsage, now: float) -> Json:
         "container": usage.container,
         "resource": usage.resource,
         "id": usage.id,
-        "memoryBytes": usage.memory_bytes,
-        "memoryUsedBytes": usage.memory_used_bytes,
+        "memory_bytes": usage.memory_bytes,
+        "memory_used_bytes": usage.memory_used_bytes,
         "busy": None if usage.busy is None else round(usage.busy, 3),
-        "idleSeconds": None if usage.idle_since is None else max(int(now - usage.idle_since), 0),
+        "idle_seconds": None if usage.idle_since is None else max(int(now - usage.idle_since), 0),
         "unmeasured": usage.unmeasured,
     }
 
@@ -59,13 +57,13 @@ def _totals(namespace: str, holders: Sequence[HolderUsage]) -> Json:
         "namespace": namespace,
         "pods": len({each.uid for each in holders}),
         "gpus": _sum(each.amount for each in gpus) or 0,
-        "gpusBusy": _sum(each.busy for each in gpus),
-        "gpusIdle": _sum(each.amount for each in gpus if each.idle_since) or 0,
-        "gpuMemoryBytes": _sum(each.memory_bytes for each in gpus),
-        "gpuMemoryUsedBytes": _sum(each.memory_used_bytes for each in gpus),
+        "gpus_busy": _sum(each.busy for each in gpus),
+        "gpus_idle": _sum(each.amount for each in gpus if each.idle_since) or 0,
+        "gpu_memory_bytes": _sum(each.memory_bytes for each in gpus),
+        "gpu_memory_used_bytes": _sum(each.memory_used_bytes for each in gpus),
         "cpus": int(sum(each.amount for each in cpus)),
-        "cpusBusy": _sum(each.busy * each.amount for each in cpus if each.busy is not None),
-        "cpusIdle": int(sum(each.amount for each in cpus if each.idle_since)),
+        "cpus_busy": _sum(each.busy * each.amount for each in cpus if each.busy is not None),
+        "cpus_idle": int(sum(each.amount for each in cpus if each.idle_since)),
     }
 
 

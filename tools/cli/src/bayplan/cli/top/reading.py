@@ -14,9 +14,12 @@ import msgspec
 
 from bayplan.api.report.v1.types_pb2 import DOOR_DRA
 from bayplan.cli.access import Access
+from bayplan.cli.cluster.facts import ClusterFacts
+from bayplan.cli.cluster.following import read_status
+from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.nodes.direct import all_of
+from bayplan.cli.nodes.figures import ResourceFigures
 from bayplan.cli.nodes.installation import Installation, NoAnswerError, ServicePod
-from bayplan.cli.nodes.reading import read_nodes
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import has_sockets, read_this_node
 from bayplan.common.aio.latest import Latest
@@ -33,20 +36,18 @@ STALE_SECONDS = 12 * SAMPLE_SECONDS
 class NodeUsage:
     """What one node's holders use."""
 
-    reports: NodeReports
+    name: str
+    stranded: Mapping[str, int]
+    """By resource: the free devices that have no free CPU beside them."""
     holders: list[HolderUsage] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.reports.name
 
 
 async def read_usage(access: Access, name: str, *, watch: bool) -> AsyncIterator[list[NodeUsage]]:
     """One node or all: once, or with `watch` after each sample. Raises CommandError."""
     async with AsyncExitStack() as stack:
-        changes = await stack.enter_async_context(aclosing(read_nodes(access, name, watch=watch)))
-        nodes = Latest(await anext(changes))
+        changes = await stack.enter_async_context(aclosing(read_status(access, name, watch=watch)))
+        status = Latest(await anext(changes))
         installation, here = None, ""
         if credentials := access.credentials():
             kube = await stack.enter_async_context(KubeClient(credentials))
@@ -56,15 +57,15 @@ async def read_usage(access: Access, name: str, *, watch: bool) -> AsyncIterator
 
         async def follow() -> None:
             async for latest in changes:
-                nodes.set(latest)
+                status.set(latest)
 
         if watch:
             (await stack.enter_async_context(Supervisor())).start("nodes", follow)
         asker = _Asker(access, installation, here)
-        yield await asker.ask(nodes.value, name)
+        yield await asker.ask(*status.value, name)
         while watch:
             await asyncio.sleep(SAMPLE_SECONDS)
-            yield await asker.ask(nodes.value, name)
+            yield await asker.ask(*status.value, name)
 
 
 def measuring_services(node: NodeReports) -> set[str]:
@@ -79,7 +80,7 @@ def measuring_services(node: NodeReports) -> set[str]:
         "dra-driver" if device.door == DOOR_DRA else "device-plugin"
         for container in containers
         for device in container.devices
-        if device.physical_id in cards
+        if not cards.isdisjoint(device.physical_id.split("+"))
     }
     if any(container.cpus for container in containers):
         services.add("orm")
@@ -93,14 +94,20 @@ class _Asker:
     here: str
     """The node whose files this process can read; empty if there is none."""
 
-    async def ask(self, nodes: Sequence[NodeReports], name: str) -> list[NodeUsage]:
+    async def ask(
+        self, nodes: Sequence[NodeReports], facts: ClusterFacts, name: str
+    ) -> list[NodeUsage]:
         pods: Mapping[str, Mapping[str, ServicePod]] = {}
         if self.installation and any(n.name != self.here and measuring_services(n) for n in nodes):
             pods = await self.installation.service_pods(name)
-        return await all_of(self._node(node, pods.get(node.name, {})) for node in nodes)
+        figures = Overview(nodes, facts=facts).figures
+        return await all_of(self._node(n, figures[n.name], pods.get(n.name, {})) for n in nodes)
 
-    async def _node(self, node: NodeReports, pods: Mapping[str, ServicePod]) -> NodeUsage:
-        usage = NodeUsage(node, caveats=list(node.caveats))
+    async def _node(
+        self, node: NodeReports, figures: Sequence[ResourceFigures], pods: Mapping[str, ServicePod]
+    ) -> NodeUsage:
+        stranded = {each.name: each.stranded for each in figures if each.stranded}
+        usage = NodeUsage(node.name, stranded, caveats=list(node.caveats))
         for service in sorted(measuring_services(node)) if node.ready is not False else ():
             try:
                 page = await self._page(node.name, service, pods.get(service))

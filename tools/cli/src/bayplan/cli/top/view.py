@@ -47,9 +47,9 @@ def _holder_row(holder: Json) -> list[str]:
         holder["container"],
         holder["node"],
         f"CPUs {id_}" if is_cpu else f"{holder['resource']} {short}",
-        "" if is_cpu else _memory(holder["memoryUsedBytes"], holder["memoryBytes"]),
+        "" if is_cpu else _memory(holder["memory_used_bytes"], holder["memory_bytes"]),
         UNKNOWN if holder["busy"] is None else f"{holder['busy']:.0%}",
-        "" if holder["idleSeconds"] is None else _duration(holder["idleSeconds"]),
+        "" if holder["idle_seconds"] is None else _duration(holder["idle_seconds"]),
     ]
 
 
@@ -57,12 +57,12 @@ def _namespace_row(totals: Json) -> list[str]:
     def figures(*keys: str) -> list[str]:
         return [UNKNOWN if totals[key] is None else f"{round(totals[key], 2):g}" for key in keys]
 
-    memory = _memory(totals["gpuMemoryUsedBytes"], totals["gpuMemoryBytes"])
+    memory = _memory(totals["gpu_memory_used_bytes"], totals["gpu_memory_bytes"])
     return [
         totals["namespace"],
-        *figures("pods", "gpus", "gpusBusy", "gpusIdle"),
+        *figures("pods", "gpus", "gpus_busy", "gpus_idle"),
         memory if totals["gpus"] else UNKNOWN,
-        *figures("cpus", "cpusBusy", "cpusIdle"),
+        *figures("cpus", "cpus_busy", "cpus_idle"),
     ]
 
 

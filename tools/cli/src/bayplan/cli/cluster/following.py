@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 
 from bayplan.cli.access import Access
 from bayplan.cli.cluster.facts import ClusterFacts, read_facts
@@ -14,7 +14,7 @@ from bayplan.common.kube.client import KubeClient
 
 async def read_status(
     access: Access, name: str, *, watch: bool
-) -> AsyncIterator[tuple[list[NodeReports], ClusterFacts]]:
+) -> AsyncGenerator[tuple[list[NodeReports], ClusterFacts], None]:
     """Once, or with `watch` at each change of a report and every few seconds."""
     changes = read_nodes(access, name, watch=watch)
     change = asyncio.ensure_future(anext(changes, None))
