@@ -20,10 +20,6 @@ def entry_in(version: str, name: str, fields: Json) -> Json:
     return {"name": name} | ({"basic": fields} if version == "v1beta1" else fields)
 
 
-def with_fields(entry: Json, changes: Json) -> Json:
-    return entry | ({"basic": entry["basic"] | changes} if "basic" in entry else changes)
-
-
 def capacity_of(written: Json | str) -> Json:
     """A device's capacity. Kubernetes 1.31 writes the bare quantity."""
     return written if isinstance(written, dict) else {"value": written}

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import KubeClient
@@ -115,7 +114,7 @@ async def node_server(
             state_dir=state_dir,
             failed_reason="DeviceFailed",
         )
-        publication = Publication(helper, prepared, devices, Latest(frozenset()))
+        publication = Publication(helper, prepared, devices)
         server = NodeServer(preparer, publication, events)
 
         tasks = await enter(Supervisor())

@@ -18,9 +18,7 @@ from bayplan.hardware.catalog import Catalog
 class Publication:
     """Follows the offer and its holders, and answers the kit's questions about them."""
 
-    def __init__(
-        self, helper: Helper, prepared: PreparedClaims, catalog: Latest[Catalog], _: object = None
-    ) -> None:
+    def __init__(self, helper: Helper, prepared: PreparedClaims, catalog: Latest[Catalog]) -> None:
         self._helper = helper
         self._prepared = prepared
         self._catalog = catalog
