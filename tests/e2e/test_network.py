@@ -154,7 +154,10 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
         with suppress(SandboxError):  # The container may end before the command does.
             node.pod_exec("pinger", "touch /dev/shm/stop")
         answered(node, "pinger", after=container)
+        [loan] = node.path("/var/lib/bayplan/lent-interfaces").glob("*.json")
+        loan.write_text("damaged")
     assert node.pod_exec("pinger", "ping -c 1 198.18.0.1")
+    assert "lent0" in loan.read_text()
     assert not warnings(node, "pinger")
 
 

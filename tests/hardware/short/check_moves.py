@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver.steps.network.attachments import Attachment, Attachments
+from bayplan.hardware.device import Device
 from hardware.lab import PATIENCE, Card, sh
 from testkit.waiting import wait_for
 
@@ -25,7 +26,7 @@ def attachments():
 
 def move(attachments, card, **in_pod):
     host, parent = attachments.read_host(card.interface)
-    names = {"tag": TAG, "claim": Ref("", "", ""), "resource": "", "device_id": ""}
+    names = {"tag": TAG, "claim": Ref("", "", ""), "resource": "", "device": Device(id="")}
     pod = replace(host, up=True, **in_pod)
     attachments.add(Attachment(**names, host=host, pod=pod, parent=parent))
     attachments.attach(TAG, SANDBOX)

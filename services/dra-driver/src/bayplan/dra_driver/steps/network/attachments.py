@@ -34,6 +34,7 @@ from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.state.records import Grant
 from bayplan.dra_driver.steps.network import rdma
 from bayplan.dra_driver.steps.network.links import Link, Links, checked, libc, links_of
+from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.interface import INTERFACES
 from bayplan.hardware.sources.uplink import uplinks
@@ -51,7 +52,7 @@ class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tag: str
     claim: Ref
     resource: str
-    device_id: str
+    device: Device
     pod_uid: str = ""
     """The pod that it was prepared for, if that is known. Others may name the claim later."""
     host: Link

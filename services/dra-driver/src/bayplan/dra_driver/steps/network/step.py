@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from ipaddress import ip_interface, ip_network
 from itertools import chain, count
@@ -126,7 +127,7 @@ class MoveInterface(Step):
                 tag=tag,
                 claim=target.claim,
                 resource=target.grant.resource,
-                device_id=device.id,
+                device=device,
                 pod_uid=target.pod.node_uid if target.pod else "",
                 host=host,
                 pod=msgspec.convert(saved, Link),
@@ -184,12 +185,20 @@ class MoveInterface(Step):
         return await in_own_thread(partial(self._attachments.read_host, str(name)))
 
 
+def recall_loans(settings: Settings) -> None:
+    """Tells the sources which interfaces are in pods, in case their record was lost. Blocks."""
+    for each in _attachments(settings).all():
+        with suppress(OSError):
+            if each.device.id not in loans.lent(settings.state_dir, each.resource):
+                loans.lend(settings.state_dir, each.resource, each.device)
+
+
 def give_all_back(settings: Settings) -> None:
     """For --cleanup. Blocks."""
     attachments = _attachments(settings)
     for each in attachments.all():
         attachments.remove(each.tag)
-        loans.returned(settings.state_dir, each.resource, each.device_id)
+        loans.returned(settings.state_dir, each.resource, each.device.id)
 
 
 def _attachments(settings: Settings) -> Attachments:
