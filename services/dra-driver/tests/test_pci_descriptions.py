@@ -9,6 +9,7 @@ from bayplan.common.kube.resources import PODS
 from bayplan.dra_driver.offer import device_name
 from testkit.devices import Sysroot
 from testkit.dra import DRIVER, SERIAL, serial
+from testkit.waiting import eventually
 
 PF, ADDRESSES = "0000:3b:00.0", ("0000:3b:02.0", "0000:3b:02.1")
 VF = {"name": "example.com/vf", "pci": {"physicalFunction": PF}}
@@ -22,7 +23,7 @@ def machine(rig):
     machine = Sysroot(rig.folder / "host")
     machine.pci(PF, driver="ice", numa=1)
     for address in ADDRESSES:
-        machine.pci(address, driver="iavf", physfn=PF, numa=1)
+        machine.pci(address, driver="iavf", physfn=PF, numa=1, **{"class": "0x020000"})
     rig.offer(VF, SERIAL)
     return machine
 
@@ -57,6 +58,22 @@ async def test_multus_finds_attributes_a_file_and_the_sriov_plugins_variables(ri
         assert json.loads(info.read_text()) == {"type": "pci", "version": "1.1.0", "pci": pci}
         await driver.unprepare(claim)
         assert not info.exists()
+
+
+async def test_to_multus_a_share_and_a_pair_have_the_names_that_pods_ask_for(rig, machine):
+    gpu = {"name": "example.com/gpu", "paths": ["/dev/ttyS0"], "shares": ["1Gi"], "memory": "1Gi"}
+    rig.offer(VF, gpu, {"name": "example.com/pair", "together": [gpu["name"], VF["name"]]})
+
+    async def as_multus_reads_it():
+        attributes = [each["attributes"] for each in (await rig.published()).values()]
+        assert {
+            tuple(each[f"k8s.cni.cncf.io/{key}"]["string"] for key in ("resourceName", "deviceID"))
+            for each in attributes
+        } >= {("example.com/gpu-1gi", "ttyS0"), ("example.com/pair", ADDRESSES[0])}
+        return True
+
+    async with rig.driver():
+        await eventually(as_multus_reads_it)
 
 
 async def test_each_request_has_one_metadata_file_with_all_its_devices(rig, machine):

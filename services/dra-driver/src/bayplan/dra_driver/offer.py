@@ -16,6 +16,7 @@ from bayplan.hardware.inventory.shares import GIB, MIB, size_text
 from bayplan.node.ledger.records import DeviceKey
 
 RESOURCE_ATTRIBUTE = "resource"
+MULTUS_ID, MULTUS_RESOURCE = "k8s.cni.cncf.io/deviceID", "k8s.cni.cncf.io/resourceName"
 REPLICAS_CAPACITY = "replicas"
 MEMORY_CAPACITY = "memory"
 GROUP_SUFFIX = "-t"
@@ -134,8 +135,11 @@ class Group:
         """Those that all of the members have alike, such as their NUMA node."""
         first, *others = (each.attributes for each in self.members)
         alike = {n: v for n, v in first.items() if all(each.get(n) == v for each in others)}
-        own = {RESOURCE_ATTRIBUTE: self.resource.name, "id": self.id}
-        return alike | {name: attribute_text(text) for name, text in own.items()}
+        # Multus attaches one device for each entry, which must be the network card.
+        every = (first, *others)
+        card = next((each for each in every if str(each.get("class")).startswith("02")), first)
+        alike |= {name: card[name] for name in (MULTUS_ID, MULTUS_RESOURCE) if name in card}
+        return asked_for_as(self.resource.name, alike | {"id": attribute_text(self.id)})
 
     @property
     def obstacle(self) -> str:
@@ -188,6 +192,12 @@ def share_size(name: str) -> int:
 def physical_name(name: str) -> str:
     """The name of the device that a slice's entry stands for."""
     return _PART.sub("", name)
+
+
+def asked_for_as(resource: str, attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
+    """The attributes of an entry that pods ask for by another name than its device's."""
+    names = [RESOURCE_ATTRIBUTE, *attributes.keys() & {MULTUS_RESOURCE}]
+    return {**attributes, **dict.fromkeys(names, attribute_text(resource))}
 
 
 def attribute_text(text: str) -> str:

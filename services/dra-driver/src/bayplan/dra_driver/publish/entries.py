@@ -30,6 +30,7 @@ from bayplan.dra_driver.offer import (
     Group,
     Offer,
     Offered,
+    asked_for_as,
     attribute_text,
     replica_name,
     share_name,
@@ -139,8 +140,7 @@ class _Pool:
                     continue
             attributes, capacity = offered.attributes, {}
             if size := share_size(entry.name):
-                asked_as = attribute_text(offered.resource.share_name(size).name)
-                attributes = {**attributes, RESOURCE_ATTRIBUTE: asked_as}
+                attributes = asked_for_as(offered.resource.share_name(size).name, attributes)
             if size or offered.memory:
                 capacity[MEMORY_CAPACITY] = Capacity(size or offered.memory)
             elif entry.by_amount or (counted and offered.replicas > 1):

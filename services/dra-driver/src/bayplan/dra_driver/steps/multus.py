@@ -7,7 +7,7 @@ import structlog
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.files import write_atomically
-from bayplan.dra_driver.offer import Offer
+from bayplan.dra_driver.offer import MULTUS_ID, MULTUS_RESOURCE, Offer
 from bayplan.dra_driver.state.records import Additions, Grant
 from bayplan.dra_driver.steps.step import Step, Target
 from bayplan.hardware import device_info
@@ -18,7 +18,6 @@ from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.sources.pci import Pci
 
 log = structlog.get_logger()
-DOMAIN = "k8s.cni.cncf.io"
 
 
 class DescribeToMultus(Step):
@@ -37,8 +36,8 @@ class DescribeToMultus(Step):
     def attributes(self, resource: Resource, device: Device) -> Iterator[tuple[str, Attribute]]:
         # Multus fails a pod if any of its extended resources lacks them, even a GPU beside the VF.
         if any(map(self.applies, self._inventory.value.inventory.resources)):
-            yield f"{DOMAIN}/deviceID", device.id
-            yield f"{DOMAIN}/resourceName", resource.name
+            yield MULTUS_ID, device.id
+            yield MULTUS_RESOURCE, resource.name
 
     async def apply(self, target: Target, saved: None) -> Additions:
         content = device_info.content(target.offered.device.attributes)
@@ -54,4 +53,5 @@ class DescribeToMultus(Step):
             self._path(grant).unlink()
 
     def _path(self, grant: Grant) -> Path:
-        return self._folder / device_info.file_name(grant.resource, grant.physical_id)
+        asked_for = grant.group_resource or grant.resource
+        return self._folder / device_info.file_name(asked_for, grant.physical_id)
