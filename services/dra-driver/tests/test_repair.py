@@ -202,3 +202,15 @@ async def test_the_stored_format_is_read_whole(tmp_path):
             cleanup_error="the clean-up failed",
         ),
     ]
+
+
+async def test_the_format_with_steps_shares_and_groups_is_read_whole(tmp_path):
+    shutil.copy(STORED / "claims-v2.json", tmp_path)
+    store = ClaimStore(tmp_path, lambda uid, old, new: None)
+    async with store.locked():
+        pass
+    share, member = store.records["uid-1"].grants
+    assert (share.memory, share.asked_for) == (10 << 30, "a.io/gpu-10gi")
+    assert (member.entry, member.asked_for, member.replicas) == ("pair-1a2b3c4d-t", "a.io/pair", 2)
+    added = Additions(env={"A": "1"}, edits={"mounts": [{"hostPath": "/a"}]}, status={"data": {}})
+    assert member.steps == {"tuning": StepRecord(saved={"mtu": 1500}, added=added)}
