@@ -32,7 +32,7 @@ from bayplan.dra_driver.status.holders import follow_holders
 from bayplan.dra_driver.status.report import ClaimsReporter
 from bayplan.dra_driver.steps.device_metadata import DeviceMetadata
 from bayplan.dra_driver.steps.multus import DescribeToMultus
-from bayplan.dra_driver.steps.network.step import MoveInterface, give_all_back
+from bayplan.dra_driver.steps.network.step import MoveInterface, give_all_back, recall_loans
 from bayplan.dra_driver.steps.source_hooks import SourceHooks
 from bayplan.dra_driver.steps.step import Step
 from bayplan.hardware.catalog import catalog
@@ -66,6 +66,7 @@ async def node_server(
         parse = (lambda _: inventory) if inventory else None
         in_force = await enter(live_inventory(SERVICE, settings, kube, parse=parse))
         in_use = HardwareInUse(in_force)
+        await asyncio.to_thread(recall_loans, settings)
         found = await enter(catalog(in_force, "dra", settings, kube, in_use=in_use))
         pods = PodSources(kube, KubeletLayout(settings.kubelet_dir).pod_resources_socket, node)
         ledger = await enter(door_ledger(settings, "dra", live_pods=pods.live_pods))
