@@ -41,7 +41,6 @@ print(
     f"Seed {arguments.seed}: {total} faults of {len(outcome.faults)} kinds in {len(seconds)} "
     f"rounds, {60 * total / outcome.seconds:.0f} a minute.\n"
     f"Containers: {dict(outcome.containers)}. Evictions: {dict(outcome.evictions)}.\n"
-    f"{outcome.unwatched_starts} started on a number that moved while the DRA driver was away.\n"
     f"Views agreed after {statistics.median(seconds):.1f} s at the median, "
     f"and {max(seconds):.1f} s at most."
 )

@@ -4,12 +4,10 @@ import time
 from collections import defaultdict
 from itertools import combinations
 
-from bayplan.sandbox.options import PATIENCE
 from chaos.containers import allocated_by_kubelet, running_containers
-from chaos.stage import RESOURCE_OF, is_deployed
+from chaos.stage import CPU_KINDS, RESOURCE_OF, is_deployed
+from chaos.sticks import TWIN
 
-START_SECONDS = 1 * PATIENCE
-"""A replug this soon before a container's creation may have come after its device was chosen."""
 LOOP_EVICTIONS, LOOP_SECONDS = 5, 40
 """More than eviction's back-off allows, even if its checkpoint is damaged once on the way."""
 
@@ -17,14 +15,13 @@ LOOP_EVICTIONS, LOOP_SECONDS = 5, 40
 class Checker:
     def __init__(self, stage):
         self.stage = stage
-        self.struck = {}
-        """When each fault of this round began, by the node and the daemon that it touches."""
-        self.unwatched_starts = 0
-        """Containers that started on a stick's old number, while the DRA driver was stopped."""
+        self.struck = set()
+        """The node and the daemon of each fault that has begun in this round."""
         self.seen = {}
         self.own_stick = {}
         """By pod: those that it may have been given, going by the numbers of its containers."""
         self._excused = set()
+        """The pods that may share an exclusive CPU until the round has been judged."""
 
     def violations(self):
         containers = running_containers(*self.stage.nodes)
@@ -34,8 +31,8 @@ class Checker:
             if not before:
                 self.stage.note(f"{now.node}: {now}")
                 found += self._wrong_stick(now)
-                if self.struck.keys() & {(now.node, "orm"), (now.node, "containerd")}:
-                    self._excused.add(now.id)
+                if self._may_start_unconfined(now):
+                    self._excused.add(now.pod_uid)
             elif before.exclusive and before.cpus != now.cpus:
                 found.append(f"{now.pod} lost its CPUs: {set(before.cpus)} became {set(now.cpus)}")
             if len(now.minors) != (now.kind in RESOURCE_OF):
@@ -47,9 +44,16 @@ class Checker:
             if both := a.minors & b.minors:
                 found.append(f"{a.pod} and {b.pod} both reach device number {set(both)}")
             both = a.exclusive & b.cpus | b.exclusive & a.cpus
-            if both and not {a.id, b.id} & self._excused:
+            if both and not {a.pod_uid, b.pod_uid} & self._excused:
                 found.append(f"{a.pod} and {b.pod} both run on exclusive CPU {set(both)}")
         return found
+
+    def _may_start_unconfined(self, new):
+        """No slice confines a new Guaranteed pod while the ORM is away, nor any pod at boot."""
+        struck = {each for node, each in self.struck if node == new.node}
+        is_first = all(each.pod_uid != new.pod_uid for each in self.seen.values())
+        is_new_and_guaranteed = is_first and new.kind in CPU_KINDS
+        return "power" in struck or (is_new_and_guaranteed and bool(struck & {"orm", "containerd"}))
 
     def _wrong_stick(self, new):
         """It must start on the stick that its pod was given."""
@@ -61,19 +65,21 @@ class Checker:
             if resource == "plugged":
                 # A restarted kubelet allocates anew for a pod whose refusal it could not report.
                 fitting = allocated_by_kubelet(new) or fitting
-            began = new.created
-            if resource == "claimed":  # Kubelet starts these without asking the driver again.
-                began = min(began, self.struck.get((new.node, "dra-driver"), began))
-            there = sticks.at(minor, since=new.created - START_SECONDS)
-            if own := fitting & sticks.at(minor, since=began - START_SECONDS):
+            there = sticks.at(minor, since=new.created)
+            # A pod that had no container before a twin came may be given that, under the same id.
+            earlier = [each.created for each in self.seen.values() if each.pod == new.pod]
+            first = min(earlier, default=new.created)
+            twins = {each for each in there if each.endswith(TWIN)}
+            allowed = {each.removesuffix(TWIN) for each in twins if sticks.plugged_at[each] < first}
+            if own := fitting & (there | allowed):
                 self.own_stick[new.pod] = own
-                self.unwatched_starts += bool(there and not there & own)
-            elif there:
-                yield f"{new.pod} started on {' or '.join(sorted(there))}, which is not its own"
+            else:
+                names = " or ".join(sorted(there)) or "a number that no stick has"
+                yield f"{new.pod} started on {names}, which is not its own"
 
     def close_window(self):
         """The services are back and have resynchronised: nothing is excused any more."""
-        self.struck = {}
+        self.struck = set()
         self._excused.clear()
 
 

@@ -16,10 +16,18 @@ from bayplan.sandbox import nodes
 from bayplan.sandbox.errors import SandboxError, run
 from bayplan.sandbox.options import SERVICES
 from bayplan.sandbox.sandbox import CONTROL_PLANE_DAEMONS
-from chaos.checker import START_SECONDS
 from chaos.containers import running_containers
-from chaos.stage import EVICT_AFTER, INVENTORY, NODE_SERVICES, STATE, mount_state
-from chaos.sticks import STRANGER
+from chaos.stage import (
+    EVICT_AFTER,
+    INVENTORY,
+    NODE_SERVICES,
+    PODS,
+    RIVALS,
+    STATE,
+    mount_folders,
+    new_pod,
+)
+from chaos.sticks import EACH, STRANGER, TWIN
 
 STATEFUL = ("device-plugin", "dra-driver", "orm")
 KUBERNETES = ("containerd", "apiserver", "kubelet")
@@ -43,8 +51,9 @@ def kill(name, stage, node, random):
     node.signal(name, signal.SIGKILL)
 
 
-def freeze(name, stage, node, random):
+def freeze(name, stage, node, random, *, longer=0):
     pid = node.signal(name, signal.SIGSTOP)
+    time.sleep(longer)
     _last(random)
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGCONT)
@@ -96,6 +105,22 @@ def edit_badly(stage, node, random):
     node.signal(random.choice(STATEFUL), signal.SIGKILL)
 
 
+def reorder_resources(stage, node, random):
+    """Other resources for the same sticks come first for a while, and pods ask for those."""
+    cluster = stage.cluster.cluster
+    stage.cluster.inventory.write_text(INVENTORY.replace("resources:\n", f"resources:\n{RIVALS}"))
+    for kind in ("plugged", "named") * (EACH - 1):
+        manifest = new_pod(kind, node.name)
+        manifest["metadata"]["labels"] = {"rival": "true"}
+        resources = manifest["spec"]["containers"][0]["resources"]
+        resources["limits"] = {f"{name}-too": 1 for name in resources["limits"]}
+        cluster.call("POST", PODS, manifest).raise_for_status()
+    time.sleep(6)
+    undo_edit(stage)
+    time.sleep(1)
+    cluster.call("DELETE", f"{PODS}?labelSelector=rival").raise_for_status()
+
+
 def undo_edit(stage):
     stage.cluster.inventory.write_text(INVENTORY)
 
@@ -127,12 +152,24 @@ def plug_in_stranger(stage, node, random):
     sticks = stage.sticks[node.name]
     name, holder = _a_held_stick(stage, node, random)
     sticks.replace(name, by=STRANGER)
-    time.sleep(START_SECONDS)
+    time.sleep(random.choice([0, 1]))
     if holder:
         _crash(stage, node, holder)
     time.sleep(3.5)  # Kubelet takes up to 3 s to restart it.
     sticks.plug(name)
     sticks.unplug(STRANGER)
+
+
+def plug_in_twin(stage, node, random):
+    """The twin takes the stick's link, and then the holder's container restarts."""
+    sticks = stage.sticks[node.name]
+    name, holder = _a_held_stick(stage, node, random)
+    sticks.plug(name + TWIN)
+    time.sleep(random.choice([0, 1]))
+    if holder:
+        _crash(stage, node, holder)
+    time.sleep(3.5)
+    sticks.unplug(name + TWIN)
 
 
 def _a_held_stick(stage, node, random):
@@ -162,7 +199,7 @@ def cut_power(seconds, stage, node, random):
     node.kill()
     time.sleep(seconds)
     nodes.power_on(node)
-    mount_state(node)
+    mount_folders(node)
     shutil.copytree(f"/proc/self/fd/{state}", node.path(STATE), dirs_exist_ok=True)
     os.close(state)
     nodes.resume(node, wait=False)
@@ -196,11 +233,13 @@ class Fault:
 # With the inventory file bad and its last good copy damaged, a service rightly exits.
 _CLUSTER_WIDE = {*CONTROL_PLANE_DAEMONS, "inventory"}
 _WHOLE_NODE = {*NODE_SERVICES, "containerd", "kubelet", "state", "link", "systemd", "containers"}
+_WHOLE_NODE |= {"power"}
 FAULTS = {
     **{f"kill {name}": Fault(partial(kill, name), {name}) for name in SERVICES},
     **{f"freeze {name}": Fault(partial(freeze, name), {name}) for name in SERVICES},
     "restart containerd": Fault(partial(restart, "containerd"), {"containerd"}, 4),
     "restart kubelet": Fault(partial(restart, "kubelet"), {"kubelet"}, 4),
+    "freeze kubelet": Fault(partial(freeze, "kubelet", longer=5), {"kubelet"}, 4),
     "restart apiserver": Fault(partial(restart, "apiserver"), {"apiserver"}, 1),
     "flush redis": Fault(flush_redis, {"redis"}, 3),
     "stall redis": Fault(partial(freeze, "redis"), {"redis"}, 3),
@@ -209,9 +248,11 @@ FAULTS = {
     "make the state folder read-only": Fault(make_state_read_only, {"state"}),
     "damage a checkpoint": Fault(damage_checkpoint, {"state", "inventory", *STATEFUL}, 3),
     "make a bad edit": Fault(edit_badly, {"inventory", *STATEFUL}, 3, undo_edit),
+    "reorder the resources": Fault(reorder_resources, {"inventory", "apiserver"}, 3),
     "unplug a stick": Fault(unplug, {"sticks"}),
     "swap two sticks' numbers": Fault(swap, {"sticks"}, 8),
     "plug in a stranger": Fault(plug_in_stranger, {"sticks"}),
+    "plug in a twin": Fault(plug_in_twin, {"sticks", "state"}),
     "crash a container": Fault(crash_container, {"containers"}, 12),
     "reload systemd": Fault(reload_systemd, {"systemd"}, 8),
     "reboot a node": Fault(partial(cut_power, 0), _WHOLE_NODE, 1),

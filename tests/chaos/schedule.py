@@ -37,7 +37,6 @@ class Outcome:
     settle_seconds: list = field(default_factory=list)
     containers: Counter = field(default_factory=Counter)
     evictions: Counter = field(default_factory=Counter)
-    unwatched_starts: int = 0
     violations: list = field(default_factory=list)
 
 
@@ -132,7 +131,6 @@ def run(
         if keep_going or not outcome.violations:
             note(ending.needless_evictions(stage))
             note(ending.leaks(stage))
-    outcome.unwatched_starts = checker.unwatched_starts
     outcome.containers.update(container.kind for container in checker.seen.values())
     for (name, _), times in evictions.times.items():
         outcome.evictions[name.partition("-")[0]] += len(times)
@@ -147,7 +145,7 @@ def _strike(checker, targets, seed):
         random = Random(f"{seed}/{name}/{node}")
         time.sleep(random.uniform(0, 2))
         stage.note(f"{node}: {name} begins")
-        checker.struck |= {(node, each): time.time() for each in FAULTS[name].touches}
+        checker.struck |= {(node, each) for each in FAULTS[name].touches}
         FAULTS[name].strike(stage, stage.cluster.on(node), random)
         stage.note(f"{node}: {name} ends")
 

@@ -6,9 +6,8 @@ from datetime import UTC, datetime
 
 from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import SERVICES
-from chaos.sticks import Sticks
+from chaos.sticks import SYSFS, Sticks
 from testkit import aligned
-from testkit.evicting import eviction_rights
 from testkit.sandbox import pod, running_sandbox
 
 STATE = "/var/lib/bayplan"
@@ -36,6 +35,15 @@ resources:
     paths: [{{path: /dev/chaos/by-id/claimed*, containerPath: /dev/stick, fileMode: "0666"}}]
     onLoss: {{action: evict, after: {EVICT_AFTER}s}}
 """
+RIVALS = """\
+  - name: example.com/plugged-too
+    paths: [{path: /dev/chaos/by-id/plugged*, containerPath: /dev/stick}]
+  - name: example.com/claimed-too
+    expose: dra
+    paths: [{path: /dev/chaos/by-id/claimed*, containerPath: /dev/stick}]
+"""
+"""More resources for the same sticks."""
+HOOK_SECONDS = 6
 TEMPLATE = """
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
@@ -85,15 +93,16 @@ class Stage:
 def staged_cluster():
     # Kubelet would otherwise wait for minutes before it restarted a container once more.
     prompt = {"crashLoopBackOff": {"maxContainerRestartPeriod": "2s"}}
+    prompt |= {"nodeStatusUpdateFrequency": "2s"}
     options = {"nodes": 2, "cgroup_driver": "systemd", "kubelet_config": prompt}
     with running_sandbox(inventory=INVENTORY, services=[], logs="chaos", **options) as cluster:
         stage = Stage(cluster)
         instances = [(cluster, "informer"), *itertools.product(stage.nodes, NODE_SERVICES)]
         cluster.cluster.grant_rights(SERVICES)
-        for manifests in (eviction_rights(), TEMPLATE, aligned.template("cpu", cpus=1, vf=False)):
+        for manifests in (TEMPLATE, aligned.template("cpu", cpus=1, vf=False)):
             cluster.apply(manifests)
         for node in stage.nodes:
-            mount_state(node)
+            mount_folders(node)
         for node, service in instances:
             node.start_service(service, wait=False)
         for node, service in instances:
@@ -101,8 +110,10 @@ def staged_cluster():
         yield stage
 
 
-def mount_state(node):
-    """A small file system of its own, which can be filled or made read-only."""
+def mount_folders(node):
+    """The sticks' sysfs, and a small file system for the state, which can be filled or locked."""
+    for folder, mount_point in SYSFS.items():
+        node.run(["mount", "--bind", folder, mount_point])
     node.run(["sh", "-c", f"mkdir -p {STATE} && mount -t tmpfs -o size=4m tmpfs {STATE}"])
 
 
@@ -155,4 +166,9 @@ def churn(stage, random, *, population=14):
         if len(alive) >= population:
             stage.cluster.cluster.call("DELETE", f"{PODS}/{random.choice(alive)}")
         else:
-            stage.cluster.cluster.call("POST", PODS, new_pod(random.choice(KINDS)))
+            manifest = new_pod(kind := random.choice(KINDS))
+            if kind in RESOURCE_OF and random.random() < 0.4:
+                # Until it ends, at each start, the pod's status does not show the container.
+                hook = {"exec": {"command": ["sleep", str(HOOK_SECONDS)]}}
+                manifest["spec"]["containers"][0]["lifecycle"] = {"postStart": hook}
+            stage.cluster.cluster.call("POST", PODS, manifest)

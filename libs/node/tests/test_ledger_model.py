@@ -55,7 +55,7 @@ class Node:
         self.open = {door: {} for door in DOORS}
         self.pods = []
         self.seen = Counter()
-        self.listing = Latest(None)
+        self.listing, self.connected = Latest(None), Latest(True)
         self.witnesses = {door: HolderContainers(self, self) for door in DOORS}
 
     def running(self, uid, afresh=False):
@@ -64,7 +64,7 @@ class Node:
         return [Container(id_, uid, f"/{self.runtime}-{id_}") for id_ in ids]
 
     def get(self, uid):
-        """As PodIndex."""
+        """As NodePods."""
         shown = (each for pod in self.pods if pod.uid == uid for each in pod.shown.items())
         statuses = [ContainerStatus(name=n, container_id=f"x://{i}") for n, i in shown if n]
         status = SimpleNamespace(init_container_statuses=(), container_statuses=statuses)

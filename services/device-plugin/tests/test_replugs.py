@@ -236,6 +236,26 @@ async def test_a_holder_outranks_a_resource_that_is_added_above_its_own(
         await kubelet.sees(NAME, {A: True})
 
 
+async def test_a_held_function_that_is_rebound_is_not_offered_as_another_resource(
+    kubelet, machine, service
+):
+    address, dpdk, any_vf = "0000:3b:10.1", "example.com/dpdk", "example.com/vf"
+    machine.pci(address, driver="iavf", group=90)
+    machine.touch("/dev/vfio/vfio")
+    service.edit(
+        f"name: {dpdk}, pci: {{vendor: '8086', driver: vfio-pci}}",
+        f"name: {any_vf}, pci: {{vendor: '8086'}}",
+    )
+    async with service.running():
+        await kubelet.admit("router", any_vf, address)
+        machine.pci(address, driver="vfio-pci", group=90)
+        machine.touch("/dev/vfio/90")
+        await kubelet.sees(dpdk, {address: False})
+        await stays_async(lambda: not kubelet.current(dpdk).health[address], during=0.5)
+        kubelet.end_pod("router")
+        await kubelet.sees(dpdk, {address: True})
+
+
 async def test_after_a_reboot_a_holder_is_admitted_although_another_resource_comes_first(
     node, kubelet, cgroups, sticks, service
 ):

@@ -174,9 +174,10 @@ async def test_a_pod_that_would_be_replaced_is_evicted_within_its_budget_and_by_
     rig.offer(EVICTING)
     async with rig.driver() as driver:
         await holder(rig, driver, "owned", serial(0))
-        await holder(rig, driver, "bare", serial(0), claim="owned", controlled=False)
+        await holder(rig, driver, "bare", serial(1), controlled=False)
         await eventually(lambda: list((rig.folder / "state/evictions").glob("*healthy*")))
-        (rig.dev / "ttyS0").unlink()
+        for number in (0, 1):
+            (rig.dev / f"ttyS{number}").unlink()
         kinds = ("device-lost", "eviction-blocked")
         expected = {(kind, name) for kind in kinds for name in ("owned", "bare")}
         await eventually(becomes(attention, rig, expected))

@@ -15,7 +15,7 @@ from bayplan.common.reports.attention import Kind
 from bayplan.node.containers.cgroups import Container
 from bayplan.node.containers.live import NodeContainers
 from bayplan.node.ledger.records import DeviceKey
-from bayplan.node.pods import PodIndex
+from bayplan.node.pods import NodePods
 
 ID_LENGTH = 12
 """As crictl prints it. The ledger stores the ids of all of the node's containers."""
@@ -53,15 +53,17 @@ class Holder:
 class HolderContainers:
     """The ledger's `Witness` for one door. Its answers are as of the last `containers.refresh`."""
 
-    def __init__(self, containers: NodeContainers, pods: PodIndex | None) -> None:
+    def __init__(self, containers: NodeContainers, pods: NodePods | None) -> None:
         self._containers = containers
         self._pods = pods
         self._holders: dict[DeviceKey, dict[tuple[str, frozenset[str]], Holder]] = {}
         self._starting: dict[str, frozenset[str]] = {}
         """By pod: the containers that it had when it was allowed to start another."""
+        self._was_connected = False
 
     def update(self, holders: Iterable[Holder]) -> None:
         """All of the door's holders. One that shared its device stays while its pod has cgroups."""
+        self._was_connected = self._is_connected()
         before, self._holders = self._holders, defaultdict(dict)
         for holder in holders:
             self._holders[holder.key][holder.pod_uid, holder.containers] = holder
@@ -96,6 +98,9 @@ class HolderContainers:
         is_known = holders and uids.issuperset(holders) and all(each.pod_uid for each in known)
         if not (is_known and self._containers.listing.value):
             return None
+        # Kubelet tells no driver of a second pod that shares a claim. Only the API server does.
+        if any(each.claim for each in known) and not (self._was_connected and self._is_connected()):
+            return None
         return frozenset(id_ for each in known for id_ in self._may_have_device(each, among))
 
     def named(self, holder: Holder) -> dict[str, str]:
@@ -119,6 +124,9 @@ class HolderContainers:
         # containerd's sandbox is older than any container. CRI-O's need not have a process.
         if len(unnamed) > 1 or any("crio-" in running[id_].path for id_ in unnamed):
             yield from unnamed
+
+    def _is_connected(self) -> bool:
+        return self._pods is not None and self._pods.connected.value
 
     def _running(self, pod_uid: str, *, afresh: bool = False) -> Mapping[str, Container]:
         running = self._containers.running(pod_uid, afresh=afresh)

@@ -111,9 +111,10 @@ class HolderWatch:
         await self._reporter.leading.until(bool)
         await self._seen_healthy.load()
         ledger, pod_changes = self._ledger, [self._pods.changes] if self._pods else []
-        inputs = self._holders, self._entries, ledger.old_nodes, ledger.withheld, *pod_changes
         while True:
-            seen = versions_of(*inputs)
+            seen = versions_of(
+                self._holders, self._entries, ledger.old_nodes, ledger.withheld, *pod_changes
+            )
             holders = [holder for each in self._holders.value.values() for holder in each]
             troubles = {each: found for each in holders if (found := self._trouble_of(each))}
             self._tell(holders, troubles)

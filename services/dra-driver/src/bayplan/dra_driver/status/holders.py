@@ -46,6 +46,8 @@ async def follow_holders(
                         key=grant.key, pod_uid=last.uid if last else "", pod=last, claim=claim
                     )
 
-    async for _ in changes_of(prepared.changed, catalog, pods.watched.changes, events.api):
+    watched = pods.watched
+    inputs = prepared.changed, catalog, watched.changes, watched.connected, events.api
+    async for _ in changes_of(*inputs):
         watch.update(holders(), catalog.value.entries)
         await asyncio.sleep(PAUSE_SECONDS)
