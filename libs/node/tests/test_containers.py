@@ -73,4 +73,4 @@ async def test_containers_are_followed_without_the_poll(tmp_path, monkeypatch):
             started = kernel.start(UID)
             await containers.listing.until(lambda _, id_=started: id_ in containers.of_pods([UID]))
             kernel.stop(started)
-            await containers.listing.until(lambda _: not containers.of_pods([UID]))
+            await containers.listing.until(lambda _: len(containers.of_pods([UID])) == 1)
