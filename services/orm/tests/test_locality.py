@@ -49,13 +49,13 @@ async def test_any_device_plugins_device_is_followed(node, numa, provider, expec
     assert await home(pod) == {expected}
     unknown = f"the NUMA node of container main's {GPU} is unknown, so it may be far away"
     assert (await node.reported(pod)).flags == [unknown] * (numa is None)
-    assert bool(node.kubelet.calls) == (provider == "kubelet")
+    assert bool(node.kubelet.calls.keys() & {"Get", "List"}) == (provider == "kubelet")
 
 
 async def test_a_pod_with_no_devices_costs_kubelet_no_call(node):
     await node.start()
     await node.run(2)
-    assert not node.kubelet.calls
+    assert not node.kubelet.calls.keys() & {"Get", "List"}
 
 
 async def test_devices_on_two_nodes_are_named_in_the_flag_or_the_refusal(node):

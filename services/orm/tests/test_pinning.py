@@ -384,6 +384,15 @@ async def test_under_pod_scope_a_resize_leaves_its_siblings_node_only_with_a_fla
     assert "not aligned" in (await node.reported(pod)).flags[0]
 
 
+async def test_cpus_return_as_a_deleted_pods_cgroups_go_with_no_word_from_the_runtime(node):
+    await node.start()
+    shared, pod = await node.run(), await node.run(2)
+    await node.force_delete(pod)
+    await stays_async(lambda: pod.uid in node.manager.pods, during=0.5)
+    node.cgroups.remove(pod.path)
+    await eventually(lambda: shared["main"].cpus == EVERY)
+
+
 async def test_a_container_keeps_more_cpus_than_its_shares_can_express(lone_node):
     write_sysfs(lone_node.folder, online="0-319")
     for cpu in range(8, 320):

@@ -258,6 +258,16 @@ async def test_kubelets_own_managers_are_not_fought(node, file, totals):
     assert f"static {file} manager" in (await node.faults()).lower()
 
 
+async def test_a_kubelet_that_restarts_with_a_static_manager_is_noticed(lone_node):
+    node, kubelet = lone_node, lone_node.kubelet
+    await node.start()
+    kubelet.totals.cpu_ids.append(1)
+    async with kubelet.serving():
+        await eventually(lambda: node.manager.report().mode == "observe")
+        kubelet.totals.Clear()
+        await eventually(lambda: node.manager.report().mode == "all")
+
+
 async def test_another_plugin_that_sets_cpusets_is_not_fought_even_after_a_restart(node):
     await node.start()
     await node.run(1)

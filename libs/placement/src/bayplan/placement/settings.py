@@ -10,6 +10,8 @@ from bayplan.placement.request import memory_type
 
 
 class Policy(StrEnum):
+    """How strictly CPUs, memory and devices must share nodes."""
+
     NONE = "none"
     BEST_EFFORT = "best-effort"
     RESTRICTED = "restricted"
@@ -18,11 +20,15 @@ class Policy(StrEnum):
 
 
 class Scope(StrEnum):
+    """Whether containers are aligned one by one, or a pod as a whole."""
+
     CONTAINER = "container"
     POD = "pod"
 
 
 class CpuOption(StrEnum):
+    """An option of kubelet's static CPU policy."""
+
     FULL_CORES = "full-pcpus-only"
     ACROSS_NUMA = "distribute-cpus-across-numa"
     ACROSS_CORES = "distribute-cpus-across-cores"
@@ -31,6 +37,8 @@ class CpuOption(StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
+    """How to place pods, and what to keep from them."""
+
     topology_policy: Policy = Policy.BEST_EFFORT
     topology_scope: Scope = Scope.CONTAINER
     prefer_closest_numa_nodes: bool = False

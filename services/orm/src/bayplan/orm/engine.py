@@ -22,7 +22,7 @@ from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.plugins.registry import PluginRegistry
 from bayplan.orm.plugins.sync import PluginSyncs
 from bayplan.orm.reconciler import Reconciler
-from bayplan.orm.report import Condition, attention_items, build_report
+from bayplan.orm.report import ServiceHealth, attention_items, build_report
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.records import Confinement, PlacementRefusedError, PodRecord
@@ -244,20 +244,20 @@ class Engine:
         return len(self.state.records) < held
 
     def publish(self) -> None:
-        condition = self._condition()
-        report = build_report(self.state, self.workloads, self.syncs, condition)
+        health = self._health()
+        report = build_report(self.state, self.workloads, self.syncs, health)
         self._reporter.publish(report)
         self._reporter.set_inventory_digest(self.config.inventory.value.digest)
-        self._reporter.set_attention("orm", attention_items(self.state, self.workloads, condition))
+        self._reporter.set_attention("orm", attention_items(self.state, self.workloads, health))
         shared = len(report.shared_cpus)
         metrics.CPUS.labels("shared").set(shared)
         metrics.CPUS.labels("exclusive").set(len(self.state.holdings.cpus))
         metrics.NRI_CONNECTED.set(self.workloads.runtime_connected.value)
 
     def report(self) -> PlacementsReport:
-        return build_report(self.state, self.workloads, self.syncs, self._condition())
+        return build_report(self.state, self.workloads, self.syncs, self._health())
 
-    def _condition(self) -> Condition:
+    def _health(self) -> ServiceHealth:
         rival, mode, root = self.config.rival, self.config.mode, self._settings.cgroups
         outcome = self.enforcer.outcome.value
         unenforced = {
@@ -286,7 +286,7 @@ class Engine:
             *settings_problems(self.state.machine, self.state.settings),
             *self.syncs.troubles(),
         ]
-        return Condition(
+        return ServiceHealth(
             mode=mode,
             enforcement=enforcement,
             faults=_sentences([*absent, *faults] if wanted else faults),

@@ -78,6 +78,12 @@ class Reconciler:
             seen = versions_of(self._state.changes, self._workloads.pods, self._config.changes)
             await self.once()
             await asyncio.sleep(0.02)  # Lets a burst of events share one pass.
+            if not (self._state.records or self._state.mode in ("all", "claims")):
+                # Nothing is pinned, and no CPU is on offer, so there is no drift to look for.
+                await any_changed(
+                    {**woken, **versions_of(self._state.changes)}, within=IDLE_PERIODS * period
+                )
+                continue
             for _ in range(IDLE_PERIODS):
                 if await any_changed(woken, within=period) or not await self._idle(seen):
                     break
@@ -102,13 +108,7 @@ class Reconciler:
         """If a whole pass would find nothing but drift in cgroups, repair that and return True."""
         with UPDATE_FAILURES.count_exceptions():
             await self._config.refresh()
-            workloads = self._workloads
-            if (
-                versions_of(*seen) != seen
-                or not workloads.runtime_connected.value
-                or self._missed
-                or self._refused
-            ):
+            if versions_of(*seen) != seen or self._missed or self._refused:
                 return False
             if self.enforcing:
                 await self._enforce()

@@ -18,7 +18,7 @@ from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, ContainerPlacement, Mem
 
 
 @dataclass(frozen=True, kw_only=True)
-class Condition:
+class ServiceHealth:
     """How the service is doing, beside its state."""
 
     mode: str
@@ -33,12 +33,12 @@ class Condition:
 
 
 def build_report(
-    state: NodeState, workloads: Workloads, syncs: PluginSyncs, condition: Condition
+    state: NodeState, workloads: Workloads, syncs: PluginSyncs, health: ServiceHealth
 ) -> pb.PlacementsReport:
     machine, settings = state.machine, state.settings
     return pb.PlacementsReport(
         machine=machine_message(machine),
-        mode=condition.mode,
+        mode=health.mode,
         topology_policy=settings.topology_policy.value,
         topology_scope=settings.topology_scope.value,
         prefer_closest_numa_nodes=settings.prefer_closest_numa_nodes,
@@ -49,37 +49,37 @@ def build_report(
         allocatable_cpus=sorted(placement.allocatable_cpus(machine, settings)),
         allocatable_memory=_blocks(placement.allocatable_memory(machine, settings)),
         pods=[
-            _pod(record, syncs, _flags(record, state, workloads, condition))
+            _pod(record, syncs, _flags(record, state, workloads, health))
             for _, record in sorted(state.records.items())
         ],
-        enforcement=condition.enforcement,
+        enforcement=health.enforcement,
         plugin_resources=syncs.allocatable(),
         numa_offers=[_offer(state, offer) for offer in state.offers],
-        claims_obstacle=condition.claims_obstacle,
+        claims_obstacle=health.claims_obstacle,
     )
 
 
 def attention_items(
-    state: NodeState, workloads: Workloads, condition: Condition
+    state: NodeState, workloads: Workloads, health: ServiceHealth
 ) -> Iterator[Attention]:
-    if error := condition.inventory_error:
+    if error := health.inventory_error:
         yield attention("inventory-refused", f"the last good inventory stays in force: {error}")
-    for fault in condition.faults:
+    for fault in health.faults:
         yield attention("service-degraded", fault)
     for uid, record in sorted(state.records.items()):
         pod, decision = _ref(record), record.decision
         if not decision.admitted:
             yield attention("pod-refused", decision.reason, pod=pod)
-        elif uid in condition.unenforced:
-            yield attention("pod-not-enforced", condition.unenforced[uid], pod=pod)
+        elif uid in health.unenforced:
+            yield attention("pod-not-enforced", health.unenforced[uid], pod=pod)
         for placed in (each for each in decision.containers if not each.aligned):
             reasons = "; ".join(placed.reasons)
             message = f"container {placed.name} is not aligned: {reasons}"
             yield attention("pod-misaligned", message, pod=pod)
         for mistake in record.mistakes:
             yield attention("pod-misconfigured", mistake, pod=pod)
-    if condition.mode != "observe":
-        yield from _asking_in_vain(state, workloads, condition.mode)
+    if health.mode != "observe":
+        yield from _asking_in_vain(state, workloads, health.mode)
 
 
 def _asking_in_vain(state: NodeState, workloads: Workloads, mode: str) -> Iterator[Attention]:
@@ -117,16 +117,16 @@ def _ref(record: PodRecord) -> PodRef:
 
 
 def _flags(
-    record: PodRecord, state: NodeState, workloads: Workloads, condition: Condition
+    record: PodRecord, state: NodeState, workloads: Workloads, health: ServiceHealth
 ) -> Iterator[str]:
     """The decision's own limits, then those that have arisen since."""
     yield from record.decision.flags
     yield from record.mistakes
     if record.refused_change:
         yield f"a later change was refused: {record.refused_change}"
-    if unenforced := condition.unenforced.get(record.uid):
+    if unenforced := health.unenforced.get(record.uid):
         yield f"not enforced: {unenforced}"
-    if flag := condition.flags.get(record.uid):
+    if flag := health.flags.get(record.uid):
         yield flag
     for placed in record.decision.containers:
         if cpus := state.reserved_cpus.intersection(placed.cpus):

@@ -69,7 +69,7 @@ async def running_manager(
         layout = KubeletLayout(settings.kubelet_dir)
         kubelet = await enter(PodResourcesClient(layout.pod_resources_socket))
         await (managers := KubeletManagers(kubelet)).ask()
-        helpers.start("kubelet-managers", partial(managers.run, settings.reconcile_period))
+        helpers.start("kubelet-managers", partial(managers.run, layout.pod_resources_socket))
         engine = Engine(
             settings,
             machine=machine,
@@ -144,6 +144,7 @@ async def _lead(
         causes: list[Latest[Any]] = [
             workloads.runtime_connected,
             engine.config.inventory,
+            engine.config.kubelet_manager,
             registry.plugins,
             engine.syncs.allocated,
         ]

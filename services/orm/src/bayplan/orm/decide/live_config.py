@@ -53,7 +53,7 @@ class LiveConfig:
         self._workloads = workloads
         self._tree = tree
         self._announcer = announcer
-        self._kubelet_manager = kubelet_manager
+        self.kubelet_manager = kubelet_manager
         self._cpus_seen: object = None
         self._reread_at = 0.0
         self._configure(state.machine)
@@ -62,10 +62,10 @@ class LiveConfig:
     def rival(self) -> str:
         """Says who else sets cpusets on this node, so that the ORM must not; blank if nobody."""
         if other := self._workloads.foreign_instance():
-            return self._kubelet_manager.value or (
+            return self.kubelet_manager.value or (
                 f"kubelet or another NRI plugin chose the cpuset of container {other.id[:12]}"
             )
-        return self._kubelet_manager.value
+        return self.kubelet_manager.value
 
     @property
     def mode(self) -> str:

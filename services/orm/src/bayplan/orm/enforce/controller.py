@@ -8,7 +8,7 @@ from bayplan.orm.state.records import Confinement
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class CpuLayout:
     """The state at one moment, in a form that another thread can read."""
 
     shared: Confinement
@@ -27,7 +27,7 @@ class Layout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class PassOutcome:
     """What a controller could not do. Each value is a sentence for the report."""
 
     failures: Mapping[str, str] = field(default_factory=dict)
@@ -38,10 +38,10 @@ class Outcome:
     """Trouble with the node, which needs an operator."""
 
 
-class Controller(Protocol):
+class HostController(Protocol):
     """Keeps one kind of the host's settings in step with the state. Its methods block."""
 
-    def apply(self, layout: Layout) -> Outcome:
+    def apply(self, layout: CpuLayout) -> PassOutcome:
         """Change whatever differs from the layout. It is called again and again."""
 
     def stand_down(self) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from bayplan.orm.enforce.cgroups import CgroupTree, ContainerCgroup, OwnCgroupError, PodCgroup
-from bayplan.orm.enforce.controller import Layout, Outcome
+from bayplan.orm.enforce.controller import CpuLayout, PassOutcome
 from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.metrics import CGROUP_DRIFT, CGROUP_ERRORS, CGROUP_WRITES, INTRUSIONS
 from bayplan.orm.state.records import Confinement
@@ -34,7 +34,7 @@ class Cpusets:
         self._exclusive: frozenset[int] | None = None
         """As of the last pass."""
 
-    def apply(self, layout: Layout) -> Outcome:
+    def apply(self, layout: CpuLayout) -> PassOutcome:
         found = self._tree.scan()
         # The tree may also hold another kubelet's pods. A root with a known pod is this node's.
         roots = {found[uid].root for uid in found.keys() & layout.by_cpus.keys()} - {""}
@@ -46,9 +46,9 @@ class Cpusets:
         self._applied = {path: self._applied[path] for path in present & self._applied.keys()}
         failures = self._apply(layout, pods, self._tree.qos_cgroups(roots))
         self._drop_ins.remove_ended()
-        return Outcome(failures=failures)
+        return PassOutcome(failures=failures)
 
-    def apply_to_pod(self, layout: Layout, uid: str, path: str) -> None:
+    def apply_to_pod(self, layout: CpuLayout, uid: str, path: str) -> None:
         """`apply` for one pod, whose cgroup the runtime calls `path`."""
         if path and (pod := self._tree.scan_pod(path, uid)):
             self._apply(layout, {uid: pod}, ())
@@ -63,7 +63,7 @@ class Cpusets:
             for path in (*above, *(pod.path for pod in pods)):
                 self._tree.widen(path, allowed)
 
-    def _apply(self, layout: Layout, pods: Pods, qos_cgroups: Iterable[str]) -> dict[str, str]:
+    def _apply(self, layout: CpuLayout, pods: Pods, qos_cgroups: Iterable[str]) -> dict[str, str]:
         """Gives the failures, by pod UID. Of the QoS cgroups, only those given are narrowed."""
         tree, allowed = self._tree, self._tree.allowed("cpus")
         targets = [
@@ -132,7 +132,7 @@ class Cpusets:
             self._tree.limit(cgroup.path, target.quota_millis)
         self._drop_ins.record(cgroup.path, target)
 
-    def _count_intruders(self, layout: Layout, pods: Pods) -> None:
+    def _count_intruders(self, layout: CpuLayout, pods: Pods) -> None:
         """Count the pods with a new container on CPUs that another pod held as it started."""
         held = layout.exclusive if self._exclusive is None else layout.exclusive & self._exclusive
         for uid, pod in pods.items():
@@ -142,7 +142,7 @@ class Cpusets:
 
 
 def _target(
-    layout: Layout, uid: str, cgroup: ContainerCgroup, allowed: frozenset[int] | None
+    layout: CpuLayout, uid: str, cgroup: ContainerCgroup, allowed: frozenset[int] | None
 ) -> Confinement:
     """Where a container belongs. One that nobody has named yet is known by its present CPUs."""
     own = layout.by_cpus.get(uid, {})

@@ -11,7 +11,7 @@ import structlog
 
 from bayplan.common.aio.latest import Latest
 from bayplan.orm.enforce.cgroups import CgroupTree, PodCgroup
-from bayplan.orm.enforce.controller import Controller, Layout, Outcome
+from bayplan.orm.enforce.controller import CpuLayout, HostController, PassOutcome
 from bayplan.orm.enforce.cpusets import Cpusets
 from bayplan.orm.enforce.interrupts import Interrupts
 from bayplan.orm.enforce.systemd import DropIns, reloads
@@ -36,11 +36,11 @@ class Enforcer:
         self, settings: Settings, tree: CgroupTree, state: NodeState, workloads: Workloads
     ) -> None:
         self.tree = tree
-        self.outcome = Latest(Outcome())
+        self.outcome = Latest(PassOutcome())
         """Of all the controllers, as of the last pass over every pod."""
         self.interrupts = Interrupts(settings)
         self._cpusets = Cpusets(tree, DropIns(settings.transient_units))
-        self._controllers: Sequence[Controller] = (self._cpusets, self.interrupts)
+        self._controllers: Sequence[HostController] = (self._cpusets, self.interrupts)
         self._state = state
         self._workloads = workloads
         self._stood_down = False
@@ -60,7 +60,7 @@ class Enforcer:
     async def enforce_all(self) -> None:
         await asyncio.shield(self.begin_all())
 
-    def begin_all(self) -> asyncio.Future[Outcome]:
+    def begin_all(self) -> asyncio.Future[PassOutcome]:
         """Start a pass over every pod. Whatever is asked of the enforcer later waits for it."""
         work = asyncio.wrap_future(self._thread.submit(self._apply, self._layout()))
         work.add_done_callback(self._note_outcome)
@@ -80,7 +80,7 @@ class Enforcer:
             except OSError as error:
                 log.warning("a change to the node could not be undone", error=str(error))
         self._stood_down = True
-        self.outcome.set(Outcome())
+        self.outcome.set(PassOutcome())
 
     async def follow_reloads(self, enforcing: Callable[[], bool]) -> None:
         """Mend cgroups after systemd reloads, since one that began earlier brings old values."""
@@ -109,15 +109,15 @@ class Enforcer:
         await self.enforce_pod(uid)
         return confinement
 
-    def _apply(self, layout: Layout) -> Outcome:
+    def _apply(self, layout: CpuLayout) -> PassOutcome:
         outcomes = [controller.apply(layout) for controller in self._controllers]
-        return Outcome(
+        return PassOutcome(
             failures={uid: why for each in outcomes for uid, why in each.failures.items()},
             flags={uid: flag for each in outcomes for uid, flag in each.flags.items()},
             faults=tuple(fault for each in outcomes for fault in each.faults),
         )
 
-    def _note_outcome(self, work: asyncio.Future[Outcome]) -> None:
+    def _note_outcome(self, work: asyncio.Future[PassOutcome]) -> None:
         if work.cancelled():
             return
         failures = work.result().failures
@@ -125,7 +125,7 @@ class Enforcer:
             log.warning("a cgroup could not be changed", pod_uid=uid, error=failures[uid])
         self.outcome.set(work.result())
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> CpuLayout:
         state, connected = self._state, self._workloads.runtime_connected
         shared = Confinement(state.shared_cpus)
         by_id: dict[str, Confinement] = {}
@@ -145,7 +145,7 @@ class Enforcer:
                 for name, addresses in record.pci_devices.items():
                     for address in addresses:
                         devices[address] |= pinned.get(name, held[uid])
-        return Layout(
+        return CpuLayout(
             shared=shared,
             by_id=by_id,
             by_cpus=by_cpus,

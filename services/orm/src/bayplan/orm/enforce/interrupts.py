@@ -14,7 +14,7 @@ from msgspec import Struct, field
 
 from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
-from bayplan.orm.enforce.controller import Layout, Outcome
+from bayplan.orm.enforce.controller import CpuLayout, PassOutcome
 from bayplan.orm.metrics import INTERRUPT_WRITES, UNMOVABLE_INTERRUPTS
 from bayplan.orm.settings import Settings
 
@@ -54,14 +54,14 @@ class Interrupts:
             f"{self._folder}; turn on the component network"
         )
 
-    def apply(self, layout: Layout) -> Outcome:
+    def apply(self, layout: CpuLayout) -> PassOutcome:
         try:
             if layout.interrupts is None or not layout.exclusive:
                 self.stand_down()
-                return Outcome()
-            return Outcome() if self.obstacle() else self._steer(layout, layout.interrupts)
+                return PassOutcome()
+            return PassOutcome() if self.obstacle() else self._steer(layout, layout.interrupts)
         except OSError as error:
-            return Outcome(faults=(f"steering has failed: {error}",))
+            return PassOutcome(faults=(f"steering has failed: {error}",))
 
     def stand_down(self) -> None:
         """Give every interrupt the mask that it had."""
@@ -74,7 +74,7 @@ class Interrupts:
         self._write(now, self._originals(now))
         self._save(SavedMasks())
 
-    def _steer(self, layout: Layout, devices: Mapping[str, frozenset[int]]) -> Outcome:
+    def _steer(self, layout: CpuLayout, devices: Mapping[str, frozenset[int]]) -> PassOutcome:
         now = self._read()
         originals = self._originals(now)
         claimed = {n: cpus for address, cpus in devices.items() for n in self._numbers(address)}
@@ -97,7 +97,7 @@ class Interrupts:
             if (numbers := [n for n in stuck if cpus & (now[n] ^ wanted[n])])
         }
         rival = "irqbalance is running, and moves interrupts back onto exclusive CPUs; stop it"
-        return Outcome(flags=flags, faults=(rival,) if self._irqbalance_runs() else ())
+        return PassOutcome(flags=flags, faults=(rival,) if self._irqbalance_runs() else ())
 
     def _originals(self, now: Masks) -> Masks:
         """The old masks of the interrupts that the ORM has changed, or that inherited a change."""
@@ -172,7 +172,7 @@ class Interrupts:
             self._saved = saved
 
 
-def _kept_off(mask: frozenset[int], layout: Layout) -> frozenset[int]:
+def _kept_off(mask: frozenset[int], layout: CpuLayout) -> frozenset[int]:
     """The mask without exclusive CPUs; the shared pool, if it would have none of that left."""
     rest, pool = mask - layout.exclusive, layout.shared.cpus
     return rest if rest == mask or rest & pool else pool

@@ -1,11 +1,16 @@
 """Whether kubelet sets cpusets itself, in which case the ORM must write none."""
 
 import asyncio
+from contextlib import suppress
+from pathlib import Path
 
 import grpc
 
 from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.socket_watcher import SocketWatcher
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
+
+LONGEST_PAUSE_SECONDS = 60.0
 
 
 class KubeletManagers:
@@ -29,7 +34,14 @@ class KubeletManagers:
             self.static.set(manager and f"kubelet's static {manager} manager is on")
         self._last_answer = manager
 
-    async def run(self, period: float) -> None:
-        while True:
-            await asyncio.sleep(period)
-            await self.ask()
+    async def run(self, socket: Path) -> None:
+        """Ask often after kubelet starts, and seldom later: only a restart changes a policy."""
+        with SocketWatcher(stat_interval=LONGEST_PAUSE_SECONDS) as sockets:
+            known, pause = await sockets.present(socket), 1.0
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await sockets.changed(socket, known)
+                now = await sockets.present(socket)
+                known, pause = now, min(2 * pause, LONGEST_PAUSE_SECONDS) if now == known else 1.0
+                await self.ask()

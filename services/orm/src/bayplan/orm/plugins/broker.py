@@ -6,7 +6,7 @@ from bayplan.common.kube.objects import Container, Pod
 from bayplan.orm.plugins import protocol
 from bayplan.orm.plugins.protocol import Ask
 from bayplan.orm.plugins.registry import (
-    Plugin,
+    PluginClient,
     PluginError,
     PluginRegistry,
     PluginUnavailableError,
@@ -86,11 +86,11 @@ class Broker:
         for name in self.expected.intersection(plugins):
             self._state.owe_removal(name, uid)
 
-    async def remove(self, plugin: Plugin, uid: str, deadline: float | None = None) -> None:
+    async def remove(self, plugin: PluginClient, uid: str, deadline: float | None = None) -> None:
         await plugin.call("RemovePod", api.RemovePodRequest(pod_uid=uid), deadline=deadline)
         self._state.settle_removal(plugin.name, uid)
 
-    async def _reach(self, name: str, pod: Pod, deadline: float | None) -> Plugin:
+    async def _reach(self, name: str, pod: Pod, deadline: float | None) -> PluginClient:
         plugin = self.registry.plugins.value.get(name)
         if not plugin or (deadline and not plugin.responsive):
             raise PluginUnavailableError(f"the {name} plugin is not answering")

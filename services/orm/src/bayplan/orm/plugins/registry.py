@@ -45,7 +45,7 @@ def validate_plugin(name: str, versions: Sequence[str]) -> None:
         raise PluginError(f"{name[:320]!r} is not a resource name, like cpu or example.com/cache")
 
 
-class Plugin:
+class PluginClient:
     """The connection to one registered resource plugin."""
 
     def __init__(self, name: str, socket: Path) -> None:
@@ -86,7 +86,7 @@ class PluginRegistry:
     """Holds the resource plugins by name. A name's newest registration replaces the one before."""
 
     def __init__(self) -> None:
-        self.plugins: Latest[Mapping[str, Plugin]] = Latest({})
+        self.plugins: Latest[Mapping[str, PluginClient]] = Latest({})
 
     async def register(
         self,
@@ -94,12 +94,12 @@ class PluginRegistry:
         socket: Path,
         versions: Sequence[str],
         options: api.ResourcePluginOptions | None = None,
-    ) -> Plugin:
+    ) -> PluginClient:
         """Connects before it returns. Without `options`, asks the plugin. Raises PluginError."""
         validate_plugin(name, versions)
         if len(self.plugins.value.keys() | {name}) > MAX_PLUGINS:
             raise PluginError(f"{MAX_PLUGINS} plugins are registered, which is the limit")
-        plugin = Plugin(name, socket)
+        plugin = PluginClient(name, socket)
         try:
             plugin.options = await _connect(plugin, options)
         except BaseException:
@@ -109,7 +109,7 @@ class PluginRegistry:
         log.info("a plugin registered", resource=name, socket=str(socket))
         return plugin
 
-    def deregister(self, name: str, *, only: Plugin | None = None) -> None:
+    def deregister(self, name: str, *, only: PluginClient | None = None) -> None:
         """With `only`, a newer registration of the name is left alone."""
         plugins = dict(self.plugins.value)
         if (found := plugins.pop(name, None)) and only in (None, found):
@@ -118,7 +118,7 @@ class PluginRegistry:
 
 
 async def _connect(
-    plugin: Plugin, options: api.ResourcePluginOptions | None
+    plugin: PluginClient, options: api.ResourcePluginOptions | None
 ) -> api.ResourcePluginOptions:
     try:
         async with asyncio.timeout(CALL_SECONDS):

@@ -18,7 +18,7 @@ from bayplan.orm import metrics
 from bayplan.orm.plugins import protocol
 from bayplan.orm.plugins.broker import Broker, is_built_in
 from bayplan.orm.plugins.protocol import Ask
-from bayplan.orm.plugins.registry import Plugin, PluginError, PluginUnavailableError
+from bayplan.orm.plugins.registry import PluginClient, PluginError, PluginUnavailableError
 from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.records import Allocations, PodRecord
 from bayplan.orm.state.workloads import ENDING, Workloads
@@ -33,7 +33,7 @@ class PluginSync:
     """Brings one registered plugin and the state into agreement, a round at a time."""
 
     def __init__(
-        self, plugin: Plugin, broker: Broker, state: NodeState, workloads: Workloads
+        self, plugin: PluginClient, broker: Broker, state: NodeState, workloads: Workloads
     ) -> None:
         self.plugin = plugin
         self.allocatable: list[PluginResource] = []
@@ -175,7 +175,7 @@ class PluginSyncs:
         self._missing_since: dict[str, float] = {}
 
     async def run(self) -> None:
-        running: dict[Plugin, asyncio.Task[None]] = {}
+        running: dict[PluginClient, asyncio.Task[None]] = {}
         async with Supervisor() as tasks:
             async for plugins in self._broker.registry.plugins.watch(repeat_after=self._period):
                 for new in set(plugins.values()) - running.keys():
@@ -185,7 +185,7 @@ class PluginSyncs:
                     await cancel_all([running.pop(old)])
                     await old.channel.close()
 
-    def of(self, plugin: Plugin) -> PluginSync:
+    def of(self, plugin: PluginClient) -> PluginSync:
         sync = self.by_name.get(plugin.name)
         if not sync or sync.plugin is not plugin:
             sync = PluginSync(plugin, self._broker, self._state, self._workloads)
@@ -229,7 +229,7 @@ class PluginSyncs:
             # A plugin whose every answer differs must not keep both sides spinning.
             await asyncio.sleep(min(self._period, 0.25))
 
-    def _expect(self, plugins: Mapping[str, Plugin]) -> None:
+    def _expect(self, plugins: Mapping[str, PluginClient]) -> None:
         """One that has left is expected back for a while, or while a pod holds or awaits it."""
         state, now = self._state, time.monotonic()
         self.by_name = {name: sync for name, sync in self.by_name.items() if name in plugins}

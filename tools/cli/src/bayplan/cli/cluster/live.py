@@ -167,7 +167,13 @@ def _pod_of(message: api.Pod) -> Pod:
 
 def _decision(pod: PodPlacement) -> Decision:
     containers = tuple(
-        ContainerPlacement(name=c.name, init=c.init, cpus=tuple(c.cpus), memory=_shares(c.memory))
+        ContainerPlacement(
+            name=c.name,
+            init=c.init,
+            cpus=tuple(c.cpus),
+            memory_nodes=tuple(c.memory_nodes),
+            memory=_shares(c.memory),
+        )
         for c in pod.containers
     )
     return Decision(admitted=True, reason="", topology_policy="", containers=containers)
