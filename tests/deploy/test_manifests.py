@@ -194,10 +194,10 @@ def test_another_kubelet_folder_moves_all_but_the_device_plugins(component, root
             *("plugins_registry", "plugins/devices.bayplan.dev"),
         ],
         "orm": [
-            *("device-plugins", "pod-resources", "cpu_manager_state"),
+            *("device-plugins", "pod-resources"),
             *("plugins_registry", "plugins/cpus.bayplan.dev"),
         ],
-        "podresources": ["device-plugins", "pod-resources", "pods"],
+        "podresources": ["device-plugins", "pod-resources"],
     }
     for service, names in uses.items():
         spec, inside = pod_specs(objects)[f"bayplan-{service}"], settings_of(objects, service)
@@ -206,7 +206,21 @@ def test_another_kubelet_folder_moves_all_but_the_device_plugins(component, root
             assert on_the_host(spec, inside.kubelet_dir / name) == f"{parent}/{name}"
     for driver in ("dra-driver", "orm"):
         assert str(settings_of(objects, driver).kubelet_dir) == root
-    assert on_the_host(pod_specs(objects)["bayplan-orm"], Path(root, "pods")) is None
+
+
+def test_no_service_mounts_more_of_kubelets_folder_than_its_sockets(everything):
+    mounted = {
+        volume["hostPath"]["path"]
+        for spec in pod_specs(everything).values()
+        for volume in spec.get("volumes", [])
+        if "hostPath" in volume
+    }
+    root = Path("/var/lib/kubelet")
+    assert not any(root.is_relative_to(path) for path in mounted)
+    assert {str(Path(p).relative_to(root)) for p in mounted if Path(p).is_relative_to(root)} == {
+        *("device-plugins", "pod-resources", "plugins_registry"),
+        *("plugins/devices.bayplan.dev", "plugins/cpus.bayplan.dev"),
+    }
 
 
 def test_on_talos_nothing_is_made_in_etc(deploy, validate):
@@ -325,7 +339,7 @@ def test_alerts_and_panels_name_only_metrics_that_a_service_has(everything):
 
 def test_no_credential_is_shipped(everything):
     secrets = [each for (kind, _), each in everything.items() if kind == "Secret"]
-    assert len(secrets) == 3
+    assert len(secrets) == 4
     assert not any(each.keys() & {"data", "stringData"} for each in secrets)
 
 

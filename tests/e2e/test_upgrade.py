@@ -5,8 +5,6 @@ import re
 
 import pytest
 
-from bayplan.common.kube.objects import Key
-from bayplan.node.kubelet_claims import read_device_requests
 from bayplan.sandbox import services
 from bayplan.sandbox.options import SERVICES
 from bayplan.sandbox.sandbox import Sandbox
@@ -75,13 +73,6 @@ def test_every_holding_is_whole(upgraded):
     assert (now["containerID"], now["restartCount"]) == (then["containerID"], 0)
     assert node.pod_exec("holder", CPUS_ALLOWED) == str(EXCLUSIVE_CPU)
     assert not list(node.path("/var/lib/bayplan").rglob("*.damaged-*"))
-
-
-def test_kubelets_checkpoint_names_the_request_of_each_claimed_device(upgraded):
-    node, *_ = upgraded
-    checkpoint = node.path("/var/lib/kubelet/dra_manager_state")
-    [(device, requests)] = read_device_requests(checkpoint).items()
-    assert (device.claim, requests) == (Key("default", "full"), ["full"])
 
 
 def test_what_was_held_goes_to_the_next_pod_only_when_its_holder_has_gone(upgraded):

@@ -1,4 +1,4 @@
-"""Kubelet's PodResources socket and state files, at the wire."""
+"""Kubelet's PodResources socket, checkpoint and cgroups, at the wire."""
 
 import asyncio
 import os
@@ -28,8 +28,10 @@ def listed_pod(name, *held, namespace="default", **container):
 class FakeKubelet:
     def __init__(self, root):
         self.layout = KubeletLayout(root)
-        for folder in ("pods", "device-plugins", "pod-resources"):
+        for folder in ("device-plugins", "pod-resources"):
             (root / folder).mkdir(parents=True)
+        self.cgroup_root = root.with_name("cgroup")
+        (self.cgroup_root / "cpuset/kubepods/burstable").mkdir(parents=True, exist_ok=True)
         self.pods = []
         self.totals = v1.AllocatableResourcesResponse()
         self.get_enabled = True
@@ -46,12 +48,16 @@ class FakeKubelet:
         }
         return serve_unix(self.layout.pod_resources_socket, services, grace=0)
 
-    def allocate(self, pod, file="device-plugins/kubelet_internal_checkpoint"):
+    def allocate(self, pod):
+        """As for a pod with devices of a plugin."""
         self.pods.append(pod)
-        if file == "pods":
-            (self.layout.root / "pods" / str(uuid.uuid4())).mkdir()
-        else:
-            write_atomically(self.layout.root / file, b"{}", durable=False)
+        write_atomically(self.layout.device_checkpoint, b"{}", durable=False)
+
+    def make_cgroup(self, uid=None, *, sandbox=True):
+        """Gives the pod's folder."""
+        folder = self.cgroup_root / f"cpuset/kubepods/burstable/pod{uid or uuid.uuid4()}"
+        (folder / ("0" * 64 if sandbox else "")).mkdir(parents=True)
+        return folder
 
     def settle(self):
         """Make every state file look old."""

@@ -70,7 +70,11 @@ class WireNode:
 
     def settings(self, **flags):
         return Settings(
-            node_name=self.name, kubelet_dir=self.kubelet.layout.root, run_dir=self.run_dir, **flags
+            node_name=self.name,
+            kubelet_dir=self.kubelet.layout.root,
+            cgroup_root=self.kubelet.cgroup_root,
+            run_dir=self.run_dir,
+            **flags,
         )
 
     async def start(self, name, manager):

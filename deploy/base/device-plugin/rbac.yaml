@@ -22,10 +22,6 @@ rules:
     resources: [pods/eviction]
     verbs:
       - impersonate-on:associated-node:create
-  - apiGroups: [""]
-    resources: [pods]
-    verbs:
-      - impersonate-on:associated-node:delete
 
   # The rest it does under its own name.
   - {apiGroups: [""], resources: [events], verbs: [create]}

@@ -43,10 +43,6 @@ rules:
     resources: [pods/eviction]
     verbs:
       - impersonate-on:associated-node:create
-  - apiGroups: [""]
-    resources: [pods]
-    verbs:
-      - impersonate-on:associated-node:delete
 
   # The rest it does under its own name.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list, create, patch]}

@@ -37,14 +37,9 @@ spec:
             - {name: sys, mountPath: /host/sys, readOnly: true, recursiveReadOnly: IfPossible}
             - {name: cpuinfo, mountPath: /host/proc/cpuinfo, readOnly: true}
             - {name: meminfo, mountPath: /host/proc/meminfo, readOnly: true}
-            # Kubelet's socket, for a container's devices; and the files that say whether its own
-            # CPU or memory manager is on, which are replaced in this folder.
-            - name: kubelet
-              mountPath: /var/lib/kubelet
-              readOnly: true
-              mountPropagation: HostToContainer
-            # Hides other pods' volumes, which hold their secrets.
-            - {name: nothing, mountPath: /var/lib/kubelet/pods, readOnly: true}
+            # Kubelet's socket and its checkpoint of devices, for a container's devices.
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
             # For claims on CPUs: to register with kubelet, its own socket, and its CDI specs.
             - {name: registry, mountPath: /var/lib/kubelet/plugins_registry}
             - {name: endpoint, mountPath: /var/lib/kubelet/plugins/cpus.bayplan.dev}
@@ -61,8 +56,8 @@ spec:
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: cpuinfo, hostPath: {path: /proc/cpuinfo, type: File}}
         - {name: meminfo, hostPath: {path: /proc/meminfo, type: File}}
-        - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
-        - {name: nothing, emptyDir: {medium: Memory, sizeLimit: 1Mi}}
+        - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}}
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - name: registry
           hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}
         - name: endpoint

@@ -25,13 +25,14 @@ spec:
             - --http-address=[$(HTTP_HOST)]:21704
             - --sysroot=/host
           volumeMounts:
-            # Kubelet's socket, and the checkpoints whose times say whether an answer is still
-            # fresh. Those are replaced in this folder, so no narrower mount would follow them.
-            # The propagation lets go of other pods' volumes when kubelet unmounts them.
-            - name: kubelet
-              mountPath: /var/lib/kubelet
+            # Kubelet's socket. Its checkpoint of devices, and the pods' cgroups, say whether an
+            # answer is still fresh.
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
+            - name: cgroups
+              mountPath: /host/sys/fs/cgroup
               readOnly: true
-              mountPropagation: HostToContainer
+              recursiveReadOnly: IfPossible
             # The machine's topology.
             - {name: sys-devices, mountPath: /host/sys/devices, readOnly: true}
             - {name: cpuinfo, mountPath: /host/proc/cpuinfo, readOnly: true}
@@ -39,7 +40,9 @@ spec:
             # Its own sockets, and the other services' reports.
             - {name: run, mountPath: /run/bayplan}
       volumes:
-        - {name: kubelet, hostPath: {path: /var/lib/kubelet, type: Directory}}
+        - {name: pod-resources, hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}}
+        - {name: device-plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: sys-devices, hostPath: {path: /sys/devices, type: Directory}}
         - {name: cpuinfo, hostPath: {path: /proc/cpuinfo, type: File}}
         - {name: meminfo, hostPath: {path: /proc/meminfo, type: File}}

@@ -37,9 +37,6 @@ objects:
     - apiGroups: ['']
       resources: [pods/eviction]
       verbs: ['impersonate-on:associated-node:create']
-    - apiGroups: ['']
-      resources: [pods]
-      verbs: ['impersonate-on:associated-node:delete']
     - apiGroups: [resource.k8s.io]
       resources: [deviceclasses]
       verbs: [get, list, create, patch]
@@ -232,6 +229,7 @@ objects:
             - {mountPath: /etc/bayplan, name: inventory, readOnly: true}
             - {mountPath: /host/dev, name: dev, readOnly: true, recursiveReadOnly: IfPossible}
             - {mountPath: /host/sys, name: sys, readOnly: true, recursiveReadOnly: IfPossible}
+            - {mountPath: /host/sys/fs/cgroup, name: cgroups, readOnly: true, recursiveReadOnly: IfPossible}
             - {mountPath: /host/etc/cdi, name: static-cdi, readOnly: true}
             - {mountPath: /host/var/run/cdi, name: cdi}
             - {mountPath: /var/lib/bayplan, name: state}
@@ -261,6 +259,8 @@ objects:
             name: dev
           - hostPath: {path: /sys, type: Directory}
             name: sys
+          - hostPath: {path: /sys/fs/cgroup, type: Directory}
+            name: cgroups
           - hostPath: {path: /etc/cdi, type: DirectoryOrCreate}
             name: static-cdi
           - hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}

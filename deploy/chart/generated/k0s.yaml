@@ -55,53 +55,37 @@ edits:
   - at: [spec, template, spec, containers]
     key: volumeMounts
     add:
+    - {mountPath: /var/lib/k0s/kubelet/pod-resources, name: pod-resources, readOnly: true}
     - {mountPath: /var/lib/k0s/kubelet/device-plugins, name: device-plugins, readOnly: true}
-    - {mountPath: /mnt, name: mount-point, readOnly: true, subPath: device-plugins}
-    - {mountPath: /var/lib/k0s/kubelet, mountPropagation: HostToContainer, name: kubelet, readOnly: true}
-    - {mountPath: /var/lib/k0s/kubelet/pods, name: nothing, readOnly: true}
     - {mountPath: /var/lib/k0s/kubelet/plugins_registry, name: registry}
     - {mountPath: /var/lib/k0s/kubelet/plugins/cpus.bayplan.dev, name: endpoint}
     remove:
-    - {mountPath: /var/lib/kubelet, mountPropagation: HostToContainer, name: kubelet, readOnly: true}
-    - {mountPath: /var/lib/kubelet/pods, name: nothing, readOnly: true}
+    - {mountPath: /var/lib/kubelet/pod-resources, name: pod-resources, readOnly: true}
+    - {mountPath: /var/lib/kubelet/device-plugins, name: device-plugins, readOnly: true}
     - {mountPath: /var/lib/kubelet/plugins_registry, name: registry}
     - {mountPath: /var/lib/kubelet/plugins/cpus.bayplan.dev, name: endpoint}
   - at: [spec, template, spec]
     key: volumes
     add:
-    - hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
-      name: device-plugins
-    - hostPath: {path: /var/lib/k0s/kubelet, type: Directory}
-      name: mount-point
-    - hostPath: {path: /var/lib/k0s/kubelet, type: Directory}
-      name: kubelet
+    - hostPath: {path: /var/lib/k0s/kubelet/pod-resources, type: Directory}
+      name: pod-resources
     - hostPath: {path: /var/lib/k0s/kubelet/plugins_registry, type: Directory}
       name: registry
     - hostPath: {path: /var/lib/k0s/kubelet/plugins/cpus.bayplan.dev, type: DirectoryOrCreate}
       name: endpoint
     remove:
-    - hostPath: {path: /var/lib/kubelet, type: Directory}
-      name: kubelet
+    - hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+      name: pod-resources
     - hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}
       name: registry
     - hostPath: {path: /var/lib/kubelet/plugins/cpus.bayplan.dev, type: DirectoryOrCreate}
       name: endpoint
   DaemonSet/bayplan-podresources:
-  - at: [spec, template, spec, containers]
-    key: volumeMounts
-    add:
-    - {mountPath: /var/lib/kubelet/device-plugins, name: device-plugins, readOnly: true}
-    - {mountPath: /mnt, name: mount-point, readOnly: true, subPath: device-plugins}
-    remove: []
   - at: [spec, template, spec]
     key: volumes
     add:
-    - hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
-      name: device-plugins
-    - hostPath: {path: /var/lib/k0s/kubelet, type: Directory}
-      name: mount-point
-    - hostPath: {path: /var/lib/k0s/kubelet, type: Directory}
-      name: kubelet
+    - hostPath: {path: /var/lib/k0s/kubelet/pod-resources, type: Directory}
+      name: pod-resources
     remove:
-    - hostPath: {path: /var/lib/kubelet, type: Directory}
-      name: kubelet
+    - hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+      name: pod-resources

@@ -1,5 +1,25 @@
 # Written by `make chart` from deploy/components/monitoring. Edit that, not this.
 objects:
+  ServiceAccount/bayplan-metrics:
+    apiVersion: v1
+    automountServiceAccountToken: false
+    kind: ServiceAccount
+    metadata: {name: bayplan-metrics, namespace: bayplan-system}
+  ClusterRole/bayplan-metrics:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: ClusterRole
+    metadata: {name: bayplan-metrics}
+    rules:
+    - apiGroups: [bayplan.dev]
+      resources: [nodestates/metrics]
+      verbs: [get]
+  ClusterRoleBinding/bayplan-metrics:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: ClusterRoleBinding
+    metadata: {name: bayplan-metrics}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bayplan-metrics}
+    subjects:
+    - {kind: ServiceAccount, name: bayplan-metrics, namespace: bayplan-system}
   ConfigMap/bayplan-dashboard:
     apiVersion: v1
     data:
@@ -298,6 +318,8 @@ objects:
         # For Prometheus's scrape_config_files. Each service's job is its name, such as bayplan-orm.
         scrape_configs:
           - job_name: bayplan
+            # For the series that name pods, give Prometheus the token in the Secret bayplan-metrics-token:
+            # authorization: {credentials_file: /etc/bayplan-metrics/token}
             kubernetes_sd_configs:
               - role: pod
                 namespaces: {names: [bayplan-system]}
@@ -322,6 +344,14 @@ objects:
                 target_label: node
     kind: ConfigMap
     metadata: {name: bayplan-prometheus, namespace: bayplan-system}
+  Secret/bayplan-metrics-token:
+    apiVersion: v1
+    kind: Secret
+    metadata:
+      annotations: {kubernetes.io/service-account.name: bayplan-metrics}
+      name: bayplan-metrics-token
+      namespace: bayplan-system
+    type: kubernetes.io/service-account-token
   NetworkPolicy/bayplan-informer-metrics:
     apiVersion: networking.k8s.io/v1
     kind: NetworkPolicy

@@ -28,9 +28,6 @@ objects:
     - apiGroups: ['']
       resources: [pods/eviction]
       verbs: ['impersonate-on:associated-node:create']
-    - apiGroups: ['']
-      resources: [pods]
-      verbs: ['impersonate-on:associated-node:delete']
     - apiGroups: [resource.k8s.io]
       resources: [deviceclasses]
       verbs: [get, create]
@@ -140,8 +137,8 @@ objects:
             - {mountPath: /host/sys, name: sys, readOnly: true, recursiveReadOnly: IfPossible}
             - {mountPath: /host/proc/cpuinfo, name: cpuinfo, readOnly: true}
             - {mountPath: /host/proc/meminfo, name: meminfo, readOnly: true}
-            - {mountPath: /var/lib/kubelet, mountPropagation: HostToContainer, name: kubelet, readOnly: true}
-            - {mountPath: /var/lib/kubelet/pods, name: nothing, readOnly: true}
+            - {mountPath: /var/lib/kubelet/pod-resources, name: pod-resources, readOnly: true}
+            - {mountPath: /var/lib/kubelet/device-plugins, name: device-plugins, readOnly: true}
             - {mountPath: /var/lib/kubelet/plugins_registry, name: registry}
             - {mountPath: /var/lib/kubelet/plugins/cpus.bayplan.dev, name: endpoint}
             - {mountPath: /host/var/run/cdi, name: cdi}
@@ -176,10 +173,10 @@ objects:
             name: cpuinfo
           - hostPath: {path: /proc/meminfo, type: File}
             name: meminfo
-          - hostPath: {path: /var/lib/kubelet, type: Directory}
-            name: kubelet
-          - emptyDir: {medium: Memory, sizeLimit: 1Mi}
-            name: nothing
+          - hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+            name: pod-resources
+          - hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+            name: device-plugins
           - hostPath: {path: /var/lib/kubelet/plugins_registry, type: Directory}
             name: registry
           - hostPath: {path: /var/lib/kubelet/plugins/cpus.bayplan.dev, type: DirectoryOrCreate}

@@ -85,7 +85,9 @@ objects:
             terminationMessagePolicy: FallbackToLogsOnError
             volumeMounts:
             - {mountPath: /tmp, name: tmp}
-            - {mountPath: /var/lib/kubelet, mountPropagation: HostToContainer, name: kubelet, readOnly: true}
+            - {mountPath: /var/lib/kubelet/pod-resources, name: pod-resources, readOnly: true}
+            - {mountPath: /var/lib/kubelet/device-plugins, name: device-plugins, readOnly: true}
+            - {mountPath: /host/sys/fs/cgroup, name: cgroups, readOnly: true, recursiveReadOnly: IfPossible}
             - {mountPath: /host/sys/devices, name: sys-devices, readOnly: true}
             - {mountPath: /host/proc/cpuinfo, name: cpuinfo, readOnly: true}
             - {mountPath: /host/proc/meminfo, name: meminfo, readOnly: true}
@@ -105,8 +107,12 @@ objects:
           volumes:
           - emptyDir: {medium: Memory, sizeLimit: 1Mi}
             name: tmp
-          - hostPath: {path: /var/lib/kubelet, type: Directory}
-            name: kubelet
+          - hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+            name: pod-resources
+          - hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+            name: device-plugins
+          - hostPath: {path: /sys/fs/cgroup, type: Directory}
+            name: cgroups
           - hostPath: {path: /sys/devices, type: Directory}
             name: sys-devices
           - hostPath: {path: /proc/cpuinfo, type: File}

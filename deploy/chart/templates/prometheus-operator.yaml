@@ -12,8 +12,10 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/part-of: bayplan}
   podMetricsEndpoints:
-    # The node services declare no port, so the relabelings of scrape.yaml give the address.
-    - relabelings:
+    - authorization:
+        credentials: {name: bayplan-metrics-token, key: token}
+      # The node services declare no port, so the relabelings of scrape.yaml give the address.
+      relabelings:
         {{- range (first (get $files "scrape.yaml" | fromYaml).scrape_configs).relabel_configs }}
         - {{ toJson . | replace "source_labels" "sourceLabels" | replace "target_label" "targetLabel" }}
         {{- end }}

@@ -1,7 +1,7 @@
 # Opens the metrics to the cluster, and adds ConfigMaps for a Prometheus and a Grafana of your own.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-resources: [network-policy.yaml]
+resources: [account.yaml, network-policy.yaml]
 configMapGenerator:
   - name: bayplan-prometheus
     namespace: bayplan-system

@@ -1,6 +1,8 @@
 # For Prometheus's scrape_config_files. Each service's job is its name, such as bayplan-orm.
 scrape_configs:
   - job_name: bayplan
+    # For the series that name pods, give Prometheus the token in the Secret bayplan-metrics-token:
+    # authorization: {credentials_file: /etc/bayplan-metrics/token}
     kubernetes_sd_configs:
       - role: pod
         namespaces: {names: [bayplan-system]}

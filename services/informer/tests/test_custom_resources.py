@@ -13,8 +13,9 @@ from bayplan.hardware.topology_report import machine_message
 from bayplan.informer import Config, RegisterType, StatesInformer, open_cluster
 from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES
 from bayplan.informer.plugin import Tenure
+from bayplan.informer.plugins import reports
 from bayplan.informer.redis_client import connect_redis
-from bayplan.informer.report_store import store_report
+from bayplan.informer.report_store import report_channel, report_key, store_report
 from bayplan.informer.store import history_key
 from bayplan.informer.topology.ownership import OVERWRITTEN_ANNOTATION, other_writers
 from bayplan.informer.usage.history import decode_history
@@ -97,6 +98,25 @@ def available(topology, name):
         next((each["available"] for each in zone["resources"] if each["name"] == name), None)
         for zone in topology["zones"]
     ]
+
+
+async def test_an_expired_report_takes_its_figures_with_it_and_leaves_other_writers(
+    library, kube, node, redis_url, redis, monkeypatch
+):
+    monkeypatch.setattr(reports, "REFILL_SECONDS", 0)
+    await store_report(redis, placements(node))
+    async with library(node, redis_url=redis_url):
+        found = await written(kube, TOPOLOGIES, node)
+        theirs = {"name": "rack", "type": "Rack"}
+        await kube.patch(TOPOLOGIES, node, {"zones": [*found["zones"], theirs]})
+        await redis.delete(report_key(node, "orm"))
+        await redis.publish(report_channel(node), "orm")
+        bare = await written(kube, TOPOLOGIES, node, lambda found: found["zones"] == [theirs])
+        assert (bare["topologyPolicies"], bare.get("attributes", [])) == (["None"], [])
+        assert not any("koordinator" in name for name in bare["metadata"]["annotations"])
+
+        await store_report(redis, placements(node, 2))
+        await written(kube, TOPOLOGIES, node, lambda now: now["zones"] == [*found["zones"], theirs])
 
 
 async def test_the_topology_follows_the_reports_and_is_written_only_on_change(

@@ -122,7 +122,7 @@ async def test_kubelets_errors_are_named_and_keep_what_is_known(library, kube, n
         state = informer.context.state
         await eventually(lambda: state.kubelet_config and state.pods)
         kubelet.status, kubelet.config = 403, {"cgroupDriver": "systemd"}
-        await eventually(lambda: "nodes/proxy" in state.kubelet_error)
+        await eventually(lambda: " 403 " in state.kubelet_error)
         await stays_async(lambda: folders(informer).keys() == {"etcd"}, during=0.3)
         kubelet.status = 200
         await eventually(lambda: not state.kubelet_error and ".slice" in folders(informer)["etcd"])

@@ -1,6 +1,7 @@
 """An answer never misses what kubelet checkpointed, and kubelet is never asked too often."""
 
 import asyncio
+import shutil
 import time
 
 import grpc
@@ -33,23 +34,35 @@ async def test_kubelet_is_asked_once_while_its_files_are_unchanged(node):
     assert node.kubelet.calls == {"List": 1, "GetAllocatableResources": 1, "Get": 1}
 
 
-@pytest.mark.parametrize(
-    "file",
-    [
-        "device-plugins/kubelet_internal_checkpoint",
-        "dra_manager_state",
-        "allocated_pods_state",
-        "cpu_manager_state",
-        "memory_manager_state",
-        "pods",
-    ],
-)
-async def test_each_state_file_ends_the_cached_answer(node, file):
+async def test_a_checkpointed_device_ends_the_cached_answer(node):
     node.kubelet.settle()
     client = await node.start_podresources(**FOR_EVER)
     for name in "abc":
-        node.kubelet.allocate(listed_pod(name), file)
+        node.kubelet.allocate(listed_pod(name))
         assert name in await names(client)
+
+
+async def test_a_pods_cgroup_ends_it_too_also_in_place_of_another(node):
+    folder = node.kubelet.make_cgroup()
+    client = await node.start_podresources(**FOR_EVER)
+    for name in "abc":
+        node.kubelet.pods.append(listed_pod(name))
+        shutil.rmtree(folder)
+        folder = node.kubelet.make_cgroup()
+        assert name in await names(client)
+
+
+async def test_nothing_is_cached_while_a_pods_claims_may_be_being_prepared(node):
+    client = await node.start_podresources(**FOR_EVER)
+    folder = node.kubelet.make_cgroup(sandbox=False)
+    for name in "abc":
+        node.kubelet.pods.append(listed_pod(name))
+        assert name in await names(client)
+    (folder / ("0" * 64)).mkdir()
+    await names(client)
+    before = node.kubelet.calls["List"]
+    await names(client)
+    assert node.kubelet.calls["List"] == before
 
 
 async def test_a_call_begun_before_the_allocation_is_not_joined(node):
@@ -81,7 +94,7 @@ async def test_a_change_that_touches_no_file_is_seen_when_the_answer_is_old(node
 
 
 async def test_nothing_is_cached_when_only_the_socket_is_mounted(node):
-    (node.kubelet.layout.root / "pods").rmdir()
+    shutil.rmtree(node.kubelet.cgroup_root)
     node.kubelet.settle()
     client = await node.start_podresources(**FOR_EVER)
     node.kubelet.pods.append(listed_pod("unseen"))

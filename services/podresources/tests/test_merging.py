@@ -1,7 +1,5 @@
 """Kubelet's answer, with the neighbours' reports and the API server's pods merged in."""
 
-import json
-
 import grpc
 import pytest
 from prometheus_client import REGISTRY
@@ -22,12 +20,13 @@ from bayplan.common.kube.objects import (
     Resources,
     within_budget,
 )
+from bayplan.common.kube.resources import Resource
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE, ReportView
 from bayplan.node.holdings.counting import units
 from bayplan.node.holdings.from_reports import node_holdings
 from bayplan.node.holdings.merge import Knowledge, MergedNode
 from bayplan.node.holdings.report import holdings_report
-from bayplan.node.kubelet_claims import read_device_requests
+from bayplan.podresources.requests import DeviceRequests
 from bayplan.wire import podresources_v1_pb2 as v1
 from testkit.fake_pod_resources import devices, listed_pod
 from testkit.holdings import GIB, LIST, placement, placements
@@ -228,27 +227,32 @@ def test_what_kubelet_repeats_is_held_once():
     assert held(node) == [("main", [], ["vf0", "vf1"])]
 
 
-def test_another_drivers_device_goes_to_the_container_that_names_its_request(tmp_path):
+async def test_another_drivers_device_goes_to_the_container_that_names_its_request(kube):
     listed = listed_pod("a", dynamic_resources=[listed_claim("gpu.vendor.com", "g0", "g1")])
-    pod = api_pod(claims=(ClaimUse("net", "mine"),))
-    prepared = [
-        {"PoolName": "p", "DeviceName": name, "RequestNames": [request]}
-        for name, request in (("g0", "other"), ("g1", "mine"))
+    pod, requests = api_pod(claims=(ClaimUse("net", "mine"),)), DeviceRequests(kube)
+    wanted = {"other": "g0", "mine": "g1"}
+    asks = [{"name": name, "exactly": {"deviceClassName": "gpu"}} for name in wanted]
+    results = [
+        {"request": name, "driver": "gpu.vendor.com", "pool": "p", "device": device}
+        for name, device in wanted.items()
     ]
-    claim = {"Namespace": "default", "ClaimName": "a-net-x1"}
-    claim["DriverState"] = {"gpu.vendor.com": {"Devices": prepared}}
-    checkpoint = tmp_path / "dra_manager_state"
 
     def report():
-        return holdings_report(
-            merged(listed, pod, device_requests=read_device_requests(checkpoint))
-        )
+        return holdings_report(merged(listed, pod, device_requests=requests.known))
 
     def shown():
         return [(d.id, d.container_unknown) for d in report().pods[0].containers[0].devices]
 
+    await requests.update([listed], own_driver=DRIVER)
     assert shown() == [("g0", True), ("g1", True)]
-    checkpoint.write_text(json.dumps({"Data": json.dumps({"ClaimInfoStateList": [claim]})}))
+    claims = Resource("resource.k8s.io", "v1", "resourceclaims")
+    metadata = {"name": "a-net-x1", "namespace": "default"}
+    claim = await kube.create(
+        claims, {"metadata": metadata, "spec": {"devices": {"requests": asks}}}
+    )
+    claim["status"] = {"allocation": {"devices": {"results": results}}}
+    await kube.replace(claims, claim, subresource="status")
+    await requests.update([listed], own_driver=DRIVER)
     assert shown() == [("g1", False)]
     assert report().partly_known_resources == ["gpu.vendor.com"]
 
@@ -375,7 +379,8 @@ async def test_the_api_server_gives_labels_and_says_who_has_finished(node, api_s
 
     # Kubelet admits a pod of the same name, of which the watch has not heard.
     node.kubelet.pods.clear()
-    node.kubelet.allocate(listed_pod(node.name, devices("vendor.com/gpu", "gpu1")), "pods")
+    node.kubelet.pods.append(listed_pod(node.name, devices("vendor.com/gpu", "gpu1")))
+    node.kubelet.make_cgroup(sandbox=False)
     assert (await listed())[0].containers[0].devices[0].device_ids == ["gpu1"]
 
 

@@ -5,15 +5,18 @@ It is served on the event loop, so an answer proves that the loop turns.
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from http import HTTPStatus
 from ipaddress import ip_address
 
 import prometheus_client
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from bayplan.common.errors import ConfigError
+from bayplan.common.inspection.server import Inspection
 from bayplan.common.readiness import Readiness
 from bayplan.common.tcp import serve_tcp
 
@@ -22,9 +25,6 @@ REQUEST_SECONDS = 10.0
 PAGE_SECONDS = 60.0
 _BEARER = re.compile(rb"\r\nauthorization: *bearer +([!-~]+)", re.IGNORECASE)
 
-Inspect = Callable[[str, str], Awaitable[tuple[HTTPStatus, bytes]]]
-"""Answers for a page's name and the caller's token."""
-
 
 @asynccontextmanager
 async def serve_probes(
@@ -32,13 +32,13 @@ async def serve_probes(
     readiness: Readiness,
     *,
     shared: bool = False,
-    inspect: Inspect | None = None,
+    inspection: Inspection | None = None,
 ) -> AsyncIterator[None]:
     """`shared` lets two instances overlap on the host's network; either may then answer."""
     host, port = address
     # A port-forward arrives on loopback, whichever address the metrics are served on.
-    hosts = [host, "127.0.0.1"] if inspect and host not in ("", "0.0.0.0") else host or None
-    answer = partial(_answer, readiness, inspect)
+    hosts = [host, "127.0.0.1"] if inspection and host not in ("", "0.0.0.0") else host or None
+    answer = partial(_answer, readiness, inspection)
     async with AsyncExitStack() as stack:
         try:
             await stack.enter_async_context(
@@ -51,7 +51,7 @@ async def serve_probes(
 
 async def _answer(
     readiness: Readiness,
-    inspect: Inspect | None,
+    inspection: Inspection | None,
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
 ) -> None:
@@ -60,11 +60,13 @@ async def _answer(
         async with asyncio.timeout(REQUEST_SECONDS) as deadline:
             method, target, headers = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
             path = target.partition(b"?")[0].decode()
-            if inspect and path.startswith("/inspect/") and _is_from_loopback(writer):
+            bearer = _BEARER.search(headers)
+            token, is_local = bearer[1].decode() if bearer else "", _is_from_loopback(writer)
+            if inspection and is_local and path.startswith("/inspect/"):
                 deadline.reschedule(asyncio.get_running_loop().time() + PAGE_SECONDS)
-                bearer = _BEARER.search(headers)
-                token = bearer[1].decode() if bearer else ""
-                status, body = await inspect(path.removeprefix("/inspect/"), token)
+                status, body = await inspection.answer(path.removeprefix("/inspect/"), token)
+            elif inspection and not is_local and path == "/metrics":
+                status, body = HTTPStatus.OK, await _metrics_from_afar(inspection, token)
             else:
                 status, body = _page(path, readiness)
             head = (
@@ -77,9 +79,25 @@ async def _answer(
 
 
 def _is_from_loopback(writer: asyncio.StreamWriter) -> bool:
-    """The port has no TLS, so neither tokens nor reports may cross the network."""
+    """The port has no TLS, so reports, and the tokens that read them, may not cross the network."""
     peer = writer.get_extra_info("peername")
     return bool(peer) and ip_address(peer[0]).is_loopback
+
+
+async def _metrics_from_afar(inspection: Inspection, token: str) -> bytes:
+    """The series that name pods are left out, unless the caller may read them."""
+    families = list(prometheus_client.REGISTRY.collect())
+    public = [each for each in families if not any("pod" in s.labels for s in each.samples)]
+    whole = len(public) == len(families) or (token and await inspection.may_scrape(token))
+    return prometheus_client.generate_latest(_Collected(families if whole else public))
+
+
+class _Collected(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
 
 
 def _page(path: str, readiness: Readiness) -> tuple[HTTPStatus, bytes]:

@@ -77,7 +77,7 @@ async def _run(name: str, settings: S, service: Service[S], pages: Mapping[str, 
                 settings.http_address,
                 readiness,
                 shared=bool(settings.ready_file),
-                inspect=Inspection(settings, pages, stack).answer if on_a_node else None,
+                inspection=Inspection(settings, pages, stack) if on_a_node else None,
             )
             await stack.enter_async_context(probes)
         await stack.enter_async_context(service(settings, readiness))

@@ -5,11 +5,21 @@ resource that DRA serves. The last two show only in the pod's status, once the c
 """
 
 from collections.abc import Collection
+from typing import NamedTuple
 
-from bayplan.common.kube.objects import Pod
+from bayplan.common.kube.objects import Key, Pod
 
 WHOLE_CLAIM = ""
 """Stands for every request of a claim."""
+
+
+class ClaimDevice(NamedTuple):
+    """One device of one claim, of any driver."""
+
+    claim: Key
+    driver: str
+    pool: str
+    device: str
 
 
 def claims_by_entry(pod: Pod) -> dict[str, str]:

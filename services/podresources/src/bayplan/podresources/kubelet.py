@@ -1,4 +1,4 @@
-"""Kubelet's answers, never older than its checkpoints, for at most half of its rate limit."""
+"""Kubelet's answers, never older than its last allocation, for at most half of its rate limit."""
 
 import asyncio
 import time
@@ -10,25 +10,17 @@ from typing import Generic, TypeVar
 import grpc
 from prometheus_client import Counter
 
-from bayplan.common.files import FileIdentity, identify
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.rpc.channel import unix_channel
+from bayplan.podresources.admissions import Admissions, Stamp
 from bayplan.wire import podresources_v1_pb2 as v1
 
 T = TypeVar("T")
-Stamp = list[FileIdentity | None]
 
 # Kubelet allows 100 calls a second in bursts of 10. These give at most 50 in any one second.
 CALLS_PER_SECOND = 45
 BURST = 5
 DEADLINE_SECONDS = 5.0
-CLOCK_TICK_NS = 20_000_000
-"""File times move in ticks, so a file this new could change again and look the same."""
-_STATE_FILES = (
-    "allocated_pods_state",
-    "cpu_manager_state",
-    "memory_manager_state",
-)
 
 CALLS = Counter(
     "bayplan_podresources_kubelet_calls", "Calls made to kubelet's socket.", ["method", "code"]
@@ -50,32 +42,6 @@ class CallBudget:
             self._full_at = max(self._full_at, time.monotonic()) + 1 / CALLS_PER_SECOND
 
 
-class StateFiles:
-    """The files that kubelet replaces when it allocates, before it makes the pod's sandbox."""
-
-    def __init__(self, layout: KubeletLayout) -> None:
-        self.pods = layout.root / "pods"
-        self.claims = layout.claim_checkpoint
-        self.folders = [layout.root, layout.device_plugins, self.pods]
-        self._paths = [
-            self.pods,
-            self.claims,
-            layout.device_checkpoint,
-            layout.pod_resources_socket,
-            *(layout.root / name for name in _STATE_FILES),
-        ]
-
-    def stamp(self) -> Stamp:
-        return [identify(path) for path in self._paths]
-
-    def settled_stamp(self) -> Stamp | None:
-        """None if an equal stamp later would not prove that nothing was allocated meanwhile."""
-        stamp, now = self.stamp(), time.time_ns()
-        hidden = stamp[0] is None  # Only the socket is mounted.
-        just_changed = any(file and abs(now - file.modified_ns) < CLOCK_TICK_NS for file in stamp)
-        return None if hidden or just_changed else stamp
-
-
 @dataclass(frozen=True)
 class _Outcome(Generic[T]):
     began: float
@@ -92,14 +58,14 @@ class FreshCall(Generic[T]):
         parse: Callable[[bytes], T],
         *,
         socket: Path,
-        files: StateFiles,
+        admissions: Admissions,
         budget: CallBudget,
         max_age: float,
     ) -> None:
         self._method = method
         self._parse = parse
         self._socket = socket
-        self._files = files
+        self._admissions = admissions
         self._budget = budget
         self._max_age = max_age
         self._channel = unix_channel(socket)
@@ -126,13 +92,13 @@ class FreshCall(Generic[T]):
         if last is None or last.began > asked:
             return last
         young = cached and asked - last.began < self._max_age
-        return last if young and last.stamp == self._files.stamp() else None
+        return last if young and last.stamp == self._admissions.stamp() else None
 
     async def _call(self) -> _Outcome[T]:
         give_up = time.monotonic() + DEADLINE_SECONDS
         while True:
             await self._budget.take()
-            began, stamp = time.monotonic(), self._files.settled_stamp()
+            began, stamp = time.monotonic(), self._admissions.settled_stamp()
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
             call = self._channel.unary_unary(f"/{self._method}")
             try:
@@ -156,13 +122,13 @@ class FreshCall(Generic[T]):
 class Kubelet:
     """The calls that podresources makes. They share one budget."""
 
-    def __init__(self, layout: KubeletLayout, *, max_age: float) -> None:
-        self.files = StateFiles(layout)
+    def __init__(self, layout: KubeletLayout, admissions: Admissions, *, max_age: float) -> None:
+        self.admissions = admissions
         budget, socket = CallBudget(), layout.pod_resources_socket
 
         def shared(method: str, parse: Callable[[bytes], T]) -> FreshCall[T]:
             return FreshCall(
-                method, parse, socket=socket, files=self.files, budget=budget, max_age=max_age
+                method, parse, socket=socket, admissions=admissions, budget=budget, max_age=max_age
             )
 
         self.pods = shared("v1.PodResourcesLister/List", _parse_pods)

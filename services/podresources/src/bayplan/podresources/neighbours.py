@@ -1,9 +1,7 @@
 """Follows everything but kubelet's socket: the node's pods and the other services' reports."""
 
-import os
 import time
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +11,28 @@ from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.reports.reader import ReportFollower
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE
+from bayplan.node.containers.cgroups import Cgroups
 from bayplan.node.holdings.merge import Knowledge
 from bayplan.node.pods import NodePods
 
 SERVICES = ("device-plugin", "dra-driver", "orm")
 WATCH_LAG_SECONDS = 10.0
-"""A pod's folder that a working watch has not explained in this time is an orphan."""
+"""A pod's cgroup that a working watch has not explained in this time is an orphan."""
 
 
 class Neighbours:
+    """What the API server and the other node services know, kept current once started."""
+
     def __init__(
-        self, run_dir: Path, pod_folders: Path, pods: NodePods | None, machine: Machine
+        self, run_dir: Path, cgroups: Cgroups, pods: NodePods | None, machine: Machine
     ) -> None:
         self._followers = {service: ReportFollower(run_dir, service) for service in SERVICES}
-        self._pod_folders = pod_folders
+        self._cgroups = cgroups
         self._pods = pods
         self._machine = machine
         self._explained: set[str] = set()
-        self._connected_at = time.time()
+        self._first_seen: dict[str, float] = {}
+        self._connected_at = time.monotonic()
         self._inputs: list[Latest[Any]] = [each.view for each in self._followers.values()]
         if pods:
             self._inputs += [pods.changes, pods.connected]
@@ -80,17 +82,13 @@ class Neighbours:
     def _newcomers(self, pods: NodePods) -> frozenset[str]:
         """Kubelet hears of a pod by its own watch, which can be ahead of ours."""
         if pods.connected.value:
-            self._connected_at = time.time()
-        folders: set[str] = set()
-        with suppress(OSError):
-            folders.update(os.listdir(self._pod_folders))
-        # A deleted pod's folder lingers, and stays explained for as long.
-        self._explained &= folders
+            self._connected_at = time.monotonic()
+        listing = self._cgroups.list()
+        uids = set(listing.pods if listing else ())
+        # A deleted pod's cgroup lingers, and stays explained for as long.
+        self._explained &= uids
         self._explained.update(pods.uids())
-        recent = set()
-        for uid in folders - self._explained:
-            with suppress(OSError):
-                made = (self._pod_folders / uid).stat().st_mtime
-                if made > self._connected_at - WATCH_LAG_SECONDS:
-                    recent.add(uid)
-        return frozenset(recent)
+        now = time.monotonic()
+        self._first_seen = {uid: self._first_seen.get(uid, now) for uid in uids - self._explained}
+        since = self._connected_at - WATCH_LAG_SECONDS
+        return frozenset(uid for uid, seen in self._first_seen.items() if seen > since)

@@ -16,13 +16,14 @@ from bayplan.common.readiness import Readiness
 from bayplan.common.reports.view import FRESH, STALE
 from bayplan.common.reports.writer import Reporter
 from bayplan.common.tracing import pod_span
+from bayplan.node.claims import ClaimDevice
 from bayplan.node.holdings.counting import holds_something
 from bayplan.node.holdings.merge import MergedNode
 from bayplan.node.holdings.report import holdings_report
-from bayplan.node.kubelet_claims import read_device_requests
 from bayplan.podresources.answers import Snapshots
 from bayplan.podresources.kubelet import Kubelet
 from bayplan.podresources.neighbours import Neighbours
+from bayplan.podresources.requests import DeviceRequests
 from bayplan.wire import podresources_v1_pb2 as v1
 
 log = structlog.get_logger()
@@ -31,18 +32,22 @@ COALESCE_SECONDS = 0.1
 
 
 class Publisher:
+    """Asks kubelet whenever something may have changed, and publishes the merged answer."""
+
     def __init__(
         self,
         *,
         kubelet: Kubelet,
         neighbours: Neighbours,
         snapshots: Snapshots,
+        requests: DeviceRequests | None,
         reporter: Reporter,
         readiness: Readiness,
     ) -> None:
         self._kubelet = kubelet
         self._neighbours = neighbours
         self._snapshots = snapshots
+        self._requests = requests
         self._reporter = reporter
         self._readiness = readiness
         self._listed = v1.ListPodResourcesResponse()
@@ -55,10 +60,12 @@ class Publisher:
     async def run(self, folders: FolderWatch) -> None:
         async for _ in folders.changes():
             await self._ask_kubelet()
-            leading = self._reporter.leading.value
-            inputs = self._listed, self._totals, self._error, self._neighbours.version, leading
+            folders.follow(self._kubelet.admissions.folders)
+            requests = await self._device_requests()
+            leading, neighbours = self._reporter.leading.value, self._neighbours.version
+            inputs = self._listed, self._totals, self._error, requests, neighbours, leading
             if inputs != self._published:
-                report = self._report()
+                report = self._report(requests)
                 if leading:
                     self._trace(report)
                 self._reporter.publish(report)
@@ -80,8 +87,15 @@ class Publisher:
                 log.info("kubelet answers again")
             self._error = ""
 
-    def _report(self) -> HoldingsReport:
-        requests = read_device_requests(self._kubelet.files.claims)
+    async def _device_requests(self) -> Mapping[ClaimDevice, list[str]]:
+        if not self._requests:
+            return {}
+        if self._neighbours.freshness()["api-server"] == FRESH:
+            own = self._neighbours.report("dra-driver").claims.driver
+            await self._requests.update(self._listed.pod_resources, own_driver=own)
+        return self._requests.known
+
+    def _report(self, requests: Mapping[ClaimDevice, list[str]]) -> HoldingsReport:
         knowledge = replace(self._neighbours.knowledge(), device_requests=requests)
         report = holdings_report(MergedNode(knowledge, self._listed.pod_resources, self._totals))
         report.sources.update(self._neighbours.freshness())

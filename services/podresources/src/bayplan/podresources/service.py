@@ -23,12 +23,14 @@ from bayplan.common.settings import NodeServiceSettings
 from bayplan.hardware.topology import read_machine
 from bayplan.hardware.topology_report import machine_message
 from bayplan.node.pods import NodePods
+from bayplan.podresources.admissions import Admissions
 from bayplan.podresources.answers import Snapshots, exporter_services
 from bayplan.podresources.clients import SOCKET
 from bayplan.podresources.kubelet import Kubelet
 from bayplan.podresources.metrics import HoldingsCollector
 from bayplan.podresources.neighbours import Neighbours
 from bayplan.podresources.publisher import Publisher
+from bayplan.podresources.requests import DeviceRequests
 
 log = structlog.get_logger()
 FIRST_NEWS_SECONDS = 2.0
@@ -40,6 +42,7 @@ class Settings(NodeServiceSettings):
 
     max_age: Duration = flag(0.5, "The longest that an answer of kubelet's is reused; 0 for never.")
     poll_interval: Interval = flag(2.0, "How often to look for changes that touch no file.")
+    cgroup_root: Path | None = flag(None, "Without it: <sysroot>/sys/fs/cgroup.")
 
     @property
     def socket(self) -> Path:
@@ -59,17 +62,20 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
             )
         )
         pods = NodePods(client, settings.node_name) if client else None
-        kubelet = Kubelet(layout, max_age=settings.max_age)
+        cgroup_root = settings.cgroup_root or settings.sysroot / "sys/fs/cgroup"
+        admissions = Admissions(layout, cgroup_root, pods)
+        kubelet = Kubelet(layout, admissions, max_age=settings.max_age)
         stack.push_async_callback(kubelet.close)
-        if not kubelet.files.pods.is_dir():
-            log.warning("no answer is cached until this folder exists", folder=kubelet.files.pods)
+        if not admissions.cgroups.list():
+            log.warning("no answer is cached until kubelet's cgroups are here", folder=cgroup_root)
         machine = await asyncio.to_thread(_machine, settings.sysroot)
-        neighbours = Neighbours(settings.run_dir, kubelet.files.pods, pods, machine)
+        neighbours = Neighbours(settings.run_dir, admissions.cgroups, pods, machine)
         snapshots = Snapshots(kubelet.pods, neighbours)
         publisher = Publisher(
             kubelet=kubelet,
             neighbours=neighbours,
             snapshots=snapshots,
+            requests=DeviceRequests(client) if client else None,
             reporter=reporter,
             readiness=readiness,
         )
@@ -77,7 +83,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         REGISTRY.register(collector)
         stack.callback(REGISTRY.unregister, collector)
 
-        folders = FolderWatch(kubelet.files.folders, backstop=settings.poll_interval)
+        folders = FolderWatch(admissions.folders, backstop=settings.poll_interval)
         stack.enter_context(folders)
         tasks = await stack.enter_async_context(Supervisor())
         neighbours.start(tasks, on_change=folders.wake)

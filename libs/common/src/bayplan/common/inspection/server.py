@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from functools import cached_property
 from http import HTTPStatus
 
 import structlog
@@ -14,11 +15,12 @@ from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.settings import ServiceSettings
 
 REMEMBER_SECONDS = 30.0
+REMEMBER_SCRAPER_SECONDS = 300.0
 log = structlog.get_logger()
 
 
 class Inspection:
-    """It costs nothing until the first caller. `stack` then gets a client to close."""
+    """Checks callers, and gives them pages. At the first one, `stack` gets a client to close."""
 
     def __init__(
         self, settings: ServiceSettings, pages: Mapping[str, Page], stack: AsyncExitStack
@@ -27,7 +29,6 @@ class Inspection:
         self._pages = pages
         self._stack = stack
         self._audience = node_audience(settings.node_name)
-        self._callers: Callers | None = None
 
     async def answer(self, page: str, token: str) -> tuple[HTTPStatus, bytes]:
         try:
@@ -44,17 +45,33 @@ class Inspection:
             return HTTPStatus.SERVICE_UNAVAILABLE, describe(error).encode(errors="replace")
 
     async def _refusal(self, token: str) -> tuple[HTTPStatus, str] | None:
-        user = await self._connected().authenticate(token) if token else None
+        user = await self._readers.authenticate(token) if token else None
         if user is None:
             return HTTPStatus.UNAUTHORIZED, f"send a token for the audience {self._audience}"
-        if not await self._connected().authorise(user, "get", self._settings.node_name):
+        if not await self._readers.authorise(user, "get", self._settings.node_name):
             lack = f"{user['username']} may not get nodestates.bayplan.dev"
             return HTTPStatus.FORBIDDEN, f"{lack}; the ClusterRole bayplan-reader allows it"
         return None
 
-    def _connected(self) -> Callers:
-        if self._callers is None:
-            client = KubeClient(load_credentials(self._settings.kubeconfig))
-            self._stack.push_async_exit(client)
-            self._callers = Callers(client, audience=self._audience, remember=REMEMBER_SECONDS)
-        return self._callers
+    async def may_scrape(self, token: str) -> bool:
+        """Whether this token may read the metrics that name pods. In doubt, it may not."""
+        try:
+            user = await self._scrapers.authenticate(token)
+            node = self._settings.node_name
+            return bool(user and await self._scrapers.authorise(user, "get", node, "metrics"))
+        except (ApiError, ConfigError, TimeoutError) as error:
+            log.warning("cannot check a caller", error=describe(error))
+            return False
+
+    @cached_property
+    def _readers(self) -> Callers:
+        return Callers(self._client, audience=self._audience, remember=REMEMBER_SECONDS)
+
+    @cached_property
+    def _scrapers(self) -> Callers:
+        # Prometheus takes its token from a Secret, and such a token has no audience of its own.
+        return Callers(self._client, audience="", remember=REMEMBER_SCRAPER_SECONDS)
+
+    @cached_property
+    def _client(self) -> KubeClient:
+        return self._stack.push_async_exit(KubeClient(load_credentials(self._settings.kubeconfig)))

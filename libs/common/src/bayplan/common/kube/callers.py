@@ -17,7 +17,7 @@ REVIEW_SECONDS = 10.0
 
 
 class Callers:
-    """Only consent is remembered, so a new binding works at once.
+    """Asks the API server about callers. It remembers only consent, so a new right works now.
 
     Both questions raise ApiError or TimeoutError where the API server gives no answer.
     """
@@ -30,15 +30,17 @@ class Callers:
         self._consents: dict[bytes, tuple[float, Json]] = {}
 
     async def authenticate(self, token: str) -> Json | None:
-        """The token's user, if it is valid and meant for this audience."""
-        spec = {"token": token, "audiences": [self._audience]}
+        """The token's user, if it is valid and for this audience; with none, for the server."""
+        spec = {"token": token, "audiences": [self._audience] if self._audience else []}
         status = await self._review(TOKEN_REVIEWS, spec, consent="authenticated")
         # An authenticator that knows nothing of audiences answers with none.
-        return status.get("user") if self._audience in status.get("audiences", ()) else None
+        meant = not self._audience or self._audience in status.get("audiences", ())
+        return status.get("user") if meant else None
 
-    async def authorise(self, user: Json, verb: str, node: str) -> bool:
+    async def authorise(self, user: Json, verb: str, node: str, subresource: str = "") -> bool:
         """Whether RBAC lets the user `verb` this node's nodestates.bayplan.dev."""
         wanted = {"group": "bayplan.dev", "resource": "nodestates", "verb": verb, "name": node}
+        wanted["subresource"] = subresource
         spec: Json = {field: user[field] for field in ("uid", "groups", "extra") if field in user}
         spec |= {"user": user["username"], "resourceAttributes": wanted}
         return bool(await self._review(ACCESS_REVIEWS, spec, consent="allowed"))

@@ -17,10 +17,6 @@ class KubeletLayout:
         return self.device_plugins / "kubelet_internal_checkpoint"
 
     @property
-    def claim_checkpoint(self) -> Path:
-        return self.root / "dra_manager_state"
-
-    @property
     def plugins(self) -> Path:
         return self.root / "plugins"
 

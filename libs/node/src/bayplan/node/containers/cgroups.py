@@ -100,7 +100,7 @@ class Cgroups:
                 if owner and "conmon" not in name:
                     yield below, owner, container[1]
                 continue  # A container may hold a whole other cluster.
-            if named or (not uid and "kubepods" in name):
+            if named or (not uid and "kubepods" in below):
                 yield below, owner, ""
             if depth > 1:
                 yield from self._walk(below, owner, depth - 1)

@@ -9,8 +9,7 @@ from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.placements_pb2 import ContainerPlacement, PlacementsReport, PodPlacement
 from bayplan.api.report.v1.types_pb2 import Machine, MemoryBlock
 from bayplan.common.kube.objects import Key, Pod
-from bayplan.node.claims import requests_used
-from bayplan.node.kubelet_claims import ClaimDevice
+from bayplan.node.claims import ClaimDevice, requests_used
 from bayplan.wire import podresources_v1_pb2 as v1
 
 
@@ -25,7 +24,7 @@ class Knowledge:
     claims: ClaimsReport = field(default_factory=ClaimsReport)
     devices: DevicesReport = field(default_factory=DevicesReport)
     device_requests: Mapping[ClaimDevice, Sequence[str]] = field(default_factory=dict)
-    """From kubelet's checkpoint of claims."""
+    """The requests that other drivers' devices were allocated for."""
     machine: Machine = field(default_factory=Machine)
 
 

@@ -13,10 +13,9 @@ from bayplan.api.report.v1.holdings_pb2 import (
 )
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, MemoryBlock, PodRef
 from bayplan.common.kube.objects import Key
-from bayplan.node.claims import WHOLE_CLAIM, includes, requests_used
+from bayplan.node.claims import WHOLE_CLAIM, ClaimDevice, includes, requests_used
 from bayplan.node.holdings.counting import device_key
 from bayplan.node.holdings.merge import Holder, Knowledge, MergedNode
-from bayplan.node.kubelet_claims import ClaimDevice
 from bayplan.wire import podresources_v1_pb2 as v1
 
 NOT_OFFERED = "kubelet does not offer it: it is unhealthy or gone, or its plugin is not registered"

@@ -10,14 +10,16 @@ from bayplan.common.aio.retry import retrying
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import ApiError, Json, has_status
 from bayplan.common.kube.resources import Resource
+from bayplan.common.reports.view import NOT_DEPLOYED
 from bayplan.informer.objects import DEVICES, TOPOLOGIES, BareObject
 from bayplan.informer.plugin import PluginContext
 from bayplan.informer.plugins.counters import WRITES
 from bayplan.informer.topology.gpus import describe_gpus, merge_gpus
 from bayplan.informer.topology.koordinator import RESOURCE_STATUS
-from bayplan.informer.topology.zones import describe_topology, merge_topology
+from bayplan.informer.topology.zones import describe_topology, merge_topology, withdraw_topology
 
 SETTLE_SECONDS = 0.05
+REFILL_INTERVALS = 20
 SMALL_BYTES = 32 << 10
 log = structlog.get_logger()
 
@@ -31,6 +33,7 @@ async def node_topo_informer(context: PluginContext) -> None:
         if config.feature_gates.node_topology_report:
             write = partial(_keep_written, context, TOPOLOGIES, "topology", merge_topology)
             tasks.start("write-topology", write)
+            tasks.start("withdraw-topology", partial(_withdraw_when_expired, context))
         async for _ in context.changes("reports", "pods", "node", "kubelet_config"):
             # The change that caused this is delivered first, and a burst is worked out once.
             await asyncio.sleep(SETTLE_SECONDS)
@@ -57,6 +60,28 @@ async def _describe(context: PluginContext) -> Json | None:
     size = sum(view.report.ByteSize() for view in state.reports.values() if view.report)
     is_pinned = any(RESOURCE_STATUS in meta.pod.metadata.annotations for meta in state.pods)
     return await asyncio.to_thread(describe) if is_pinned or size > SMALL_BYTES else describe()
+
+
+async def _withdraw_when_expired(context: PluginContext) -> None:
+    """Takes the figures back once no report describes the machine, since they can only go wrong."""
+    cluster, state, name = context.cluster, context.state, context.node_name
+    objects = cluster.watch(TOPOLOGIES, BareObject)
+
+    def have_expired() -> bool:
+        views = [state.reports.get(service) for service in ("orm", "podresources")]
+        return all(view and view.freshness == NOT_DEPLOYED for view in views)
+
+    await context.tenure.begun.until(bool)
+    async for _ in context.changes("reports", TOPOLOGIES.plural):
+        if not (have_expired() and objects.get(name)):
+            continue
+        # A Redis that is new looks the same, until the nodes have sent their reports again.
+        await asyncio.sleep(REFILL_INTERVALS * cluster.config.node_topology_sync_interval)
+        current = await cluster.client.find(TOPOLOGIES, name, Json)
+        bare = current and state.node and withdraw_topology(current, state.node)
+        if bare and have_expired() and context.tenure.held():
+            await cluster.client.replace(TOPOLOGIES, bare)
+            WRITES.labels(TOPOLOGIES.plural).inc()
 
 
 async def device_informer(context: PluginContext) -> None:

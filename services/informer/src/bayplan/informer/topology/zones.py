@@ -12,6 +12,7 @@ from bayplan.informer.topology import koordinator
 from bayplan.informer.topology.node_resources import NodeResources, read_node_resources
 from bayplan.informer.topology.ownership import (
     cpu_figures,
+    is_as_written,
     merge_metadata,
     noted,
     overwrite_note,
@@ -25,6 +26,12 @@ _POLICY_NAMES = {
     "restricted": "Restricted",
     "best-effort": "BestEffort",
 }
+_ATTRIBUTES = (
+    "topologyManagerPolicy",
+    "topologyManagerScope",
+    "nodeTopologyPodsFingerprint",
+    "nodeTopologyPodsFingerprintMethod",
+)
 _MAX_NODES_ATTRIBUTE = "topologyManagerMaxNUMANodes"
 _SCHEDULER_DEFAULT_MAX_NODES = 8
 # The scheduler plugin skips zones above this id, and indexes past the end of an array on it.
@@ -56,12 +63,7 @@ def describe_topology(
     policy, scope = _policy(resources, kubelet_config or {})
     signature = fingerprint(_counted_pods(resources, pods))
     zones = _zones(resources, huge_pages=huge_pages)
-    attributes = {
-        "topologyManagerPolicy": policy,
-        "topologyManagerScope": scope,
-        "nodeTopologyPodsFingerprint": signature,
-        "nodeTopologyPodsFingerprintMethod": "all",
-    }
+    attributes = dict(zip(_ATTRIBUTES, (policy, scope, signature, "all"), strict=True))
     if len(zones) > _SCHEDULER_DEFAULT_MAX_NODES:
         attributes[_MAX_NODES_ATTRIBUTE] = str(len(zones))
     annotations = koordinator.annotations(resources, node, pods, kubelet_config)
@@ -110,6 +112,30 @@ def merge_topology(current: Json | None, wanted: Json) -> Json:
         "attributes": wanted["attributes"] + foreign,
         "zones": zones,
     }
+
+
+def withdraw_topology(current: Json, node: Node) -> Json | None:
+    """The object without our figures and policy; None if the figures in it are not ours.
+
+    The scheduler then treats the node as one of which it knows nothing.
+    """
+    figures = cpu_figures(current.get("zones", ()))
+    if not (figures and is_as_written(current, figures)):
+        return None
+    nothing = {
+        "metadata": {
+            "name": node.metadata.name,
+            "annotations": noted((), ()),
+            "ownerReferences": [node.owner_reference],
+        },
+        "topologyPolicies": ["None"],
+        "attributes": [],
+        "zones": [],
+    }
+    merged = merge_topology(current, nothing)
+    merged["metadata"]["annotations"].pop(FINGERPRINT_ANNOTATION, None)
+    others = [each for each in merged["attributes"] if each["name"] not in _ATTRIBUTES]
+    return merged | {"attributes": others}
 
 
 def _policy(resources: NodeResources, kubelet_config: Json) -> tuple[str, str]:
