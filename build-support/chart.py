@@ -61,7 +61,6 @@ def render(bases: tuple[str, ...], components: tuple[str, ...] = ()) -> Objects:
             [container] = pod["spec"]["containers"]
             if ours := re.search(r"bayplan-[a-z-]+(?=[:@][^/]*$)", container["image"]):
                 container["image"] = ours[0]
-            each["metadata"].get("annotations", {}).pop("bayplan.dev/default-image", None)
         objects[f"{each['kind']}/{each['metadata']['name']}"] = each
     # Helm keeps its record of a release in the namespace, so a chart cannot own it.
     objects.pop("Namespace/bayplan-system", None)

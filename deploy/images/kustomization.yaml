@@ -2,8 +2,8 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 images:
-- {name: bayplan-device-plugin, newName: localhost/bayplan-device-plugin, newTag: 0.2.0}
-- {name: bayplan-dra-driver, newName: localhost/bayplan-dra-driver, newTag: 0.2.0}
-- {name: bayplan-informer, newName: localhost/bayplan-informer, newTag: 0.2.0}
-- {name: bayplan-orm, newName: localhost/bayplan-orm, newTag: 0.2.0}
-- {name: bayplan-podresources, newName: localhost/bayplan-podresources, newTag: 0.2.0}
+- {name: bayplan-device-plugin, newTag: 0.2.0}
+- {name: bayplan-dra-driver, newTag: 0.2.0}
+- {name: bayplan-informer, newTag: 0.2.0}
+- {name: bayplan-orm, newTag: 0.2.0}
+- {name: bayplan-podresources, newTag: 0.2.0}

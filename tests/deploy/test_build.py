@@ -144,4 +144,4 @@ def test_pushing_renames_the_pushed_images_however_the_file_was_edited(deploy):
     specs = pod_specs(render(deploy / "overlays/full"))
     images = {name: spec["containers"][0]["image"] for name, spec in specs.items()}
     assert images["bayplan-orm"] == "registry.example.com:5000/you/bayplan-orm:1.10"
-    assert images["bayplan-informer"] == f"localhost/bayplan-informer:{VERSION}"
+    assert images["bayplan-informer"] == f"bayplan-informer:{VERSION}"

@@ -62,13 +62,15 @@ def comparable(objects):
 
     def plain(value, key=""):
         if isinstance(value, dict):
-            own = ("checksum/", "bayplan.dev/default-image")
+            own = "checksum/"
             kept = {k: plain(v, k) for k, v in value.items() if not k.startswith(own)}
             return {k: v for k, v in kept.items() if (k, v) != ("annotations", {})}
         if isinstance(value, list):
             items = list(map(plain, value))
             unordered = key in ("env", "volumes", "volumeMounts", "rules")
             return sorted(items, key=json.dumps) if unordered else items
+        if key == "image":  # An overlay names no registry until `make push` has run.
+            return value.removeprefix("localhost/")
         return NAME_HASH.sub("", value) if key == "name" else value
 
     found = map(plain, objects.values())

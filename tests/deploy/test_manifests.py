@@ -343,11 +343,11 @@ def test_no_credential_is_shipped(everything):
     assert not any(each.keys() & {"data", "stringData"} for each in secrets)
 
 
-def test_the_manifests_name_the_images_that_make_builds_and_every_registry(everything):
+def test_the_manifests_name_the_images_of_this_version_and_others_registries(everything):
     assert set(images_of(everything).values()) == {
         "docker.io/library/redis:7.2",
         "docker.io/jaegertracing/jaeger:2.12.0",
-        *(f"localhost/bayplan-{name}:{VERSION}" for name in SERVICES),
+        *(f"bayplan-{name}:{VERSION}" for name in SERVICES),
     }
 
 

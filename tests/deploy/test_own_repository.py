@@ -24,14 +24,11 @@ def overlay(tmp_path):
     return overlay
 
 
-@pytest.mark.parametrize(
-    ("ours", "redis"), [("", "redis"), ("localhost/", "docker.io/library/redis")]
-)
-def test_an_image_is_found_by_its_short_name_and_by_its_full_one(ours, redis, overlay, api_server):
+def test_an_image_is_found_by_its_short_name(overlay, api_server):
     images = [
-        {"name": f"{ours}bayplan-informer", "newName": "example.com/informer", "newTag": "1.10"},
-        {"name": f"{ours}bayplan-orm", "newName": "example.com/orm", "digest": "sha256:00"},
-        {"name": redis, "newName": "example.com/redis"},
+        {"name": "bayplan-informer", "newName": "example.com/informer", "newTag": "1.10"},
+        {"name": "bayplan-orm", "newName": "example.com/orm", "digest": "sha256:00"},
+        {"name": "docker.io/library/redis", "newName": "example.com/redis"},
     ]
     folder = overlay(images=images)
     for objects in (render(folder), by_kind_and_name(api_server.kubectl("kustomize", folder))):
@@ -40,11 +37,10 @@ def test_an_image_is_found_by_its_short_name_and_by_its_full_one(ours, redis, ov
             "bayplan-orm": "example.com/orm@sha256:00",
             "bayplan-redis": "example.com/redis:7.2",
             **{
-                f"bayplan-{name}": f"localhost/bayplan-{name}:{VERSION}"
+                f"bayplan-{name}": f"bayplan-{name}:{VERSION}"
                 for name in ("device-plugin", "dra-driver", "podresources")
             },
         }
-        assert "APIService" not in {kind for kind, _ in objects}
 
 
 def test_an_overlay_may_name_it_by_a_git_url(overlay, deploy):
@@ -56,12 +52,6 @@ def test_an_overlay_may_name_it_by_a_git_url(overlay, deploy):
     url = f"file://{deploy.parent}//deploy/overlays/full?ref=main"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"resources": [url]}))
     assert render(folder) == by_path
-
-
-def test_a_base_alone_names_its_image_in_full():
-    assert images_of(render(DEPLOY / "base/orm")) == {
-        "bayplan-orm": f"localhost/bayplan-orm:{VERSION}"
-    }
 
 
 def test_another_namespace_leaves_nothing_in_the_usual_one(overlay):
@@ -82,7 +72,6 @@ def test_a_job_is_renamed_whenever_it_would_have_to_change(overlay):
     changes = [
         {},
         {"images": [{"name": "bayplan-informer", "newTag": "2"}]},
-        {"images": [{"name": "localhost/bayplan-informer", "newTag": "2"}]},
         {
             "patches": [
                 {"target": {"name": "|".join(JOBS), "kind": "Job"}, "patch": json.dumps(selector)}

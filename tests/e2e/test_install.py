@@ -133,6 +133,7 @@ def test_the_full_overlay_from_ones_own_repository(deployment, node):
     }
     (repository / "kustomization.yaml").write_text(json.dumps(overlay))
     deployment.namespace = "hardware"
+    shutil.copy(DEPLOY / "images/kustomization.yaml", deployment.deploy / "images")
     deployment.install(repository)
     deployment.run_the_demo()
 
@@ -149,6 +150,7 @@ def test_the_full_overlay_from_ones_own_repository(deployment, node):
     node.delete_pods("stick", *DEMO_PODS)
     wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))
     deployment.uninstall(repository)
+    deployment.point_at(REGISTRY, VERSION)
     assert_nothing_is_left(deployment)
 
 

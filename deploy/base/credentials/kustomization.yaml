@@ -9,9 +9,3 @@ patches:
     target: {kind: Secret}
   - path: filled.yaml
     target: {kind: ConfigMap, name: bayplan-ca|bayplan-redis-ca}
-replacements:
-  # The container gets its image's full name after the hash is taken, so the hash needs this copy.
-  - source: {kind: APIService, name: bayplan-informer, fieldPath: metadata.name}
-    targets:
-      - select: {kind: Job}
-        fieldPaths: ["metadata.annotations.[bayplan.dev/default-image]"]

@@ -14,7 +14,7 @@ metadata:
   namespace: bayplan-system
   labels: {app.kubernetes.io/name: bayplan-informer-certificate}
   # base/credentials explains these.
-  annotations: {internal.config.kubernetes.io/needsHashSuffix: enabled, bayplan.dev/default-image: ""}
+  annotations: {internal.config.kubernetes.io/needsHashSuffix: enabled}
 spec:
   template:
     metadata:

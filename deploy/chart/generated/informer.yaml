@@ -237,7 +237,6 @@ objects:
     apiVersion: batch/v1
     kind: Job
     metadata:
-      annotations: {}
       labels: {app.kubernetes.io/name: bayplan-informer-certificate, app.kubernetes.io/part-of: bayplan}
       name: bayplan-informer-certificate
       namespace: bayplan-system

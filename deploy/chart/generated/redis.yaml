@@ -145,7 +145,6 @@ objects:
     apiVersion: batch/v1
     kind: Job
     metadata:
-      annotations: {}
       labels: {app.kubernetes.io/name: bayplan-redis-credentials, app.kubernetes.io/part-of: bayplan}
       name: bayplan-redis-credentials
       namespace: bayplan-system

@@ -18,7 +18,7 @@ metadata:
   namespace: bayplan-system
   labels: {app.kubernetes.io/name: bayplan-redis-credentials}
   # base/credentials explains these.
-  annotations: {internal.config.kubernetes.io/needsHashSuffix: enabled, bayplan.dev/default-image: ""}
+  annotations: {internal.config.kubernetes.io/needsHashSuffix: enabled}
 spec:
   template:
     metadata:

@@ -16,7 +16,8 @@ spec:
       automountServiceAccountToken: false
       containers:
         - name: main
-          image: redis:7.2
+          # CRI-O refuses a name that has no registry.
+          image: docker.io/library/redis:7.2
           command: [redis-server, /etc/redis/redis.conf]
           args: [
             --user, informer, "on", "#$(INFORMER_SHA256)", "~bayplan:*", "&bayplan:*",

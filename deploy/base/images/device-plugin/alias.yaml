@@ -1,5 +1,0 @@
-apiVersion: apiregistration.k8s.io/v1
-kind: APIService
-metadata:
-  name: bayplan-device-plugin
-  annotations: {config.kubernetes.io/local-config: "true"}
