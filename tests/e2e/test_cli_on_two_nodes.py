@@ -12,7 +12,7 @@ import subprocess
 
 import pytest
 
-from testkit.aligned import claiming, inventory, template, unpack_machine, until_offered
+from testkit.aligned import VF, claiming, inventory, template, unpack_machine, until_offered
 from testkit.processes import short_folder
 from testkit.sandbox import pod, running_sandbox
 from testkit.waiting import wait_for
@@ -47,7 +47,7 @@ def cluster(shared_data):
         yield first
 
 
-def shown(cluster, *arguments, words=()):
+def shown(cluster, *arguments, words=(), within=30):
     """What the command prints, once that has all the words. Spaces are squeezed."""
 
     def attempt():
@@ -59,7 +59,7 @@ def shown(cluster, *arguments, words=()):
         print(f"\n$ bayplan {shlex.join(arguments)}\n{done.stdout}{done.stderr}", end="")
         return text
 
-    return wait_for(attempt, within=30)
+    return wait_for(attempt, within=within)
 
 
 def commands_in(text):
@@ -123,6 +123,23 @@ def test_a_pending_claim_gets_the_figures_of_each_node_and_numa_node(cluster):
     finally:
         cluster.kubectl("uncordon", "sandbox-2")
         cluster.delete_pods("first", "second")
+
+
+def test_a_pod_that_align_spreads_runs_and_strands_what_is_left(cluster):
+    limits = {"cpu": 20, "memory": "64Mi", VF: 6}
+    wide = pod("wide", limits=limits, nodeSelector={"kubernetes.io/hostname": "sandbox"})
+    command = cluster.entering(["bayplan", "align", "-f", "-"])
+    done = subprocess.run(command, input=json.dumps([wide]), capture_output=True, text=True)
+    assert "spread over up to 2 NUMA nodes" in done.stderr
+    cluster.apply(json.loads(done.stdout))
+    try:
+        cluster.wait_running("wide")
+        shown(cluster, "status", words=[f"20/22 held {VF} 6/8 held (1 stranded)", "Version "])
+        assert not cluster.cluster.read(
+            "/api/v1/events?fieldSelector=reason=FailedResourceClaimCreation"
+        )["items"]
+    finally:
+        cluster.delete_pods("wide")
 
 
 def test_a_refused_pod_runs_on_the_node_that_explain_names(cluster):
@@ -202,6 +219,7 @@ def test_each_trouble_of_a_device_reaches_status_doctor_and_a_gauge(cluster):
 def test_a_pod_that_waits_for_a_cordoned_stick_starts_with_the_command_that_is_printed(cluster):
     cluster.kubectl("delete", "pod", "-l", "app=zigbee")
     shown(cluster, "explain", "deploy/zigbee", words=["1 cordoned", "bayplan uncordon"])
+    shown(cluster, "status", words=["pod-waiting - default/zigbee-"], within=60)
     cluster.run(*commands_in(advice_for(cluster, "deploy/zigbee")))
     running(cluster, "zigbee")
 

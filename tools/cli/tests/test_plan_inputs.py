@@ -158,6 +158,11 @@ def test_what_starts_no_pods_is_named_and_gives_none(blueprint):
     assert (names, status, f"{blueprint['kind']} x" in said) == (["p"], 0, True)
 
 
+def test_a_misspelled_kind_is_not_taken_for_another_projects():
+    with pytest.raises(ConfigError, match="Kubernetes has no kind Deploymnet"):
+        planned([replicated(1, pod()) | {"kind": "Deploymnet"}])
+
+
 def test_pods_that_are_guessed_from_an_unknown_kind_are_said_to_be():
     search = custom("k8s.elastic.co", "Search", nodeSets=[{"count": 3, "podTemplate": TEMPLATE}])
     assert "Search x is of an unknown kind, and is taken to start 3 pods" in strictly(search)[2]

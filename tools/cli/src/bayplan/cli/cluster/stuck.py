@@ -55,9 +55,8 @@ class StuckPods:
             new, name = self._new_pod(pod, spec), "/".join(pod.key)
             if facts.time - since < PATIENCE_SECONDS or not (wanted := self._wanted(new)):
                 continue
-            node = pod.spec.node_name
-            if why := self._unprepared(new) if node else self._obstacle(new):
-                self.items.append(Item("pod-waiting", node, why, name))
+            if why := self._unprepared(new) if pod.spec.node_name else self._obstacle(new):
+                self.items.append(Item("pod-waiting", pod.spec.node_name, why, name))
             elif why is not None:
                 queues[wanted].append(name)
         self.queues = [Queue(wanted, pods) for wanted, pods in sorted(queues.items())]

@@ -125,6 +125,8 @@ def _templates(workload: Object) -> Iterator[Template]:
         raise value.error(f"this {kind} has containers as a Pod does; is its kind misspelled?")
     elif spec := get(value, "spec"):
         found = list(_search(Template(spec, (*location, "spec"))))
+        if found and built_in and get(value, "apiVersion"):
+            raise value.error(f"Kubernetes has no kind {kind}; is it misspelled?")
         yield from found if len(found) > 1 else (replace(each, role=()) for each in found)
 
 
