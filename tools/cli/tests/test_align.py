@@ -153,6 +153,7 @@ GREEDY = pod(limits={"example.com/vf": 2})["spec"]["containers"][0] | {"name": "
         ([RESIZER, replicated(1, pod())], "VerticalPodAutoscaler p changes its requests"),
         ([pod(limits={"example.com/vf": 1}, initContainers=[GREEDY])], "init needs more of"),
         ([pod(limits={"example.com/vf": 8})], "may not fit on one NUMA node"),
+        ([replicated(1, pod()) | {"kind": "DaemonSet"}], "must fit on every node"),
         ([pod(cpu=64)], "may not fit on one NUMA node"),
         ([custom("serving.kserve.io", "InferenceService", predictor=pod()["spec"])], "no pod temp"),
         ([custom("serving.knative.dev", "Service", template=pod())], "pass --kind Service"),
@@ -207,6 +208,8 @@ def test_a_capture_says_what_fits(align):
     ]
     assert parts(pod(cpu=24, limits={"example.com/gpu": 2})) == []
     assert "left alone: aligned, it would not fit on machine: " in align.warnings
+    assert parts(pod(cpu=33)) == []
+    assert "left alone: no node could run it, as it is or aligned" in align.warnings
 
 
 @pytest.mark.parametrize("options", [[], ["--sysroot=example"]])
@@ -264,6 +267,14 @@ def test_the_template_is_applied_wherever_its_workload_is_and_first(align, annot
     assert template["metadata"].keys() - {"annotations"} == {"name", "labels"}
     assert template["metadata"]["labels"] == labels
     assert template["metadata"].get("annotations") == expected
+
+
+def test_an_mpi_launcher_keeps_the_limit_that_its_operator_reads(align):
+    one = {"template": {"spec": pod(limits={"example.com/vf": 1})["spec"]}}
+    job = custom("kubeflow.org", "MPIJob", mpiReplicaSpecs={"Launcher": one, "Worker": one})
+    *_, changed = documents(align(json.dumps([job])))[0]
+    roles = changed["spec"]["mpiReplicaSpecs"]
+    assert [role for role in roles if "example.com/vf': 1" in str(roles[role])] == ["Launcher"]
 
 
 def test_a_merged_template_keeps_its_configuration_and_its_claims_labels(align):

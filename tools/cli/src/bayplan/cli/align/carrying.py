@@ -1,7 +1,7 @@
 """Keeps what depended on a limit that `align` removes, or on how the workload is applied."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bayplan.cli.workloads.objects import Object
@@ -11,15 +11,17 @@ from bayplan.common.kube.client import Json
 _RAY_GPU = re.compile(r"gpu$|/mig-")
 _RAY_OTHERS = ("aws.amazon.com/neuroncore", "google.com/tpu")
 _TOOLS = (
-    *("helm.sh/", "meta.helm.sh/", "argocd.argoproj.io/hook", "argocd.argoproj.io/sync-wave"),
+    *("helm.sh/", "meta.helm.sh/", "argocd.argoproj.io/hook", "argocd.argoproj.io/sync-"),
     *("kustomize.toolkit.fluxcd.io/", "kapp.k14s.io/change-group", "config.kubernetes.io/local"),
 )
 _ORDERS = {"helm.sh/": "helm.sh/hook-weight", "argocd.": "argocd.argoproj.io/sync-wave"}
 """For each tool, the annotation by which it applies lower numbers first."""
 
 
-def must_stay_a_limit(workload: Object, resource: str) -> bool:
-    return workload.group == "ray.io" and resource in _RAY_OTHERS
+def must_stay_a_limit(workload: Object, role: Sequence[str], resource: str) -> bool:
+    """An MPIJob's operator hides the GPUs from a launcher that has none in its limits."""
+    is_launcher = workload.kind == "MPIJob" and "launcher" in role
+    return is_launcher or (workload.group == "ray.io" and resource in _RAY_OTHERS)
 
 
 def tolerate(spec: Json, resource: str) -> None:

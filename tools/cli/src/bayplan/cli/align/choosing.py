@@ -18,6 +18,8 @@ AsPod = Callable[[Draft], NewPod]
 
 def without_machines(subject: Subject, as_pod: AsPod) -> Draft:
     """One part for each container, if all are small. Raises LeftAloneError."""
+    if subject.workload.kind == "DaemonSet":
+        raise LeftAloneError("it must fit on every node, so let align read the cluster")
     chosen = draft(subject, {})
     placed = {each.class_name for each in subject.resources.values() if each.on_numa_nodes}
     made = {each["metadata"]["name"] for each in chosen.claim_templates}
@@ -60,6 +62,8 @@ def on_nodes(
             if not (before and any(node.numa_nodes for node, _ in lost)):
                 return candidate
             second_best = second_best or candidate
+        elif not before:
+            why = "no node could run it, as it is or aligned, so its claims cannot be checked"
         elif not why and fitting and replicas is not None:
             why = f"there is room for {counted(wanted, 'pod')} of it, but only {room} once aligned"
         elif not why:

@@ -127,6 +127,9 @@ class _Drafter:
 
     def _move_limits(self, container: Container, claim: "_Claim") -> None:
         for name, count in _device_limits(container):
+            if must_stay_a_limit(self._subject.workload, self._subject.role, name):
+                self._note(container, f"its controller reads the limit on {name}, so that stays")
+                continue
             if not (resource := self._resource(name)):
                 self._note(
                     container, f"{name} is not a DRA resource of bayplan's, so it is not aligned"
@@ -149,7 +152,7 @@ class _Drafter:
         if name.startswith(IMPLICIT_RESOURCE):
             class_name = name.removeprefix(IMPLICIT_RESOURCE)
             return next((r for r in resources.values() if r.class_name == class_name), None)
-        return None if must_stay_a_limit(self._subject.workload, name) else resources.get(name)
+        return resources.get(name)
 
     def _mergeable(self, entry: str, claim: "_Claim") -> Json | None:
         """The spec of a template on bayplan's devices that only one container uses, and whole."""
