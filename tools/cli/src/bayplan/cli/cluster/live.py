@@ -16,7 +16,15 @@ from bayplan.cli.nodes.direct import cluster_objects
 from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.client import ApiError, Json, KubeClient
-from bayplan.common.kube.objects import AnyObject, Container, Pod, PodSpec, Resources
+from bayplan.common.kube.objects import (
+    AnyObject,
+    Container,
+    Metadata,
+    Pod,
+    PodSpec,
+    PodStatus,
+    Resources,
+)
 from bayplan.common.kube.resources import NODES, Resource
 from bayplan.dra.api import GROUP, ResourceApi
 from bayplan.dra.claims import ResourceClaim
@@ -115,7 +123,7 @@ def node_of(node: NodeReports, spec: Json | None, without: str = "") -> Node:
     state = node.state
     taints = msgspec.convert((spec or {}).get("taints", ()), list[Taint])
     taints += [Taint(CORDON, effect="NoSchedule")] * bool((spec or {}).get("unschedulable"))
-    pods = ((f"{pod.namespace}/{pod.name}", pod) for pod in state.pods)
+    pods = (("/".join(pod.key), pod) for pod in node.pods or map(_pod_of, state.pods))
     unknown = ["taints"] * (spec is None) + ["pods"] * (not state.has_synced)
     return Node(
         name=node.name,
@@ -123,11 +131,7 @@ def node_of(node: NodeReports, spec: Json | None, without: str = "") -> Node:
         taints=taints,
         ready=node.ready is not False,
         allocatable={name: amount_of(each) for name, each in state.allocatable.items()},
-        pods=[
-            (name, pod_requests(_pod_of(pod)))
-            for name, pod in pods
-            if name != without and pod.phase not in ("Succeeded", "Failed")
-        ],
+        pods=[(name, pod_requests(p)) for name, p in pods if name != without and not p.finished],
         doubts=[f"its {' and '.join(unknown)} could not be read"] * bool(unknown),
     )
 
@@ -162,7 +166,11 @@ def _pod_of(message: api.Pod) -> Pod:
         for c in message.containers
     )
     whole, overhead = Resources(dict(message.requests)), dict(message.overhead)
-    return Pod(spec=PodSpec(init_containers=containers, resources=whole, overhead={**overhead}))
+    return Pod(
+        metadata=Metadata(name=message.name, namespace=message.namespace),
+        spec=PodSpec(init_containers=containers, resources=whole, overhead={**overhead}),
+        status=PodStatus(phase=message.phase),
+    )
 
 
 def _decision(pod: PodPlacement) -> Decision:

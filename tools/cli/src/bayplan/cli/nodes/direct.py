@@ -32,7 +32,7 @@ class ClusterObjects:
     pods: Mapping[str, Sequence[Pod]] | None = None
 
     def describe(self, node: NodeReports) -> NodeReports:
-        """The node with these objects, in the form in which the informer gives them."""
+        """The node with its pods, and with its Node in the form in which the informer gives it."""
         pods = (self.pods or {}).get(node.name, ())
         if node.state.name or not (found := self.nodes.get(node.name)):
             return replace(node, pods=pods)
@@ -43,7 +43,6 @@ class ClusterObjects:
             capacity=_texts(found.status.capacity),
             allocatable=_texts(found.status.allocatable),
             ready=found.is_ready,
-            pods=map(pod_message, pods),
         )
         return replace(node, state=state, pods=pods)
 
@@ -110,30 +109,6 @@ async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel_all(tasks)
-
-
-def pod_message(pod: Pod) -> api.Pod:
-    """As much of the informer's message as counting what the pod asks for takes."""
-    spec = pod.spec
-    return api.Pod(
-        namespace=pod.metadata.namespace,
-        name=pod.metadata.name,
-        uid=pod.metadata.uid,
-        node_uid=pod.node_uid,
-        phase=pod.status.phase,
-        overhead=_texts(spec.overhead),
-        requests=_texts(spec.resources.requests if spec.resources else {}),
-        containers=[
-            api.Container(
-                name=container.name,
-                init=init,
-                sidecar=init and container.restart_policy == "Always",
-                requests=_texts(container.resources.requested),
-            )
-            for init, containers in ((True, spec.init_containers), (False, spec.containers))
-            for container in containers
-        ],
-    )
 
 
 def _texts(amounts: Mapping[str, Quantity]) -> dict[str, str]:
