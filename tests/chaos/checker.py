@@ -7,6 +7,7 @@ from itertools import combinations
 from chaos.containers import allocated_by_kubelet, running_containers
 from chaos.stage import CPU_KINDS, RESOURCE_OF, is_deployed
 from chaos.sticks import TWIN
+from testkit.sandbox import RUNTIME_DAEMON
 
 LOOP_EVICTIONS, LOOP_SECONDS = 5, 40
 """More than eviction's back-off allows, even if its checkpoint is damaged once on the way."""
@@ -53,7 +54,9 @@ class Checker:
         struck = {each for node, each in self.struck if node == new.node}
         is_first = all(each.pod_uid != new.pod_uid for each in self.seen.values())
         is_new_and_guaranteed = is_first and new.kind in CPU_KINDS
-        return "power" in struck or (is_new_and_guaranteed and bool(struck & {"orm", "containerd"}))
+        return "power" in struck or (
+            is_new_and_guaranteed and bool(struck & {"orm", RUNTIME_DAEMON})
+        )
 
     def _wrong_stick(self, new):
         """It must start on the stick that its pod was given."""

@@ -15,6 +15,7 @@ from chaos.sticks import LOCAL_MAJOR
 BUNDLES = "run/containerd/io.containerd.runtime.v2.task/k8s.io"
 CREATED = "run/containerd/io.containerd.grpc.v1.cri/containers"
 """The runtime makes a folder here as it creates a container, and looks up its devices."""
+CRIO_BUNDLES = "run/containers/storage/*-containers/*/userdata"
 CHECKPOINT = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 RESERVED_CPU = 0
 
@@ -60,7 +61,7 @@ def _read_all(nodes):
     for node in nodes:
         with suppress(SandboxError, OSError):  # The node is down.
             root = node.path("/")
-            for bundle in (root / BUNDLES).glob("*"):
+            for bundle in [*(root / BUNDLES).glob("*"), *root.glob(CRIO_BUNDLES)]:
                 with suppress(OSError, ValueError):  # It is starting or ending.
                     found.add(_read(node.name, root, bundle))
     return found - {None}
@@ -87,13 +88,29 @@ def _annotations(bundle):
     return json.loads((bundle / "config.json").read_text())["annotations"]
 
 
+def _described(root, bundle):
+    """The container's id, pod, pod's UID, file with its process id, and time of creation.
+
+    None for a pod's sandbox.
+    """
+    known = _annotations(bundle)
+    if kind := known.get("io.kubernetes.cri-o.ContainerType"):
+        id_, created, pid_file = bundle.parent.name, bundle / "config.json", "pidfile"
+        pod = known["io.kubernetes.pod.name"], known["io.kubernetes.pod.uid"]
+    else:
+        kind = known["io.kubernetes.cri.container-type"]
+        id_, created, pid_file = bundle.name, root / CREATED / bundle.name, "init.pid"
+        pod = known["io.kubernetes.cri.sandbox-name"], known["io.kubernetes.cri.sandbox-uid"]
+    return (id_, *pod, bundle / pid_file, created.stat().st_mtime) if kind == "container" else None
+
+
 def _read(node, root, bundle):
-    annotations = _annotations(bundle)
-    if annotations["io.kubernetes.cri.container-type"] != "container":
+    if not (described := _described(root, bundle)):
         return None
-    process = root / "proc" / (bundle / "init.pid").read_text().strip()
+    id_, pod, pod_uid, pid_file, created = described
+    process = root / "proc" / pid_file.read_text().strip()
     status = dict(line.split(":\t", 1) for line in (process / "status").read_text().splitlines())
-    if status["Name"] != "sh" or bundle.name not in (process / "cgroup").read_text():
+    if status["Name"] != "sh" or id_ not in (process / "cgroup").read_text():
         return None
     mask = int(status["Cpus_allowed"].replace(",", ""), 16)
     files = [*(process / "root/dev").glob("*"), *(process / "root/dev/chaos").rglob("*")]
@@ -108,11 +125,11 @@ def _read(node, root, bundle):
         throttled = not (cpu / "cpu.max").read_text().startswith("max")
     (process / "root/dev/null").stat()  # It was still alive, so the listing above was whole.
     return Container(
-        id=bundle.name,
+        id=id_,
         node=node,
-        pod=annotations["io.kubernetes.cri.sandbox-name"],
-        pod_uid=annotations["io.kubernetes.cri.sandbox-uid"],
-        created=(root / CREATED / bundle.name).stat().st_mtime,
+        pod=pod,
+        pod_uid=pod_uid,
+        created=created,
         process=process,
         cpus=frozenset(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1),
         minors=frozenset(minors),

@@ -28,9 +28,10 @@ from chaos.stage import (
     new_pod,
 )
 from chaos.sticks import EACH, STRANGER, TWIN
+from testkit.sandbox import RUNTIME_DAEMON
 
 STATEFUL = ("device-plugin", "dra-driver", "orm")
-KUBERNETES = ("containerd", "apiserver", "kubelet")
+KUBERNETES = (RUNTIME_DAEMON, "apiserver", "kubelet")
 BAD_EDITS = (
     INVENTORY.replace("expose:", "exposed:"),
     INVENTORY.replace("  mode: all", "\tmode: all"),
@@ -232,12 +233,12 @@ class Fault:
 
 # With the inventory file bad and its last good copy damaged, a service rightly exits.
 _CLUSTER_WIDE = {*CONTROL_PLANE_DAEMONS, "inventory"}
-_WHOLE_NODE = {*NODE_SERVICES, "containerd", "kubelet", "state", "link", "systemd", "containers"}
+_WHOLE_NODE = {*NODE_SERVICES, RUNTIME_DAEMON, "kubelet", "state", "link", "systemd", "containers"}
 _WHOLE_NODE |= {"power"}
 FAULTS = {
     **{f"kill {name}": Fault(partial(kill, name), {name}) for name in SERVICES},
     **{f"freeze {name}": Fault(partial(freeze, name), {name}) for name in SERVICES},
-    "restart containerd": Fault(partial(restart, "containerd"), {"containerd"}, 4),
+    f"restart {RUNTIME_DAEMON}": Fault(partial(restart, RUNTIME_DAEMON), {RUNTIME_DAEMON}, 4),
     "restart kubelet": Fault(partial(restart, "kubelet"), {"kubelet"}, 4),
     "freeze kubelet": Fault(partial(freeze, "kubelet", longer=5), {"kubelet"}, 4),
     "restart apiserver": Fault(partial(restart, "apiserver"), {"apiserver"}, 1),

@@ -11,7 +11,7 @@ from bayplan.sandbox import boot
 from bayplan.sandbox.options import NAMESPACE
 from bayplan.sandbox.pki import write_kubeconfig
 from testkit.laptop import laptop_command, on_laptop, publish_service
-from testkit.sandbox import pod, running_sandbox
+from testkit.sandbox import RUNTIME, pod, running_sandbox
 from testkit.waiting import wait_for
 from testkit.whole_node import EXCLUSIVE_CPU, INVENTORY, RESERVED_CPUS, WHOLE_CPU, run_holder
 
@@ -356,6 +356,7 @@ def test_doctor_and_status_with_a_service_stopped(node):
         assert item["message"].startswith("dra-driver gives no report: ")
 
 
+@pytest.mark.skipif(RUNTIME != "containerd", reason="CRI-O cannot turn CDI off")
 def test_doctor_with_nri_and_cdi_turned_off(node):
     def turned_off(text):
         text = text.replace("enable_cdi = true", "enable_cdi = false")

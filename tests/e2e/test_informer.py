@@ -22,7 +22,7 @@ from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import NAMESPACE, NODE_NAME
 from testkit.informer import calling_sandbox, install_crds
 from testkit.laptop import publish_service
-from testkit.sandbox import pod, running_sandbox
+from testkit.sandbox import RUNTIME, pod, running_sandbox
 from testkit.waiting import eventually, wait_for
 
 INVENTORY = """
@@ -85,7 +85,7 @@ async def test_pods_are_pushed_with_the_cgroup_folders_that_kubelet_made(node, i
         for name, each in found.items():
             assert each.qos_class.lower() == name
             assert cgroup_exists(node, each.cgroup_dir), each
-            assert each.containers[0].id.startswith("containerd://")
+            assert each.containers[0].id.startswith(f"{RUNTIME}://")
         node.delete_pods(*found)
         await eventually(lambda: not subscriber.pods(NODE_NAME))
 

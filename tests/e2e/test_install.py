@@ -39,9 +39,8 @@ def deployment():
             f"localhost/bayplan-{s}:test": f"{REGISTRY}/bayplan-{s}:{VERSION}" for s in SERVICES
         }
         names[IMAGE] = "docker.io/library/busybox:1.37"
-        for node in deployment.node.nodes:
-            for old, new in names.items():
-                node.run(["ctr", "--namespace=k8s.io", "images", "tag", old, new])
+        for old, new in names.items():
+            deployment.node.tag_image(old, new)
         deployment.point_at(REGISTRY, VERSION)
         shutil.copytree(ROOT / "examples/install", deployment.deploy.parent / "examples/install")
         yield deployment

@@ -95,8 +95,7 @@ def given_cpuset(node, found_pod, container="main"):
     """The CPUs and memory nodes with which the runtime created it; None for the shared pool."""
     [status] = (s for s in found_pod["status"]["containerStatuses"] if s["name"] == container)
     id_ = status["containerID"].rpartition("/")[2]
-    info = node.run(["ctr", "--namespace=k8s.io", "containers", "info", "--spec", id_])
-    cpu = json.loads(info)["linux"]["resources"]["cpu"]
+    cpu = node.oci_spec(id_)["linux"]["resources"]["cpu"]
     return (parse_cpulist(cpu["cpus"]), parse_cpulist(cpu["mems"])) if cpu.get("mems") else None
 
 

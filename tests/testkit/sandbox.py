@@ -19,6 +19,9 @@ from testkit.processes import short_folder
 from testkit.waiting import wait_for
 
 EMPTY_INVENTORY = "apiVersion: bayplan.dev/v1alpha1\nkind: Inventory\nresources: []\n"
+RUNTIME = os.environ.get("BAYPLAN_TEST_RUNTIME") or "containerd"
+"""Set it to cri-o to run the end-to-end tests, or chaos, on that."""
+RUNTIME_DAEMON = "crio" if RUNTIME == "cri-o" else RUNTIME
 
 
 def require_sandbox():
@@ -160,6 +163,26 @@ class Node(Sandbox):
         """Onto every node."""
         boot.import_image(self, archive)
 
+    def tag_image(self, old, new):
+        """On every node."""
+        boot.tag_image(self, old, new)
+
+    def oci_spec(self, container_id):
+        if self.runtime == "crio":
+            storage = self.path("/run/containers/storage")
+            [file] = storage.glob(f"*-containers/{container_id}/userdata/config.json")
+            return json.loads(file.read_text())
+        info = ["ctr", "--namespace=k8s.io", "containers", "info", "--spec", container_id]
+        return json.loads(self.run(info))
+
+    def kill_container(self, container_id, signal="KILL"):
+        if self.runtime == "crio":
+            self.run(["crun", "--root=/run/crun", "kill", container_id, signal])
+        else:
+            self.run(
+                ["ctr", "--namespace=k8s.io", "tasks", "kill", f"--signal={signal}", container_id]
+            )
+
     @property
     def jaeger_url(self):
         return addons.jaeger_url(self)
@@ -171,6 +194,7 @@ def running_sandbox(
     inventory=EMPTY_INVENTORY,
     services=SERVICES,
     kubernetes=NEWEST_KUBERNETES,
+    runtime=RUNTIME,
     logs="",
     **options,
 ):
@@ -181,7 +205,11 @@ def running_sandbox(
         node.inventory = folder / "inventory.yaml"
         node.inventory.write_text(inventory)
         options = Options(
-            config=node.inventory, services=services, kubernetes=kubernetes, **options
+            config=node.inventory,
+            services=services,
+            kubernetes=kubernetes,
+            runtime=runtime,
+            **options,
         )
         boot.fetch_programs(options, print)
         with one_at_a_time():

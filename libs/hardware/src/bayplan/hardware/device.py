@@ -22,6 +22,8 @@ _REPLICA = re.compile(r"::[0-9]+$")
 
 @dataclass(frozen=True, slots=True)
 class DeviceNode:
+    """A file in /dev that a container is given."""
+
     host_path: str
     """May be a symlink."""
     container_path: str
@@ -34,6 +36,8 @@ class DeviceNode:
 
 @dataclass(frozen=True, slots=True)
 class Mount:
+    """A path of the host that is bind-mounted into a container."""
+
     host_path: str
     container_path: str
     read_only: bool = False
@@ -72,6 +76,8 @@ class Device:
     The scan fills them in."""
     busy: str = ""
     """Why something else seems to be using it. It is withheld, unless a pod holds it."""
+    nodes_by_cdi: str = ""
+    """A CDI device with the same nodes. It is used in their place, unless a path must move."""
     pcie_path: tuple[str, ...] = ()
     """Its root complex, each bridge above it, and its address. The scan fills it in."""
 

@@ -4,7 +4,7 @@ They stay when the service stops, since containers restart without it. Only `--c
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +35,8 @@ class HostFiles:
     def __init__(
         self, sysroot: Path, cdi_root: Path, socket_dir: Path, *, always_cdi: bool
     ) -> None:
+        self.runtime: Callable[[], str] = str
+        """Gives the name of the node's container runtime, if that is known."""
         host = Host(sysroot)
         self._sysroot = sysroot
         self._always_cdi = always_cdi
@@ -120,8 +122,11 @@ class HostFiles:
 
     def _with_spec(self, resource: str, device: Device) -> Device:
         name, path = _cdi_name(resource, device.id), self._spec_path(resource, device.id)
+        # Except by CDI, CRI-O gives no privileged container a node at a path that the host has.
+        renamed = any(node.container_path != node.host_path for node in device.nodes)
+        prefers_cdi = renamed and self.runtime() == "cri-o"
         # A pod may still have the name from before an edit, or from a run with --cdi.
-        if not (self.needs_cdi(device) or (device.nodes and path in self._existing)):
+        if not (self.needs_cdi(device) or prefers_cdi or (device.nodes and path in self._existing)):
             return device
         # Kubelet takes a folder of nodes, as generic-device-plugin gives them; CDI does not.
         host = Host(self._sysroot)
@@ -141,7 +146,7 @@ class HostFiles:
             return replace(device, fault=f"cannot write its CDI spec {path}: {error.strerror}")
         self._keep(resource, path)
         if not self.needs_cdi(device):
-            return device
+            return replace(device, nodes_by_cdi=f"{CDI_KIND}={name}") if prefers_cdi else device
         return replace(device, nodes=(), cdi_names=(*device.cdi_names, f"{CDI_KIND}={name}"))
 
     def _with_plug(self, resource: str, device: Device) -> Device:

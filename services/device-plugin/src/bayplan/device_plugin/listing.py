@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from bayplan.hardware.device import Device, container_env, device_id_of, kept_apart
@@ -103,7 +103,12 @@ class DeviceList:
 
 def container_response(devices: Sequence[Device]) -> wire.ContainerAllocateResponse:
     """What several of the devices have in common, such as a control node, is given once."""
-    devices = kept_apart(devices)
+    devices = [
+        replace(each, nodes=(), cdi_names=(*each.cdi_names, each.nodes_by_cdi))
+        if each.nodes_by_cdi and each is unmoved
+        else each
+        for each, unmoved in zip(kept_apart(devices), devices, strict=True)
+    ]
     response = wire.ContainerAllocateResponse(envs=container_env(devices))
     nodes = dict.fromkeys(node for device in devices for node in device.nodes)
     mounts = dict.fromkeys(mount for device in devices for mount in device.mounts)

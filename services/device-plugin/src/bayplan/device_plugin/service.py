@@ -49,6 +49,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
         door_ledger(settings, "device-plugin") as ledger,
         without_twins(found, ledger.may_be_held, settings, "device-plugin") as devices,
     ):
+        files.runtime = lambda: inventory.value.runtime
         holders = Holders(settings, client, ledger.containers)
         pods, state_dir = holders.pods, settings.state_dir
         events = EventRecorder(client, component=f"bayplan-{NAME}", node_name=settings.node_name)

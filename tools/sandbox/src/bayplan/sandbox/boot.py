@@ -8,7 +8,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bayplan.sandbox import addons, control_plane, machine, network, node_config, nodes, toolchain
+from bayplan.sandbox import (
+    addons,
+    control_plane,
+    cri_o,
+    machine,
+    network,
+    node_config,
+    nodes,
+    toolchain,
+)
 from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.image import write_image
 from bayplan.sandbox.isolation import Layout
@@ -23,9 +32,9 @@ Progress = Callable[[str], None]
 ETCD_PORT = 2379
 PROGRAMS = (
     *("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubelet", "kubectl"),
-    *("containerd", "containerd-shim-runc-v2", "ctr", "runc", "busybox"),
-    *("redis-server", "redis-cli"),
+    *("busybox", "redis-server", "redis-cli"),
 )
+CONTAINERD_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr", "runc")
 SYSTEMD_PROGRAMS = ("systemd", "systemctl", "dbus-daemon")
 CNI_PLUGINS = ("bridge", "host-local", "loopback")
 
@@ -58,7 +67,7 @@ def up(sandbox: Sandbox, options: Options, progress: Progress = lambda message: 
         progress("Making namespaces and cgroups")
         sandbox.control_plane.launch(sandbox.environment)
         network.make_bridges(sandbox.control_plane, sandbox.home / "bin/busybox")
-        progress(f"Starting Kubernetes {options.kubernetes}, containerd and Redis")
+        progress(f"Starting Kubernetes {options.kubernetes}, {options.runtime} and Redis")
         _start_kubernetes(sandbox, options)
         if options.cluster_network:
             progress("Starting kube-proxy and DNS")
@@ -88,6 +97,7 @@ def inventory_path(sandbox: Sandbox, options: Options) -> Path:
 
 def fetch_programs(options: Options, progress: Progress) -> dict[str, Path]:
     names = [
+        *(cri_o.PROGRAMS if options.runtime == "cri-o" else CONTAINERD_PROGRAMS),
         *PROGRAMS,
         *CNI_PLUGINS,
         *(addons.NETWORK_PROGRAMS if options.cluster_network else ()),
@@ -115,7 +125,7 @@ def _lay_out(sandbox: Sandbox, options: Options, progress: Progress) -> None:
     write_image(home / "bin/busybox", home / "busybox.tar")
     _write_credentials(sandbox.pki, options)
     if options.machine:
-        machine.wrap_runc(home / "bin/runc")
+        machine.wrap_runc(home / ("bin/crun" if options.runtime == "cri-o" else "bin/runc"))
     needed = [home, toolchain.cache_dir(), inventory_path(sandbox, options).parent, *sys.path]
     visible = [os.path.abspath(path) for path in needed if isinstance(path, str | Path)]
     own = sandbox.control_plane.folder
@@ -160,7 +170,7 @@ def _start_kubernetes(sandbox: Sandbox, options: Options) -> None:
     sandbox.spawn("redis", ["redis-server", *listening, "--protected-mode", "no", "--save", ""])
     for node in sandbox.nodes:
         nodes.power_on(node)
-        nodes.start_containerd(node, options)
+        nodes.start_runtime(node, options)
     import_image(sandbox, sandbox.home / "busybox.tar")
     wait_for_daemon(sandbox, "apiserver")
     sandbox.cluster.let_kubelets_read_claims()
@@ -178,8 +188,20 @@ def import_image(sandbox: Sandbox, archive: Path) -> None:
     """Onto every node. Nothing can be pulled from inside, so every image comes this way."""
     importing = ["ctr", "--namespace=k8s.io", "images", "import", "--no-unpack"]
     for node in sandbox.nodes:
-        wait_for_daemon(node, "containerd")
-        node.run([*importing, archive.absolute()])
+        wait_for_daemon(node, node.runtime)
+        if node.runtime == "crio":
+            cri_o.import_image(node, archive)
+        else:
+            node.run([*importing, archive.absolute()])
+
+
+def tag_image(sandbox: Sandbox, old: str, new: str) -> None:
+    """On every node."""
+    for node in sandbox.nodes:
+        if node.runtime == "crio":
+            cri_o.tag_image(node, old, new)
+        else:
+            node.run(["ctr", "--namespace=k8s.io", "images", "tag", old, new])
 
 
 def _start_services(sandbox: Sandbox, options: Options) -> None:

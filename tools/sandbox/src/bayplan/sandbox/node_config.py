@@ -10,6 +10,7 @@ from bayplan.sandbox.options import (
     NODE_ADDRESS,
     NODE_NAME,
     PATIENCE,
+    RUNTIME_SOCKETS,
     Options,
 )
 
@@ -73,7 +74,7 @@ def kubelet_config(options: Options, pki: Path, node: str) -> dict[str, object]:
     return {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
-        "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+        "containerRuntimeEndpoint": f"unix://{RUNTIME_SOCKETS[options.runtime]}",
         "authentication": {"x509": {"clientCAFile": f"{pki}/ca.crt"}},
         "tlsCertFile": f"{pki}/{kubelet_identity(node)}.crt",
         "tlsPrivateKeyFile": f"{pki}/{kubelet_identity(node)}.key",

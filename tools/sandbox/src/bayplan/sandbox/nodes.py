@@ -2,7 +2,7 @@
 
 import json
 
-from bayplan.sandbox import machine, network, node_config
+from bayplan.sandbox import cri_o, machine, network, node_config
 from bayplan.sandbox.isolation import Layout
 from bayplan.sandbox.options import NODE_NAME, Options
 from bayplan.sandbox.readiness import node_is_ready, wait_for_daemon
@@ -33,7 +33,10 @@ def power_on(sandbox: Sandbox) -> None:
         network.plug_in(sandbox.node, sandbox.control_plane, sandbox.home / "bin/busybox")
 
 
-def start_containerd(sandbox: Sandbox, options: Options) -> None:
+def start_runtime(sandbox: Sandbox, options: Options) -> None:
+    if options.runtime == "cri-o":
+        cri_o.start(sandbox, options)
+        return
     snapshotter = "overlayfs" if sandbox.ask("facts")["overlay"] else "native"
     folder = sandbox.node.folder
     config = folder / "containerd.toml"
@@ -72,7 +75,7 @@ def reboot(sandbox: Sandbox, *, wait: bool = True) -> None:
 
 def resume(sandbox: Sandbox, *, wait: bool) -> None:
     """Start the daemons that were running when the node was killed."""
-    first = ["containerd", "kubelet"]
+    first = [sandbox.runtime, "kubelet"]
     for name in first:
         _resume_some(sandbox, [name], wait=True)
     _resume_some(

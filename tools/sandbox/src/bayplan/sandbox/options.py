@@ -12,6 +12,7 @@ from bayplan.sandbox.toolchain import CONTAINERD, KUBERNETES, NEWEST_KUBERNETES
 NODE_NAME = "sandbox"
 """The first node. The others are sandbox-2, sandbox-3 and so on."""
 MAX_NODES = 16
+RUNTIME_SOCKETS = {"containerd": "/run/containerd/containerd.sock", "cri-o": "/run/crio/crio.sock"}
 CGROUP_DRIVERS = ("cgroupfs", "systemd")
 NAMESPACE = "bayplan-system"
 INVENTORY_CONFIG_MAP = "bayplan-inventory"
@@ -40,10 +41,13 @@ PATIENCE = float(os.environ.get("BAYPLAN_SANDBOX_PATIENCE") or 1)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """What a sandbox is made of."""
+
     config: Path | None = None
     """The inventory, read where it is, so that edits take effect. None gives the demo's."""
     services: Sequence[str] = SERVICES
     kubernetes: str = KUBERNETES
+    runtime: str = "containerd"
     containerd: str = CONTAINERD
     feature_gates: Mapping[str, bool] = field(default_factory=dict)
     kubelet_config: Mapping[str, object] = field(default_factory=dict)
@@ -67,6 +71,8 @@ class Options:
                 f"cannot run Kubernetes {self.kubernetes!r}; "
                 f"try {KUBERNETES} or {NEWEST_KUBERNETES}"
             )
+        if self.runtime not in RUNTIME_SOCKETS:
+            raise SandboxError(f"no runtime {self.runtime!r}; try {' or '.join(RUNTIME_SOCKETS)}")
         if self.containerd not in ("1.7", "2"):
             raise SandboxError(f"cannot run containerd {self.containerd!r}; try 1.7 or 2")
         if not 1 <= self.nodes <= MAX_NODES:

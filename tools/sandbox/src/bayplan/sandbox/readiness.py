@@ -4,7 +4,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from bayplan.sandbox.options import NODE_NAME, REDIS_PORT, SERVICES
+from bayplan.sandbox.options import NODE_NAME, REDIS_PORT, RUNTIME_SOCKETS, SERVICES
 from bayplan.sandbox.sandbox import Sandbox
 from bayplan.sandbox.services import wait_for_service
 
@@ -31,7 +31,8 @@ def _redis_answers(sandbox: Sandbox) -> bool:
 
 _ANSWERS: dict[str, Callable[[Sandbox], object]] = {
     "apiserver": lambda sandbox: sandbox.cluster.read("/readyz"),
-    "containerd": lambda sandbox: _listens(sandbox, "/run/containerd/containerd.sock"),
+    "containerd": lambda sandbox: _listens(sandbox, RUNTIME_SOCKETS["containerd"]),
+    "crio": lambda sandbox: _listens(sandbox, RUNTIME_SOCKETS["cri-o"]),
     "kubelet": lambda sandbox: _listens(sandbox, "/var/lib/kubelet/pod-resources/kubelet.sock"),
     "redis": _redis_answers,
 }

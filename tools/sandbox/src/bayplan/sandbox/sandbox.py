@@ -21,6 +21,7 @@ from bayplan.sandbox.toolchain import cache_dir
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MARKER = ".bayplan-sandbox"
 """Only a folder that has this file is ever deleted."""
+CRIO_CONFIG = "crio.conf"
 CONTROL_PLANE_DAEMONS = (
     *("etcd", "apiserver", "controller-manager", "scheduler", "redis", "informer"),
     *("dns", "hosts", "inventory-copy", "jaeger", "jaeger-ui"),
@@ -67,6 +68,11 @@ class Sandbox:
     @property
     def node(self) -> Namespaces:
         return Namespaces(self.node_folder(self.name))
+
+    @property
+    def runtime(self) -> str:
+        """The name of the container runtime's daemon."""
+        return "crio" if (self.node.folder / CRIO_CONFIG).exists() else "containerd"
 
     @cached_property
     def cluster(self) -> Cluster:

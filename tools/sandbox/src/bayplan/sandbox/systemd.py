@@ -33,7 +33,7 @@ _HOSTS_OWN = [
 ]
 _PR_CAPBSET_DROP = 24
 # With the first, systemd loads modules even in a container.
-_DROPPED_CAPABILITIES = {"CAP_SYS_MODULE": 16, "CAP_SYS_BOOT": 22, "CAP_SYS_TIME": 25}
+DROPPED_CAPABILITIES = {"CAP_SYS_MODULE": 16, "CAP_SYS_BOOT": 22, "CAP_SYS_TIME": 25}
 _BUS_CONFIG = """\
 <busconfig>
   <type>system</type>
@@ -54,7 +54,7 @@ def become(layout: Layout, init: list[str]) -> NoReturn:
     _hide_the_host(layout)
     _link_device_numbers()
     _write_units(layout, init)
-    for capability in _DROPPED_CAPABILITIES.values():
+    for capability in DROPPED_CAPABILITIES.values():
         mounts.call_libc("prctl", _PR_CAPBSET_DROP, ctypes.c_ulong(capability), 0, 0, 0)
     program = os.path.realpath(shutil.which("systemd") or "systemd")
     arguments = ["--system", "--unit=node.target", "--log-target=console", "--show-status=no"]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="A real, throwaway Kubernetes cluster. Needs root.", no_args_is_help=True)
 DaemonName = Annotated[
-    str, typer.Argument(help="kubelet, containerd, apiserver, redis or a service.")
+    str, typer.Argument(help="kubelet, containerd or crio, apiserver, redis or a service.")
 ]
 NodeName = Annotated[str, typer.Option(help="sandbox, sandbox-2 and so on.")]
 
@@ -38,6 +38,9 @@ def up(
         Path | None,
         typer.Option(help="A sysfs capture, or 'example', that every node pretends to be."),
     ] = None,
+    runtime: Annotated[
+        str, typer.Option(help="containerd, or cri-o with crio and pinns on PATH.")
+    ] = "containerd",
     containerd: Annotated[str, typer.Option(help="1.7 or 2.")] = CONTAINERD,
     package: Annotated[
         list[Path] | None, typer.Option(help="A Python project or wheel with a device source.")
@@ -64,6 +67,7 @@ def up(
             kubernetes=kubernetes.removeprefix("v"),
             cgroup_driver=cgroup_driver,
             machine=capture,
+            runtime=runtime,
             containerd=containerd,
             packages=package or (),
             feature_gates=dict(map(_parse_gate, feature_gate or ())),

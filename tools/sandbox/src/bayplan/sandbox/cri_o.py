@@ -1,0 +1,118 @@
+"""CRI-O, with crun, in containerd's place. No registry has it, so it must be on PATH."""
+
+import json
+import shlex
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from bayplan.sandbox.errors import run
+from bayplan.sandbox.options import IMAGE, PATIENCE, Options
+from bayplan.sandbox.sandbox import CRIO_CONFIG, Sandbox
+from bayplan.sandbox.systemd import DROPPED_CAPABILITIES
+
+PROGRAMS = ("crio", "pinns", "conmon", "crun", "skopeo")
+_STORAGE, _RUN_STORAGE = "/var/lib/containers/storage", "/run/containers/storage"
+_CRUN_WRAPPER = """#!/bin/sh
+for word; do
+  [ "$before" = --bundle ] && sed -E -i {edits} "$word/config.json"
+  before=$word
+done
+exec {crun} "$@"
+"""
+
+
+def start(sandbox: Sandbox, options: Options) -> None:
+    folder = sandbox.node.folder
+    edits, crun = "; ".join(_spec_edits(options)), f"{sandbox.home}/bin/crun"
+    wrapper = _CRUN_WRAPPER.format(edits=shlex.quote(edits), crun=shlex.quote(crun))
+    (folder / "crun").write_text(wrapper)
+    (folder / "crun").chmod(0o755)
+    (folder / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
+    (folder / CRIO_CONFIG).write_text(_config(options, sandbox.home, folder, _driver(sandbox)))
+    sandbox.spawn("crio", ["crio", f"--config={folder / CRIO_CONFIG}", "--config-dir="])
+
+
+def import_image(sandbox: Sandbox, archive: Path) -> None:
+    """From an archive of `docker save`'s, under each name that it has there."""
+    with tarfile.open(archive) as tar:
+        manifest = json.load(tar.extractfile("manifest.json"))  # type: ignore[arg-type]
+    for name in (name for image in manifest for name in image["RepoTags"]):
+        _copy(sandbox, f"docker-archive:{archive.absolute()}:{name}", name)
+
+
+def tag_image(sandbox: Sandbox, old: str, new: str) -> None:
+    _copy(sandbox, _stored(sandbox, old), new)
+
+
+def _spec_edits(options: Options) -> Iterator[str]:
+    """For sed: what a node inside another machine cannot do. CRI-O has no settings for these."""
+    yield 's/"oomScoreAdj": *-[0-9]+/"oomScoreAdj":0/'
+    yield 's/"hugepageLimits"/"noHugepageLimits"/'
+    # Debian 12's crun refuses the OCI version that CRI-O writes, though it knows every field.
+    yield 's/"ociVersion": *"[^"]*"/"ociVersion":"1.0.2"/'
+    # A privileged container is given every capability, even those that the node lacks.
+    bounding = int(Path("/proc/self/status").read_text().split("CapBnd:")[1].split()[0], 16)
+    for number, name in enumerate(run(["setpriv", "--list-caps"]).upper().split()):
+        dropped = options.cgroup_driver == "systemd" and number in DROPPED_CAPABILITIES.values()
+        if dropped or not bounding >> number & 1:
+            yield f's/"CAP_{name}"/"CAP_CHOWN"/g'
+
+
+def _copy(sandbox: Sandbox, origin: str, name: str) -> None:
+    sandbox.run(["skopeo", "--insecure-policy", "copy", "--quiet", origin, _stored(sandbox, name)])
+
+
+def _stored(sandbox: Sandbox, name: str) -> str:
+    return f"containers-storage:[{_driver(sandbox)}@{_STORAGE}+{_RUN_STORAGE}]{name}"
+
+
+def _driver(sandbox: Sandbox) -> str:
+    return "overlay" if sandbox.ask("facts")["overlay"] else "vfs"
+
+
+def _config(options: Options, home: Path, node_dir: Path, driver: str) -> str:
+    def quoted(path: Path) -> str:
+        return json.dumps(str(path))
+
+    return f"""\
+[crio]
+root = "{_STORAGE}"
+runroot = "{_RUN_STORAGE}"
+storage_driver = "{driver}"
+# After a power cut it would delete its images, and none could be pulled again.
+internal_repair = false
+clean_shutdown_file = ""
+
+[crio.runtime]
+default_runtime = "crun"
+cgroup_manager = "{options.cgroup_driver}"
+pinns_path = {quoted(home / "bin/pinns")}
+# Debian 12's crun does not take -1 for no limit.
+pids_limit = 1000000
+# These would otherwise change the host.
+apparmor_profile = "unconfined"
+irqbalance_config_restore_file = "disable"
+disable_hostport_mapping = true
+
+[crio.runtime.runtimes.crun]
+runtime_path = {quoted(node_dir / "crun")}
+runtime_root = "/run/crun"
+monitor_path = {quoted(home / "bin/conmon")}
+monitor_cgroup = "pod"
+
+[crio.image]
+pause_image = "{IMAGE}"
+pause_command = ""
+signature_policy = {quoted(node_dir / "policy.json")}
+
+[crio.network]
+network_dir = {quoted(node_dir / "cni")}
+plugin_dirs = [{quoted(home / "cni/bin")}]
+
+[crio.nri]
+nri_plugin_dir = "/var/lib/nri/plugins"
+nri_plugin_config_dir = "/var/lib/nri/conf.d"
+nri_plugin_registration_timeout = "{5 * PATIENCE}s"
+nri_plugin_request_timeout = "{2 * PATIENCE}s"
+"""
