@@ -161,3 +161,23 @@ async def test_a_write_that_blocks_costs_only_its_resource(kernel, sysroot, monk
 def test_keys_that_cannot_work_are_refused(sysroot, keys, message):
     with pytest.raises(ConfigError, match=message):
         sysroot.scan(keys)
+
+
+async def test_a_write_that_has_no_effect_is_not_repeated_at_once(kernel):
+    kernel.make_vfs = lambda count: None
+    async with kernel.serving("physicalFunction: eth0, vfs: 2"):
+        await kernel.says("to no effect")
+    assert kernel.writes.count("sriov_numvfs") == 1
+
+
+async def test_a_card_that_takes_a_bound_cards_name_is_left_alone(kernel, sysroot):
+    kernel.make_vfs(2)
+    first, second = (sysroot.path(f"{DEVICES}/{vf}/net") for vf in VFS[:2])
+    (first / "eth1").mkdir(parents=True)
+    async with kernel.serving("interface: eth1, bind: vfio-pci"):
+        await kernel.offers(1)
+    first.rename(second)
+    async with kernel.serving("interface: eth1, bind: vfio-pci"):
+        await kernel.offers(1)
+        assert kernel.entry.devices[0].id == VFS[0]
+    assert kernel.drivers() == ["vfio-pci", "igbvf"]

@@ -42,13 +42,18 @@ class _Wish:
 async def keep_set_up(source: "Pci", around: Surroundings) -> AsyncIterator[tuple[str, ...]]:
     """Yields what is in the way, whenever that changes."""
     said: tuple[str, ...] | None = None
+    made: set[str] = set()
     while True:
         host = Host(around.sysroot, state_dir=around.state_dir)
-        problems, pause = [], LOOK_SECONDS
+        problems, pause, just_made, made = [], LOOK_SECONDS, made, set()
         for wish in await in_own_thread(partial(_wishes, source, host)):
             if (in_use := around.in_use()) is None:
                 pause = LOOK_SECONDS / 10
                 break
+            if wish.what in just_made:
+                problems.append(f"cannot {wish.what}: the kernel took the write, to no effect")
+                pause = RETRY_SECONDS
+                continue
             trying = in_own_thread(partial(_try, wish, in_use))
             if not (await asyncio.wait([trying], timeout=BLOCKED_SECONDS))[0]:
                 yield (said := (f"cannot {wish.what}: {_BLOCKED}",))
@@ -59,7 +64,9 @@ async def keep_set_up(source: "Pci", around: Surroundings) -> AsyncIterator[tupl
                 pause = RETRY_SECONDS if failure else pause
             else:
                 log.info("a PCI function was set up", change=wish.what)
-                pause = pause if pause == RETRY_SECONDS else 0  # New VFs may await a driver.
+                made.add(wish.what)
+                if pause != RETRY_SECONDS:
+                    pause = LOOK_SECONDS / 10  # New VFs may await a driver.
         if (news := _brief(problems)) != said:
             yield (said := news)
         await asyncio.sleep(pause)

@@ -14,8 +14,8 @@ def address_named(host: Host, name: str) -> str:
     if "names" not in host.memory:
         host.memory["names"] = saved.load()
     last: str = host.memory["names"].get(name, "")
-    if last and Function(host, last).interface_is_away:
-        return last  # Another card may have been given the name meanwhile.
+    if last and host.stat((known := Function(host, last)).folder) and not known.interfaces:
+        return last  # It is in a pod or on VFIO, and another card may have been given the name.
     if "addresses" not in host.cache:
         host.cache["addresses"] = {n: f.address for f in functions(host) for n in f.interfaces}
     addresses: dict[str, str] = host.cache["addresses"]
