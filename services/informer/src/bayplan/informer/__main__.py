@@ -105,7 +105,7 @@ def _warn_of_risks(settings: Settings) -> None:
 
 
 def _raise_file_limit() -> None:
-    """Each node takes up to six connections, and the usual soft limit is 1,024."""
+    """Each node takes up to five connections, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

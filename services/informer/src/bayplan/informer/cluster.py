@@ -16,6 +16,7 @@ from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import KubeObject
 from bayplan.common.kube.resources import Resource
+from bayplan.common.kubelet.proxy import KubeletProxy
 from bayplan.common.kubelet.stub import kubelet_tls
 from bayplan.informer.cache import Cache
 from bayplan.informer.config import Config
@@ -29,7 +30,7 @@ log = structlog.get_logger()
 
 
 class Cluster:
-    """`open_cluster` makes one."""
+    """The clients and watches that all nodes share. `open_cluster` makes one."""
 
     def __init__(
         self, config: Config, client: KubeClient, tasks: Supervisor, only_node: str
@@ -41,6 +42,11 @@ class Cluster:
         self.cache: Cache | None = None
         self._tasks = tasks
         self._watches: dict[Resource, ListWatch[Any]] = {}
+        self.kubelet_proxy = KubeletProxy(
+            client.credentials,
+            as_user=config.kubelet_proxy_user,
+            timeout=config.kubelet_sync_timeout,
+        )
         self.kubelet_auth = client.credentials.auth
         if config.kubelet_service_account and not config.kubelet_insecure_tls:
             token = self.kubelet_auth = KubeletToken(client, config.kubelet_service_account)
@@ -132,4 +138,7 @@ async def open_cluster(
         if redis_url:
             cluster.cache = Cache(redis_url, redis_password_file, cluster.signals)
             tasks.start("redis", cluster.cache.run)
-        yield cluster
+        try:
+            yield cluster
+        finally:
+            await cluster.kubelet_proxy.close()

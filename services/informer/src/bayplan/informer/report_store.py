@@ -44,6 +44,14 @@ redis.call('EXPIRE', KEYS[1], {FORGET_AFTER_SECONDS})
 if changed or stale then redis.call('PUBLISH', ARGV[3], ARGV[4]) end
 return changed and 1 or 0
 """
+_GLANCE = """
+local found = {}
+for i, key in ipairs(KEYS) do
+  local revision = redis.pcall('HGET', key, 'revision')
+  found[i] = {type(revision) == 'string' and revision or '', redis.call('PTTL', key)}
+end
+return found
+"""
 
 log = structlog.get_logger()
 WRITES = Counter("bayplan_report_mirror_writes", "Reports written to Redis.")
@@ -78,6 +86,14 @@ async def store_report(redis: "Redis", report: Report) -> None:
     if written == -1:
         raise TooLargeError
     WRITES.inc(written)
+
+
+async def load_revisions(redis: "Redis", node: str) -> list[tuple[bytes, int]]:
+    """For each of `NODE_SERVICES`: its report's revision, or nothing, and the key's PTTL."""
+    keys = [report_key(node, service) for service in NODE_SERVICES]
+    return [
+        (revision, left_ms) for revision, left_ms in await redis.eval(_GLANCE, len(keys), *keys)
+    ]
 
 
 async def load_report(redis: "Redis", node: str, service: str) -> ReportView:

@@ -16,7 +16,6 @@ from bayplan.common.errors import ConfigError, causes, describe
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.credentials import Credentials
 from bayplan.common.kube.objects import Pod
-from bayplan.common.kube.resources import NODES
 
 T = TypeVar("T")
 MAX_REPLY_BYTES = 64 << 20
@@ -107,26 +106,6 @@ class KubeletStub:
             headers={"Accept-Encoding": "identity", **(headers or {})},
         )
 
-    @classmethod
-    def through_api_server(
-        cls, credentials: Credentials, node: str, *, as_user: str, timeout: float = 3.0
-    ) -> Self:
-        """A client whose calls the API server passes on, so that kubelet sees no token of ours.
-
-        That takes the right to get nodes/proxy, which at a kubelet's own port also runs commands.
-        So the right belongs to `as_user`, a name that has no credentials and is impersonated.
-        """
-        server = httpx.URL(credentials.server)
-        return cls(
-            server.host,
-            server.port or 443,
-            timeout=timeout,
-            tls=credentials.tls,
-            auth=credentials.auth,
-            path=server.path.rstrip("/") + NODES.path(node, subresource="proxy"),
-            headers={"Impersonate-User": as_user},
-        )
-
     async def __aenter__(self) -> Self:
         return self
 
@@ -136,6 +115,9 @@ class KubeletStub:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        await self.close()
+
+    async def close(self) -> None:
         await self._http.aclose()
 
     async def get_all_pods(self) -> list[Pod]:

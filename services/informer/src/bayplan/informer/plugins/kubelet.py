@@ -72,13 +72,7 @@ async def kubelet_informer(context: PluginContext) -> None:
 async def _follow_kubelet(context: PluginContext) -> None:
     config = context.cluster.config
     if config.proxies_kubelets:
-        proxied = KubeletStub.through_api_server(
-            context.cluster.client.credentials,
-            context.node_name,
-            as_user=config.kubelet_proxy_user,
-            timeout=config.kubelet_sync_timeout,
-        )
-        await _use(context, proxied)
+        await _use(context, context.cluster.kubelet_proxy.stub(context.node_name))
 
     async def moved(endpoint: _Endpoint | None) -> None:
         every = RETRY_SECONDS if config.kubelet_ca_file else None

@@ -20,7 +20,7 @@ from bayplan.common.reports.view import (
 from bayplan.common.tracing import pod_span, tracing_enabled
 from bayplan.informer.cache import RECONNECTED, REPORT_WRITTEN, CacheError
 from bayplan.informer.plugin import PluginContext
-from bayplan.informer.report_store import is_stale, load_report, report_key
+from bayplan.informer.report_store import is_stale, load_report, load_revisions
 from bayplan.node.holdings.counting import holds_something
 
 if TYPE_CHECKING:
@@ -46,7 +46,9 @@ async def reports_informer(context: PluginContext) -> None:
         async for _ in context.changes(REPORT_WRITTEN, RECONNECTED, every=POLL_SECONDS):
             try:
                 async with cache.connection() as redis:
-                    await _refresh(redis, slots)
+                    found = await load_revisions(redis, context.node_name)
+                    for slot, (revision, left_ms) in zip(slots, found, strict=True):
+                        await slot.update(redis, revision, left_ms)
             except CacheError:
                 for slot in slots:
                     slot.lose_sight()
@@ -62,18 +64,18 @@ class _Slot:
         self.node = node
         self.service = service
         self.view = ReportView(STALE)
-        self._revision: object = None
+        self._revision = b""
         self._last_seen = 0.0
 
-    async def update(self, redis: "Redis", revision: object, left_ms: int) -> None:
+    async def update(self, redis: "Redis", revision: bytes, left_ms: int) -> None:
         if left_ms == -2:  # No such key.
-            self._revision = None
+            self._revision = b""
             refilling = self.view.report and time.monotonic() - self._last_seen < REFILL_SECONDS
             self.view = ReportView(STALE, self.view.report) if refilling else ReportView()
             return
         self._last_seen = time.monotonic()
         report = self.view.report
-        if not isinstance(revision, bytes) or revision != self._revision:
+        if not revision or revision != self._revision:
             report = (await load_report(redis, self.node, self.service)).report
             if report and (fault := find_fault(report)):
                 log.warning("ignoring a report", node=self.node, report=self.service, error=fault)
@@ -85,18 +87,6 @@ class _Slot:
         self._last_seen = time.monotonic()
         if self.view.freshness != NOT_DEPLOYED:
             self.view = ReportView(STALE, self.view.report)
-
-
-async def _refresh(redis: "Redis", slots: list[_Slot]) -> None:
-    read = redis.pipeline(transaction=False)
-    for slot in slots:
-        read.hget(report_key(slot.node, slot.service), "revision")
-        read.pttl(report_key(slot.node, slot.service))
-    replies = await read.execute(raise_on_error=False)
-    for slot, revision, left_ms in zip(slots, replies[::2], replies[1::2], strict=True):
-        if isinstance(left_ms, Exception):
-            raise left_ms
-        await slot.update(redis, revision, left_ms)
 
 
 def find_fault(report: Report) -> str:
