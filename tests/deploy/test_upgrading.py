@@ -21,14 +21,17 @@ OWN_REDIS = {
 def test_the_credentials_stay_and_the_nodes_lose_theirs(redis, deploy, tmp_path, own_api_server):
     namespace = f"over-{redis}"
     released = shutil.copytree(released_tree() / "deploy", tmp_path / "released")
+    for each in (released, deploy):
+        (each / "components/urls").mkdir()
+        urls = {"kind": "Component", "configMapGenerator": [OWN_REDIS]}
+        (each / "components/urls/kustomization.yaml").write_text(json.dumps(urls))
     old, new = (
         write_overlay(
             each,
             "x",
             resources=["base/common", *(f"base/{name}" for name in SERVICES)],
-            components=[redis],
+            components=[redis, "urls"] if redis == "redis-client" else [redis],
             namespace=namespace,
-            configMapGenerator=[OWN_REDIS] if redis == "redis-client" else [],
         )
         for each in (released, deploy)
     )
