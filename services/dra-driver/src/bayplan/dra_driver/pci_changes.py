@@ -66,6 +66,7 @@ def _held(prepared: PreparedClaims, ledger: Ledger) -> dict[str, str] | None:
     return {name: f"the device plugin has it, as {each}" for name, each in elsewhere.items()} | {
         name: f"claim {record.claim} holds it"
         for record in prepared.records.values()
+        if not record.predates_reboot
         for grant in record.grants
         for name in grant.hardware
     }

@@ -11,6 +11,7 @@ from bayplan.common.errors import ConfigError, describe
 from bayplan.common.kube.objects import Pod
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra.helper import Helper
+from bayplan.dra_driver.offer import Offered
 from bayplan.dra_driver.prepare.admission import check_free, grants_for, with_neighbours
 from bayplan.dra_driver.prepare.recovery import Recovery
 from bayplan.dra_driver.prepare.set_up import Outcomes, SetUp, after
@@ -18,6 +19,7 @@ from bayplan.dra_driver.state.pod_sources import NoAnswerError, PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.dra_driver.steps.step import Step
+from bayplan.hardware import this_boot
 from bayplan.node.ledger.ledger import DoorClosedError, Ledger
 
 
@@ -149,7 +151,9 @@ class Preparer:
                     grants = grants_for(
                         devices, self.prepared.offer.value, self.prepared.records.get(uid)
                     )
-                    call.records[uid] = Record(claim=claim.ref, grants=grants, pods=claim.pods)
+                    call.records[uid] = Record(
+                        claim=claim.ref, grants=grants, pods=claim.pods, boot=this_boot.boot_id()
+                    )
         return call
 
     async def _pod_of(self, call: Call) -> Pod | None:
@@ -200,9 +204,8 @@ class Preparer:
                 if not old.is_of_allocation(record):
                     raise RefusedError(old.cleanup_error or f"claim {old.claim} has changed")
                 for name in record.devices:
-                    if (offered := offer.find(name)) and offered.withheld:
-                        label = offered.device.label
-                        raise RefusedError(f"device {label} cannot be used: {offered.withheld}")
+                    if (offered := offer.find(name)) and (why := _against_reuse(old, offered)):
+                        raise RefusedError(f"device {offered.device.label} cannot be used: {why}")
                 call.records[uid] = _carrying_over(old, record)
         return set(new)
 
@@ -277,6 +280,13 @@ class Preparer:
         async with self.prepared.locked():
             uids = unchanged().keys()
             await self.prepared.remove(uids, leaving=[r for r in unclean if r.uid in uids])
+
+
+def _against_reuse(old: Record, offered: Offered) -> str:
+    """Why a claim may not be prepared again with a device that it holds; empty if it may."""
+    # A reboot undoes `pci.vfs` and `pci.bind`, and they cannot be done again under a running pod.
+    awaits_set_up = old.predates_reboot and getattr(offered.resource.source, "changes_the_host", 0)
+    return offered.withheld or (offered.device.fault if awaits_set_up else "")
 
 
 def _carrying_over(old: Record, new: Record) -> Record:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver.offer import Offered, physical_name, share_size
+from bayplan.hardware import this_boot
 from bayplan.hardware.inventory.shares import share_suffix
 from bayplan.node.ledger.records import DeviceKey
 
@@ -100,6 +101,13 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Recovered: it tells which devices are held, but not enough to write a spec."""
     cleanup_error: str = ""
     """The claim is unprepared, but these devices are not yet fit for another."""
+    boot: str = ""
+    """The id of the boot in which it was last prepared; empty where that is not known."""
+
+    @property
+    def predates_reboot(self) -> bool:
+        """Whether the node has rebooted since, in which case no container has its devices."""
+        return self.boot not in ("", this_boot.boot_id())
 
     @property
     def uid(self) -> str:
