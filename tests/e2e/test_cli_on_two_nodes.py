@@ -134,7 +134,7 @@ def test_a_pod_that_align_spreads_runs_and_strands_what_is_left(cluster):
     cluster.apply(json.loads(done.stdout))
     try:
         cluster.wait_running("wide")
-        shown(cluster, "status", words=[f"20/22 held {VF} 6/8 held (1 stranded)", "Version "])
+        shown(cluster, "status", words=["20/22 held", f"{VF} 6/8 held (1 stranded)", "Version "])
         assert not cluster.cluster.read(
             "/api/v1/events?fieldSelector=reason=FailedResourceClaimCreation"
         )["items"]
