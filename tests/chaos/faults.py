@@ -253,7 +253,8 @@ FAULTS = {
     "unplug a stick": Fault(unplug, {"sticks"}),
     "swap two sticks' numbers": Fault(swap, {"sticks"}, 8),
     "plug in a stranger": Fault(plug_in_stranger, {"sticks"}),
-    "plug in a twin": Fault(plug_in_twin, {"sticks", "state"}),
+    # After a reboot, nothing tells twins apart.
+    "plug in a twin": Fault(plug_in_twin, {"sticks", "containers"}),
     "crash a container": Fault(crash_container, {"containers"}, 12),
     "reload systemd": Fault(reload_systemd, {"systemd"}, 8),
     "reboot a node": Fault(partial(cut_power, 0), _WHOLE_NODE, 1),

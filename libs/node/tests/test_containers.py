@@ -56,21 +56,23 @@ def test_a_tree_without_kubelet_says_nothing(tmp_path):
     (tmp_path / "cpuset/system.slice").mkdir(parents=True)
     containers = NodeContainers(tmp_path)
     assert containers.refresh() is None
-    assert containers.of_pods([UID]) is None
     (tmp_path / "cpuset/kubepods").mkdir()
-    containers.refresh()
-    assert containers.of_pods([UID]) == frozenset()
+    assert containers.refresh().pods == {}
 
 
 async def test_containers_are_followed_without_the_poll(tmp_path, monkeypatch):
     monkeypatch.setattr(live, "BACKSTOP_SECONDS", 3600)
     kernel = FakeCgroups(tmp_path)
     containers = NodeContainers(kernel.root)
+
+    def ids():
+        return {each.id for each in containers.running(UID)}
+
     async with Supervisor() as tasks, asyncio.timeout(30):
         tasks.start("containers", containers.run)
         await containers.listing.until(bool)
         for _ in range(2):
             started = kernel.start(UID)
-            await containers.listing.until(lambda _, id_=started: id_ in containers.of_pods([UID]))
+            await containers.listing.until(lambda _, id_=started: id_ in ids())
             kernel.stop(started)
-            await containers.listing.until(lambda _: len(containers.of_pods([UID])) == 1)
+            await containers.listing.until(lambda _, id_=started: id_ not in ids())

@@ -16,7 +16,7 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog import Catalog, Entry
-from bayplan.hardware.device import Device, Door
+from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.sysfs import plug_proof
 from bayplan.hardware.this_boot import BootRecords
@@ -50,10 +50,10 @@ async def without_twins(
     catalog: Latest[Catalog],
     may_be_held: Callable[[DeviceKey], bool],
     settings: ServiceSettings,
-    door: Door,
+    service: str,
 ) -> AsyncIterator[Latest[Catalog]]:
     """The catalog, in which no twin stands in for a device that is held."""
-    plugs = _Plugs(may_be_held, settings, door)
+    plugs = _Plugs(may_be_held, settings, service)
     await asyncio.to_thread(plugs.load)
     seen = catalog.version
     steady = Latest(await plugs.apply(catalog.value))
@@ -73,12 +73,13 @@ async def without_twins(
 
 class _Plugs:
     def __init__(
-        self, may_be_held: Callable[[DeviceKey], bool], settings: ServiceSettings, door: Door
+        self, may_be_held: Callable[[DeviceKey], bool], settings: ServiceSettings, service: str
     ) -> None:
         self._may_be_held = may_be_held
         self._sysroot = settings.sysroot
-        self._door = door
-        self._records = BootRecords(settings.state_dir, "plugs", dict[str, dict[str, _Plug]])
+        self._service = service
+        folder = settings.run_dir / service  # It lasts as long as device nodes do.
+        self._records = BootRecords(folder, "plugs", dict[str, dict[str, _Plug]])
         self._plugs: dict[str, dict[str, _Plug]] = {}
         """By resource and id."""
         self._saved = self._plugs
@@ -89,7 +90,7 @@ class _Plugs:
         return has_twins or self._plugs != self._saved
 
     def load(self) -> None:
-        self._plugs = self._saved = self._records.load().get(self._door, {})
+        self._plugs = self._saved = self._records.load().get(self._service, {})
 
     async def apply(self, catalog: Catalog) -> Catalog:
         return await asyncio.to_thread(self._apply, catalog)
@@ -108,7 +109,7 @@ class _Plugs:
         self._plugs = {name: each for name, each in plugs.items() if each}
         try:
             if self._plugs != self._saved:
-                self._records.save(self._door, self._plugs)
+                self._records.save(self._service, self._plugs)
                 self._saved = self._plugs
         except OSError as error:
             if self._plugs != before:

@@ -47,7 +47,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
         catalog(inventory, "device-plugin", settings, client) as found,
         reporting(NAME, settings, readiness) as reporter,
         door_ledger(settings, "device-plugin") as ledger,
-        without_twins(found, ledger.may_be_held, settings, "device-plugin") as devices,
+        without_twins(found, ledger.may_be_held, settings, NAME) as devices,
     ):
         files.runtime = lambda: inventory.value.runtime
         holders = Holders(settings, client, ledger.containers)

@@ -70,7 +70,7 @@ async def node_server(
         found = await enter(catalog(in_force, "dra", settings, kube, in_use=in_use))
         pods = PodSources(kube, KubeletLayout(settings.kubelet_dir).pod_resources_socket, node)
         ledger = await enter(door_ledger(settings, "dra", live_pods=pods.live_pods))
-        devices = await enter(without_twins(found, ledger.may_be_held, settings, "dra"))
+        devices = await enter(without_twins(found, ledger.may_be_held, settings, SERVICE))
         reporter = await enter(reporting(SERVICE, settings, readiness))
 
         recorder = EventRecorder(kube, component=COMPONENT, node_name=node)

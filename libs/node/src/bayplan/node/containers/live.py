@@ -1,6 +1,5 @@
 """Follows the node's cgroups with inotify, and with a slow poll behind it."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 from bayplan.common.aio.folder_watch import FolderWatch
@@ -22,13 +21,6 @@ class NodeContainers:
         """Read the cgroups now. The answer has every container that existed before this call."""
         self.listing.set(self.cgroups.list())
         return self.listing.value
-
-    def of_pods(self, pod_uids: Iterable[str]) -> frozenset[str] | None:
-        """The ids of these pods' containers, by `listing`; None if that is not known."""
-        if not (listing := self.listing.value):
-            return None
-        pods = filter(None, map(listing.pods.get, pod_uids))
-        return frozenset(id_ for pod in pods for id_ in pod.containers)
 
     def running(self, pod_uid: str, *, afresh: bool = False) -> list[Container]:
         """Those of the pod's containers that have a process now, its sandbox among them."""
