@@ -268,6 +268,25 @@ def test_a_lifted_quota_stays_lifted_through_systemds_reloads_until_the_uninstal
     assert cpus(node, "pinned") == cpus(node, "shared") == EVERY
 
 
+def test_what_starts_while_the_orm_is_stopped_keeps_off_exclusive_cpus(node):
+    run(node, "pinned", WHOLE)
+    run(node, "fraction", {"cpu": "100m", "memory": "32Mi"})
+    node.stop("orm")
+    before = container_id(node, "fraction")
+    kill(node, before)
+    run(node, "best-effort")
+    run(node, "burstable", requests={"cpu": "10m"})
+    wait_for(lambda: container_id(node, "fraction") != before, within=60)
+    node.wait_running("fraction")
+    assert {first_cpus(node, name) for name in ("fraction", "best-effort", "burstable")} == {POOL}
+
+    # Nothing lies between a new Guaranteed pod and every CPU. It is counted, and moved.
+    run(node, "guaranteed", {"cpu": "100m", "memory": "32Mi"})
+    node.start("orm")
+    wait_for(lambda: "\nbayplan_orm_intrusions_total 1.0" in node.metrics("orm"))
+    wait_for(lambda: cpus(node, "guaranteed") == POOL)
+
+
 def test_a_device_that_a_hook_allowed_survives_a_change_of_the_pool(node):
     folder = cgroup(node, "shared", "devices")
     if not (folder / "devices.allow").exists():
