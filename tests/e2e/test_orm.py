@@ -126,7 +126,7 @@ def holders(node):
 
 
 def kill(node, id_, how="SIGTERM"):
-    node.run(["ctr", "--namespace=k8s.io", "tasks", "kill", f"--signal={how}", id_])
+    node.kill_container(id_, how)
 
 
 def resize(node, name, **amounts):
@@ -201,7 +201,7 @@ def test_a_placement_outlives_the_container_the_sandbox_the_runtime_and_the_chec
     assert node.logs("orm").count("a pod was admitted") == decisions
 
     connections = node.logs("orm").count('"connected"')
-    node.restart("containerd")
+    node.restart(node.runtime)
     wait_for(lambda: node.logs("orm").count('"connected"') > connections)
     node.stop("orm")
     node.path(f"{STATE}/placements.json").write_text('{"kind": "orm-pla')
@@ -444,7 +444,7 @@ def test_a_claims_pod_that_never_restarts_waits_for_a_killed_orm(node):
 
 @pytest.mark.slow
 def test_with_required_plugins_only_an_annotated_pod_starts_without_the_orm(node):
-    if node.containerd != "2":
+    if node.runtime != "containerd" or node.containerd != "2":
         pytest.skip("containerd has required plugins from 2.2")
     [table] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/orm.md").read_text(), re.DOTALL)
     config = node.node.folder / "containerd.toml"
