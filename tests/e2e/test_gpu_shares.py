@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 
 import pytest
 
+from bayplan.common.cpulist import format_cpulist
 from bayplan.sandbox import services, toolchain
 from bayplan.sandbox.options import SERVICES
 from testkit.devices import Sysroot, inventory_text
@@ -26,7 +27,7 @@ INVENTORY = (
         " memory: 80Gi, shares: [10Gi, 40Gi]",
         "name: example.com/whole, cdi: {kind: nvidia.com/gpu, names: [GPU-2]}",
     )
-    + f"placement: {{mode: all, reservedCpus: '{RESERVED_CPUS}'}}\n"
+    + f"placement: {{mode: all, reservedCpus: '{format_cpulist(RESERVED_CPUS)}'}}\n"
 )
 
 
