@@ -74,6 +74,23 @@ print(json.dumps({
     "redis": asyncio.run(redis()),
 }))
 """
+SEARCH = """
+import importlib.util, json, os, sys
+from pathlib import Path
+
+secret, *folders = sys.argv[1:]
+files = [Path(top, n) for each in folders for top, _, names in os.walk(each) for n in names]
+
+def holding(text):
+    return [str(file) for file in files if file.is_file() and text.encode() in file.read_bytes()]
+
+print(json.dumps({
+    "secrets": holding(secret) + holding("PRIVATE KEY"),
+    "certificates": bool(holding("BEGIN CERTIFICATE")),
+    "of kubelet's": sorted(set(os.listdir("/var/lib/kubelet")) - {"plugins", "plugins_registry"}),
+    "redis": bool(importlib.util.find_spec("redis")),
+}))
+"""
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -154,20 +171,12 @@ def test_its_mounts_hold_no_secret_and_its_image_no_redis_client(service, deploy
     assert not re.search('secret(Name|KeyRef|Ref)?"', json.dumps(spec))
     paths = [each["mountPath"] for each in spec["containers"][0]["volumeMounts"]]
     folders = [path for path in paths if not re.match("/host/(dev|proc|sys)", path)]
-    search = (
-        f"grep -rlF -D skip -e {SECRET} -e 'PRIVATE KEY' {' '.join(folders)}; ls /var/lib/kubelet"
-    )
-    seen = set(inside(deployment, service, "sh", "-c", search).split())
-    assert (
-        {"pod-resources"}
-        <= seen
-        <= {"pod-resources", "device-plugins", "plugins", "plugins_registry"}
-    )
-    packages = inside(
-        deployment, service, "ls", "/opt/bayplan/lib/python3.11/site-packages"
-    ).split()
-    assert "grpc" in packages
-    assert "redis" not in packages
+    assert json.loads(inside(deployment, service, PYTHON, "-c", SEARCH, SECRET, *folders)) == {
+        "secrets": [],
+        "certificates": True,  # So the search does find what is there.
+        "of kubelet's": ["device-plugins", "pod-resources"],
+        "redis": False,
+    }
 
 
 def test_metrics_name_pods_only_for_the_scrapers_token(deployment):
