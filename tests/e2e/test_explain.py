@@ -90,7 +90,10 @@ def test_a_container_that_cannot_open_a_device(node):
     manifest = pod("p", limits={"cpu": 1}, command="head -c1 /dev/stick", volumes=volumes)
     manifest["spec"]["containers"][0]["volumeMounts"] = [{"name": "d", "mountPath": "/dev/stick"}]
     node.create_pod(manifest)
-    wait_for(lambda: node.read_pod("p")["status"]["containerStatuses"][0]["restartCount"])
+    explained(node, "p", "/dev/stick: Operation not permitted")
+    wait_for(
+        lambda: node.read_pod("p")["status"]["containerStatuses"][0]["restartCount"] > 1, within=60
+    )
     story = explained(node, "p", "/dev/stick: Operation not permitted")
     assert (story["state"], story["decision"]) == ("CrashLoopBackOff", "")
     assert "hostPath" in story["would_fit"][0]
