@@ -14,8 +14,13 @@ from bayplan.sandbox.systemd import DROPPED_CAPABILITIES
 PROGRAMS = ("crio", "pinns", "conmon", "crun", "skopeo")
 _STORAGE, _RUN_STORAGE = "/var/lib/containers/storage", "/run/containers/storage"
 _CRUN_WRAPPER = """#!/bin/sh
+edits={edits}
 for word; do
-  [ "$before" = --bundle ] && sed -E -i {edits} "$word/config.json"
+  case "$before $word" in
+    "--bundle "*) sed -E -i "$edits" "$word/config.json" ;;
+    "--process "*) sed -E -i "$edits" "$word" ;;
+    "--resources -") sed -E "$edits" | {crun} "$@"; exit ;;
+  esac
   before=$word
 done
 exec {crun} "$@"
@@ -51,6 +56,8 @@ def _spec_edits(options: Options) -> Iterator[str]:
     yield 's/"hugepageLimits"/"noHugepageLimits"/'
     # Debian 12's crun refuses the OCI version that CRI-O writes, though it knows every field.
     yield 's/"ociVersion": *"[^"]*"/"ociVersion":"1.0.2"/'
+    # On cgroup v1 it cannot write a CPU quota of -1 either. With 0 it sets none.
+    yield 's/"quota": *-1/"quota":0/'
     # A privileged container is given every capability, even those that the node lacks.
     bounding = int(Path("/proc/self/status").read_text().split("CapBnd:")[1].split()[0], 16)
     for number, name in enumerate(run(["setpriv", "--list-caps"]).upper().split()):
