@@ -1,42 +1,40 @@
 """How a command finds the cluster or the node: the options that kubectl has, and a few more."""
 
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bayplan.common.errors import CommandError as CommandError
+from bayplan.common.errors import CommandError
 
 if TYPE_CHECKING:
+    from bayplan.common.kube.client import KubeClient
     from bayplan.common.kube.credentials import Credentials
 
-RUN_DIR = Path("/run/bayplan")
-KUBELET_DIR = Path("/var/lib/kubelet")
-
-KubeconfigOption = Annotated[
-    Path | None, typer.Option(help="Without it: $KUBECONFIG, else ~/.kube/config.")
-]
-ContextOption = Annotated[str | None, typer.Option(help="The kubeconfig's context to use.")]
-LocalOption = Annotated[
-    bool, typer.Option("--local", help="Read this node's sockets, and leave the cluster alone.")
-]
-RunDirOption = Annotated[
-    Path, typer.Option(envvar="BAYPLAN_RUN_DIR", help="Where this node's sockets are.")
-]
-KubeletDirOption = Annotated[
-    Path, typer.Option(envvar="BAYPLAN_KUBELET_DIR", help="Kubelet's root folder on this node.")
-]
 WatchOption = Annotated[bool, typer.Option("--watch", "-w", help="Print again at every change.")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    kubeconfig: Path | None = None
-    context: str | None = None
-    local: bool = False
-    run_dir: Path = RUN_DIR
-    kubelet_dir: Path = KUBELET_DIR
+    """Says where a command looks: in a cluster, or at this node. Each field is an option."""
+
+    kubeconfig: Annotated[
+        Path | None, typer.Option(help="Without it: $KUBECONFIG, else ~/.kube/config.")
+    ] = None
+    context: Annotated[str | None, typer.Option(help="The kubeconfig's context to use.")] = None
+    local: Annotated[
+        bool, typer.Option("--local", help="Read this node's sockets, and leave the cluster alone.")
+    ] = False
+    run_dir: Annotated[
+        Path, typer.Option(envvar="BAYPLAN_RUN_DIR", help="Where this node's sockets are.")
+    ] = Path("/run/bayplan")
+    kubelet_dir: Annotated[
+        Path, typer.Option(envvar="BAYPLAN_KUBELET_DIR", help="Kubelet's root folder on this node.")
+    ] = Path("/var/lib/kubelet")
 
     @property
     def names_a_cluster(self) -> bool:
@@ -59,3 +57,30 @@ class Access:
             if self.names_a_cluster:
                 raise
             return None
+
+    def client(self) -> "KubeClient":
+        """For a command that cannot do without a cluster. Raises CommandError."""
+        from bayplan.common.kube.client import KubeClient
+
+        if not (credentials := self.credentials()):
+            raise CommandError("no cluster is configured; pass --kubeconfig")
+        return KubeClient(credentials)
+
+
+def _with_options(names: Sequence[str], command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer these fields of Access in place of the command's parameter `access`."""
+
+    @wraps(command)
+    def with_access(**given: Any) -> None:
+        access = Access(**{name: given.pop(name) for name in names})
+        command(**given, access=access)
+
+    options, shown = inspect.signature(Access).parameters, []
+    for each in inspect.signature(command).parameters.values():
+        shown += [options[name] for name in names] if each.name == "access" else [each]
+    with_access.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    return with_access
+
+
+asks_cluster = partial(_with_options, ["kubeconfig", "context"])
+asks_cluster_or_node = partial(_with_options, list(Access.__annotations__))

@@ -9,7 +9,6 @@ from pathlib import PurePosixPath
 from typing import TypeVar
 
 from bayplan.cli.nodes.installation import Installation, ServicePod
-from bayplan.common.kube.accounts import system_namespace
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, ConfigMap
 from bayplan.common.kube.resources import CONFIG_MAPS, NODES, PODS, Resource
@@ -70,7 +69,7 @@ async def read_facts(kube: KubeClient, name: str = "") -> ClusterFacts:
 async def _inventory_digests(kube: KubeClient, node: str) -> dict[tuple[str, str], str]:
     digests = {}
     with suppress(ApiError):
-        installation = Installation(kube, await system_namespace(kube))
+        installation = await Installation.find(kube)
         by_node = await installation.service_pods(node)
         maps: dict[str, ConfigMap | None] = {}
         for pod in (pod for pods in by_node.values() for pod in pods.values()):

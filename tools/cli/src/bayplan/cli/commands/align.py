@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bayplan.cli.access import Access, ContextOption, KubeconfigOption
+from bayplan.cli.access import Access, asks_cluster
 from bayplan.cli.commands.topology import LabelOption
 from bayplan.cli.output import warn
 from bayplan.common.errors import ConfigError
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bayplan.cli.align.fleet import Fleet
 
 
+@asks_cluster
 def align(
     filename: Annotated[
         Path,
@@ -33,8 +34,8 @@ def align(
         list[str] | None,
         typer.Option(help="Another kind whose pods get their template's claims. Repeatable."),
     ] = None,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    *,
+    access: Access,
 ) -> None:
     """Print the same workloads with claims that put their CPUs, memory and devices together."""
     from bayplan.cli.align import fleet, rewriting
@@ -43,7 +44,6 @@ def align(
     from bayplan.cli.workloads.objects import read_file
     from bayplan.hardware.inventory import load_inventory
 
-    access = Access(kubeconfig=kubeconfig, context=context)
     if (sysroot and not config) or (label and not sysroot):
         raise ConfigError("--sysroot goes with --config, and --label with both")
     if sysroot and access.names_a_cluster:

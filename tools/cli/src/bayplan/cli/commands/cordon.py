@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.access import Access, ContextOption, KubeconfigOption
+from bayplan.cli.access import Access, asks_cluster
 from bayplan.cli.completion import node_names
 
 NodeArgument = Annotated[str, typer.Argument(help="The device's node.", autocompletion=node_names)]
@@ -22,6 +22,7 @@ DeviceArgument = Annotated[
 ReasonOption = Annotated[str, typer.Option(help="Why; `bayplan status` shows it.")]
 
 
+@asks_cluster
 def cordon(
     node: NodeArgument,
     resource: ResourceArgument,
@@ -30,17 +31,17 @@ def cordon(
     force: Annotated[
         bool, typer.Option("--force", help="Even if the node does not have the device now.")
     ] = False,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    *,
+    access: Access,
 ) -> None:
     """Keep new pods off one device. A pod that holds it keeps it."""
     from bayplan.cli.nodes.cordons import add_cordon, target_of
     from bayplan.cli.screen import run
 
-    access = Access(kubeconfig=kubeconfig, context=context)
     run(add_cordon(access, target_of(node, resource, device), reason, force=force))
 
 
+@asks_cluster
 def drain(
     node: NodeArgument,
     resource: ResourceArgument,
@@ -58,8 +59,8 @@ def drain(
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="How long to wait, such as 90s.")
     ] = "5m",
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    *,
+    access: Access,
 ) -> None:
     """Cordon one device, evict the pods that hold it, and wait until it is free."""
     from bayplan.cli.nodes import draining
@@ -79,20 +80,19 @@ def drain(
         dry_run=dry_run,
         timeout=seconds,
     )
-    access = Access(kubeconfig=kubeconfig, context=context)
     run(draining.drain(access, target_of(node, resource, device), options))
 
 
+@asks_cluster
 def uncordon(
     node: NodeArgument,
     resource: ResourceArgument,
     device: DeviceArgument = None,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    *,
+    access: Access,
 ) -> None:
     """Put a cordoned device back in service."""
     from bayplan.cli.nodes.cordons import remove_cordon, target_of
     from bayplan.cli.screen import run
 
-    access = Access(kubeconfig=kubeconfig, context=context)
     run(remove_cordon(access, target_of(node, resource, device)))

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bayplan.cli.access import Access, ContextOption, KubeconfigOption
+from bayplan.cli.access import Access, asks_cluster
 from bayplan.cli.completion import node_names
-from bayplan.common.errors import CommandError, ConfigError
+from bayplan.common.errors import ConfigError
 
 if TYPE_CHECKING:
     from bayplan.hardware.discover.suggestion import Survey
@@ -19,6 +19,7 @@ class Expose(StrEnum):
     DRA = "dra"
 
 
+@asks_cluster
 def discover(
     sysroot: Annotated[
         Path | None, typer.Option(help="Read /dev and /sys under this folder, such as a capture.")
@@ -34,8 +35,8 @@ def discover(
         Expose | None,
         typer.Option(help="Default: dra with --node on Kubernetes 1.36+, else device-plugin."),
     ] = None,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    *,
+    access: Access,
 ) -> None:
     """Print an inventory of the devices that a machine could offer."""
     import asyncio
@@ -50,7 +51,7 @@ def discover(
         parse_resource_name(f"{domain}/name")
     except ValueError as error:
         raise ConfigError(f"--domain: {error}") from None
-    access, root = Access(kubeconfig=kubeconfig, context=context), sysroot or Path("/")
+    root = sysroot or Path("/")
     if node and sysroot:
         raise ConfigError("give either --node or --sysroot")
     if access.names_a_cluster and not node:
@@ -73,18 +74,15 @@ async def _from_node(access: Access, node: str) -> "Survey":
     """The survey recommends the door of the service that answers, so the better is asked first."""
     import msgspec
 
-    from bayplan.cli.nodes.installation import ask_node
-    from bayplan.common.kube.client import KubeClient
+    from bayplan.cli.nodes.installation import Installation
     from bayplan.dra.api import minor_version
     from bayplan.dra.classes import EXTENDED_RESOURCES_SINCE
     from bayplan.hardware.discover.page import PAGE
     from bayplan.hardware.discover.suggestion import Survey
 
-    if not (credentials := access.credentials()):
-        raise CommandError("no cluster is configured; pass --kubeconfig")
-    async with KubeClient(credentials) as kube:
-        minor = await minor_version(kube)
-    services = ["device-plugin", "dra-driver"]
-    if minor >= EXTENDED_RESOURCES_SINCE:
-        services.reverse()
-    return msgspec.json.decode(await ask_node(access, node, PAGE, services=services), type=Survey)
+    async with access.client() as kube:
+        services = ["device-plugin", "dra-driver"]
+        if await minor_version(kube) >= EXTENDED_RESOURCES_SINCE:
+            services.reverse()
+        page = await (await Installation.find(kube)).ask_node(node, PAGE, services=services)
+    return msgspec.json.decode(page, type=Survey)

@@ -6,21 +6,13 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.access import (
-    KUBELET_DIR,
-    RUN_DIR,
-    Access,
-    ContextOption,
-    KubeconfigOption,
-    KubeletDirOption,
-    LocalOption,
-    RunDirOption,
-)
+from bayplan.cli.access import Access, asks_cluster_or_node
 from bayplan.cli.completion import node_names
 from bayplan.cli.output import Format, OutputOption
 from bayplan.common.errors import ConfigError
 
 
+@asks_cluster_or_node
 def doctor(
     output: OutputOption = Format.TABLE,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 for warnings too.")] = False,
@@ -32,11 +24,8 @@ def doctor(
         ),
     ] = None,
     all_nodes: Annotated[bool, typer.Option("--all-nodes", help="As --node, for each.")] = False,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
-    local: LocalOption = False,
-    run_dir: RunDirOption = RUN_DIR,
-    kubelet_dir: KubeletDirOption = KUBELET_DIR,
+    *,
+    access: Access,
     sysroot: Annotated[
         Path, typer.Option(envvar="BAYPLAN_SYSROOT", help="The runtime's sockets are under this.")
     ] = Path("/"),
@@ -66,22 +55,16 @@ def doctor(
     from bayplan.common.inspection.host import Host
     from bayplan.informer.redis_client import check_redis_url
 
-    if local and (node or all_nodes):
+    if access.local and (node or all_nodes):
         raise ConfigError("--node and --all-nodes need the cluster, which --local leaves alone")
     try:
         redis_url = redis_url and check_redis_url(redis_url)
     except ValueError as error:
         raise ConfigError(f"--redis-url: {error}") from None
     patient = Patient(
-        access=Access(
-            kubeconfig=kubeconfig,
-            context=context,
-            local=local,
-            run_dir=run_dir,
-            kubelet_dir=kubelet_dir,
-        ),
+        access=access,
         host=Host(
-            kubelet_dir=kubelet_dir,
+            kubelet_dir=access.kubelet_dir,
             sysroot=sysroot,
             runtime_socket=runtime_socket,
             runtime_config=runtime_config,

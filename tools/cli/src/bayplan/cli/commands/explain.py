@@ -6,22 +6,13 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.access import (
-    KUBELET_DIR,
-    RUN_DIR,
-    Access,
-    ContextOption,
-    KubeconfigOption,
-    KubeletDirOption,
-    LocalOption,
-    RunDirOption,
-    WatchOption,
-)
+from bayplan.cli.access import Access, WatchOption, asks_cluster_or_node
 from bayplan.cli.completion import namespace_names, pod_names
 from bayplan.cli.output import Format, OutputOption
 from bayplan.common.errors import ConfigError
 
 
+@asks_cluster_or_node
 def explain(
     pod: Annotated[
         str,
@@ -42,11 +33,8 @@ def explain(
     ] = False,
     output: OutputOption = Format.TABLE,
     watch: WatchOption = False,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
-    local: LocalOption = False,
-    run_dir: RunDirOption = RUN_DIR,
-    kubelet_dir: KubeletDirOption = KUBELET_DIR,
+    *,
+    access: Access,
 ) -> None:
     """Say what a pod asked for, what it got and why, or what stands in its way."""
     from bayplan.cli.explain.gathering import explanations
@@ -58,13 +46,6 @@ def explain(
     for given in (target.kind, target.name, namespace or "default"):
         if not re.fullmatch("[a-z0-9][-.a-z0-9]*", given):
             raise ConfigError(f"{given!r} is not a name; write POD or KIND/NAME, and -n NAMESPACE")
-    access = Access(
-        kubeconfig=kubeconfig,
-        context=context,
-        local=local,
-        run_dir=run_dir,
-        kubelet_dir=kubelet_dir,
-    )
 
     async def show() -> None:
         screen = Screen(output, watch=watch)

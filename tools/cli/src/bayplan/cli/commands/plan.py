@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bayplan.cli.access import Access, ContextOption, KubeconfigOption
+from bayplan.cli.access import Access, asks_cluster
 from bayplan.cli.commands.topology import ConfigOption, LabelOption, SysrootOption
 from bayplan.cli.output import Format, OutputOption, console, print_data, some, warn
 from bayplan.common.cpulist import format_cpulist
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bayplan.hardware.topology import Machine
 
 
+@asks_cluster
 def plan(
     filename: Annotated[
         list[Path],
@@ -48,8 +49,8 @@ def plan(
         typer.Option("--strict", help="Exit 1 for a refused pod, or what is unknown or left out."),
     ] = False,
     output: OutputOption = Format.TABLE,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
+    *,
+    access: Access,
 ) -> None:
     """Show where pods would go, and why: on this machine if it were empty, or on the cluster."""
     from bayplan.cli.cluster.empty import empty_machine
@@ -63,10 +64,9 @@ def plan(
         settings_given = topology_policy or topology_scope or reserved_cpus or cpu_option
         if config or label or settings_given or sysroot != Path("/"):
             raise ConfigError("with --cluster, each node's own machine and settings are used")
-        access = Access(kubeconfig=kubeconfig, context=context)
         _plan_on_cluster(filename, access, output, strict=strict)
         return
-    if kubeconfig or context:
+    if access.names_a_cluster:
         raise ConfigError("--kubeconfig and --context go with --cluster")
     objects = read_objects(filename, warn)
     manifests = manifests_of(objects, names_of(filename), warn)

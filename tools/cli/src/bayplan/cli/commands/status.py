@@ -4,21 +4,12 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.access import (
-    KUBELET_DIR,
-    RUN_DIR,
-    Access,
-    ContextOption,
-    KubeconfigOption,
-    KubeletDirOption,
-    LocalOption,
-    RunDirOption,
-    WatchOption,
-)
+from bayplan.cli.access import Access, WatchOption, asks_cluster_or_node
 from bayplan.cli.completion import namespace_names, node_names
 from bayplan.cli.output import Format, OutputOption
 
 
+@asks_cluster_or_node
 def status(
     node: Annotated[
         str, typer.Argument(help="Draw this node.", show_default=False, autocompletion=node_names)
@@ -37,11 +28,8 @@ def status(
     ] = False,
     output: OutputOption = Format.TABLE,
     watch: WatchOption = False,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
-    local: LocalOption = False,
-    run_dir: RunDirOption = RUN_DIR,
-    kubelet_dir: KubeletDirOption = KUBELET_DIR,
+    *,
+    access: Access,
 ) -> None:
     """Show what needs attention and who holds what: in the cluster, or on one node as a picture."""
     from bayplan.cli.cluster.following import read_status
@@ -50,13 +38,6 @@ def status(
     from bayplan.cli.status.data import status_data
     from bayplan.cli.status.view import cluster_view, node_view
 
-    access = Access(
-        kubeconfig=kubeconfig,
-        context=context,
-        local=local,
-        run_dir=run_dir,
-        kubelet_dir=kubelet_dir,
-    )
     only, wide = None if all_namespaces else namespace, output is Format.WIDE
 
     async def show() -> None:

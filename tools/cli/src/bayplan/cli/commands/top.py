@@ -6,16 +6,7 @@ from typing import Annotated
 
 import typer
 
-from bayplan.cli.access import (
-    KUBELET_DIR,
-    RUN_DIR,
-    Access,
-    ContextOption,
-    KubeconfigOption,
-    KubeletDirOption,
-    LocalOption,
-    RunDirOption,
-)
+from bayplan.cli.access import Access, asks_cluster_or_node
 from bayplan.cli.completion import namespace_names, node_names
 from bayplan.cli.output import Format, OutputOption
 
@@ -27,6 +18,7 @@ class Grouping(StrEnum):
     NAMESPACE = "namespace"
 
 
+@asks_cluster_or_node
 def top(
     node: Annotated[
         str, typer.Argument(help="Only this node.", show_default=False, autocompletion=node_names)
@@ -48,11 +40,8 @@ def top(
             show_default=False,
         ),
     ] = None,
-    kubeconfig: KubeconfigOption = None,
-    context: ContextOption = None,
-    local: LocalOption = False,
-    run_dir: RunDirOption = RUN_DIR,
-    kubelet_dir: KubeletDirOption = KUBELET_DIR,
+    *,
+    access: Access,
 ) -> None:
     """Show how much of their GPUs and exclusive CPUs the holders use."""
     from bayplan.cli.screen import Screen, run
@@ -60,13 +49,6 @@ def top(
     from bayplan.cli.top.reading import read_usage
     from bayplan.cli.top.view import top_view
 
-    access = Access(
-        kubeconfig=kubeconfig,
-        context=context,
-        local=local,
-        run_dir=run_dir,
-        kubelet_dir=kubelet_dir,
-    )
     for_a_person = output in (Format.TABLE, Format.WIDE) and sys.stdout.isatty()
     follow = for_a_person if watch is None else watch
 

@@ -23,7 +23,7 @@ from bayplan.cli.nodes.sockets import has_sockets, read_this_node
 from bayplan.cli.output import counted
 from bayplan.common.errors import CommandError
 from bayplan.common.inspection.host import Host, HostFacts, examine_host
-from bayplan.common.kube.accounts import DEFAULT_NAMESPACE, system_namespace
+from bayplan.common.kube.accounts import DEFAULT_NAMESPACE
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Node
 from bayplan.common.kube.resources import NODES
@@ -84,7 +84,7 @@ async def examine(patient: Patient) -> list[Finding]:
         async with KubeClient(credentials) as kube:
             findings.append(reachable := await cluster.check_api_server(kube))
             if reachable.level == "ok":
-                installation = Installation(kube, await system_namespace(kube))
+                installation = await Installation.find(kube)
                 look = await look_at_cluster(installation, patient.access)
                 nodes = await _gather(installation, look, patient, here)
                 findings += _check_reading(look, installation.namespace, nodes)

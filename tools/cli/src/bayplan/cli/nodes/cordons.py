@@ -11,7 +11,6 @@ from bayplan.cli.nodes.reading import look_at_cluster
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import printable, some, warn
 from bayplan.common.errors import CommandError, ConfigError
-from bayplan.common.kube.accounts import system_namespace
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Node
 from bayplan.common.kube.resources import NODES
@@ -55,7 +54,7 @@ def target_of(node: str, first: str, second: str | None) -> Target:
 
 
 async def add_cordon(access: Access, target: Target, reason: str, *, force: bool) -> None:
-    async with client_of(access) as kube:
+    async with access.client() as kube:
         await cordons_of(kube, target.node)
         reports = await reports_of(kube, access, target.node)
         devices = target.among(physical_devices(reports))
@@ -81,7 +80,7 @@ async def put_cordon(kube: KubeClient, node: str, device: PhysicalDevice, reason
 
 
 async def remove_cordon(access: Access, target: Target) -> None:
-    async with client_of(access) as kube:
+    async with access.client() as kube:
         cordons = await cordons_of(kube, target.node)
         # A cordon outlasts its device, so the reports may lack it.
         known = {(each.resource, each.id): _unlisted(each.resource, each.id) for each in cordons}
@@ -101,12 +100,6 @@ async def remove_cordon(access: Access, target: Target) -> None:
     warn(f"{target} is not cordoned on {target.node}{listed}")
 
 
-def client_of(access: Access) -> KubeClient:
-    if not (credentials := access.credentials()):
-        raise CommandError("no cluster is configured; pass --kubeconfig")
-    return KubeClient(credentials)
-
-
 async def cordons_of(kube: KubeClient, name: str) -> dict[Cordon, str]:
     """Each with its annotation's key."""
     if not name or not (node := await kube.find(NODES, name, Node)):
@@ -117,7 +110,7 @@ async def cordons_of(kube: KubeClient, name: str) -> dict[Cordon, str]:
 async def reports_of(kube: KubeClient, access: Access, name: str) -> NodeReports:
     """Empty where they cannot be read, which takes more rights than a cordon does."""
     try:
-        look = await look_at_cluster(Installation(kube, await system_namespace(kube)), access, name)
+        look = await look_at_cluster(await Installation.find(kube), access, name)
     except (ApiError, CommandError):
         return NodeReports(name, {})
     return next((each for each in look.nodes if each.name == name), NodeReports(name, {}))

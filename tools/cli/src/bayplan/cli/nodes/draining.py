@@ -9,7 +9,6 @@ from bayplan.cli.access import Access
 from bayplan.cli.nodes.attention import pod_name
 from bayplan.cli.nodes.cordons import (
     Target,
-    client_of,
     cordons_of,
     lists_its_devices,
     put_cordon,
@@ -40,7 +39,7 @@ class DrainOptions:
 
 async def drain(access: Access, target: Target, options: DrainOptions) -> None:
     """Raises CommandError. If any holder may not be evicted, nothing is changed."""
-    async with client_of(access) as kube:
+    async with access.client() as kube:
         cordons = await cordons_of(kube, target.node)
         reports = await reports_of(kube, access, target.node)
         if not (lists_its_devices(reports) and reports.knows_holders):

@@ -11,7 +11,6 @@ from typing import Any
 
 import httpx2 as httpx
 
-from bayplan.cli.access import Access
 from bayplan.common.errors import CommandError, describe
 from bayplan.common.inspection.pages import node_audience
 from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token, system_namespace
@@ -79,6 +78,10 @@ class Installation:
         self._forwards = asyncio.Semaphore(CONCURRENT_FORWARDS)
         self._tokens: dict[str, tuple[float, str]] = {}
 
+    @classmethod
+    async def find(cls, kube: KubeClient) -> "Installation":
+        return cls(kube, await system_namespace(kube))
+
     async def service_pods(self, node: str = "") -> dict[str, dict[str, ServicePod]]:
         """By node, then by service. Of two that overlap in an update, one that runs."""
         names = ",".join(f"bayplan-{service}" for service in NODE_SERVICES)
@@ -116,6 +119,19 @@ class Installation:
             raise NoAnswerError(reply.text[:500].strip())
         return reply.content
 
+    async def ask_node(self, node: str, page: str, *, services: Sequence[str]) -> bytes:
+        """The page, from the first of `services` on that node that gives it."""
+        pods = (await self.service_pods(node)).get(node, {})
+        failures = []
+        for pod in filter(None, map(pods.get, services)):
+            try:
+                return await self.ask(pod, page, within=3 * DEADLINE_SECONDS)
+            except NoAnswerError as error:
+                failures.append(f"{pod.service} on {node} gave no answer: {error}")
+        wanted = " or ".join(f"bayplan-{service}" for service in services)
+        absent = f"namespace {self.namespace} has no pod of {wanted} on a node named {node}"
+        raise CommandError("; ".join(failures) or absent)
+
     async def _token(self, node: str) -> str:
         """Good for that node's services alone: the user's own credentials never reach them."""
         renew_at, token = self._tokens.get(node, (0.0, ""))
@@ -125,24 +141,6 @@ class Installation:
             )
             self._tokens[node] = time.time() + TOKEN_SECONDS / 2, token
         return token
-
-
-async def ask_node(access: Access, node: str, page: str, *, services: Sequence[str]) -> bytes:
-    """The page, from the first of `services` on that node that gives it."""
-    if not (credentials := access.credentials()):
-        raise CommandError("no cluster is configured; pass --kubeconfig")
-    async with KubeClient(credentials) as kube:
-        installation = Installation(kube, await system_namespace(kube))
-        pods = (await installation.service_pods(node)).get(node, {})
-        failures = []
-        for pod in filter(None, map(pods.get, services)):
-            try:
-                return await installation.ask(pod, page, within=3 * DEADLINE_SECONDS)
-            except NoAnswerError as error:
-                failures.append(f"{pod.service} on {node} gave no answer: {error}")
-    wanted = " or ".join(f"bayplan-{service}" for service in services)
-    absent = f"namespace {installation.namespace} has no pod of {wanted} on a node named {node}"
-    raise CommandError("; ".join(failures) or absent)
 
 
 def _preference(pod: ServicePod) -> tuple[bool, bool]:

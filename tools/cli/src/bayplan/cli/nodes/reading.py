@@ -14,7 +14,6 @@ from bayplan.cli.nodes.sockets import follow_this_node, has_sockets, read_this_n
 from bayplan.cli.output import warn
 from bayplan.common.aio.retry import backoff
 from bayplan.common.errors import CommandError
-from bayplan.common.kube.accounts import system_namespace
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.reports.view import ReportView
 from bayplan.informer.client import Informer, NotDeployedError, UnreachableError, connect_informer
@@ -46,7 +45,7 @@ async def read_nodes(
             yield [node]
         return
     async with KubeClient(credentials) as kube:
-        installation = Installation(kube, await system_namespace(kube))
+        installation = await Installation.find(kube)
         look = await look_at_cluster(installation, access, name)
         _say_what_is_missing(look, installation, name)
         yield list(look.nodes)

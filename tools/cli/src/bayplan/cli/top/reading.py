@@ -25,7 +25,6 @@ from bayplan.cli.nodes.sockets import has_sockets, read_this_node
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.inspection.pages import PageError, read_usage_file
-from bayplan.common.kube.accounts import system_namespace
 from bayplan.common.kube.client import KubeClient
 from bayplan.node.usage.records import SAMPLE_SECONDS, HolderUsage, ServiceUsage
 
@@ -51,7 +50,7 @@ async def read_usage(access: Access, name: str, *, watch: bool) -> AsyncIterator
         installation, here = None, ""
         if credentials := access.credentials():
             kube = await stack.enter_async_context(KubeClient(credentials))
-            installation = Installation(kube, await system_namespace(kube))
+            installation = await Installation.find(kube)
         if not access.names_a_cluster and has_sockets(access):
             here = (await read_this_node(access)).name
 
