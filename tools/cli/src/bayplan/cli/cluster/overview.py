@@ -12,7 +12,6 @@ from bayplan.cli.nodes.attention import Item, in_order, needing_attention
 from bayplan.cli.nodes.figures import ResourceFigures, full_numa_nodes, resource_figures
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
-from bayplan.common.reports.view import FRESH, NODE_SERVICES
 from bayplan.dra.selection import Taint, untolerated
 from bayplan.dra.slices import Device
 from bayplan.placement.grants import CLAIMS_DRIVER
@@ -58,9 +57,8 @@ class Overview:
         """The services that have not yet been given the ConfigMap's latest edit."""
         return [
             service
-            for service in NODE_SERVICES
-            if node.view(service).freshness == FRESH
-            and (read := node.report(service).inventory_digest)
+            for service in node.fresh
+            if (read := node.report(service).inventory_digest)
             and read != self._facts.inventory_digests.get((node.name, service), read)
         ]
 

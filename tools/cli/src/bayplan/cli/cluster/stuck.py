@@ -15,7 +15,7 @@ from bayplan.cli.output import some
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Key, Pod
 from bayplan.dra.classes import IMPLICIT_RESOURCE
-from bayplan.node.claims import claims_by_entry
+from bayplan.node.claims import claim_names, claims_by_entry
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.scheduling import Lack, NewPod, Node, NodeRules, Scheduler, pod_requests
 
@@ -104,14 +104,9 @@ class StuckPods:
         if not node or node.ready is False or new.pod.started:
             return None
         report = node.report("dra-driver").claims
-        prepared, claims = (
-            {each.uid for each in report.claims},
-            [*filter(None, new.claims.values())],
-        )
-        if status := new.pod.status.extended_resource_claim_status:
-            key = Key(new.pod.metadata.namespace, status.resource_claim_name)
-            claims += [self._claims[key]] if key in self._claims else []
-        for claim in claims:
+        prepared, namespace = {each.uid for each in report.claims}, new.pod.metadata.namespace
+        claims = (self._claims.get(Key(namespace, name)) for name in claim_names(new.pod))
+        for claim in filter(None, claims):
             ours = any(result.driver == report.driver for result in claim.results)
             if ours and claim.metadata.uid not in prepared:
                 return f"its claim {claim.metadata.name} is not prepared; its Events say why"

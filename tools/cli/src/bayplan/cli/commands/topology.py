@@ -30,8 +30,12 @@ def topology(
     output: OutputOption = Format.TABLE,
 ) -> None:
     """Draw this machine: sockets, NUMA nodes, caches, cores, memory and devices."""
+    from bayplan.cli.machine.picture import machine_picture
     from bayplan.cli.machine.survey import survey
+    from bayplan.hardware.topology_report import machine_message
 
     found = survey(sysroot, config, label or ())
     if not print_data(found.data(), output):
-        console().print(found.picture())
+        console().print(
+            machine_picture(machine_message(found.machine), devices=found.drawn_devices({}))
+        )

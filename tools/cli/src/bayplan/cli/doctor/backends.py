@@ -6,15 +6,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
-from msgspec import field
 
 from bayplan.cli.doctor.findings import Check, Finding
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.errors import describe
-from bayplan.common.kube.client import KubeClient
-from bayplan.common.kube.objects import ConfigMap, Fields, KubeObject
+from bayplan.common.kube.client import Json, KubeClient
+from bayplan.common.kube.objects import ConfigMap
 from bayplan.common.kube.resources import CONFIG_MAPS, PODS, Resource
-from bayplan.common.reports.view import FRESH, NODE_SERVICES
 from bayplan.informer.redis_client import connect_redis, is_cache_error
 
 DEADLINE_SECONDS = 5.0
@@ -55,25 +53,21 @@ def check_reports_arrive(
         fix = "add the component redis to your overlay, or set redis.enabled in the chart"
         yield Finding("redis", "warning", problem, fix)
         return
-    arrived = {node.name: _fresh(node) for node in informed}
+    arrived = {node.name: node.fresh for node in informed}
     lost = {
         node.name: services
         for node in asked
-        if (services := [s for s in _fresh(node) if s not in arrived.get(node.name, [s])])
+        if (services := [s for s in node.fresh if s not in arrived.get(node.name, [s])])
     }
     for name, services in lost.items():
         problem = f"these run, and their reports do not reach the informer: {', '.join(services)}"
         yield Finding("redis", "fault", problem, ARRIVAL_FIX, (name,))
     if lost:
         return
-    if any(map(_fresh, informed)):
+    if any(node.fresh for node in informed):
         yield Finding("redis", "ok", "reports reach the informer")
     elif any(node.stale for node in informed):
         yield Finding("redis", "fault", "no report reaches the informer any more", ARRIVAL_FIX)
-
-
-def _fresh(node: NodeReports) -> list[str]:
-    return [service for service in NODE_SERVICES if node.view(service).freshness == FRESH]
 
 
 async def check_collector(endpoint: str) -> Finding:
@@ -109,46 +103,20 @@ def _collector_channel(endpoint: str) -> tuple[str, grpc.aio.Channel]:
     return address, grpc.aio.secure_channel(address, trusted)
 
 
-class _Variable(Fields, frozen=True):
-    name: str
-    value: str = ""
-    value_from: dict[str, dict[str, object]] = field(default_factory=dict)
-
-
-class _Container(Fields, frozen=True):
-    env: tuple[_Variable, ...] = ()
-
-
-class _Spec(Fields, frozen=True):
-    containers: tuple[_Container, ...] = ()
-
-
-class _Pod(KubeObject, frozen=True):
-    spec: _Spec = field(default_factory=_Spec)
-
-
-class _Endpoint(Fields, frozen=True):
-    conditions: dict[str, bool] = field(default_factory=dict)
-
-
-class _EndpointSlice(KubeObject, frozen=True):
-    endpoints: tuple[_Endpoint, ...] | None = None
-
-
 async def check_configured_services(kube: KubeClient, own: str) -> AsyncIterator[Finding]:
     """A Service that the pods in namespace `own` name as Redis or collector needs a ready pod."""
     pods = await kube.list_all(
-        PODS, _Pod, namespace=own, labels="app.kubernetes.io/part-of=bayplan"
+        PODS, Json, namespace=own, labels="app.kubernetes.io/part-of=bayplan"
     )
     variables = {
         repr(variable): variable
         for pod in pods.items
-        for container in pod.spec.containers
-        for variable in container.env
-        if variable.name in _VARIABLES
+        for container in pod["spec"]["containers"]
+        for variable in container.get("env", ())
+        if variable["name"] in _VARIABLES
     }
     for variable in variables.values():
-        check, fix = _VARIABLES[variable.name]
+        check, fix = _VARIABLES[variable["name"]]
         address = await _value(kube, own, variable)
         host = address.rpartition("://")[2].rpartition("@")[2].split("/")[0].split(":")[0]
         match host.split("."):
@@ -158,22 +126,18 @@ async def check_configured_services(kube: KubeClient, own: str) -> AsyncIterator
                 namespace = own
             case _:
                 continue
-        slices = await kube.list_all(
-            ENDPOINT_SLICES,
-            _EndpointSlice,
-            namespace=namespace,
-            labels=f"kubernetes.io/service-name={name}",
-        )
-        endpoints = [endpoint for each in slices.items for endpoint in each.endpoints or ()]
-        if any(endpoint.conditions.get("ready", True) for endpoint in endpoints):
+        labels = f"kubernetes.io/service-name={name}"
+        slices = await kube.list_all(ENDPOINT_SLICES, Json, namespace=namespace, labels=labels)
+        endpoints = [endpoint for each in slices.items for endpoint in each.get("endpoints") or ()]
+        if any(endpoint.get("conditions", {}).get("ready", True) for endpoint in endpoints):
             yield Finding(check, "ok", f"Service {namespace}/{name} has a ready pod")
         else:
             yield Finding(check, "fault", f"Service {namespace}/{name} has no ready pod", fix)
 
 
-async def _value(kube: KubeClient, own: str, variable: _Variable) -> str:
+async def _value(kube: KubeClient, own: str, variable: Json) -> str:
     """A value that is kept in a Secret is left there."""
-    if not (source := variable.value_from.get("configMapKeyRef")):
-        return variable.value
+    if not (source := variable.get("valueFrom", {}).get("configMapKeyRef")):
+        return str(variable.get("value", ""))
     found = await kube.find(CONFIG_MAPS, str(source["name"]), ConfigMap, namespace=own)
     return found.data.get(str(source["key"]), "") if found else ""

@@ -45,10 +45,9 @@ def check_attention(node: NodeReports, namespace: str) -> Iterator[Finding]:
     troubled = {finding.check for finding in found}
     if node.ready:
         yield Finding("nodes", "ok", "Ready")
-    running = [name for name in NODE_SERVICES if node.view(name).freshness == FRESH]
-    if running and not troubled & {"nodes", "services"}:
-        yield Finding("services", "ok", f"reports are fresh: {', '.join(running)}")
-    if running and not troubled & {"nodes", "pods"}:
+    if node.fresh and not troubled & {"nodes", "services"}:
+        yield Finding("services", "ok", f"reports are fresh: {', '.join(node.fresh)}")
+    if node.fresh and not troubled & {"nodes", "pods"}:
         yield Finding("pods", "ok", "no pod needs attention")
 
 

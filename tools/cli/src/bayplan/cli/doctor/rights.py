@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-import msgspec
 import yaml
 
 from bayplan.cli.doctor.findings import Finding
@@ -14,6 +13,7 @@ from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.objects import KubeObject
 from bayplan.common.kube.resources import SERVICE_ACCOUNTS
 from bayplan.common.reports.view import NODE_SERVICES
+from bayplan.dra.api import minor_version
 from bayplan.sandbox.cluster import manifests_dir
 from bayplan.sandbox.options import SERVICES
 
@@ -64,8 +64,7 @@ async def check_confinement(
     if not (accounts := [f"bayplan-{name}" for name in NODE_SERVICES if name in deployed]):
         yield Finding("confinement", "skipped", "no node service is deployed")
         return
-    version = msgspec.json.decode(await kube.request("GET", "/version"))
-    possible = int(version["minor"].rstrip("+")) >= 36
+    possible = await minor_version(kube) >= 36
     listing = (_Right(account, "list", "", "pods", "", "") for account in accounts)
     wide = any(await asyncio.gather(*(_is_allowed(kube, namespace, each) for each in listing)))
     if wide and possible:

@@ -5,9 +5,8 @@ from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Pod
 from bayplan.common.quantity import parse_quantity
 from bayplan.placement.grants import CLAIMS_DRIVER
+from bayplan.placement.kubernetes import EXCLUSIVE_CPUS_ANNOTATION as ANNOTATION
 from bayplan.scheduling import pod_requests
-
-ANNOTATION = "bayplan.dev/exclusive-cpus"
 
 
 def why_not_placed(facts: PodFacts, node: NodeReports | None) -> str:

@@ -12,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from bayplan.api.report.v1.types_pb2 import Cpu, Machine, NumaNode
-from bayplan.cli.output import printable
+from bayplan.cli.output import counted, printable
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.quantity import format_bytes
+from bayplan.node.holdings.counting import cpu_nodes
 
 COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "bright_green", "bright_cyan")
 MAX_WIDTH = 100
@@ -60,10 +61,10 @@ def machine_picture(
     def home(id_: int | None) -> int | None:
         return id_ if id_ in nodes else None
 
-    boxes, empty = [], []
+    boxes, empty, node_of = [], [], cpu_nodes(machine)
     sized = any(_bytes(node) for node in machine.numa_nodes)
     for id_, node in [*nodes.items(), (None, None)]:
-        cpus = [c for c in machine.cpus if id_ == home(_node_of(c))]
+        cpus = [c for c in machine.cpus if id_ == home(node_of[c.id])]
         near = [device for device in devices if id_ == home(device.numa_node)]
         if cpus or near or (node and (_bytes(node) or not sized)):
             boxes.append(_box(node, cpus, near, marks, "none" if sized else "unknown"))
@@ -121,7 +122,7 @@ def _heading(machine: Machine) -> Text:
         "core": len({cpu.core for cpu in machine.cpus}),
         "CPU": len(machine.cpus),
     }
-    figures = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    figures = ", ".join(counted(count, noun) for noun, count in counts.items())
     name = printable(machine.cpu_model or machine.cpu_vendor)
     return Text(f"{name}: {figures}" if name else figures, "bold")
 
@@ -190,7 +191,3 @@ def _legend(machine: Machine, marks: _Marks) -> Iterator[Text]:
             Text.assemble(mark, f" {printable(name)}") for name, mark in marks.letters.items()
         )
         yield Text("   ").join(entries)
-
-
-def _node_of(cpu: Cpu) -> int | None:
-    return cpu.numa_node if cpu.HasField("numa_node") else None

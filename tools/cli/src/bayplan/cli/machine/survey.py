@@ -1,19 +1,16 @@
 """A machine and its inventory, as `topology` and `plan` read them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich.console import RenderableType
-
 from bayplan.cli.machine.example import opened
-from bayplan.cli.machine.picture import DrawnDevice, machine_picture
+from bayplan.cli.machine.picture import DrawnDevice
 from bayplan.cli.output import warn
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory import Inventory, load_inventory
 from bayplan.hardware.scan import Entry, scan_inventory
 from bayplan.hardware.topology import Machine, read_machine
-from bayplan.hardware.topology_report import machine_message
 
 
 @dataclass(frozen=True)
@@ -43,25 +40,11 @@ class Survey:
             "offline_cpus": sorted(machine.offline_cpus),
             "devices": [
                 {"resource": d.resource, "id": d.id, "healthy": d.healthy, "numa_node": d.numa_node}
-                for d in self._devices({})
+                for d in self.drawn_devices({})
             ],
         }
 
-    def picture(
-        self,
-        *,
-        cpu_holders: Mapping[int, str] | None = None,
-        device_holders: Mapping[tuple[str, str], Sequence[str]] | None = None,
-        reserved_cpus: Collection[int] = (),
-    ) -> RenderableType:
-        return machine_picture(
-            machine_message(self.machine),
-            devices=self._devices(device_holders or {}),
-            cpu_holders=cpu_holders,
-            reserved_cpus=reserved_cpus,
-        )
-
-    def _devices(self, holders: Mapping[tuple[str, str], Sequence[str]]) -> list[DrawnDevice]:
+    def drawn_devices(self, holders: Mapping[tuple[str, str], Sequence[str]]) -> list[DrawnDevice]:
         return [
             DrawnDevice(name, d.id, d.numa_node, holders.get((name, d.id), ()), d.healthy)
             for entry in self.entries

@@ -22,6 +22,7 @@ from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import MIRROR_ANNOTATION, AnyObject
 from bayplan.common.kube.resources import PODS
+from bayplan.node.eviction.removal import request_eviction
 
 POLL_SECONDS = 1.0
 
@@ -62,38 +63,35 @@ async def drain(access: Access, target: Target, options: DrainOptions) -> None:
         await work.run()
 
 
+@dataclass
 class _Drain:
-    def __init__(
-        self,
-        kube: KubeClient,
-        access: Access,
-        node: str,
-        device: PhysicalDevice,
-        options: DrainOptions,
-    ) -> None:
-        self._kube, self._access, self._node = kube, access, node
-        self._device = device
-        self._options = options
-        self._deadline = time.monotonic() + options.timeout
+    kube: KubeClient
+    access: Access
+    node: str
+    device: PhysicalDevice
+    options: DrainOptions
+
+    def __post_init__(self) -> None:
+        self._deadline = time.monotonic() + self.options.timeout
         self._said: set[str] = set()
 
     async def run(self) -> None:
         # Evicted any sooner, a pod's replacement could be given the same device.
         while not ((device := await self._look()) and device.cordoned):
-            await self._pause(f"{self._node} has not taken the cordon up")
+            await self._pause(f"{self.node} has not taken the cordon up")
         pods = await self.evictable(device)
         while pods := [pod for pod in pods if not await self._evict(pod)]:
             await self._pause(f"a disruption budget still protects {some(map(_name, pods))}")
         while not (now := await self._look()) or now.holders:
             names = sorted(set(map(pod_name, now.holders))) if now else ["pods that are not known"]
             await self._pause(f"it is still held by {some(names)}")
-        _say(f"{self._device} on {self._node} is drained")
+        _say(f"{self.device} on {self.node} is drained")
 
     async def evictable(self, device: PhysicalDevice) -> Sequence[AnyObject]:
         """The device's holders. Raises if evicting one would lose something."""
         pods = []
         for namespace, name, uid in sorted({(p.namespace, p.name, p.uid) for p in device.holders}):
-            pod = await self._kube.find(PODS, name, AnyObject, namespace=namespace)
+            pod = await self.kube.find(PODS, name, AnyObject, namespace=namespace)
             if pod and not pod.metadata.deletion_timestamp:
                 own_uid = pod.metadata.annotations.get(MIRROR_ANNOTATION) or pod.metadata.uid
                 pods += [pod] if uid in ("", own_uid) else []
@@ -105,26 +103,18 @@ class _Drain:
         if MIRROR_ANNOTATION in pod.metadata.annotations:
             return ["is a static pod, so remove its file on the node"]
         found = []
-        if not (self._options.force or any(o.controller for o in pod.metadata.owner_references)):
+        if not (self.options.force or any(o.controller for o in pod.metadata.owner_references)):
             found.append("has no controller to replace it (--force evicts it anyway)")
         folders = [each["emptyDir"] for each in pod.spec.get("volumes", ()) if "emptyDir" in each]
         on_disk = any(not each.get("medium") for each in folders)
-        if on_disk and not self._options.delete_emptydir_data:
+        if on_disk and not self.options.delete_emptydir_data:
             found.append("would lose its emptyDir (--delete-emptydir-data allows that)")
         return found
 
     async def _evict(self, pod: AnyObject) -> bool:
         """False while its disruption budget forbids it."""
-        namespace, name = pod.key
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"namespace": namespace, "name": name},
-            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
-        }
-        path = PODS.path(name, namespace=namespace, subresource="eviction")
         try:
-            await self._kube.request("POST", path, body=eviction)
+            await request_eviction(self.kube, pod)
         except ApiError as error:
             if error.status not in (404, 409, 429):  # The first two: it has gone meanwhile.
                 raise
@@ -134,20 +124,18 @@ class _Drain:
 
     async def _look(self) -> PhysicalDevice | None:
         """The device as it is now, or None if the node cannot say."""
-        reports = await reports_of(self._kube, self._access, self._node)
+        reports = await reports_of(self.kube, self.access, self.node)
         if not (lists_its_devices(reports) and reports.knows_holders):
             return None
-        resource, id_ = self._device.resource, self._device.id
+        resource, id_ = self.device.resource, self.device.id
         same = (d for d in physical_devices(reports) if (d.resource, d.id) == (resource, id_))
         return next(same, PhysicalDevice(resource=resource, id=id_, cordoned=True))
 
     async def _pause(self, why: str) -> None:
         left = self._deadline - time.monotonic()
         if left <= 0:
-            raise CommandError(
-                f"gave up after {self._options.timeout:g} s: {why}; the cordon stays"
-            )
-        if why not in self._said and self._options.timeout - left > 2 * POLL_SECONDS:
+            raise CommandError(f"gave up after {self.options.timeout:g} s: {why}; the cordon stays")
+        if why not in self._said and self.options.timeout - left > 2 * POLL_SECONDS:
             self._said.add(why)
             warn(f"waiting: {why}")
         await asyncio.sleep(POLL_SECONDS)

@@ -65,6 +65,10 @@ class NodeReports:
         )
 
     @property
+    def fresh(self) -> list[str]:
+        return [name for name in NODE_SERVICES if self.view(name).freshness == FRESH]
+
+    @property
     def stale(self) -> list[str]:
         """The services, and those whom they ask, that have stopped answering."""
         states = {

@@ -11,10 +11,12 @@ from rich.padding import Padding
 from rich.text import Text
 
 from bayplan.cli.cluster.fits import by_answer, node_fits
+from bayplan.cli.machine.picture import machine_picture
 from bayplan.cli.machine.survey import Survey
 from bayplan.cli.output import counted, printable, some, table
 from bayplan.cli.plan.placing import PlannedPod
 from bayplan.common.cpulist import format_cpulist
+from bayplan.hardware.topology_report import machine_message
 from bayplan.placement import Settings, reserved_cpus
 
 
@@ -86,9 +88,10 @@ def plan_view(
             cpu_holders.update(dict.fromkeys(container.cpus, pod.manifest.name))
         for device in {device for given in pod.devices.values() for device in given}:
             device_holders[device.resource, device.id].append(pod.manifest.name)
-    yield found.picture(
+    yield machine_picture(
+        machine_message(found.machine),
         cpu_holders=cpu_holders,
-        device_holders=device_holders,
+        devices=found.drawn_devices(device_holders),
         reserved_cpus=reserved_cpus(found.machine, settings),
     )
     yield ""

@@ -41,10 +41,6 @@ def text(value: Value | None) -> str:
     return str(value.content).strip() if value else ""
 
 
-def texts(value: Value | None) -> tuple[str, ...]:
-    return tuple(map(text, items(value)))
-
-
 def count(value: Value | None, default: int) -> int:
     digits = text(value).removesuffix(".0")
     if value and not (digits.isascii() and digits.isdigit() and len(digits) < 20):
