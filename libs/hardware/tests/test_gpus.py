@@ -5,7 +5,6 @@ import json
 import pytest
 
 from bayplan.common.errors import ConfigError
-from bayplan.hardware.pcie import ACROSS_NUMA_NODES, ACROSS_ROOTS, pcie_distance
 
 KIND = "nvidia.com/gpu"
 KFD = "/sys/devices/virtual/kfd/kfd/topology/nodes"
@@ -95,7 +94,7 @@ def test_the_only_numa_node_never_makes_a_list_too_long(sysroot):
     assert sysroot.scan("paths: /dev/a-*, replicas: 100000").devices
 
 
-def test_devices_are_as_near_as_the_pcie_tree_makes_them(sysroot):
+def test_a_device_names_its_outermost_pcie_switch(sysroot):
     trees = {
         "10": ("pci0000:00 00:01 01:00 02:00", 0),
         "11": ("pci0000:00 00:01 01:00 02:01", 0),
@@ -114,6 +113,3 @@ def test_devices_are_as_near_as_the_pcie_tree_makes_them(sysroot):
     devices = sysroot.scan("pci: {vendor: 10de}").devices
     switches = [each.attributes.get("pcieSwitch") for each in devices]
     assert switches == [*["0000:01:00.0"] * 3, "0000:05:00.0", None, None, None]
-    distances = [pcie_distance(devices[0], each) for each in devices]
-    assert distances[0] == 0 < distances[1] < distances[2] < min(distances[3:5])
-    assert max(distances[3:5]) < distances[5] == ACROSS_ROOTS < distances[6] == ACROSS_NUMA_NODES

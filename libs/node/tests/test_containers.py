@@ -4,7 +4,7 @@ import pytest
 
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.node.containers import live
-from bayplan.node.containers.cgroups import Cgroups, Container, container_of
+from bayplan.node.containers.cgroups import Cgroups, Container
 from bayplan.node.containers.live import NodeContainers
 from testkit.cgroups import FakeCgroups
 
@@ -38,7 +38,6 @@ def test_a_container_is_found_in_every_layout(tmp_path, path, version):
     assert {uid: pod.containers for uid, pod in cgroups.list().pods.items()} == {
         UID: {ID: container}
     }
-    assert container_of(f"1:name=systemd:/\n0::{path}/container\n") == container
 
     assert cgroups.is_populated(container)
     file = f"pids{path}/pids.current" if version == 1 else f"{path[1:]}/cgroup.events"
@@ -46,10 +45,6 @@ def test_a_container_is_found_in_every_layout(tmp_path, path, version):
     for count in (1, 0):
         (tmp_path / file).write_text(f"{count}\n" if version == 1 else f"populated {count}\n")
         assert cgroups.is_populated(container) == bool(count)
-
-
-def test_a_process_of_the_host_is_in_no_container():
-    assert container_of(f"0::/system.slice/docker-{ID}.scope\n") is None
 
 
 def test_a_tree_without_kubelet_says_nothing(tmp_path):

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -33,7 +33,6 @@ def run_service(
     name: str,
     settings_type: type[S],
     service: Service[S],
-    arguments: Sequence[str] | None = None,
     *,
     pages: Mapping[str, Page] | None = None,
 ) -> None:
@@ -42,7 +41,7 @@ def run_service(
     `pages` are what a node service tells the `bayplan` command, besides the standard ones.
     """
     program = f"bayplan-{name}"
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    arguments = sys.argv[1:]
     try:
         if arguments[:1] == ["examine-host"]:
             from bayplan.common.inspection.host import main as examine_host

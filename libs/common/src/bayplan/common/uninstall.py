@@ -10,9 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from bayplan.common.aio.retry import retrying
 from bayplan.common.errors import ConfigError
@@ -45,16 +42,7 @@ class ClaimsHeldError(Exception):
     pass
 
 
-class _Metadata(msgspec.Struct):
-    name: str
-    generation: int
-
-
-class _DaemonSet(msgspec.Struct):
-    metadata: _Metadata
-    spec: dict[str, Any]
-    status: dict[str, Any] = {}
-
+class _DaemonSet(AnyObject, frozen=True):
     @property
     def rolled_out(self) -> bool:
         counts = ("desiredNumberScheduled", "updatedNumberScheduled", "numberAvailable")

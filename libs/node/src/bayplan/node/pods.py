@@ -115,6 +115,6 @@ class NodePods(PodIndex):
         pod = self._watch.objects.value.get(key)
         return pod if pod and self.get(pod.node_uid, key) is pod else None
 
-    def is_gone(self, uid: str, *, static: bool = False) -> bool:
+    def is_gone(self, uid: str) -> bool:
         """False in an outage. Kubelet's watch can be ahead, so a brand-new pod looks gone too."""
-        return self.presence(uid, current=self.connected.value, static=static) is Presence.GONE
+        return self.presence(uid, current=self.connected.value) is Presence.GONE

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from types import TracebackType
 from typing import Self
 
 from bayplan.common.aio.latest import Latest
@@ -53,15 +52,10 @@ class StatesInformer:
             self._tasks.start("callbacks", partial(self._deliver, kind))
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, *outcome: object) -> None:
         tasks, self._tasks = self._tasks, None
         if tasks:
-            await tasks.__aexit__(kind, error, traceback)
+            await tasks.__aexit__(*outcome)
 
     @property
     def has_synced(self) -> bool:

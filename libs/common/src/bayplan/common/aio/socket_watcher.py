@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from bayplan.common.aio.folder_watch import FolderWatch
@@ -26,12 +25,7 @@ class SocketWatcher:
         self._open.enter_context(self._folders)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._open.close()
 
     def watch_socket(self, path: Path) -> Coroutine[Any, Any, None]:

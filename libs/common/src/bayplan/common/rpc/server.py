@@ -68,7 +68,6 @@ async def keep_served(
     services: Services,
     *,
     readiness: Readiness | None = None,
-    grace: float = GRACE_SECONDS,
     while_served: Callable[[], Coroutine[Any, Any, object]] = lambda: asyncio.Event().wait(),
 ) -> None:
     """Serve at `path` until cancelled, and make the socket again whenever it is removed.
@@ -80,7 +79,7 @@ async def keep_served(
     with SocketWatcher(stat_interval=30) as sockets:
         while True:
             path.parent.mkdir(mode=0o750, parents=True, exist_ok=True)
-            async with serve_unix(path, services, readiness=readiness, grace=grace) as ours:
+            async with serve_unix(path, services, readiness=readiness) as ours:
                 await first_of(sockets.changed(path, ours), while_served())
             # A successor that is killed leaves its socket behind, and so changes no file.
             while (theirs := identify(path)) and is_served(path):
@@ -94,7 +93,6 @@ async def serve_tcp(
     *,
     credentials: grpc.ServerCredentials | None = None,
     readiness: Readiness | None = None,
-    grace: float = GRACE_SECONDS,
     max_request_bytes: int = MAX_MESSAGE_BYTES,
 ) -> AsyncIterator[int]:
     """Gives the port, which is useful when the address asks for port 0."""
@@ -116,7 +114,9 @@ async def serve_tcp(
         # What a caller may send ahead of being read stays small.
         ("grpc.http2.bdp_probe", 0),
     ]
-    async with _serving(services, listen, readiness, grace, max_request_bytes, options) as port:
+    async with _serving(
+        services, listen, readiness, GRACE_SECONDS, max_request_bytes, options
+    ) as port:
         yield port
 
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from bayplan.common.aio.latest import Latest
@@ -50,7 +49,6 @@ class Follower:
     def __init__(
         self,
         resource: Resource,
-        sysroot: Path,
         around: Surroundings,
         changed: Callable[[], None],
         before_showing: Callable[["Follower", Entry], Awaitable[None]],
@@ -63,7 +61,6 @@ class Follower:
         """None until there is something to show."""
         self.stale = Latest(None)
         """Touching it causes another scan."""
-        self._sysroot = sysroot
         self._around = around
         self._changed = changed
         self._before_showing = before_showing
@@ -148,7 +145,7 @@ class Follower:
         if self._scanning:
             await self._outcome(self._scanning)
         scan = partial(scan_resource, news=self._news, earlier=self._earlier, memory=self._memory)
-        scan = partial(scan, self.resource, self._sysroot, state_dir=self._around.state_dir)
+        scan = partial(scan, self.resource, self._around.sysroot, state_dir=self._around.state_dir)
         self._scanning = in_own_thread(scan)
         return await self._outcome(self._scanning)
 

@@ -67,7 +67,7 @@ async def catalog(
             around = Surroundings(
                 client, settings.node_name, settings.sysroot, settings.state_dir, in_use
             )
-            followers = _Followers(inventory, door, settings.sysroot, around, folders, tasks, stack)
+            followers = _Followers(inventory, door, around, folders, tasks, stack)
             followers.adopt()
             tasks.start("catalog-inventory", followers.follow_inventory)
             tasks.start("catalog-folders", followers.follow_folders)
@@ -147,7 +147,6 @@ class _Followers:
 
     inventory: Latest[InForce]
     door: Door
-    sysroot: Path
     around: Surroundings
     folders: FolderWatch
     tasks: Supervisor
@@ -187,12 +186,7 @@ class _Followers:
                 continue
             offered = resource.expose == self.door
             follower = Follower(
-                resource,
-                self.sysroot,
-                self.around,
-                self._publish,
-                self._ask_rivals,
-                offered=offered,
+                resource, self.around, self._publish, self._ask_rivals, offered=offered
             )
             if old and old.resource.expose == resource.expose:
                 follower.succeed(old)
@@ -240,7 +234,7 @@ class _Followers:
     def _watch(self, followers: list[Follower]) -> None:
         wanted = {folder for each in followers if each.entry for folder in each.entry.folders}
         self.folders.follow(
-            self.sysroot / folder.lstrip("/")
+            self.around.sysroot / folder.lstrip("/")
             for folder in wanted
             if not folder.startswith("/sys/devices/")
         )

@@ -106,22 +106,6 @@ class Cgroups:
                 yield from self._walk(below, owner, depth - 1)
 
 
-def container_of(cgroup_file: str) -> Container | None:
-    """The container that a process is in, from the text of its /proc/PID/cgroup.
-
-    Seen from another cgroup namespace, the path has `..` in it; the ids are right all the same.
-    """
-    for line in cgroup_file.splitlines():
-        path, uid = "", ""
-        for name in line.split(":", 2)[-1].split("/")[1:]:
-            path += f"/{name}"
-            if named := _POD.search(name):
-                uid = named[1].replace("_", "-")
-            if uid and (container := _CONTAINER.search(name)) and "conmon" not in name:
-                return Container(container[1], uid, path)
-    return None
-
-
 def subfolders(folder: str) -> list[str]:
     """The names of a cgroup's children; none if it has gone."""
     try:
