@@ -19,6 +19,8 @@ VERSIONS = ("v1", "v1beta2", "v1beta1", KUBERNETES_1_31, KUBERNETES_1_30)
 
 @dataclass(frozen=True)
 class ResourceApi:
+    """Names the kinds of one version of resource.k8s.io, and says what it can do."""
+
     version: str
 
     @property

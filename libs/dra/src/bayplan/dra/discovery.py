@@ -29,6 +29,8 @@ class UnsupportedClusterError(Exception):
 
 
 class Discovery:
+    """Keeps `api` at the best version that the cluster serves, while `run` runs."""
+
     def __init__(self, kube: KubeClient, problems: Problems) -> None:
         self._kube = kube
         self._problems = problems

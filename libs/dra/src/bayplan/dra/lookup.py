@@ -29,6 +29,8 @@ class _Page(msgspec.Struct):
 
 
 class ClaimLookup:
+    """Reads the claims that kubelet names, checks that they are this node's, and sets status."""
+
     def __init__(self, kube: KubeClient, discovery: Discovery, *, driver: str, pool: str) -> None:
         self._driver = driver
         self._pool = pool

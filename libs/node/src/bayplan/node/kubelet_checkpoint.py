@@ -9,7 +9,9 @@ MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Allocation:
+class CheckpointedIds:
+    """The ids of one resource that kubelet has recorded for one container."""
+
     pod_uid: str
     container: str
     resource: str
@@ -20,7 +22,7 @@ class Allocation:
     """Allocate's answer, in base64. Kubelet gives it again at every restart of the container."""
 
 
-class _Entry(msgspec.Struct):
+class _PodDeviceEntry(msgspec.Struct):
     PodUID: str
     ContainerName: str
     ResourceName: str
@@ -29,14 +31,14 @@ class _Entry(msgspec.Struct):
 
 
 class _Data(msgspec.Struct):
-    PodDeviceEntries: list[_Entry] | None = None
+    PodDeviceEntries: list[_PodDeviceEntry] | None = None
 
 
 class _File(msgspec.Struct):
     Data: _Data
 
 
-def read_allocations(path: Path) -> list[Allocation]:
+def read_allocations(path: Path) -> list[CheckpointedIds]:
     """Includes pods that have ended, as kubelet prunes lazily. Raises OSError or ValueError."""
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -47,7 +49,7 @@ def read_allocations(path: Path) -> list[Allocation]:
     except (msgspec.MsgspecError, RecursionError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
     return [
-        Allocation(
+        CheckpointedIds(
             entry.PodUID,
             entry.ContainerName,
             entry.ResourceName,

@@ -66,6 +66,8 @@ class Tenure:
 
 @dataclass(frozen=True, kw_only=True)
 class PluginContext:
+    """Gives a plugin its node, the cluster, and the state that it fills in."""
+
     cluster: Cluster
     node_name: str
     state: PluginState

@@ -28,6 +28,8 @@ WATCH_SERVICE = watch_pb2.DESCRIPTOR.services_by_name["PodResourcesWatchService"
 
 
 class Snapshot:
+    """Joins one list from kubelet with the neighbours' reports, to answer calls from."""
+
     def __init__(self, listed: v1.ListPodResourcesResponse, neighbours: Neighbours) -> None:
         self.listed = listed
         self.version: Hashable = neighbours.version

@@ -6,7 +6,7 @@ import grpc
 
 from bayplan.common.kube.objects import Metadata, shareable_annotations, within_budget
 from bayplan.common.rpc.handlers import Context
-from bayplan.node.holdings.merge import Holder, MergedNode
+from bayplan.node.holdings.merge import MergedNode, MergedPod
 from bayplan.podresources.topology_aware import NumaLayout
 from bayplan.wire import podresources_v1_pb2 as v1
 from bayplan.wire import podresources_v1alpha1_pb2 as v1alpha1
@@ -22,7 +22,7 @@ def describe_pods(node: MergedNode) -> list[v1.PodResources]:
     return [_describe(holder, numa) for holder in node.holders]
 
 
-def _describe(holder: Holder, numa: NumaLayout) -> v1.PodResources:
+def _describe(holder: MergedPod, numa: NumaLayout) -> v1.PodResources:
     pod = v1.PodResources()
     pod.CopyFrom(holder.listed)
     for container in pod.containers:

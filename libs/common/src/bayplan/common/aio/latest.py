@@ -10,6 +10,8 @@ Versions = Mapping["Latest[Any]", int]
 
 
 class Latest(Generic[T]):
+    """Holds one value, and wakes the tasks that wait for it to change."""
+
     def __init__(self, value: T) -> None:
         self._value = value
         self._version = 0

@@ -27,6 +27,8 @@ class NoClusterError(ConfigError):
 
 @dataclass(frozen=True)
 class Credentials:
+    """Says where the API server is, how to trust it, and how to log in."""
+
     config: SingleConfig
     tls: ssl.SSLContext
     auth: httpx.Auth | None

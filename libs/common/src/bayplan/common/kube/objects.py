@@ -46,6 +46,8 @@ class Fields(Struct, rename="camel", kw_only=True, frozen=True, omit_defaults=Tr
 
 
 class Key(NamedTuple):
+    """Names an object among those of its kind. A cluster-wide one has no namespace."""
+
     namespace: str
     name: str
 
@@ -72,6 +74,8 @@ class Metadata(Fields, frozen=True):
 
 
 class KubeObject(Fields, frozen=True):
+    """Any API object, of which only the metadata is decoded. Subclasses add fields."""
+
     metadata: Metadata = field(default_factory=Metadata)
 
     @property
@@ -114,6 +118,8 @@ class Resources(Fields, frozen=True):
 
 
 class Container(Fields, frozen=True):
+    """A container's name and resources. An init container that always restarts is a sidecar."""
+
     name: str
     resources: Resources = field(default_factory=Resources)
     restart_policy: str = ""
@@ -196,6 +202,8 @@ class PodObject(KubeObject, frozen=True):
 
 
 class Pod(PodObject, frozen=True):
+    """A pod's requests, claims and state, without its commands or variables."""
+
     spec: PodSpec = field(default_factory=PodSpec)
     status: PodStatus = field(default_factory=PodStatus)
 
@@ -249,6 +257,8 @@ class NodeStatus(Fields, frozen=True):
 
 
 class Node(KubeObject, frozen=True):
+    """A Node's labels, addresses, resources and conditions."""
+
     status: NodeStatus = field(default_factory=NodeStatus)
 
     @property

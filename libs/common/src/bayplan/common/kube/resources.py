@@ -6,6 +6,8 @@ from urllib.parse import quote
 
 @dataclass(frozen=True)
 class Resource:
+    """Names one kind of API object, and makes the paths at which it is served."""
+
     group: str
     version: str
     plural: str

@@ -6,6 +6,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class KubeletLayout:
+    """Gives the paths of kubelet's folders and sockets below its root folder."""
+
     root: Path
 
     @property

@@ -27,6 +27,8 @@ KUBELET_ROUND_SECONDS = 1.5
 
 
 class Registration:
+    """Serves one instance's sockets, and answers kubelet's registration calls."""
+
     def __init__(
         self,
         sockets: Sockets,

@@ -188,6 +188,8 @@ class ResourceKeys:
 
 @dataclass(frozen=True, kw_only=True)
 class Resource(ResourceKeys):
+    """Offers the devices that one source finds, under one name that pods ask for."""
+
     source: Source
     place: str = field(default="", compare=False)
     """The file and line that define it."""

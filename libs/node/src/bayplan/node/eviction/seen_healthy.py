@@ -22,6 +22,8 @@ log = structlog.get_logger()
 
 
 class SeenHealthy:
+    """Remembers, across restarts, under which keys each held device was last healthy."""
+
     def __init__(self, path: Path) -> None:
         self._file = Checkpoint(path, dict[str, dict[str, str]], kind="devices-seen-healthy")
         self._saved: dict[str, dict[str, str]] = {}

@@ -29,7 +29,9 @@ class Knowledge:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Holder:
+class MergedPod:
+    """Joins what kubelet, the API server and the ORM know of one pod."""
+
     listed: v1.PodResources
     """A copy of kubelet's entry, with the ORM's CPUs and memory and the driver's claims added."""
     uid: str
@@ -77,7 +79,7 @@ def _join(
     knowledge: Knowledge,
     placements: Sequence[PodPlacement],
     claims: Sequence[PreparedClaim],
-) -> Holder | None:
+) -> MergedPod | None:
     """None for a pod that has finished.
 
     Kubelet gives only a name, which a new pod may have taken over before the watch of the API
@@ -120,7 +122,7 @@ def _join(
             own = [claim for claim, holder in reserved if holder == uid and not listed_claims]
         for claim in own:
             _add_claim(container, claim, knowledge.claims.driver)
-    return Holder(listed=listed, uid=uid, api_pod=api_pod, placed=placed)
+    return MergedPod(listed=listed, uid=uid, api_pod=api_pod, placed=placed)
 
 
 def _add_placements(pod: v1.PodResources, placed: Mapping[str, ContainerPlacement]) -> None:

@@ -15,7 +15,7 @@ from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, Memory
 from bayplan.common.kube.objects import Key
 from bayplan.node.claims import WHOLE_CLAIM, ClaimDevice, includes, requests_used
 from bayplan.node.holdings.counting import device_key
-from bayplan.node.holdings.merge import Holder, Knowledge, MergedNode
+from bayplan.node.holdings.merge import Knowledge, MergedNode, MergedPod
 from bayplan.wire import podresources_v1_pb2 as v1
 
 NOT_OFFERED = "kubelet does not offer it: it is unhealthy or gone, or its plugin is not registered"
@@ -101,7 +101,7 @@ class _HeldDevices:
 
 
 def _container(
-    holder: Holder, listed: v1.ContainerResources, devices: _HeldDevices
+    holder: MergedPod, listed: v1.ContainerResources, devices: _HeldDevices
 ) -> ContainerHoldings:
     memory = [_block(each) for each in listed.memory]
     nodes = {node for block in memory for node in block.numa_nodes}

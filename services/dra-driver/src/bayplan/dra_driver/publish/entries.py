@@ -51,8 +51,8 @@ BUNDLE_SIZES = 32
 """A device with more replicas has bundles in coarser steps."""
 
 
-class _Entry(NamedTuple):
-    """An entry, as far as it concerns one device."""
+class _Draw(NamedTuple):
+    """What one entry of a slice draws from one device."""
 
     name: str
     amount: int
@@ -171,31 +171,31 @@ class _Pool:
     def _use(self, name: str, amount: int) -> CounterUse:
         return CounterUse(name, max(self._left[name], 0), amount)
 
-    def _usual(self, offered: Offered) -> dict[str, _Entry]:
+    def _usual(self, offered: Offered) -> dict[str, _Draw]:
         """The entries that the inventory calls for, by name."""
         name = offered.name
         ahead = (len(self.held.get(name, ())) // SPARE_SINGLES + 2) * SPARE_SINGLES
         numbers = range(min(offered.replicas, MAX_LISTED_REPLICAS, ahead))
-        entries = [_Entry(replica_name(name, number), offered.amount()) for number in numbers]
+        entries = [_Draw(replica_name(name, number), offered.amount()) for number in numbers]
         if name in self._counted:
             entries += _bundles(offered)
             entries += (
-                _Entry(share_name(name, size, copy), size)
+                _Draw(share_name(name, size, copy), size)
                 for size in offered.resource.shares
                 for copy in range(copies(offered.memory, size))
             )
         return {entry.name: entry for entry in entries}
 
 
-def _held(offer: Offer, grants: Sequence[Grant]) -> dict[str, dict[str, _Entry]]:
+def _held(offer: Offer, grants: Sequence[Grant]) -> dict[str, dict[str, _Draw]]:
     """By physical name, then by their own: the entries that claims hold."""
-    held: dict[str, dict[str, _Entry]] = {}
+    held: dict[str, dict[str, _Draw]] = {}
     for grant in grants:
         if offered := offer.devices.get(grant.physical_name):
             own, name = held.setdefault(offered.name, {}), grant.entry
             amount = offered.amount(grant.replicas, grant.memory)
             amount += own[name].amount if name in own else 0
-            own[name] = _Entry(name, amount, by_amount=bool(grant.share_id))
+            own[name] = _Draw(name, amount, by_amount=bool(grant.share_id))
     # A bundle keeps its size, since the scheduler may have given the rest of it to others.
     for name, own in held.items():
         for bundle in _bundles(offer.devices[name]):
@@ -204,13 +204,13 @@ def _held(offer: Offer, grants: Sequence[Grant]) -> dict[str, dict[str, _Entry]]
     return held
 
 
-def _bundles(offered: Offered) -> Iterator[_Entry]:
+def _bundles(offered: Offered) -> Iterator[_Draw]:
     """The bundles, smallest first, with enough of each size to take all the replicas."""
     name, replicas = offered.name, offered.replicas
     step = -(-replicas // BUNDLE_SIZES)
     for rank, size in enumerate([*range(step, replicas, step), replicas], start=1):
         for copy in range(replicas // size if size > 1 else 0):
-            yield _Entry(f"{name}-x{rank}n{copy}", size, by_amount=True)
+            yield _Draw(f"{name}-x{rank}n{copy}", size, by_amount=True)
 
 
 def _taints(devices: Sequence[Offered]) -> tuple[Taint, ...]:

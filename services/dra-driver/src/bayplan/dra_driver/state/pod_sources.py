@@ -22,6 +22,8 @@ class NoAnswerError(Exception):
 
 
 class PodSources:
+    """Asks the API server and kubelet which pods this node has, and which claims they use."""
+
     def __init__(self, kube: KubeClient, kubelet_socket: Path, node_name: str) -> None:
         self._kube = kube
         self._kubelet_socket = kubelet_socket

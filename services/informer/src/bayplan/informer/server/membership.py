@@ -54,6 +54,8 @@ def owner_of(node: str, members: Iterable[str]) -> str:
 
 
 class Membership:
+    """Keeps this replica's Lease, and follows which replicas share the nodes."""
+
     def __init__(
         self, client: KubeClient, *, namespace: str, name: str, address: str, duration: float
     ) -> None:

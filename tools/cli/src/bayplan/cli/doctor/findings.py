@@ -41,6 +41,8 @@ _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "fault": "bold 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with a fix if something is wrong."""
+
     check: Check
     level: Level
     message: str

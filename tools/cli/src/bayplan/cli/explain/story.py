@@ -72,6 +72,8 @@ class Sibling:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
+    """Says what one pod asked for, what it got and why, and what stands in its way."""
+
     namespace: str
     name: str
     uid: str

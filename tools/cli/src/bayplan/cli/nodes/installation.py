@@ -72,6 +72,8 @@ class ServicePod:
 
 
 class Installation:
+    """Finds the pods of bayplan's node services, and asks them for pages by port-forward."""
+
     def __init__(self, kube: KubeClient, namespace: str) -> None:
         self.kube = kube
         self.namespace = namespace

@@ -18,6 +18,8 @@ from bayplan.wire import podresources_v1_pb2 as v1
 
 @dataclass(frozen=True)
 class NodeReports:
+    """Joins one node's reports with what the cluster says of it, and tells which are missing."""
+
     name: str
     views: Mapping[str, ReportView]
     state: NodeState = field(default_factory=NodeState)
