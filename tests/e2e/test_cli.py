@@ -316,7 +316,7 @@ def test_doctor_finds_no_fault_in_a_sound_node(node, place):
 def test_doctor_with_a_right_taken_away(node):
     node.kubectl("delete", "clusterrolebinding", "bayplan-podresources")
     try:
-        wait_for_fault(node, "rbac", "bayplan-podresources may not list pods", place=on_laptop)
+        wait_for_fault(node, "rbac", "may not act as its node, list pods", place=on_laptop)
     finally:
         node.cluster.grant_rights(["podresources"])
 

@@ -28,6 +28,8 @@ class _Right(NamedTuple):
 
     @property
     def action(self) -> str:
+        if self.verb == "impersonate:associated-node":
+            return "act as its node"
         return f"{self.verb.removeprefix('impersonate-on:associated-node:')} {self.resource}"
 
 
