@@ -57,12 +57,12 @@ def publish_device_services(node):
     }.items():
         binding = [f"--clusterrole={role}", f"--serviceaccount={DEVICES_ONLY}:{account}"]
         node.kubectl("create", "clusterrolebinding", f"{DEVICES_ONLY}-{account}", *binding)
-    name = "bayplan-dra-driver-evictions"
-    rule = ["--verb=get,patch", "--resource=configmaps", f"--resource-name={name}"]
-    node.kubectl("create", "role", "-n", DEVICES_ONLY, name, *rule)
-    binding = [f"--role={name}", f"--serviceaccount={DEVICES_ONLY}:bayplan-dra-driver"]
-    node.kubectl("create", "rolebinding", "-n", DEVICES_ONLY, name, *binding)
     for service in ("device-plugin", "dra-driver"):
+        name = f"bayplan-{service}-evictions"
+        rule = ["--verb=get,patch", "--resource=configmaps", f"--resource-name={name}"]
+        node.kubectl("create", "role", "-n", DEVICES_ONLY, name, *rule)
+        binding = [f"--role={name}", f"--serviceaccount={DEVICES_ONLY}:bayplan-{service}"]
+        node.kubectl("create", "rolebinding", "-n", DEVICES_ONLY, name, *binding)
         node.kubectl("create", "serviceaccount", "-n", DEVICES_ONLY, f"bayplan-{service}")
         publish_service(node, service, DEVICES_ONLY)
 
