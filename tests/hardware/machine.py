@@ -30,7 +30,8 @@ KERNEL_ARGUMENTS = (
 def qemu_arguments(logs, qmp_socket):
     arguments = [
         *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
-        *("-machine", "q35", "-accel", "tcg", "-cpu", "Nehalem"),
+        # Without RDRAND the kernel must gather entropy from timers, for Python's first read of it.
+        *("-machine", "q35", "-accel", "tcg", "-cpu", "Nehalem,+rdrand"),
         *("-smp", "8,sockets=2,cores=2,threads=2", "-m", "4G"),
         *("-fsdev", "local,id=host,path=/,readonly=on,security_model=none,multidevs=remap"),
         *("-fsdev", f"local,id=logs,path={logs},security_model=none"),
