@@ -3,10 +3,12 @@
 import json
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import yaml
 
+from bayplan.hardware.topology import read_machine
 from bayplan.sandbox import boot
 from bayplan.sandbox.options import NAMESPACE
 from bayplan.sandbox.pki import write_kubeconfig
@@ -18,6 +20,7 @@ from testkit.whole_node import EXCLUSIVE_CPU, INVENTORY, RESERVED_CPUS, WHOLE_CP
 pytestmark = pytest.mark.skipif(not RESERVED_CPUS, reason="an exclusive CPU needs two")
 
 DEVICES_ONLY = "elsewhere"
+FULL_IS_ON = "node 0" if len(read_machine(Path("/")).numa_nodes) == 1 else "no particular node"
 MORE_RESOURCES = """\
   - {name: example.com/stick, paths: [/dev/random], expose: dra, attributes: {model: small}}
   - {name: example.com/claimed, paths: [/dev/urandom], expose: dra, extendedResource: false}
@@ -111,7 +114,7 @@ def test_status_and_explain_tell_what_the_container_really_has(node, place):
     story = place(node, "explain", "holder").stdout
     for expected in ("cpu 1", f"exclusive CPU {EXCLUSIVE_CPU}", "through claim full", "Because"):
         assert expected in story
-    assert "its example.com/full full is on no particular node" in story
+    assert f"its example.com/full full is on {FULL_IS_ON}" in story
     assert story.endswith(f"Trace id: {node.holder['metadata']['uid'].replace('-', '')}\n")
 
 

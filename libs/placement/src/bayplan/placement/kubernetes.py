@@ -70,7 +70,7 @@ def _obstacle(pod: Pod, mode: str) -> str:
         return "this node only observes"
     if mode == "claims":
         return "on this node exclusive CPUs come from claims, and it has no claim for any"
-    asks = pod.metadata.annotations.get(EXCLUSIVE_CPUS_ANNOTATION, "").strip().lower() == "true"
+    asks = asks_for_exclusive_cpus(pod)
     if mode == "annotated" and not asks:
         return f'the pod does not have the annotation {EXCLUSIVE_CPUS_ANNOTATION}: "true"'
     if pod.qos_class != "Guaranteed":
@@ -78,3 +78,7 @@ def _obstacle(pod: Pod, mode: str) -> str:
     if pod.spec.resources and pod.spec.resources.requested:
         return "the pod sets pod-level resources, which kubelet's rules leave out"
     return ""
+
+
+def asks_for_exclusive_cpus(pod: Pod) -> bool:
+    return pod.metadata.annotations.get(EXCLUSIVE_CPUS_ANNOTATION, "").strip().lower() == "true"

@@ -14,7 +14,8 @@ from bayplan.orm.plugins.sync import PluginSyncs
 from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.records import DEVICE_PREFIX, PodRecord
 from bayplan.orm.state.workloads import Workloads
-from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, ContainerPlacement, MemoryShare, NumaGrant
+from bayplan.placement import ContainerPlacement, MemoryShare, NumaGrant
+from bayplan.placement.kubernetes import asks_for_exclusive_cpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,7 @@ def attention_items(
 def _asking_in_vain(state: NodeState, workloads: Workloads, mode: str) -> Iterator[Attention]:
     """Pods that have the annotation for exclusive CPUs, and a spec that gets none."""
     for pod in workloads.pods.value:
-        asks = pod.metadata.annotations.get(EXCLUSIVE_CPUS_ANNOTATION, "").strip().lower() == "true"
+        asks = asks_for_exclusive_cpus(pod)
         record = state.records.get(pod.node_uid)
         may_have = (
             (record or pod.spec.resource_claims) if mode == "claims" else record and record.by_claim

@@ -285,9 +285,8 @@ class Preparer:
 def _against_reuse(old: Record, offered: Offered) -> str:
     """Why a claim may not be prepared again with a device that it holds; empty if it may."""
     # A reboot undoes `pci.vfs` and `pci.bind`, and they cannot be done again under a running pod.
-    awaits_set_up = old.predates_reboot and getattr(
-        offered.resource.source, "changes_the_host", False
-    )
+    changes_the_host = getattr(offered.resource.source, "changes_the_host", False)
+    awaits_set_up = old.predates_reboot and changes_the_host
     return offered.withheld or (offered.device.fault if awaits_set_up else "")
 
 

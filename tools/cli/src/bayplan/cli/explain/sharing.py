@@ -6,6 +6,7 @@ from bayplan.common.kube.objects import Pod
 from bayplan.common.quantity import parse_quantity
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.placement.kubernetes import EXCLUSIVE_CPUS_ANNOTATION as ANNOTATION
+from bayplan.placement.kubernetes import asks_for_exclusive_cpus
 from bayplan.scheduling import pod_requests
 
 
@@ -46,7 +47,7 @@ def _lacks(facts: PodFacts, mode: str) -> list[str]:
             return []
         return [f"in mode claims it takes a claim on {CLAIMS_DRIVER}, which `bayplan align` adds"]
     lacks = []
-    if mode == "annotated" and pod.metadata.annotations.get(ANNOTATION) != "true":
+    if mode == "annotated" and not asks_for_exclusive_cpus(pod):
         lacks.append(f'it lacks the annotation {ANNOTATION}: "true"{_near_miss(pod)}')
     if pod.qos_class != "Guaranteed":
         lacks.append(f"exclusive ones are for Guaranteed pods, and it is {pod.qos_class}")
