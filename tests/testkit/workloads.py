@@ -1,7 +1,11 @@
 """Small workloads, and `bayplan plan` through the command line's own parser."""
 
 import json
+import logging
+from contextlib import contextmanager
+from unittest.mock import patch
 
+import structlog
 import yaml
 from typer.testing import CliRunner
 
@@ -11,7 +15,25 @@ from bayplan.cli.main import app
 def invoke(*arguments, stdin=None):
     no_cluster = {"KUBECONFIG": None, "HOME": "/nonexistent", "KUBERNETES_SERVICE_HOST": None}
     runner = CliRunner(env=no_cluster)
-    return runner.invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
+    with _own_logging():
+        return runner.invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
+
+
+@contextmanager
+def _own_logging():
+    """A command logs to the runner's stream, which is closed afterwards. Later tests must not."""
+    before, configure, root = structlog.get_config(), structlog.configure, logging.getLogger()
+
+    def uncached(**settings):
+        configure(**settings | {"cache_logger_on_first_use": False})
+
+    level = root.level
+    with patch.object(structlog, "configure", uncached), patch.object(root, "handlers", []):
+        try:
+            yield
+        finally:
+            configure(**before)
+            root.setLevel(level)
 
 
 def bayplan(*arguments, stdin=None):
