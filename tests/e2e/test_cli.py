@@ -20,7 +20,8 @@ from testkit.whole_node import EXCLUSIVE_CPU, INVENTORY, RESERVED_CPUS, WHOLE_CP
 pytestmark = pytest.mark.skipif(not RESERVED_CPUS, reason="an exclusive CPU needs two")
 
 DEVICES_ONLY = "elsewhere"
-FULL_IS_ON = "node 0" if len(read_machine(Path("/")).numa_nodes) == 1 else "no particular node"
+ONE_NUMA_NODE = len(read_machine(Path("/")).numa_nodes) == 1
+"""Every device is then on it."""
 MORE_RESOURCES = """\
   - {name: example.com/stick, paths: [/dev/random], expose: dra, attributes: {model: small}}
   - {name: example.com/claimed, paths: [/dev/urandom], expose: dra, extendedResource: false}
@@ -114,7 +115,8 @@ def test_status_and_explain_tell_what_the_container_really_has(node, place):
     story = place(node, "explain", "holder").stdout
     for expected in ("cpu 1", f"exclusive CPU {EXCLUSIVE_CPU}", "through claim full", "Because"):
         assert expected in story
-    assert f"its example.com/full full is on {FULL_IS_ON}" in story
+    where = "node 0" if ONE_NUMA_NODE else "no particular node"
+    assert f"its example.com/full full is on {where}" in story
     assert story.endswith(f"Trace id: {node.holder['metadata']['uid'].replace('-', '')}\n")
 
 
@@ -127,7 +129,7 @@ def test_with_no_informer_or_podresources_a_laptop_still_learns_who_holds_what(n
     assert (held["example.com/zero"], held["example.com/stick"]) == ((1, 1), (0, 1))
     (container,) = next(each for each in shown["pods"] if each["name"] == "holder")["containers"]
     assert [device["physical_id"] for device in container["devices"]] == ["zero", "full"]
-    assert "example.com/full full, through claim full" in (
+    assert f"example.com/full full{' on NUMA node 0' * ONE_NUMA_NODE}, through claim full" in (
         with_no_informer(node, "explain", "holder").stdout
     )
     done = with_no_informer(node, "doctor", "--strict")
