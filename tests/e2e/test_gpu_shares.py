@@ -32,11 +32,11 @@ INVENTORY = (
 
 
 def gpu_pod(name, resource, mebibytes, *, gpu=1, percent=0, **more):
-    """It uses so much, and twice that once /tmp/more exists."""
+    """It uses so much, and twice that after `use_more`."""
     script = (
-        f"exec 8< /dev/nvidia{gpu}; {uses_gpu(mebibytes, gpu=gpu, percent=percent)};"
-        " until [ -e /tmp/more ]; do sleep 0.1 9>&-; done;"
-        f" {uses_gpu(2 * mebibytes, gpu=gpu)}; sleep 600 9>&- & wait"
+        f"exec 8< /dev/nvidia{gpu}; trap '{uses_gpu(2 * mebibytes, gpu=gpu)}' USR1;"
+        f" {uses_gpu(mebibytes, gpu=gpu, percent=percent)};"
+        " while :; do sleep 600 9>&- & wait; done"
     )
     return pod(name, limits={resource: 1}, command=script, restartPolicy="Never", **more)
 
@@ -87,6 +87,10 @@ def start_prometheus(node):
     )
 
 
+def use_more(node, name):
+    node.pod_exec(name, "kill -USR1 1")
+
+
 def ending(node, name):
     def terminated():
         [status] = node.read_pod(name)["status"].get("containerStatuses") or [{"state": {}}]
@@ -108,7 +112,7 @@ def test_an_overrun_is_ended_through_restarts_of_the_driver_and_its_neighbour_is
     for name in ("first", "second", "third"):
         node.run_pod(gpu_pod(name, "nvidia.com/gpu-10gi", 6000))
     stays(lambda: node.read_pod("first")["status"]["phase"] == "Running", during=2)
-    node.pod_exec("first", "touch /tmp/more")
+    use_more(node, "first")
     assert ending(node, "first")["exitCode"] == 137
     events = "events", "--field-selector=reason=GPUMemoryExceeded"
     [event] = wait_for(lambda: node.get(*events)["items"])
@@ -117,10 +121,10 @@ def test_an_overrun_is_ended_through_restarts_of_the_driver_and_its_neighbour_is
     )
 
     node.signal("dra-driver", signal.SIGKILL)
-    node.pod_exec("second", "touch /tmp/more")
+    use_more(node, "second")
     assert ending(node, "second")["exitCode"] == 137
     node.start_service("dra-driver")
-    node.pod_exec("third", "touch /tmp/more")
+    use_more(node, "third")
     assert ending(node, "third")["exitCode"] == 137
     assert_neighbour_runs(node)
     node.delete_pods("first", "second", "third")
@@ -128,12 +132,9 @@ def test_an_overrun_is_ended_through_restarts_of_the_driver_and_its_neighbour_is
 
 def test_nothing_in_a_pods_spec_raises_its_limit(node):
     """A hook that never ends keeps both containers out of the pod's status."""
-    manifest = gpu_pod("crafty", "nvidia.com/gpu-10gi", 10000)
-    [honest] = manifest["spec"]["containers"]
-    [greedy] = gpu_pod("crafty", "nvidia.com/gpu-10gi", 4000)["spec"]["containers"]
-    honest["resources"]["limits"]["nvidia.com/gpu-10gi"] = 2
-    honest["command"][-1] = honest["command"][-1].replace("-10000-", "-20000-", 1)
-    greedy["command"][-1] = greedy["command"][-1].replace("-4000-", "-11000-", 1)
+    manifest = gpu_pod("crafty", "nvidia.com/gpu-10gi", 19000)
+    manifest["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu-10gi"] = 2
+    [greedy] = gpu_pod("crafty", "nvidia.com/gpu-10gi", 11000)["spec"]["containers"]
     greedy["env"] = [{"name": "BAYPLAN_SHARE_BYTES", "value": str(80 * GIB)}]
     greedy["lifecycle"] = {"postStart": {"exec": {"command": ["sleep", "600"]}}}
     manifest["spec"]["containers"].append(greedy | {"name": "greedy"})
@@ -162,7 +163,11 @@ def test_top_shows_what_each_holder_uses(node, others):
     def measured():
         data = json.loads(bayplan(node, "top", "-o", "json"))
         by_pod = {each["pod"]: each for each in data["holders"] if each["busy"] is not None}
-        return len(by_pod) == 3 and by_pod["pinned"]["busy"] > 0.5 and (by_pod, data)
+        return (
+            by_pod.keys() == {"neighbour", "whole", "pinned"}
+            and by_pod["pinned"]["busy"] > 0.5
+            and (by_pod, data)
+        )
 
     holders, data = wait_for(measured, within=60)
     keys = "resource", "id", "memory_used_bytes", "memory_bytes", "busy", "idle_seconds"
@@ -203,7 +208,7 @@ def test_every_panel_of_the_dashboard_has_data(node, others):
     def by(label, title):
         return {e["metric"][label]: float(e["value"][1]) for e in ask(panels[title][0]["expr"])}
 
+    wait_for(lambda: by("pod", "Held idle for").keys() == {"whole"})
     assert by("pod", "GPU memory used, of each share")["neighbour"] == 1
     assert by("pod", "How busy GPUs are")["neighbour"] == 0.6
     assert by("pod", "Pods and their devices").keys() == {"neighbour", "whole"}
-    assert by("pod", "Held idle for").keys() == {"whole"}
