@@ -181,3 +181,44 @@ async def test_a_card_that_takes_a_bound_cards_name_is_left_alone(kernel, sysroo
         await kernel.offers(1)
         assert kernel.entry.devices[0].id == VFS[0]
     assert kernel.drivers() == ["vfio-pci", "igbvf"]
+
+
+async def test_the_uplink_is_not_bound_while_its_route_is_away(kernel, sysroot):
+    other = "0000:41:00.0"
+    sysroot.pci(other, driver="igb", driver_override="", net={"eth1": "up"})
+    sysroot.write(f"{DEVICES}/{PF}/driver_override", "")
+    sysroot.default_route("eth0")
+    kernel.in_use = {f"pci:{other}": "a pod holds it"}
+    async with kernel.serving("device: '1520', bind: vfio-pci"):
+        await kernel.says("a pod holds it")
+        sysroot.default_route()
+        # The second of these comes from a look that began with no route.
+        for holder in ("another pod", "a third pod"):
+            kernel.in_use = {f"pci:{other}": holder}
+            await kernel.says(holder)
+    assert kernel.writes == []
+
+
+async def test_a_controller_with_the_uplink_behind_it_is_not_bound(kernel, sysroot):
+    folder = sysroot.pci("0000:41:00.0", driver="xhci_hcd", **{"class": "0x0c0330"})
+    sysroot.write(f"{folder}/usb1/1-1/1-1:1.0/net/enx0/operstate", "up")
+    sysroot.link("/sys/class/net/enx0", f"{folder}/usb1/1-1/1-1:1.0/net/enx0")
+    sysroot.default_route("enx0")
+    async with kernel.serving("address: '0000:41:00.0', bind: vfio-pci"):
+        await eventually(lambda: kernel.entry.error)
+        assert "enx0 carries the node's default route" in kernel.entry.error
+    assert kernel.writes == []
+
+
+@pytest.mark.parametrize("user", ["default route", "bridge", "other VFs"])
+async def test_cleanup_leaves_on_an_interface_that_has_come_into_use(kernel, sysroot, user):
+    async with kernel.serving("physicalFunction: eth0, vfs: 2"):
+        await kernel.offers(2)
+    if user == "default route":
+        sysroot.default_route("eth0")
+    elif user == "bridge":
+        sysroot.touch(f"{DEVICES}/{PF}/net/eth0/upper_br0")
+    else:
+        kernel.make_vfs(3)
+    assert await kernel.clean_up() == []
+    assert kernel.read(f"{PF}/net/eth0/flags") == "0x1003"

@@ -10,7 +10,9 @@ import msgspec
 
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.interface import IFF_UP, Interface
+from bayplan.hardware.sources.netlink import has_address
 from bayplan.hardware.sources.pci_function import Function
+from bayplan.hardware.sources.uplink import uplinks
 from bayplan.hardware.this_boot import BootRecords
 
 PCI_BUS = "/sys/bus/pci"
@@ -95,9 +97,19 @@ def undo(function: Function, change: Change) -> None:
         _rebind(function, change.override, probe=change.had_driver)
     if made_its_vfs(function):
         _remove_vfs(function)
-    for port in _ports(function) if change.raised else ():
-        _switch(port, on=False)
+    for port in _ports(function) if change.raised and not function.has_vfs else ():
+        if not use_by_the_host(port):
+            _switch(port, on=False)
     records(function.host).remove(function.address)
+
+
+def use_by_the_host(port: Interface) -> str:
+    """Why the host needs this interface; empty if it does not."""
+    if port.name in uplinks(port.host):
+        return f"{port.name} carries the node's default route"
+    if port.uppers:
+        return f"{port.uppers[0]} is built on {port.name}"
+    return f"{port.name} has an address on the host" if has_address(port.host, port.name) else ""
 
 
 def write(host: Host, path: str, text: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import structlog
 
@@ -43,8 +43,9 @@ async def keep_set_up(source: "Pci", around: Surroundings) -> AsyncIterator[tupl
     """Yields what is in the way, whenever that changes."""
     said: tuple[str, ...] | None = None
     made: set[str] = set()
+    memory: dict[str, Any] = {}  # So that the uplink stays known while its route is away.
     while True:
-        host = Host(around.sysroot, state_dir=around.state_dir)
+        host = Host(around.sysroot, memory=memory, state_dir=around.state_dir)
         problems, pause, just_made, made = [], LOOK_SECONDS, made, set()
         for wish in await in_own_thread(partial(_wishes, source, host)):
             if (in_use := around.in_use()) is None:

@@ -2,12 +2,10 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from bayplan.hardware.pci_set_up.changes import PCI_BUS, made_its_vfs, records
+from bayplan.hardware.pci_set_up.changes import PCI_BUS, made_its_vfs, records, use_by_the_host
 from bayplan.hardware.sources import nvidia
-from bayplan.hardware.sources.interface import AWAY, Interface
-from bayplan.hardware.sources.netlink import has_address
+from bayplan.hardware.sources.interface import AWAY, INTERFACES, Interface
 from bayplan.hardware.sources.pci_function import BRIDGE, DISK, Function
-from bayplan.hardware.sources.uplink import uplinks
 
 InUse = Mapping[str, str]
 """By the names of `Device.hardware`: why bayplan may not take that hardware from its driver."""
@@ -73,10 +71,7 @@ def _uses_by_the_host(function: Function) -> Iterator[str]:
             yield "it is the host's display"
         if function.on_vfio or function.names("uio/uio*"):
             yield f"something else has bound it to {driver}, and may have it open"
-    for port in (Interface(host, folder) for folder in function.interface_folders):
-        if port.name in uplinks(host):
-            yield f"{port.name} carries the node's default route"
-        if port.uppers:
-            yield f"{port.uppers[0]} is built on {port.name}"
-        if has_address(host, port.name):
-            yield f"{port.name} has an address on the host"
+    # An interface may be further down, as a USB adapter's is below its controller.
+    named = (host.resolve(f"{INTERFACES}/{name}") for name in host.names(INTERFACES))
+    below = [each for each in named if each.startswith(f"{host.resolve(function.folder)}/")]
+    yield from filter(None, (use_by_the_host(Interface(host, folder)) for folder in below))
