@@ -1,6 +1,8 @@
 """Shares of a GPU's memory hold: real processes in made-up cgroups, and a stand-in for NVML."""
 
 import asyncio
+import os
+import resource
 import subprocess
 from contextlib import suppress
 
@@ -11,6 +13,7 @@ from bayplan.common.kube.resources import PODS
 from bayplan.common.reports.view import usage_file
 from bayplan.dra_driver.limits import enforcer
 from bayplan.dra_driver.limits.cgroup_limits import cgroup_limit
+from bayplan.dra_driver.limits.ending import end_container
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.node.usage import gpu_usage
@@ -141,7 +144,9 @@ async def test_an_overrun_is_ended_with_its_figures_and_its_neighbours_are_not(r
 
         def measured():
             usage = node.usage()
-            return "full" in usage and usage["full"].busy and usage["summed"].idle_since and usage
+            # A sample reads the memory first, and may have done so before the programs began.
+            begun = all(n in usage and usage[n].memory_used_bytes for n in ("full", "summed"))
+            return begun and usage["full"].busy and usage["summed"].idle_since and usage
 
         usage = await eventually(measured)
     assert (full.shell.poll(), summed.shell.poll()) == (None, None)
@@ -254,3 +259,19 @@ async def test_a_pod_without_the_gpu_component_offers_only_whole_cards(rig, node
     assert {each["attributes"]["resource"]["string"] for each in entries} == {"nvidia.com/gpu"}
     assert problem.startswith("nvidia.com/gpu is offered only whole")
     assert problem.endswith("add the gpu component")
+
+
+def test_a_container_with_more_processes_than_the_driver_may_open_files_is_ended(tmp_path):
+    sleepers = [subprocess.Popen(["sleep", "60"]) for _ in range(150)]
+    (tmp_path / "cgroup.procs").write_text("".join(f"{each.pid}\n" for each in sleepers))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        room = len(os.listdir("/proc/self/fd")) + 100
+        resource.setrlimit(resource.RLIMIT_NOFILE, (room, limits[1]))
+        assert end_container(str(tmp_path))
+        assert {each.wait(10) for each in sleepers} == {-9}
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for each in sleepers:
+            each.kill()
+            each.wait()
