@@ -3,6 +3,12 @@
 import pytest
 
 from bayplan.common.errors import ConfigError
+from bayplan.dra.claims import Ref, RefusedError
+from bayplan.dra_driver.settings import Settings
+from bayplan.dra_driver.steps.network.attachments import Attachment, Attachments
+from bayplan.dra_driver.steps.network.links import Link
+from bayplan.dra_driver.steps.network.step import give_all_back
+from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import load_inventory
 from testkit.devices import Sysroot
 from testkit.dra import SERIAL, inventory_text, serial
@@ -51,3 +57,35 @@ def test_a_wrong_network_key_is_refused_with_the_fix(tmp_path, keys, complaint):
     (tmp_path / "inventory.json").write_text(inventory_text(NIC | keys))
     with pytest.raises(ConfigError, match=complaint):
         load_inventory(tmp_path / "inventory.json")
+
+
+def test_a_card_whose_vf_is_the_uplink_is_not_moved(tmp_path):
+    machine = Sysroot(tmp_path)
+    for address, name, parent in (("00.0", "pf", ""), ("10.0", "vf", "0000:3b:00.0")):
+        folder = machine.pci(f"0000:3b:{address}", physfn=parent, net={name: "up"})
+        machine.link(f"{folder}/net/{name}/device", folder)
+    attachments = Attachments(tmp_path / "run", tmp_path)
+    attachments._check_movable("pf")
+    machine.default_route("vf")
+    with pytest.raises(RefusedError, match="pf has the VF vf, which carries the node's default"):
+        attachments._check_movable("pf")
+
+
+def test_cleanup_goes_on_past_an_interface_that_cannot_be_given_back(tmp_path, monkeypatch):
+    def give_back(self, attachment):
+        if attachment.host.name != "eth2":
+            raise RefusedError("its name is taken")
+
+    monkeypatch.setattr(Attachments, "_give_back", give_back)
+    settings = Settings(node_name="n", run_dir=tmp_path, state_dir=tmp_path, sysroot=tmp_path)
+    attachments = Attachments(tmp_path / "network" / settings.driver_name, tmp_path)
+    for name in ("eth1", "eth2", "eth3"):
+        link = Link(name=name, index=1, mtu=1500, up=True)
+        of_claim = {"claim": Ref("default", name, name), "resource": "example.com/nic"}
+        attachments.add(
+            Attachment(tag=f"bp-{name}", device=Device(id=name), host=link, pod=link, **of_claim)
+        )
+    assert sorted(give_all_back(settings)) == [
+        f"cannot give {name} back: its name is taken" for name in ("eth1", "eth3")
+    ]
+    assert {each.host.name for each in attachments.all()} == {"eth1", "eth3"}

@@ -139,11 +139,11 @@ async def node_server(
 
 async def clean_up(settings: Settings) -> list[str]:
     """Undoes what the driver did to this node, and gives what had to stay. Raises ApiError."""
-    await asyncio.to_thread(give_all_back, settings)
+    problems = await asyncio.to_thread(give_all_back, settings)
     async with _client(settings) as kube:
         await _helper(kube, settings).clean_up()
     claims = settings.state_dir / SERVICE / settings.driver_name / "claims"
-    return await undo_pci_changes(settings, claims)
+    return problems + await undo_pci_changes(settings, claims)
 
 
 def _client(settings: Settings) -> KubeClient:

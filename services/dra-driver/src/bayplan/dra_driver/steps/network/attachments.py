@@ -191,6 +191,10 @@ class Attachments:
         host = Host(self._sysroot)
         if name in uplinks(host):
             return f"{name} carries the node's default route"
+        card = host.resolve(f"{INTERFACES}/{name}/device")
+        for each in uplinks(host):
+            if host.resolve(f"{INTERFACES}/{each}/device/physfn") == card:
+                return f"{name} has the VF {each}, which carries the node's default route"
         for each in host.names(f"{INTERFACES}/{name}"):
             if each.startswith("upper_"):
                 return f"the host's {each.removeprefix('upper_')} depends on {name}"

@@ -16,6 +16,7 @@ import msgspec
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.aio.threads import in_own_thread
+from bayplan.common.errors import describe
 from bayplan.common.kube.events import EventRecorder
 from bayplan.dra.claims import RefusedError
 from bayplan.dra_driver.offer import Offer
@@ -193,12 +194,16 @@ def recall_loans(settings: Settings) -> None:
                 loans.lend(settings.state_dir, each.resource, each.device)
 
 
-def give_all_back(settings: Settings) -> None:
-    """For --cleanup. Blocks."""
-    attachments = _attachments(settings)
+def give_all_back(settings: Settings) -> list[str]:
+    """For --cleanup. Gives what had to stay, with the reasons. Blocks."""
+    attachments, problems = _attachments(settings), []
     for each in attachments.all():
-        attachments.remove(each.tag)
-        loans.returned(settings.state_dir, each.resource, each.device.id)
+        try:
+            attachments.remove(each.tag)
+            loans.returned(settings.state_dir, each.resource, each.device.id)
+        except (RefusedError, OSError) as error:
+            problems.append(f"cannot give {each.host.name} back: {describe(error)}")
+    return problems
 
 
 def _attachments(settings: Settings) -> Attachments:
