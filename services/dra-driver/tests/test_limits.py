@@ -9,6 +9,7 @@ from contextlib import suppress
 import msgspec
 import pytest
 
+from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.resources import PODS
 from bayplan.common.reports.view import usage_file
 from bayplan.dra_driver.limits import enforcer
@@ -275,3 +276,29 @@ def test_a_container_with_more_processes_than_the_driver_may_open_files_is_ended
         for each in sleepers:
             each.kill()
             each.wait()
+
+
+async def test_a_shared_claim_still_counts_before_the_api_server_answers(rig, node, monkeypatch):
+    async with rig.driver() as driver:
+        greedy = await node.run(await node.pod(driver, "greedy", 10))
+        await node.pod(driver, "first", 40)
+        # Kubelet does not prepare the first pod's claim again for the second.
+        manifest = await rig.pod("second", ["first", "own"])
+        await driver.prepare(await rig.claim(await node.entry(10), name="own", pods=[manifest]))
+        second = await node.run(await node.runtime.add_pod(manifest), shown=False)
+    answering, run = asyncio.Event(), ListWatch.run
+
+    async def late(watch):
+        await answering.wait()
+        await run(watch)
+
+    monkeypatch.setattr(ListWatch, "run", late)
+    node.use(second, 45000)
+    await eventually(lambda: os.path.exists(f"/proc/{second.shell.pid}/fd/9"))
+    async with rig.driver():
+        node.use(greedy, 70000)
+        await ended(greedy)
+        assert second.shell.poll() is None
+        node.use(second, 55000)
+        answering.set()
+        await ended(second)

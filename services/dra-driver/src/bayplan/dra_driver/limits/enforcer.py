@@ -126,6 +126,8 @@ class Enforcer:
         there = {use.container.id for use in card.containers}
         self._limits[key] = {id_: confirmed[id_] for id_ in confirmed.keys() & there}
         for use in card.containers:
+            if not self._pods.get(use.container.pod_uid):
+                continue  # Its shares are in doubt, so it keeps the limit that it has.
             # The runtime names a container before its pod's status does.
             if use.name or use.container.id not in confirmed:
                 await self._set_limit(key, use.container, limit_of(use.holdings))

@@ -44,8 +44,10 @@ class GpuClaims:
             ]
             self.shared_cards.set({g.key: _card(g, offer) for _, g in grants if g.memory} | offered)
             users = self._pods.by_claim() if grants else {}
-            self.holdings.set([h for each in grants for h in _holdings(*each, offer, users)])
-            of_pods = versions_of(self._pods.watched.changes) if grants else {}
+            watched = self._pods.watched
+            known = [h for each in grants for h in _holdings(*each, offer, users)]
+            self.holdings.set(known if watched.synced.value else [*known, *_doubts(grants, offer)])
+            of_pods = versions_of(watched.changes, watched.synced) if grants else {}
             await any_changed({**seen, **of_pods})
 
 
@@ -70,6 +72,23 @@ def _holdings(
             share=share,
             resource=grant.asked_for,
         )
+
+
+def _doubts(grants: Sequence[tuple[Record, Grant]], offer: Offer) -> Iterator[GpuHolding]:
+    """Until the watch tells, a pod may also be a later user of its namespace's other claims."""
+    shares = [(record, grant) for record, grant in grants if grant.memory]
+    holders = {(pod, grant.key): grant for record, grant in shares for pod in record.pods}
+    for (pod, key), own in holders.items():
+        size = sum(
+            grant.memory
+            for record, grant in shares
+            if grant.key == key and record.claim.namespace == pod.namespace
+            if pod not in record.pods
+        )
+        if size:
+            # Its id is the pod's own, so that no pod is ended for what another uses.
+            share = Share(pod.uid, size)
+            yield GpuHolding(key=key, device=_card(own, offer), pod_uid=pod.uid, share=share)
 
 
 def _card(grant: Grant, offer: Offer) -> Device:
