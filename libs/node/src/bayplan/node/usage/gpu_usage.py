@@ -65,6 +65,7 @@ def pod_usage(of_pod: Sequence[GpuHolding], card: CardUse, pods: PodIndex) -> It
             id=of_pod[0].key.id,
             amount=share_bytes / card_bytes if shares and card_bytes else float(bool(own)),
             memory_bytes=(share_bytes or card_bytes) if own else None,
+            shares=dict(shares),
             memory_used_bytes=sum(use.memory_bytes for use in uses) if card.has_memory else None,
             busy=min(sum(use.busy for use in uses), 1.0) if card.has_busy else None,
             unmeasured=card.error,

@@ -1,6 +1,6 @@
 """The content of a service's usage file."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 SAMPLE_SECONDS = 5.0
 CPU = "cpu"
@@ -22,6 +22,8 @@ class HolderUsage(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How many CPUs it holds, or what fraction of the card."""
     memory_bytes: int | None = None
     """Its share of the card's memory, or all of that."""
+    shares: dict[str, int] = field(default_factory=dict)
+    """The bytes of each of its shares, by an id that their other users have too."""
     memory_used_bytes: int | None = None
     busy: float | None = None
     """From 0 to 1: of the card's time, or the mean over its CPUs."""
