@@ -147,3 +147,18 @@ def test_shares_and_groups_draw_on_the_same_cards(machine, tmp_path):
     pods = [pod("two", limits={"a.io/two": 1}), replicated(4, pod(limits={"a.io/gpu-20gi": 1}))]
     found = planned(pods, "--config", config, sysroot=machine)
     assert [each["admitted"] for each in found.values()] == [True] * 4 + [False]
+
+
+def test_the_picture_marks_the_cards_that_shares_and_groups_take(tmp_path):
+    long = "N" * 32  # Two such ids are more than an attribute holds.
+    (config := tmp_path / "inventory.yaml").write_text(
+        inventory_text(
+            "name: a.io/gpu, expose: dra, count: {number: 2, prefix: G}, memory: 9Gi, shares: 4Gi",
+            f"name: a.io/nic, expose: dra, count: {{number: 2, prefix: {long}}}",
+            "name: a.io/all, expose: dra, together: [a.io/gpu, a.io/nic, a.io/nic]",
+        )
+    )
+    pods = pod("a", limits={"a.io/gpu-4gi": 2}), pod("b", limits={"a.io/all": 1})
+    command = "plan", "-f", "-", "--sysroot", "example", "--config", config
+    shown = invoke(*command, stdin="\n".join(map(json.dumps, pods))).stdout
+    assert all(each in shown for each in ("G-0:A ", "G-1:B ", "N-0:B", "N-1:B", "G-0 x2"))

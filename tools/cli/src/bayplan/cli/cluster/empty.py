@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from bayplan.cli.machine.survey import Survey
 from bayplan.common.kube.objects import AnyObject
@@ -14,6 +15,9 @@ from bayplan.placement import Settings, claimable, cpu_step
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.scheduling import Node, Scheduler
 from bayplan.scheduling.admission import GivenDevice, SimulatedNode
+
+if TYPE_CHECKING:
+    from bayplan.dra_driver.offer import Offer
 
 _FEATURES = Features(taints=True, consumable_capacity=True, shared_counters=True)
 Published = tuple[list[AnyObject], list[DeviceClass]]
@@ -49,15 +53,34 @@ def empty_machine(found: Survey, settings: Settings, *, with_cpus: bool = True) 
 # The services are slow to import, so each is loaded only for a plan that needs it.
 
 
-def _devices(entries: Sequence[Entry]) -> Published:
+def devices_behind(found: Survey) -> dict[tuple[str, str], list[tuple[str, str]]]:
+    """By the resource and id of each share and group: those of the devices that it stands for."""
+    if not any(each.resource.shares or each.resource.together for each in found.entries):
+        return {}
+    offer = _offer([each for each in found.entries if each.resource.expose == "dra"])
+    behind: dict[tuple[str, str], list[tuple[str, str]]] = {
+        (name, each.device.id): [each.key]
+        for each in offer.devices.values()
+        for name, _, _ in each.resource.names
+    }
+    for group in offer.groups.values():
+        behind[group.resource.name, str(group.attributes["id"])] = [m.key for m in group.members]
+    return behind
+
+
+def _offer(entries: Sequence[Entry]) -> "Offer":
     from bayplan.dra_driver.offer import build_offer
-    from bayplan.dra_driver.publish.entries import device_classes, slice_devices
-    from bayplan.dra_driver.settings import DEFAULT_DRIVER_NAME as DRIVER
     from bayplan.hardware.catalog import Catalog
 
-    offer = build_offer(Catalog({each.resource.name: each for each in entries}), withheld={})
+    return build_offer(Catalog({each.resource.name: each for each in entries}), withheld={})
+
+
+def _devices(entries: Sequence[Entry]) -> Published:
+    from bayplan.dra_driver.publish.entries import device_classes, slice_devices
+    from bayplan.dra_driver.settings import DEFAULT_DRIVER_NAME as DRIVER
+
     classes = device_classes((each.resource for each in entries), DRIVER)
-    slices = _slices(DRIVER, slice_devices(offer, (), _FEATURES))
+    slices = _slices(DRIVER, slice_devices(_offer(entries), (), _FEATURES))
     return slices, classes
 
 

@@ -1,6 +1,6 @@
 """What `bayplan plan` shows. All outside text passes through `printable`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,6 +10,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
+from bayplan.cli.cluster.empty import devices_behind
 from bayplan.cli.cluster.fits import by_answer, node_fits
 from bayplan.cli.machine.picture import machine_picture
 from bayplan.cli.machine.survey import Survey
@@ -82,12 +83,13 @@ def plan_view(
 ) -> Iterator[RenderableType]:
     if len({pod.manifest.pod.metadata.namespace for pod in pods}) > 1:
         pods = [_with_namespace(pod) for pod in pods]
-    cpu_holders, device_holders = {}, defaultdict(list)
+    cpu_holders, device_holders, behind = {}, defaultdict(list), devices_behind(found)
     for pod in pods:
         for container in pod.decision.containers:
             cpu_holders.update(dict.fromkeys(container.cpus, pod.manifest.name))
-        for device in {device for given in pod.devices.values() for device in given}:
-            device_holders[device.resource, device.id].append(pod.manifest.name)
+        names = {(each.resource, each.id) for given in pod.devices.values() for each in given}
+        for device in {device for name in names for device in behind.get(name, [name])}:
+            device_holders[device].append(pod.manifest.name)
     yield machine_picture(
         machine_message(found.machine),
         cpu_holders=cpu_holders,
@@ -114,13 +116,13 @@ def _rows(pod: PlannedPod) -> Iterator[tuple[str | Text, ...]]:
         yield pod.manifest.name, "-", Text("refused", "bold red"), "-", "-"
         return
     for container in pod.decision.containers:
-        devices = pod.devices.get(container.name, ())
+        devices = Counter(f"{d.resource} {d.id}" for d in pod.devices.get(container.name, ()))
         yield (
             pod.manifest.name,
             container.name + " (init)" * container.init,
             format_cpulist(container.cpus) or "shared",
             format_cpulist(container.memory_nodes) or "any",
-            ", ".join(f"{device.resource} {device.id}" for device in devices) or "-",
+            ", ".join(name + f" x{count}" * (count > 1) for name, count in devices.items()) or "-",
         )
 
 
