@@ -48,6 +48,13 @@ def test_a_size_has_one_name_however_it_is_written(load):
         ([GPU, "name: a.io/p, expose: dra, together: [a.io/gpu]"], "from 2 to 16"),
         ([GPU, "name: a.io/p, expose: dra, together: [a.io/gpu, a.io/p]"], "a.io/p must be"),
         ([GPU, "name: a.io/p, expose: dra, together: [a.io/gpu, a.io/x]"], "a.io/x must be"),
+        (
+            [
+                f"{GPU}, shares: 1Gi",
+                "name: a.io/p, expose: dra, together: [a.io/gpu, a.io/gpu-1gi]",
+            ],
+            "is a share, and a group takes whole devices; name a.io/gpu",
+        ),
         ([f"{GPU}, together: [a.io/gpu, a.io/gpu]"], "count belongs on the members"),
     ],
 )

@@ -134,12 +134,13 @@ def refuse_duplicates(resources: Sequence[Resource], *, by_selector: bool) -> No
 
 def _refuse_bad_members(resources: Sequence[Resource]) -> None:
     offered = {each.name for each in resources if each.expose == "dra" and not each.together}
+    cards = {share.name: each.name for each in resources for share in each.names[1:]}
     for resource in resources:
-        if wrong := [name for name in resource.together if name not in offered]:
-            raise ConfigError(
-                f"{resource.place}: together: {wrong[0]} must be the name of a resource in this "
-                "file that has a source and expose: dra"
-            )
+        for name in (name for name in resource.together if name not in offered):
+            why = "must be the name of a resource in this file that has a source and expose: dra"
+            if name in cards:
+                why = f"is a share, and a group takes whole devices; name {cards[name]}"
+            raise ConfigError(f"{resource.place}: together: {name} {why}")
 
 
 def _exclusive(one: Selector, other: Selector) -> bool:
