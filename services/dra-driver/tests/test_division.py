@@ -1,5 +1,7 @@
 """Shares and groups, as the real scheduler hands them out and the driver prepares them."""
 
+import json
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -8,13 +10,14 @@ import pytest
 
 from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.credentials import load_credentials
-from bayplan.common.kube.resources import NODES
+from bayplan.common.kube.resources import NODES, PODS
 from bayplan.dra_driver.offer import device_name
 from bayplan.hardware.inventory.cordons import Cordon
 from bayplan.hardware.sources.paths import Paths
 from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
 from testkit.dra import API
 from testkit.dra_scheduler import ScheduledRig, running_scheduler
+from testkit.holdings import run_bayplan
 from testkit.waiting import eventually
 
 GI = 1 << 30
@@ -246,3 +249,88 @@ async def test_a_pair_of_a_shared_card_takes_it_whole_and_four_members_work(rig)
         _, env = await start(rig, driver, "example.com/all")
         assert (set(env["CARD"].split(",")), env["VF"].count("vf")) == ({"gpu0", "gpu1"}, 2)
         await waits(rig, SMALL)
+
+
+async def test_an_init_container_that_spans_two_containers_changes_neither_ones_share(rig):
+    def container(name, shares):
+        return {"name": name, "image": "i", "resources": {"limits": {SMALL: shares}}}
+
+    rig.offer(SHARED)
+    async with rig.driver() as driver:
+        await until_free(rig, gpu_10gi=14)
+        spec = {"nodeSelector": {"rig": rig.name}, "initContainers": [container("init", 3)]}
+        spec["containers"] = [container("a", 1), container("b", 2)]
+        await rig.kube.create(
+            PODS, {"metadata": {"name": "p", "namespace": rig.name}, "spec": spec}
+        )
+        claim = await rig.bound("p")
+        mappings = (await rig.read_pod("p"))["status"]["extendedResourceClaimStatus"]
+        for reply in (await driver.prepare(claim), await driver.prepare(claim)):
+            told = {}
+            for each in mappings["requestMappings"]:
+                own = [d for d in reply.devices if each["requestName"] in d.request_names]
+                env, _ = rig.container(type(reply)(devices=own))
+                told.setdefault(each["containerName"], set()).add(int(env["BAYPLAN_SHARE_BYTES"]))
+            assert told == {"a": {10 * GI}, "b": {20 * GI}, "init": {10 * GI, 20 * GI}}
+
+
+async def test_a_container_with_one_of_anothers_shares_is_not_told_their_sum(rig):
+    rig.offer(SHARED)
+    card = device_name(GPU, "gpu0")
+    async with rig.driver() as driver:
+        pod = await rig.pod("p", ["own", "common"], ["common"])
+        own = await rig.claim(f"{card}-40g0", name="own", pods=[pod])
+        common = await rig.claim(f"{card}-10g0", name="common", pods=[pod])
+        _, reply = await driver.prepare_all(own, common)
+        assert rig.container(reply)[0]["BAYPLAN_SHARE_BYTES"] == str(10 * GI)
+
+
+def counted(name, number):
+    return {"name": f"example.com/{name}", "count": {"number": number, "prefix": name}}
+
+
+async def test_groups_of_more_devices_than_a_counter_set_has_are_all_offered(rig):
+    rig.offer(counted("gpu", 1), counted("vf", 64), {"name": PAIR, "together": [GPU, NIC, NIC]})
+    async with rig.driver():
+        await until_free(rig, pair=1)
+        assert sum(name.endswith("-t") for name in await rig.published()) == 32
+
+
+async def test_groups_that_cannot_be_published_are_reported_and_not_counted(rig):
+    across = {"name": PAIR, "together": [f"example.com/{name}" for name in ("a", "b", "c")]}
+    full = [
+        {"name": f"example.com/{name}-vf", "together": [f"example.com/{name}", f"{NIC}-{name}"]}
+        for name in "abc"
+    ]
+    members = [each for name in "abc" for each in (counted(name, 1), counted(f"vf-{name}", 31))]
+    rig.offer(*members, *full, across)
+    async with rig.driver():
+        await until_free(rig, a_vf=1, pair=0)
+        [problem] = await rig.problems()
+        assert problem.startswith(f"{PAIR}: 1 of its 1 groups cannot be offered")
+
+
+async def test_status_counts_what_still_fits_and_names_the_holders_of_shares_and_pairs(rig):
+    async def status(*arguments):
+        done = await run_bayplan("status", *arguments, home=rig.folder)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    rig.offer(SHARED, NICS, PAIRED[2])
+    async with rig.driver() as driver:
+        await until_free(rig, pair=2, gpu_10gi=14)
+        await start(rig, driver, SMALL, 4)
+        await start(rig, driver, PAIR)
+        await until_free(rig, pair=0, gpu_10gi=3)
+        [node] = json.loads(await status("-o", "json"))["nodes"]
+        shown = re.sub(" +", " ", await status(rig.name))
+    assert {r["name"]: (r["total"], r["held"], r["free"]) for r in node["resources"]} == {
+        GPU: (2, 0, 0),
+        SMALL: (14, 4, 3),
+        LARGE: (2, 0, 0),
+        NIC: (3, 0, 2),
+        PAIR: (2, 1, 0),
+    }
+    assert [each["enforced_by"] for each in node["memory_limits"]] == ["counted"] * 2
+    for words in (f"{SMALL}: gpu0 x4", f"{PAIR}: gpu1+vf0", "gpu0: shares are only counted"):
+        assert words in shown

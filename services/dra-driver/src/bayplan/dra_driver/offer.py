@@ -1,12 +1,14 @@
 """The catalog's devices under the names and attributes that DRA allows. No I/O."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
 import xxhash
 
+from bayplan.dra.publish.slices import CounterSets
 from bayplan.dra.slices import NUMA_NODE_ATTRIBUTE
 from bayplan.hardware.catalog import Catalog
 from bayplan.hardware.device import Attribute, Device
@@ -271,8 +273,8 @@ def build_offer(
         if entry.devices is not None
     }
     retired = {each.name: each for each in gone if each}
-    groups = {each.name: each for each in _groups(catalog, devices)}
-    return Offer(devices, retired, origins, tuple(problems), groups)
+    groups, left_out = _publishable(list(_groups(catalog, devices)))
+    return Offer(devices, retired, origins, (*problems, *left_out), groups)
 
 
 def _may_be_gpu(device: Device) -> bool:
@@ -285,6 +287,20 @@ def _groups(catalog: Catalog, devices: Mapping[str, Offered]) -> Iterator[Group]
             members = tuple(devices[device_name(each.resource, each.device.id)] for each in group)
             name = device_name(resource.name, "+".join(each.device.id for each in members))
             yield Group(name=name + GROUP_SUFFIX, resource=resource, members=members)
+
+
+def _publishable(groups: Sequence[Group]) -> tuple[dict[str, Group], list[str]]:
+    """The groups that a slice can hold, by name, and what to say of the others."""
+    sets = CounterSets()
+    kept = {each.name: each for each in groups if sets.join(m.name for m in each.members)}
+    totals = Counter(each.resource.name for each in groups)
+    lost = Counter(each.resource.name for each in groups if each.name not in kept)
+    return kept, [
+        f"{name}: {number} of its {totals[name]} groups cannot be offered, since their members "
+        "are in groups with too many other devices for Kubernetes to count; use fewer devices, "
+        "or fewer resources with `together`"
+        for name, number in lost.items()
+    ]
 
 
 def _attributes(resource: Resource, device: Device) -> Iterator[tuple[str, Attribute]]:

@@ -20,20 +20,49 @@ SETS_PER_DEVICE = 2
 DEVICES_PER_CLAIM = 32
 
 
+class CounterSets:
+    """Sorts counters into sets, of which the API lets a device draw on only two."""
+
+    def __init__(self) -> None:
+        self._sets: dict[str, tuple[str, ...]] = {}
+
+    def join(self, counters: Iterable[str]) -> bool:
+        """Puts one device's counters into few enough sets. If it cannot, nothing changes."""
+        own = {self._sets.get(counter, (counter,)) for counter in counters}
+        joined: list[list[str]] = []
+        for each in sorted(own, key=lambda each: (-len(each), each)):
+            roomy = [other for other in joined if len(other) + len(each) <= COUNTERS_PER_SET]
+            if roomy:
+                roomy[0].extend(each)
+            else:
+                joined.append(list(each))
+        if len(joined) > SETS_PER_DEVICE:
+            return False
+        for members in joined:
+            self._sets |= dict.fromkeys(members, tuple(sorted(members)))
+        return True
+
+    def names(self) -> dict[str, str]:
+        """The name of each counter's set."""
+        return {counter: members[0] for counter, members in self._sets.items()}
+
+
 def slice_contents(
     devices: Iterable[SliceDevice], *, driver: str, version: str, features: Features
 ) -> list[Json]:
     """For each slice, the part of its spec that holds `devices` or `sharedCounters`."""
-    listed = [device for device in devices if _is_supported(device, features)]
-    set_of = _counter_sets(listed)
+    counter_sets = CounterSets()
+    listed = [
+        device
+        for device in devices
+        if _is_supported(device, features)
+        and counter_sets.join(use.counter for use in device.consumes)
+    ]
+    set_of = counter_sets.names()
     sets: dict[str, Json] = {}
     for use in (use for device in listed for use in device.consumes):
         sets.setdefault(set_of[use.counter], {})[use.counter] = {"value": _quantity(use.total)}
-    entries = [
-        device_entry(device, driver, version, set_of)
-        for device in listed
-        if len({set_of[use.counter] for use in device.consumes}) <= SETS_PER_DEVICE
-    ]
+    entries = [device_entry(device, driver, version, set_of) for device in listed]
     parts = _split(
         entries, DEVICES_PER_SMALL_SLICE if features.taints or sets else DEVICES_PER_SLICE
     )
@@ -47,17 +76,6 @@ def slice_contents(
         *({"devices": part} for part in parts),
         *({"sharedCounters": part} for part in _split(counters, COUNTER_SETS_PER_SLICE)),
     ]
-
-
-def _counter_sets(devices: Iterable[SliceDevice]) -> dict[str, str]:
-    """Names each counter's set. Those that a device draws on together share one, if they fit."""
-    sets: dict[str, list[str]] = {}
-    for device in devices:
-        own = [sets.setdefault(use.counter, [use.counter]) for use in device.consumes]
-        joined = sorted({counter for each in own for counter in each})
-        if len(own) > 1 and len(joined) <= COUNTERS_PER_SET:
-            sets |= dict.fromkeys(joined, joined)
-    return {counter: joined[0] for counter, joined in sets.items()}
 
 
 def device_entry(device: SliceDevice, driver: str, version: str, set_of: Mapping[str, str]) -> Json:

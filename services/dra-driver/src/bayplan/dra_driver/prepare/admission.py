@@ -136,25 +136,46 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -
 
 
 def with_neighbours(records: Sequence[Record], pod: Pod | None) -> list[Record]:
-    """The records, with each grant's `beside` set to the devices that share a container with it.
+    """The records, with each grant told which devices share a container with it.
 
     Without the pod, all of the devices are taken to meet in one container.
     """
     grants = [(record.claim.name, grant) for record in records for grant in record.grants]
-    containers = [
-        {g.device for claim, g in grants if includes(used.get(claim, ()), g.request)}
-        for used in ([requests_used(pod, c.name) for c in pod.all_containers] if pod else ())
-    ]
+    order = list(dict.fromkeys(grant.device for _, grant in grants))
+    passing, lasting = _devices_by_container(grants, pod) if pod else ([], [set(order)])
     groups: list[set[str]] = []
-    for devices in containers if pod else [{grant.device for _, grant in grants}]:
+    for devices in (*passing, *lasting):
         joined = devices.union(*(group for group in groups if group & devices))
         groups = [*(group for group in groups if not group & devices), joined]
-    order = list(dict.fromkeys(grant.device for _, grant in grants))
-    beside: dict[str, tuple[str, ...]] = {}
-    for group in groups:
-        if len(group) > 1:
-            beside |= dict.fromkeys(group, tuple(name for name in order if name in group))
-    return [
-        replace(r, grants=tuple(replace(g, beside=beside.get(g.device, ())) for g in r.grants))
-        for r in records
-    ]
+
+    def listed(devices: Sequence[set[str]]) -> tuple[str, ...]:
+        common = set.intersection(*devices) if devices else set()
+        return tuple(name for name in order if name in common) if len(common) > 1 else ()
+
+    shares = {grant.device for _, grant in grants if grant.memory}
+
+    def told(grant: Grant) -> Grant:
+        def having(candidates: list[set[str]]) -> list[set[str]]:
+            return [each for each in candidates if grant.device in each]
+
+        # A share sets one sum in all of its containers. A program that is told too much is ended
+        # for using it, so the sum is of what they all have. Those that keep running decide.
+        users = having(lasting) or having(passing) if grant.memory else []
+        summed = listed([each & shares for each in users])
+        return replace(grant, beside=listed(having(groups)), shares_beside=summed)
+
+    return [replace(record, grants=tuple(map(told, record.grants))) for record in records]
+
+
+def _devices_by_container(
+    grants: Sequence[tuple[str, Grant]], pod: Pod
+) -> tuple[list[set[str]], list[set[str]]]:
+    """Those of the init containers that end, and those of the other containers."""
+    passing: list[set[str]] = []
+    lasting: list[set[str]] = []
+    for container in pod.all_containers:
+        used = requests_used(pod, container.name)
+        own = {g.device for claim, g in grants if includes(used.get(claim, ()), g.request)}
+        ends = container in pod.spec.init_containers and container.restart_policy != "Always"
+        (passing if ends else lasting).append(own)
+    return passing, lasting

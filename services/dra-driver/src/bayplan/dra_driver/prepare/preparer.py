@@ -296,6 +296,7 @@ def _carrying_over(old: Record, new: Record) -> Record:
 
     def carried(grant: Grant) -> Grant:
         before = earlier.get((grant.device, grant.share_id), grant)
-        return replace(grant, beside=before.beside, steps=grant.steps | before.steps)
+        steps = grant.steps | before.steps
+        return replace(grant, beside=before.beside, shares_beside=before.shares_beside, steps=steps)
 
     return replace(new, grants=tuple(map(carried, new.grants)))

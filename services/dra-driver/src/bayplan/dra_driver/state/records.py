@@ -57,6 +57,8 @@ class Grant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parameters: Any = None
     beside: tuple[str, ...] = ()
     """The devices that some container gets along with it, itself included, if there are any."""
+    shares_beside: tuple[str, ...] = ()
+    """Of a share: those that all of its containers get, itself included, if there are others."""
     steps: dict[str, StepRecord] = field(default_factory=dict)
     """By name: the steps that set it up, and that must be undone."""
 

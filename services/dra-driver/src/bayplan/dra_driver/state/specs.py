@@ -179,7 +179,7 @@ class _Edits:
             proofs = proof_mounts(device, grant.device, Host(self._sysroot))
             device = replace(device, mounts=(*device.mounts, *proofs))
         prefix = _variable(f"BAYPLAN_DEVICE_{grant.device}")
-        env = {prefix: device.id} | _shares_of(group)
+        env = {prefix: device.id} | _shares_of(grant.shares_beside or (grant.device,))
         for name, value in device.env.items():
             plain = name.replace("{index}", index)
             env[plain] = self._combined[group][plain]
