@@ -117,7 +117,9 @@ def report(node):
 
 
 def faults(node):
-    items = asyncio.run(read_report(node.path("/run/bayplan"), "orm")).report.attention
+    view = asyncio.run(read_report(node.path("/run/bayplan"), "orm"))
+    assert view.report
+    items = view.report.attention
     return "\n".join(each.message for each in items if each.kind == "service-degraded")
 
 
