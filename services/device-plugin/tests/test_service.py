@@ -357,11 +357,24 @@ async def test_fewer_replicas_admit_no_more_holders(kubelet, service):
         await kubelet.admit("a", SERIAL, "NIC-0::2")
         await kubelet.admit("b", SERIAL, "NIC-0::1")
         service.edit(f"name: {SERIAL}, count: 1, replicas: 2")
-        await kubelet.sees(SERIAL, {"NIC-0": False, "NIC-0::1": True, "NIC-0::2": False})
+        await kubelet.sees(SERIAL, {"NIC-0": False, "NIC-0::1": True, "NIC-0::2": True})
         kubelet.end_pod("b")
-        await kubelet.sees(SERIAL, {"NIC-0": True, "NIC-0::1": False, "NIC-0::2": False})
+        # The scheduler takes the holders from the healthy ids, so two leave room for one pod.
+        await kubelet.sees(SERIAL, {"NIC-0": True, "NIC-0::1": False, "NIC-0::2": True})
         kubelet.end_pod("a")
         await kubelet.sees(SERIAL, {"NIC-0": True, "NIC-0::1": True})
+
+
+async def test_no_id_is_passed_on_while_a_device_has_too_many_holders(kubelet, service):
+    ids = "NIC-0", "NIC-0::1", "NIC-0::2"
+    service.edit(f"name: {SERIAL}, count: 1, replicas: 3")
+    async with service.running():
+        for name, id_ in zip("abc", ids, strict=True):
+            await kubelet.admit(name, SERIAL, id_)
+        service.edit(f"name: {SERIAL}, count: 1, replicas: 2")
+        await kubelet.sees(SERIAL, dict.fromkeys(ids, False))
+        kubelet.end_pod("a")
+        await kubelet.sees(SERIAL, {"NIC-0": False, "NIC-0::1": True, "NIC-0::2": True})
 
 
 async def test_two_devices_with_one_path_get_a_suffix_or_a_refusal(kubelet, machine, service):

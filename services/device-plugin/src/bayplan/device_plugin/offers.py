@@ -1,6 +1,6 @@
 """From a resource's devices and their holders to kubelet's list, and to the report. No I/O."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -109,10 +109,8 @@ def with_holders(
         for id_ in sorted(unadmitted or ())
         if id_ in ids and ids[id_].still_works
     }
-    for id_ in _crowded_out(ids, held.all):
-        fault = f"pods still hold replicas beyond the {ids.replicas} that it now has"
-        exceptions[id_] = replace(ids[id_], fault=ids[id_].fault or fault)
     devices = {**ids.devices, **cordoned} if cordoned else ids.devices
+    exceptions.update(_with_fewer_replicas(AdvertisedIds(devices, ids.replicas), held))
     return AdvertisedIds(devices, ids.replicas, exceptions)
 
 
@@ -123,14 +121,24 @@ def after_move(held: HeldIds, unadmitted: Collection[str] | None) -> AdvertisedI
     return AdvertisedIds(exceptions=devices)
 
 
-def _crowded_out(ids: AdvertisedIds, held: Collection[str]) -> Iterator[str]:
-    """After `replicas` was lowered: a free id for each held one that is no longer listed."""
-    beyond = Counter(device_id_of(id_) for id_ in held if id_ not in ids)
-    for device_id, count in beyond.items():
-        if device_id in ids:
-            free = list(islice(_free(ids, device_id, held), count))
+def _with_fewer_replicas(ids: AdvertisedIds, held: HeldIds) -> Iterator[tuple[str, Device]]:
+    """After `replicas` was lowered: each held id beyond it takes the place of a free one."""
+    beyond = defaultdict[str, list[str]](list)
+    for id_ in sorted(held.all):
+        if id_ not in ids and device_id_of(id_) in ids:
+            beyond[device_id_of(id_)].append(id_)
+    fault = f"pods still hold replicas beyond the {ids.replicas} that it now has"
+    for device_id, extra in beyond.items():
+        device = ids[device_id]
+        closed = replace(device, fault=device.fault or fault)
+        free = list(islice(_free(ids, device_id, held.all), len(extra)))
+        if len(free) < len(extra):
             # With too many holders already, kubelet must not pass on the id of one that ends.
-            yield from free if len(free) == count else ids.of_device(device_id)
+            yield from ((id_, closed) for id_ in (*ids.of_device(device_id), *extra))
+        else:
+            yield from ((id_, closed) for id_ in free)
+            # The scheduler takes every holder from the healthy ids, so these must be among them.
+            yield from ((id_, device if id_ in held.staying else closed) for id_ in extra)
 
 
 def _free(ids: AdvertisedIds, device_id: str, taken: Collection[str]) -> Iterator[str]:
