@@ -236,6 +236,28 @@ async def test_a_holder_outranks_a_resource_that_is_added_above_its_own(
         await kubelet.sees(NAME, {A: True})
 
 
+@pytest.mark.parametrize("held", [False, True])
+async def test_a_resource_of_the_other_door_that_is_added_above_gets_the_stick_once_it_is_free(
+    kubelet, sticks, service, held
+):
+    by_tty, tty = "name: example.com/tty, paths: /dev/ttyUSB*", "example.com/tty"
+    wanted = Use(NAME, A, frozenset(["/dev/ttyUSB0"]))
+    sticks.plug(A, 0)
+    service.edit(by_tty)
+    async with service.running(), door_ledger(service.settings(), "dra") as dra:
+        await kubelet.sees(tty, {"ttyUSB0": True})
+        if held:
+            await kubelet.admit("hub", tty, "ttyUSB0")
+        service.edit(f"{BY_ID}, expose: dra", by_tty)
+        dra.hold([])
+        await dra.offer([wanted])
+        await kubelet.sees(tty, {"ttyUSB0": False})
+        if held:
+            await stays_async(lambda: wanted.key in dra.withheld.value, during=0.3)
+            kubelet.end_pod("hub")
+        await eventually(lambda: not dra.withheld.value)
+
+
 async def test_a_held_function_that_is_rebound_is_not_offered_as_another_resource(
     kubelet, machine, service
 ):
@@ -380,6 +402,8 @@ async def test_a_cordoned_id_is_no_room_for_a_waiting_pod_once_its_holder_runs(
         node.call("PUT", f"/api/v1/nodes/{node.name}", {"metadata": metadata})
         await needs(service, ("device-cordoned", ""))
         await kubelet.sees(NAME, {A: True, B: True})
+        # After a forced deletion, kubelet takes both for free.
+        assert await kubelet.current(NAME).prefer([A, B]) == [B]
         await kubelet.admit("other", NAME, B, uid=node.add_pod("other"))
         await kubelet.sees(NAME, {A: False, B: True})
         assert not await kubelet.current(NAME).start_container(A)
@@ -601,6 +625,34 @@ async def test_a_pod_that_starts_with_the_resource_lets_the_cluster_evict_again(
         await kubelet.admit("hub", name, A, uid=(uid := node.add_pod("hub")))
         show(node, "hub", "1")
         await eventually(lambda: uid in node.call("GET", path)["data"][key])
+
+
+@pytest.mark.parametrize("sidecar", [False, True])
+async def test_on_loss_spares_a_pod_whose_init_container_has_done_with_the_device(
+    node, kubelet, sticks, service, sidecar
+):
+    name = f"example.com/{uuid.uuid4()}"
+    node.add_pod("model", bound=False, started=None)
+    owners = node.call("GET", f"{node.pods_path}/model")["metadata"]["ownerReferences"]
+    init = {"name": "main", "image": "none"} | ({"restartPolicy": "Always"} if sidecar else {})
+    spec = {"initContainers": [init], "containers": [{"name": "app", "image": "none"}]}
+    metadata = {"name": "hub", "ownerReferences": owners}
+    body = {"metadata": metadata, "spec": spec | {"nodeName": node.name}}
+    pod = node.call("POST", node.pods_path, body)
+    app = {"name": "app", "image": "none", "imageID": "", "state": {"running": {}}}
+    pod["status"] |= {"phase": "Running", "containerStatuses": [app]}
+    node.call("PUT", f"{node.pods_path}/hub/status", pod)
+    sticks.plug(A, 0)
+    service.edit(f"name: {name}, paths: /dev/by-id/*, onLoss: {{action: evict, after: 0s}}")
+    async with service.running(*node.flags):
+        await kubelet.admit("hub", name, A, uid=pod["metadata"]["uid"])
+        await stays_async(lambda: not node.is_evicted("hub"), during=0.3)
+        sticks.unplug(A)
+        if sidecar:
+            await eventually(lambda: node.is_evicted("hub"))
+        else:
+            await eventually(lambda: "DeviceUnhealthy" in node.reasons("hub"))
+            await stays_async(lambda: not node.is_evicted("hub"), during=0.5)
 
 
 async def test_on_loss_spares_a_flap_and_evicts_a_dead_node_at_once(

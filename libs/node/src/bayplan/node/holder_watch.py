@@ -241,6 +241,14 @@ class HolderWatch:
             if evicts and pod and pod.started and holder not in troubles:
                 yield holder.key.resource, holder.pod_uid
 
+    def _has_done_with_it(self, holder: Holder) -> bool:
+        """Whether only init containers were given the device, and the pod has got past them."""
+        if not (holder.containers and (pod := self._pod(holder))):
+            return False
+        run_once = {c.name for c in pod.spec.init_containers if c.restart_policy != "Always"}
+        is_past = any("running" in each.state for each in pod.status.container_statuses)
+        return is_past and holder.containers <= run_once
+
     def _evictions(self, troubles: Mapping[Holder, Trouble]) -> Iterator[Eviction]:
         for holder, (kind, reason) in troubles.items():
             key = holder.key
@@ -251,7 +259,7 @@ class HolderWatch:
             if kind == "dead-device-node":
                 doubt = "its containers may have restarted since" if reason == NO_CGROUPS else ""
                 yield Eviction(holder.pod_uid, why, min(after, DEAD_SECONDS), kind, objection=doubt)
-            elif not device or device.lost:
+            elif (not device or device.lost) and not self._has_done_with_it(holder):
                 objection = ""
                 if not self._seen_healthy.since_last_edit(key):
                     objection = (

@@ -40,7 +40,7 @@ def prefer(
         key = _physical(device)
         if id_ not in offered:
             holders[key] += 1
-        elif device.healthy and (number := times.get(key, 0) + 1) <= size:
+        elif _is_open(devices, device) and (number := times.get(key, 0) + 1) <= size:
             times[key] = number
             rounds[number].append(id_)
     choice = _Choice(devices, holders, mine, cpu_room or {})
@@ -51,6 +51,12 @@ def prefer(
         chosen += picked
         mine += (devices[id_] for id_ in picked)
     return chosen
+
+
+def _is_open(devices: Mapping[str, Device], device: Device) -> bool:
+    """An id can be healthy for its holder's sake alone, and Allocate would refuse it to another."""
+    own = devices.devices.get(device.id, device) if isinstance(devices, AdvertisedIds) else device
+    return device.healthy and own.healthy
 
 
 def _physical(device: Device) -> Hashable:

@@ -112,9 +112,18 @@ def merged(found: Sequence[Entry], in_force: InForce, door: Door) -> tuple[Catal
         if entries[name].resource.may_overlap:
             warnings.append(min(messages.values()))
         else:
-            entries[name] = with_faults(entries[name], messages, still_works=True)
+            entries[name] = _giving_way(entries[name], messages)
             errors.append(min(messages.values()))
     return Catalog(entries, in_force), {*errors, *warnings} - {""}
+
+
+def _giving_way(entry: Entry, clashes: Mapping[str, str]) -> Entry:
+    """As `busy`, a device that no pod holds leaves the ledger, so the other door can offer it."""
+    devices = tuple(
+        replace(each, busy=each.busy or clashes[each.id]) if each.id in clashes else each
+        for each in entry.devices or ()
+    )
+    return with_faults(replace(entry, devices=devices), clashes, still_works=True)
 
 
 def _with_cordons(entry: Entry, cordons: Iterable[Cordon]) -> Entry:

@@ -101,15 +101,13 @@ def settle(records: Records, view: DoorView) -> tuple[Records, dict[DeviceKey, s
     if view.other_held is not None:
         theirs = tuple(record for record in theirs if record.key in view.other_held)
 
-    outranked = _outranked(ours, view)
+    outranked = _busy(view) | _outranked(ours, view)
     if view.alone and view.held is not None:
         ours = {key: r for key, r in ours.items() if key in view.held or key not in outranked}
     withheld = outranked | _numbers_taken(ours, theirs, view)
     withheld |= _hardware_taken(ours, theirs, other, view)
     for key, offer in (view.offered or {}).items():
         record = ours.get(key)
-        if offer.busy and view.held is not None and key not in view.held:
-            withheld.setdefault(key, offer.busy)
         if key in withheld:
             continue
         if other in awaiting and not offer.hardware <= (record or Use(*key)).hardware:
@@ -222,6 +220,13 @@ def _still_reached(
         if reaching is None or reaching - older:
             older |= kept.containers if kept.exact else frozenset()
             yield kept
+
+
+def _busy(view: DoorView) -> dict[DeviceKey, str]:
+    """The offers that give way to another use of their hardware, since no pod holds them."""
+    if view.held is None or view.offered is None:
+        return {}
+    return {key: o.busy for key, o in view.offered.items() if o.busy and key not in view.held}
 
 
 def _outranked(ours: _ByKey, view: DoorView) -> dict[DeviceKey, str]:
