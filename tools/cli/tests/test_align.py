@@ -7,7 +7,7 @@ import random
 import pytest
 import yaml
 
-from testkit.workloads import claim_template, claiming, invoke, pod, replicated, request
+from testkit.workloads import claim_template, claiming, invoke, planned, pod, replicated, request
 
 INVENTORY = """
 apiVersion: bayplan.dev/v1alpha1
@@ -210,6 +210,75 @@ def test_a_capture_says_what_fits(align):
     assert "left alone: aligned, it would not fit on machine: " in align.warnings
     assert parts(pod(cpu=33)) == []
     assert "left alone: no node could run it, as it is or aligned" in align.warnings
+
+
+def sizes(found):
+    """How many parts each claim template has."""
+    made = [each for each in found if each["kind"] == "ResourceClaimTemplate"]
+    return [len(devices_of(each)["requests"]) for each in made]
+
+
+def test_the_workloads_of_a_file_still_fit_beside_one_another(align):
+    """The example's NUMA nodes give 14 and 16 CPUs to claims, of the 32 that requests may have."""
+    found = documents(align([pod(name, 9) for name in "abc"], "--sysroot=example"))
+    assert sizes(found) == [1, 1, 2]
+    assert len(planned(found, "--config", align.config, "--strict")) == 3
+
+    found = documents(align([pod("a", 14), pod("b", 16), pod("c", 2)], "--sysroot=example"))
+    assert (sizes(found), found[-1]) == ([1, 1], pod("c", 2))
+    assert "Pod c is left alone: beside the workloads before it, there is room" in align.warnings
+
+    # These never ran at the same time.
+    found = documents(align([pod("a", 16), pod("b", 14), pod("c", 16)], "--sysroot=example"))
+    assert sizes(found) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"),
+    [("HorizontalPodAutoscaler", "maxReplicas"), ("ScaledObject", "maxReplicaCount")],
+)
+def test_there_is_room_for_what_an_autoscaler_adds(align, kind, most):
+    for target, parts in (("p", 2), ("other", 1)):
+        reference = {"kind": "Deployment", "name": target}
+        scaler = custom("autoscaling", kind, scaleTargetRef=reference, **{most: 3})
+        found = documents(align([replicated(1, pod(cpu=9)), scaler], "--sysroot=example"))
+        assert sizes(found) == [parts]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "cpu", "strategy", "is_aligned"),
+    [
+        (2, 10, None, False),
+        (2, 10, {"rollingUpdate": {"maxUnavailable": "49%"}}, False),
+        (2, 10, {"rollingUpdate": {"maxUnavailable": "50%"}}, True),
+        (2, 10, {"rollingUpdate": {"maxUnavailable": 1}}, True),
+        (2, 10, {"rollingUpdate": {"maxSurge": 0}}, True),
+        (2, 10, {"type": "Recreate"}, True),
+        (2, 12, None, True),  # It had no room for a third pod before, either.
+        (1, 10, None, True),
+    ],
+)
+def test_a_rolling_update_keeps_room_for_its_new_pod(align, replicas, cpu, strategy, is_aligned):
+    deployment = replicated(replicas, pod(cpu=cpu))
+    deployment["spec"]["strategy"] = strategy
+    assert sizes(documents(align([deployment], "--sysroot=example"))) == [1] * is_aligned
+    assert ("maxUnavailable: 1" in align.warnings) != is_aligned
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "count/resourceclaims.resource.k8s.io",
+        "cpus.bayplan.dev.deviceclass.resource.k8s.io/devices",
+    ],
+)
+def test_a_quota_in_the_file_has_room_for_the_new_claims(align, key):
+    def aligned(hard, **metadata):
+        quota = with_metadata(custom("", "ResourceQuota", hard={key: hard}), **metadata)
+        return sizes(documents(align([quota | {"apiVersion": "v1"}, replicated(3, pod())])))
+
+    assert (aligned("1k"), aligned(0, namespace="other"), aligned(2)) == ([1], [1], [])
+    assert f"ResourceQuota p allows 2 of {key}, and it would need 3" in align.warnings
 
 
 @pytest.mark.parametrize("options", [[], ["--sysroot=example"]])

@@ -113,13 +113,15 @@ def test_no_replica_loses_its_place(cluster):
     create(cluster, gpu_node("packed", (15, 15), labels={"pool": "packed"}))
     one = pod("packed", 10, nodeSelector={"pool": "packed"})
     for replicas, parts in ((2, 1), (3, 2)):
-        [template, _], _ = align(cluster, replicated(replicas, one))
+        deployment = replicated(replicas, one)
+        deployment["spec"]["strategy"] = {"type": "Recreate"}
+        [template, _], _ = align(cluster, deployment)
         assert len(template["spec"]["spec"]["devices"]["requests"]) == parts
 
     create(cluster, gpu_node("plain", (15, 15), labels={"pool": "packed"}, claims=False))
     daemon = replicated(1, one) | {"kind": "DaemonSet"}
     assert align(cluster, replicated(6, one), daemon)[0] == [replicated(6, one), daemon]
-    said = align(cluster, replicated(6, one), daemon, replicated(2, one))[1]
+    said = align(cluster, replicated(6, one), daemon, replicated(1, one))[1]
     assert "there is room for 6 pods of it, but only 2 once aligned" in said
     assert "DaemonSet packed is left alone: aligned, it would not fit on plain" in said
     assert "it no longer fits on plain" in said

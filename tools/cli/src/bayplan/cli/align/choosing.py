@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from bayplan.cli.align.claims import Draft, LeftAloneError, Subject, draft
-from bayplan.cli.align.fleet import EmptyNode
+from bayplan.cli.align.fleet import TrialNode
+from bayplan.cli.align.scaling import Scale
 from bayplan.cli.output import counted, some
 from bayplan.common.quantity import units
 from bayplan.dra.claims import Request
@@ -41,12 +42,17 @@ def without_machines(subject: Subject, as_pod: AsPod) -> Draft:
 
 
 def on_nodes(
-    subject: Subject, as_pod: AsPod, nodes: Sequence[EmptyNode], replicas: int | None
+    subject: Subject,
+    as_pod: AsPod,
+    scale: Scale,
+    nodes: Sequence[TrialNode],
+    shared: Sequence[TrialNode],
 ) -> Draft:
-    """With `replicas` None, it must run on each node, as a DaemonSet. Raises LeftAloneError."""
-    original = as_pod(Draft(subject.template))
+    """`nodes` are empty, and `shared` have the file's earlier workloads. Raises LeftAloneError."""
+    original, replicas = as_pod(Draft(subject.template)), scale.replicas
     before = [node for node in nodes if node.room_for(original, 1)[0]]
     wanted = len(before) if replicas is None else _room(before, original, max(replicas, 1))
+    wanted_beside = _count(shared, original, replicas)
     second_best, why = None, ""
     for parts in _ways_to_spread(subject, max(node.numa_nodes for node in nodes)):
         new = as_pod(candidate := draft(subject, parts))
@@ -56,6 +62,11 @@ def on_nodes(
         lost = [(node, cause) for node, room, cause in verdicts if not room]
         room = len(fitting) if replicas is None else _room(fitting, new, wanted)
         if fitting and room >= wanted:
+            if (beside := _count(shared, new, replicas)) < wanted_beside:
+                why = why or f"beside the workloads before it, {_less_room(wanted_beside, beside)}"
+                continue
+            if scale.surges and replicas:
+                _check_rollout(original, new, replicas, before, fitting)
             if before and lost:
                 names = some(node.node.name for node, _ in lost)
                 candidate.notes.append(f"it no longer fits on {names}")
@@ -65,7 +76,7 @@ def on_nodes(
         elif not before:
             why = "no node could run it, as it is or aligned, so its claims cannot be checked"
         elif not why and fitting and replicas is not None:
-            why = f"there is room for {counted(wanted, 'pod')} of it, but only {room} once aligned"
+            why = _less_room(wanted, room)
         elif not why:
             node, cause = max(lost, key=lambda each: each[0].numa_nodes)
             cause = cause if node.numa_nodes else "it offers no CPUs to claims"
@@ -75,7 +86,32 @@ def on_nodes(
     return second_best
 
 
-def _room(nodes: Sequence[EmptyNode], new: NewPod, most: int) -> int:
+def _less_room(before: int, after: int) -> str:
+    return f"there is room for {counted(before, 'pod')} of it, but only {after} once aligned"
+
+
+def _check_rollout(
+    original: NewPod,
+    new: NewPod,
+    replicas: int,
+    before: Sequence[TrialNode],
+    after: Sequence[TrialNode],
+) -> None:
+    """Spreading every pod would make room too, but at a cost in speed that lasts."""
+    if _room(after, new, replicas + 1) <= replicas < _room(before, original, replicas + 1):
+        raise LeftAloneError(
+            "aligned, it would have no room for the extra pod of a rolling update; set "
+            "`maxUnavailable: 1` in its strategy"
+        )
+
+
+def _count(nodes: Sequence[TrialNode], new: NewPod, replicas: int | None) -> int:
+    if replicas is None:
+        return sum(node.room_for(new, 1)[0] for node in nodes)
+    return _room(nodes, new, replicas)
+
+
+def _room(nodes: Sequence[TrialNode], new: NewPod, most: int) -> int:
     found = 0
     for node in nodes:
         found += node.room_for(new, most - found)[0] if found < most else 0

@@ -25,7 +25,7 @@ from bayplan.hardware.sources.paths import Paths
 from bayplan.hardware.sources.usb import Usb
 from bayplan.placement import Settings
 from bayplan.placement.grants import CLAIMS_DRIVER
-from bayplan.scheduling import NewPod, Node, NodeRules, Scheduler
+from bayplan.scheduling import NewPod, Node, NodeRules, Scheduler, Verdict
 from bayplan.scheduling.filters import objections, unchecked
 
 _PASSING_TAINTS = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler")
@@ -41,13 +41,14 @@ class DraResource(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EmptyNode:
-    """A node with no pod on it, and the part of the cluster's DRA that it can reach."""
+class TrialNode:
+    """A node with only the file's pods on it, and the part of the cluster's DRA that it reaches."""
 
     node: Node
     snapshot: Snapshot
     is_capture: bool = False
     """It stands for the nodes that a pod's selectors mean, whichever those are."""
+    pods: Sequence[tuple[NewPod, Verdict]] = ()
 
     @cached_property
     def numa_nodes(self) -> int:
@@ -56,21 +57,39 @@ class EmptyNode:
 
     def room_for(self, new: NewPod, most: int) -> tuple[int, str]:
         """How many such pods it takes, up to `most`, and why no more."""
+        fuller, why = self.filled(new, most)
+        return len(fuller.pods) - len(self.pods), why
+
+    def filled(self, new: NewPod, most: int) -> tuple["TrialNode", str]:
+        """The node with as many such pods as it takes, up to `most`, and why no more."""
         # An admission plugin lets a pod onto the nodes that are tainted with what it asks for.
         implied = (Toleration(key=name, operator="Exists") for name in new.requests if "/" in name)
         rules = structs.replace(new.rules, tolerations=(*new.rules.tolerations, *implied))
         new = replace(new, rules=NodeRules() if self.is_capture else rules)
         if barred := next(objections(new.rules, self.node), ""):
-            return 0, barred
+            return self, barred
         scheduler, node = Scheduler(self.snapshot), replace(self.node, pods=[])
+        for pod, verdict in (pods := [*self.pods]):
+            scheduler.bind(pod, node, verdict)
         # Volumes, ports and the like are the same for the pod with claims and without.
         beside_the_point = set(unchecked(new.rules))
-        for count in range(most):
+        for _ in range(most):
             verdict = scheduler.fit(new, node)
             if verdict.lacks or set(verdict.doubts) - beside_the_point:
-                return count, verdict.reason
+                return replace(self, pods=pods), verdict.reason
             scheduler.bind(new, node, verdict)
-        return most, ""
+            pods.append((new, verdict))
+        return replace(self, pods=pods), ""
+
+
+def with_pods(nodes: Sequence[TrialNode], new: NewPod, replicas: int | None) -> list[TrialNode]:
+    """The nodes with those of the pods that fit. With `replicas` None, one is for each node."""
+    found, left = [], replicas or 0
+    for node in nodes:
+        most = 1 if replicas is None else left
+        found.append(node.filled(new, most)[0] if most else node)
+        left -= len(found[-1].pods) - len(node.pods)
+    return found
 
 
 @dataclass(frozen=True)
@@ -78,7 +97,7 @@ class Fleet:
     """What `align` knows of where the pods will run."""
 
     resources: Mapping[str, DraResource] = field(default_factory=dict)
-    nodes: Sequence[EmptyNode] | None = None
+    nodes: Sequence[TrialNode] | None = None
     """None where no machine is known."""
     offers_cpus: bool = True
 
@@ -110,7 +129,7 @@ def from_capture(found: Survey) -> Fleet:
     }
     node = replace(simulated.node, allocatable={**whole, **simulated.node.allocatable})
     snapshot = simulated.scheduler.snapshot
-    fleet = _fleet(snapshot, [EmptyNode(node, snapshot, is_capture=True)])
+    fleet = _fleet(snapshot, [TrialNode(node, snapshot, is_capture=True)])
     return replace(fleet, offers_cpus=found.inventory.placement.mode == "claims")
 
 
@@ -139,11 +158,11 @@ async def from_cluster(credentials: Credentials) -> Fleet:
             allocatable={resource: amount_of(amount) for resource, amount in allocatable.items()},
         )
         own = replace(snapshot, pools=[*pools[name], *pools[""]], claims=(), unreadable=())
-        nodes.append(EmptyNode(node, own))
+        nodes.append(TrialNode(node, own))
     return _fleet(snapshot, nodes)
 
 
-def _fleet(snapshot: Snapshot, nodes: Sequence[EmptyNode]) -> Fleet:
+def _fleet(snapshot: Snapshot, nodes: Sequence[TrialNode]) -> Fleet:
     """A class with no device is a leftover: its resource may be the device plugin's by now."""
     placed: dict[str, bool] = {}
     for device in (each for each in snapshot.devices if each.resource):

@@ -13,9 +13,10 @@ from msgspec import structs
 from bayplan.cli.align import choosing
 from bayplan.cli.align.carrying import tell_ray
 from bayplan.cli.align.claims import Draft, LeftAloneError, Subject
-from bayplan.cli.align.fleet import Fleet
+from bayplan.cli.align.fleet import Fleet, TrialNode, with_pods
 from bayplan.cli.align.objections import against_container, against_template, against_workload
 from bayplan.cli.align.patching import Inserted, data_of, patch_yaml
+from bayplan.cli.align.scaling import BEARING_KINDS, against_quotas, scale_of
 from bayplan.cli.workloads.manifests import read_manifest
 from bayplan.cli.workloads.objects import Identity, Object, Warn, objects_in
 from bayplan.cli.workloads.templates import Template, workloads_in
@@ -80,6 +81,9 @@ class _Aligner:
     find_fleet: Callable[[], Fleet]
     warn: Warn
     _made: set[Identity] = field(default_factory=set)
+    _earlier: list[tuple[NewPod, int | None]] = field(default_factory=list)
+    """The pods of earlier workloads, with their number, that `_shared` does not have yet."""
+    _shared: Sequence[TrialNode] = ()
 
     @cached_property
     def _fleet(self) -> Fleet:
@@ -89,13 +93,16 @@ class _Aligner:
     def _known(self) -> dict[Identity, Value]:
         return {each.identity: each.value for each in self.objects}
 
+    @cached_property
+    def _others(self) -> list[Object]:
+        return [each for each in self.objects if each.kind in BEARING_KINDS]
+
     def align(self, kinds: Collection[str]) -> list[tuple[Object, list[Json]]]:
         """Changes the pod templates, and gives the claim templates that each workload needs."""
         made = []
-        autoscalers = [each for each in self.objects if each.kind.endswith("PodAutoscaler")]
         for workload in workloads_in(self.objects):
             found = workload.object
-            if why := against_workload(workload, autoscalers, kinds):
+            if why := against_workload(workload, self._others, kinds):
                 self.warn(f"{found.value.place}: {found} is left alone: {why}")
             else:
                 made.append((found, [c for t in workload.templates for c in self._one(found, t)]))
@@ -131,6 +138,8 @@ class _Aligner:
         if why := against_template(workload, template.value):
             raise LeftAloneError(why)
         original = read_manifest(workload, template.value, self._known).new_pod
+        scale = scale_of(workload, template, self._others)
+        self._earlier.append((original, scale.replicas))
         lasting = _lasting_containers(original.pod)
         reasons = {each.name: against_container(each, original) for each in lasting}
         told = {name: f"container {name}: {why}" for name, why in reasons.items() if why}
@@ -156,8 +165,13 @@ class _Aligner:
         if (nodes := self._fleet.nodes) is None:
             chosen = choosing.without_machines(subject, as_pod)
         else:
-            replicas = None if workload.kind == "DaemonSet" else template.count
-            chosen = choosing.on_nodes(subject, as_pod, nodes, replicas)
+            self._shared = self._shared or nodes
+            while len(self._earlier) > 1:
+                self._shared = with_pods(self._shared, *self._earlier.pop(0))
+            chosen = choosing.on_nodes(subject, as_pod, scale, nodes, self._shared)
+        if why := against_quotas(workload, scale, chosen.claim_templates, self._others):
+            raise LeftAloneError(why)
+        self._earlier[-1] = as_pod(chosen), scale.replicas
         # A small helper, such as one that ships logs, is meant to share its CPUs.
         chosen.notes += [
             f"container {each.name} is left alone: {reasons[each.name]}"
