@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from datetime import datetime
 
 import msgspec
 import pytest
@@ -13,8 +14,9 @@ from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
+from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA
-from bayplan.cli.explain.lookup import Crash, PodFacts, find_pod
+from bayplan.cli.explain.lookup import Crash, PodFacts, bad_end, find_pod
 from bayplan.cli.explain.owners import Rollout, Workload
 from bayplan.cli.explain.story import explain_pod
 from bayplan.cli.explain.view import explanation_view
@@ -23,7 +25,8 @@ from bayplan.cli.output import Format
 from bayplan.cli.screen import Screen
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.objects import AnyObject, Pod
-from bayplan.common.reports.view import STALE, ReportView
+from bayplan.common.reports.attention import attention
+from bayplan.common.reports.view import FRESH, STALE, ReportView
 from bayplan.dra.claims import ResourceClaim
 from bayplan.dra.classes import DeviceClass
 from bayplan.scheduling import NewPod, NodeRules
@@ -563,6 +566,50 @@ def test_a_crash_on_opening_a_device_is_told_and_cpus_are_not(capsys):
     assert "4 restarts, saying: open /dev/ttyUSB0: Permission denied" in text
     assert "supplementalGroups" in text
     assert "CPUs" not in text
+
+
+@pytest.mark.parametrize(
+    ("last", "now", "loops"),
+    [
+        ({}, "12:00:45", True),
+        ({}, "12:03:00", False),  # It has got past where it failed.
+        ({"startedAt": "2027-01-01T09:00:00Z"}, "12:00:45", False),
+        ({"exitCode": 0, "reason": "Completed"}, "12:00:45", False),
+        ({"exitCode": 255, "reason": "Unknown"}, "12:00:45", False),  # Its node rebooted.
+        ({"startedAt": None}, "12:00:45", False),
+    ],
+)
+def test_a_crash_loop_is_told_between_two_crashes(last, now, loops):
+    day = "2027-01-01T"
+    times = {"startedAt": f"{day}12:00:00Z", "finishedAt": f"{day}12:00:20Z"}
+    container = {"name": "main", "restartCount": 3}
+    container["state"] = {"running": {"startedAt": f"{day}12:00:40Z"}}
+    container["lastState"] = {"terminated": {"exitCode": 1, "reason": "Error"} | times | last}
+    assert (bad_end(container, datetime.fromisoformat(f"{day}{now}Z")) is not None) == loops
+    pod = api_pod(node="n1", status={"phase": "Running", "containerStatuses": [container]})
+    story = explain_pod(facts_of(pod, crashes=[Crash("main", "Error", 3, "")] * loops), [])
+    assert story.state == ("CrashLoopBackOff" if loops else "Running")
+
+
+def test_freeing_a_device_that_is_held_too_is_not_said_to_help():
+    spec = {
+        "deviceSelector": {"device": "acc0-hash"},
+        "taint": {"key": "k", "effect": "NoSchedule"},
+    }
+    rule = msgspec.convert({"metadata": {"name": "repair"}, "spec": spec}, AnyObject)
+    facts, waiting = facts_of(api_pod({ACC: 1})), ["the same request, once n1 has 1 free"]
+    assert with_dra(facts, held=[0, 1], rules=[rule]).would_fit == waiting
+
+    def with_cordon(id_):
+        cordon = attention("device-cordoned", "noisy", resource=GPU, id=id_)
+        views = FULL.views | {"device-plugin": ReportView(FRESH, Report(attention=[cordon]))}
+        state = node_state(allocatable={GPU: "0"})
+        return explained(facts_of(api_pod({GPU: 1})), [replace(FULL, views=views, state=state)])
+
+    assert with_cordon("gpu2").would_fit == [
+        f"the same request, after `bayplan uncordon n1 {GPU} gpu2`"
+    ]
+    assert with_cordon("gpu0").would_fit == waiting
 
 
 def test_the_last_free_device_has_a_taint_rule():

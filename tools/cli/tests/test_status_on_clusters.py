@@ -6,6 +6,7 @@ import re
 import time
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from bayplan.api.report.v1.claims_pb2 import ClaimsReport
@@ -23,13 +24,26 @@ from bayplan.cli.screen import Screen
 from bayplan.cli.status.data import status_data
 from bayplan.cli.status.view import cluster_view, node_view
 from bayplan.common.kube.client import KubeClient
+from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.view import FRESH, ReportView
+from bayplan.dra.claims import ResourceClaim
+from bayplan.dra.driver import Features
+from bayplan.dra.publish.slices import slice_contents
+from bayplan.dra.snapshot import read_snapshot
+from bayplan.dra_driver.offer import build_offer
+from bayplan.dra_driver.prepare.admission import grants_for
+from bayplan.dra_driver.publish.entries import slice_devices
+from bayplan.hardware.catalog import Catalog
+from bayplan.hardware.device import Device
 from bayplan.hardware.inventory.live import file_digest
+from bayplan.hardware.inventory.resource import Resource
+from bayplan.hardware.scan import Entry
 from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
+from bayplan.scheduling import NewPod, Node, Scheduler
 from testkit.dra_scheduler import running_scheduler
 from testkit.gpu_nodes import CPUS, DRA, DRIVER, GPU, NIC, device_classes, gpu_node
 from testkit.waiting import wait_for
-from testkit.workloads import pod, request
+from testkit.workloads import invoke, pod, request
 
 STICK = "example.com/stick"
 
@@ -47,7 +61,7 @@ class Cluster:
         self.server.kubectl("create", "--validate=false", "-f", "-", stdin=listed)
 
     def ask(self, name, *requests, limits=None, runs=True, **spec):
-        """Returns once the scheduler has judged the pod."""
+        """Returns once the scheduler has judged the pod; with `runs` None, once it is bound."""
         metadata = {"name": name, "namespace": self.name}
         entries = [{"name": "c", "resourceClaimName": name}] * bool(requests)
         spec = {"nodeSelector": {"node": self.name}, "resourceClaims": entries} | spec
@@ -59,9 +73,10 @@ class Cluster:
         def judged():
             found = json.loads(self.server.kubectl("get", "pod", name, "-n", self.name, "-ojson"))
             [condition] = found["status"].get("conditions") or [{"message": "could not find"}]
+            assert runs is not None or condition.get("status") == "True"
             return "could not find" not in condition.get("message", "") and condition
 
-        assert wait_for(judged, within=60)["status"] == str(runs)
+        assert wait_for(judged, within=60)["status"] == str(runs is not False)
 
     def set_status(self, name, **status):
         patch = "--subresource=status", "-p", json.dumps({"status": status})
@@ -132,6 +147,58 @@ def test_a_queue_for_busy_gpus_is_one_line_and_needs_no_attention(cluster, shown
     first, second, *_ = shown(cluster_view(overview, wide=False)).splitlines()
     assert first == "Nothing needs attention."
     assert second.startswith(f"In the queue for {GPU}, which other pods hold: {cluster.name}/by-")
+
+
+def publish_replicas(cluster, *holders):
+    """One NIC with four replicas, as the driver lists it once these claims are prepared."""
+    entry = Entry(Resource(name=NIC, expose="dra", source=None, replicas=4), (Device(id="n"),))
+    offer, grants = build_offer(Catalog({NIC: entry}), withheld={}), []
+    for name in holders:
+        found = cluster.server.kubectl("get", "resourceclaim", name, "-n", cluster.name, "-ojson")
+        claim = msgspec.json.decode(found, type=ResourceClaim)
+        grants += grants_for(claim.allocated_devices(DRIVER), offer)
+    features = Features(taints=True, consumable_capacity=True, shared_counters=True)
+    entries = slice_devices(offer, grants, features)
+    contents = slice_contents(entries, driver=DRIVER, version="v1", features=features)
+    name = f"{cluster.name}-nic"
+    pool = {"name": name, "generation": 1 + len(holders), "resourceSliceCount": len(contents)}
+    where = {"driver": DRIVER, "nodeName": cluster.name, "pool": pool}
+    cluster.server.apply(
+        [
+            DRA | {"kind": "ResourceSlice", "metadata": {"name": f"{name}-{n}"}, "spec": c | where}
+            for n, c in enumerate(contents)
+        ]
+    )
+
+
+@pytest.mark.parametrize("held", [{"replicas": "4"}, {"count": 3}], ids=["bundle", "singles"])
+def test_a_queue_for_replicas(cluster, held):
+    """The driver takes held replicas off the device's counter, but they will come back."""
+    publish_replicas(cluster)
+    cluster.ask("holder", request("r", "nic.example.com", **held), runs=None)
+    cluster.set_status("holder", phase="Running")
+    publish_replicas(cluster, "holder")
+    cluster.ask("two", limits={NIC: 2}, runs=False)
+    cluster.ask("all", request("r", "nic.example.com", replicas="4"), runs=False)
+    cluster.ask("five", limits={NIC: 5}, runs=False)
+    overview = cluster.overview()
+    assert items(overview).keys() == {("pod-waiting", "five")}
+    assert items(overview)["pod-waiting", "five"].endswith("it has 4 free")
+    assert [len(queue.pods) for queue in overview.queues] == [2]
+
+    async def read():
+        access = Access(kubeconfig=cluster.server.kubeconfig)
+        async with KubeClient(access.credentials()) as kube:
+            return await read_snapshot(kube)
+
+    wanting = NewPod(msgspec.convert(pod("p", 1, {NIC: 4}), Pod))
+    [lack] = Scheduler(asyncio.run(read())).fit(wanting, Node(cluster.name)).lacks
+    taken = 4 if "replicas" in held else 3
+    assert (lack.free, lack.total, [*lack.holders.values()]) == (4 - taken, 4, [taken])
+
+    one = json.dumps(pod("p", 1, {NIC: 4}, nodeSelector={"node": cluster.name}))
+    options = "-f", "-", "--kubeconfig", cluster.server.kubeconfig
+    assert "ResourceClaimTemplate" in invoke("align", *options, stdin=one).stdout
 
 
 def test_a_pod_that_waits_for_hardware_that_no_node_has_needs_attention(cluster):

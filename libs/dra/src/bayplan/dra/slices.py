@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from bayplan.dra.versions import Json, capacity_of, fields_of
 NUMA_NODE_ATTRIBUTE = "resource.kubernetes.io/numaNode"
 NUMA_ATTRIBUTES = (NUMA_NODE_ATTRIBUTE, "dra.net/numaNode", "dra.cpu/numaNodeID", "numaNode")
 """The standard name, and those that drivers chose before there was one."""
+REPLICAS_CAPACITY = "replicas"
+"""How many replicas of its device one of bayplan's entries stands for."""
 
 Amount = int | Fraction
 CounterId = tuple[str, str, str, str]
@@ -97,6 +99,12 @@ class Device:
         """The id that `bayplan devices` prints, or another driver's name for the device."""
         return str(self.resource and self.attributes.get(f"{self.id.driver}/id")) or self.id.name
 
+    @property
+    def replicas(self) -> Amount:
+        """0 unless it is one of bayplan's entries, and draws on a device with replicas."""
+        found = self.capacity.get(REPLICAS_CAPACITY)
+        return found.value if found and self.resource else 0
+
     @cached_property
     def numa_node(self) -> int | None:
         for name in sorted(self.attributes, key=lambda name: name != NUMA_NODE_ATTRIBUTE):
@@ -117,6 +125,24 @@ class Pool:
     counters: Mapping[CounterId, Amount]
     fault: str
     """Why the scheduler allocates none of its devices."""
+
+    @cached_property
+    def emptied(self) -> "Pool":
+        """As it would be listed with nothing held.
+
+        bayplan's driver takes held replicas off their device's counter, and lowers the counter by
+        as much. The device's largest entry stands for all its replicas.
+        """
+        divided = [each for each in self.devices if each.replicas]
+        counter_of = {(d.resource, d.readable_id): key for d in divided for key in d.consumes}
+        counters, restored = dict(self.counters), {}
+        for device in divided:
+            if key := counter_of.get((device.resource, device.readable_id)):
+                if not any(taint.key.endswith("/retired") for taint in device.taints):
+                    counters[key] = max(counters.get(key, 0), device.replicas)
+                if not device.consumes:
+                    restored[device] = replace(device, consumes={key: device.replicas})
+        return Pool([restored.get(each, each) for each in self.devices], counters, self.fault)
 
 
 def pools_of(slices: Iterable[AnyObject], taint_rules: Sequence[AnyObject] = ()) -> list[Pool]:

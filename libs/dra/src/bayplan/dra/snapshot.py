@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from bayplan.common.kube.objects import AnyObject
@@ -35,6 +35,10 @@ class Snapshot:
     @property
     def devices(self) -> list[Device]:
         return [device for pool in self.pools for device in pool.devices]
+
+    def emptied(self) -> "Snapshot":
+        """As it would be with nothing held."""
+        return replace(self, pools=[pool.emptied for pool in self.pools], claims=())
 
 
 async def read_snapshot(kube: "KubeClient") -> Snapshot:

@@ -1,13 +1,14 @@
 """Says, in figures, why requests cannot be met."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec.structs import replace
 
 from bayplan.dra.selection import untolerated
-from bayplan.dra.slices import Device, is_numa_attribute
+from bayplan.dra.slices import Amount, Device, DeviceId, Pool, is_numa_attribute
 from bayplan.scheduling.search import Option, value_of
 from bayplan.scheduling.usage import Usage
 from bayplan.scheduling.verdict import Lack, shortage
@@ -20,7 +21,7 @@ class Diagnosis:
     """Compares requests with what is free now, and with what an idle node would have."""
 
     usage: Usage
-    idle: Usage
+    pools: Sequence[Pool]
 
     def evident(self, requests: Requests, among: set[Device] | None = None) -> Iterator[Lack]:
         """What rules the requests out with no search. Requests for the same devices add up."""
@@ -64,6 +65,16 @@ class Diagnosis:
         message += f" under the constraints on {rules}" * bool(rules)
         return Lack("constraint", message, holders=holders, by_dra=True)
 
+    @cached_property
+    def _idle(self) -> tuple[Usage, dict[DeviceId, Device]]:
+        pools = [pool.emptied for pool in self.pools]
+        return Usage(pools), {device.id: device for pool in pools for device in pool.devices}
+
+    def _when_idle(self, takes: Mapping[Device, Mapping[str, Amount]]) -> int:
+        """How many of the devices could be had with nothing held."""
+        usage, listed = self._idle
+        return usage.at_most(listed[d.id] for d in takes if usage.has_room(listed[d.id], takes[d]))
+
     def _room(self, option: Option) -> list[Device]:
         return [device for device in option.takes if option.can_have(device, self.usage)]
 
@@ -79,7 +90,9 @@ class Diagnosis:
         tainted = [device for device in takes if option.is_tainted(device)]
         taints = (t for d in tainted for t in untolerated(d.taints, option.request.tolerations))
         named = ", ".join(dict.fromkeys(map(str, taints)))
-        suffix = f"; {self.idle.at_most(tainted)} tainted {named}" * bool(tainted)
+        suffix = f"; {self._when_idle({d: takes[d] for d in tainted})} tainted {named}" * bool(
+            tainted
+        )
         usable = [d for d in takes if not (self.usage.whole[d.id] or option.is_tainted(d))]
         usable = [device for device in usable if self.usage.has_room(device, {})]
         for name in option.asked if takes else ():
@@ -89,7 +102,7 @@ class Diagnosis:
                 message = shortage(what, amount, most) + suffix
                 what += f" on one device of {option.label}"
                 return Lack("amount", message, what, amount, most, size, holders, tainted, True)
-        total = self.idle.at_most(d for d in takes if self.idle.has_room(d, takes[d]))
+        total = self._when_idle(takes)
         label = option.label
         if devices and not takes and (asked := option.request.capacity.requests):
             label += " with " + " and ".join(f"{name} {amount}" for name, amount in asked.items())

@@ -36,7 +36,7 @@ class Scheduler:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.usage = Usage(snapshot.pools)
-        self._diagnosis = Diagnosis(self.usage, Usage(snapshot.pools))
+        self._diagnosis = Diagnosis(self.usage, snapshot.pools)
         self._selectors = Selectors()
         self._spare_steps = STEPS_SPARE
         self._near: dict[str, set[int]] = defaultdict(set)

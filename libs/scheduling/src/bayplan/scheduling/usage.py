@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from bayplan.dra.slices import Amount, Device, DeviceId, Pool
+from bayplan.dra.slices import REPLICAS_CAPACITY, Amount, Device, DeviceId, Pool
 from bayplan.scheduling.verdict import Pick
 
 
@@ -16,7 +16,7 @@ class Usage:
         self._shares: Counter[DeviceId] = Counter()
         self._consumed: dict[tuple[DeviceId, str], Amount] = {}
         self._overdrawn: set[tuple[str, str]] = set()
-        self._holders: dict[tuple[str, ...], set[tuple[int, str]]] = defaultdict(set)
+        self._holders: dict[tuple[str, ...], set[tuple[int, str, int]]] = defaultdict(set)
         self._held = 0
 
     def left(self, device: Device, capacity: str) -> Amount:
@@ -65,7 +65,8 @@ class Usage:
             return
         self.add(pick, whole=whole)
         self._held += 1
-        device, holders = pick.device, {(self._held, pod) for pod in pods}
+        amount = int(pick.takes.get(REPLICAS_CAPACITY, 1)) if pick.device.replicas else 1
+        device, holders = pick.device, {(self._held, pod, amount) for pod in pods}
         for key in (device.id, *device.consumes):
             self._holders[key] |= holders
         # While any counter of a pool is overdrawn, the scheduler draws on none of them.
@@ -73,7 +74,10 @@ class Usage:
             self._overdrawn.add(device.id[:2])
 
     def holders(self, devices: Iterable[Device]) -> Counter[str]:
-        """The pods that have these devices, or draw on their counters, and how many times."""
+        """The pods that have these devices, or draw on their counters, and how many each has."""
         keys = {key for device in devices for key in (device.id, *device.consumes)}
         held = {each for key in keys for each in self._holders.get(key, ())}
-        return Counter(pod for _, pod in sorted(held))
+        found = Counter[str]()
+        for _, pod, amount in sorted(held):
+            found[pod] += amount
+        return found

@@ -19,7 +19,6 @@ from bayplan.node.ledger.records import DeviceKey
 
 RESOURCE_ATTRIBUTE = "resource"
 MULTUS_ID, MULTUS_RESOURCE = "k8s.cni.cncf.io/deviceID", "k8s.cni.cncf.io/resourceName"
-REPLICAS_CAPACITY = "replicas"
 MEMORY_CAPACITY = "memory"
 GROUP_SUFFIX = "-t"
 STANDARD_DOMAIN = "resource.kubernetes.io"

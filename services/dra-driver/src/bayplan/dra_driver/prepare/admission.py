@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from bayplan.common.kube.objects import Pod
 from bayplan.common.quantity import format_bytes
 from bayplan.dra.claims import AllocatedDevice, RefusedError
-from bayplan.dra_driver.offer import REPLICAS_CAPACITY, Offer, Offered
+from bayplan.dra.slices import REPLICAS_CAPACITY
+from bayplan.dra_driver.offer import Offer, Offered
 from bayplan.dra_driver.prepare.parameters import typed_parameters
 from bayplan.dra_driver.state.records import ClaimGrant, Grant, Record, grant_of
 from bayplan.hardware.inventory.cordons import CORDON_TAINT

@@ -21,11 +21,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bayplan.dra.driver import Capacity, CounterUse, DeviceClass, Features, SliceDevice, Taint
+from bayplan.dra.slices import REPLICAS_CAPACITY
 from bayplan.dra_driver.offer import (
     GROUP_SUFFIX,
     MAX_LISTED_REPLICAS,
     MEMORY_CAPACITY,
-    REPLICAS_CAPACITY,
     RESOURCE_ATTRIBUTE,
     Group,
     Offer,

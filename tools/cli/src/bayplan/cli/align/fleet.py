@@ -136,7 +136,7 @@ def from_capture(found: Survey) -> Fleet:
 async def from_cluster(credentials: Credentials) -> Fleet:
     async with KubeClient(credentials) as kube:
         try:
-            snapshot = await read_snapshot(kube)
+            snapshot = (await read_snapshot(kube)).emptied()
             listed = (await kube.list_all(NODES, AnyObject)).items
         except ApiError as error:
             raise CommandError(f"cannot ask the cluster: {error}; {_ADVICE}") from None
@@ -157,7 +157,7 @@ async def from_cluster(credentials: Credentials) -> Fleet:
             [taint for taint in taints if not taint.key.startswith(_PASSING_TAINTS)],
             allocatable={resource: amount_of(amount) for resource, amount in allocatable.items()},
         )
-        own = replace(snapshot, pools=[*pools[name], *pools[""]], claims=(), unreadable=())
+        own = replace(snapshot, pools=[*pools[name], *pools[""]], unreadable=())
         nodes.append(TrialNode(node, own))
     return _fleet(snapshot, nodes)
 

@@ -150,4 +150,4 @@ class StuckPods:
 
     @cached_property
     def _idle(self) -> Scheduler:
-        return Scheduler(replace(self._facts.snapshot, claims=()))
+        return Scheduler(self._facts.snapshot.emptied())

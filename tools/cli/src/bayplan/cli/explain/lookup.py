@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 
@@ -26,6 +26,9 @@ _ADVISORY = (
     "CheckLimitsForResolvConf",
     "PlacementLimited",
 )
+_LONG_RUN = timedelta(minutes=10)
+"""After a run of this length, kubelet forgets a container's crashes."""
+_MARGIN = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -128,15 +131,31 @@ async def _warnings(kube: KubeClient, pod: Pod) -> list[str]:
     return [f"{reason}: {text}" for reason, text in newest.items() if reason not in _ADVISORY]
 
 
+def bad_end(container: Json, now: datetime) -> Json | None:
+    """From a container's status: how it ended, if it has failed and not yet recovered."""
+    state = container.get("state", {})
+    last: Json = container.get("lastState", {}).get("terminated", {})
+    if state.get("waiting", {}).get("reason") == "CrashLoopBackOff":
+        return last
+    if ended := state.get("terminated"):
+        return dict(ended) if ended.get("exitCode") else None
+    # Between two crashes it runs. A reboot ends a container for a reason that is "Unknown".
+    times = last.get("startedAt"), last.get("finishedAt"), state.get("running", {}).get("startedAt")
+    if not (all(times) and last.get("exitCode")) or last.get("reason") == "Unknown":
+        return None
+    began, failed, restarted = (datetime.fromisoformat(str(each)) for each in times)
+    lasted = failed - began
+    return last if lasted < _LONG_RUN and now - restarted < lasted + _MARGIN else None
+
+
 async def _crashes(kube: KubeClient, pod: Pod, status: Json) -> list[Crash]:
     crashes = []
     for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        backs_off = each.get("state", {}).get("waiting", {}).get("reason") == "CrashLoopBackOff"
-        ended = each.get("lastState" if backs_off else "state", {}).get("terminated", {})
-        if backs_off or ended.get("exitCode"):
+        if (ended := bad_end(each, datetime.now(UTC))) is not None:
             text = ended.get("message", "")
             path = PODS.path(pod.metadata.name, namespace=pod.metadata.namespace, subresource="log")
             query = {"container": each["name"], "tailLines": "20", "limitBytes": "16384"}
+            query["previous"] = str("running" in each["state"]).lower()
             with suppress(ApiError):
                 text = text or (await kube.request("GET", path, query=query)).decode(
                     errors="replace"

@@ -157,12 +157,15 @@ def _shortage(lack: Lack, node: NodeReports, *, everywhere: bool) -> Obstacle:
         parts.append(f"held by {some(f'{pod} ({count})' for pod, count in holders)}")
     parts += lack.notes
     advice = f"the same request, once {node.name} has {needed} free" * (lack.needed <= total)
-    if rule := next((taint.rule for taint in taints if taint.rule), ""):
+    # Putting a device back in service helps only if it is not broken or held too.
+    useless = {d.id for d in devices if d.fault or d.held + d.taken >= d.replicas}
+    spare = [each for each in cordoned if each.id not in useless]
+    if rule := next((t.rule for t, ids in taints.items() if t.rule and ids.keys() - useless), ""):
         advice = f"the same request, after `kubectl delete devicetaintrule {rule}`"
     elif lack.free:
         advice = f"{free} of {lack.resource}, on {node.name}"
-    elif cordoned:
-        command = uncordon_command(node.name, cordoned[0].resource, cordoned[0].id)
+    elif spare:
+        command = uncordon_command(node.name, spare[0].resource, spare[0].id)
         advice = f"the same request, after `{command}`"
     return Obstacle("; ".join(parts), advice)
 
@@ -207,7 +210,7 @@ def numa_figures(new: NewPod, cluster: LiveCluster) -> list[NumaFigures]:
             for each in claim.spec.devices.constraints
         )
     ]
-    idle, figures = Scheduler(replace(now.snapshot, claims=())), []
+    idle, figures = Scheduler(now.snapshot.emptied()), []
     for node in (each.node for each in cluster.nodes.values() if requests):
         free, total = (each.by_numa_node(node, requests) for each in (now, idle))
         names = list(dict.fromkeys(name for _, name in total))

@@ -130,7 +130,7 @@ def explain_pod(
         name=pod.metadata.name,
         uid=pod.metadata.uid,
         node=pod.spec.node_name,
-        state="Refused" if refused else _state(pod),
+        state="Refused" if refused else _state(pod, loops=any(c.restarts for c in facts.crashes)),
         owner=f"{workload.kind}/{workload.name}" if workload else "",
         siblings=[_sibling(each) for each in workload.pods[1:]] if workload else [],
         missing_pods=workload.missing if workload else 0,
@@ -241,9 +241,11 @@ def _sibling(pod: Pod) -> Sibling:
     return Sibling(pod.metadata.name, pod.spec.node_name, _state(pod))
 
 
-def _state(pod: Pod) -> str:
+def _state(pod: Pod, *, loops: bool = False) -> str:
     if pod.metadata.deletion_timestamp:
         return "Terminating"
+    if loops and not pod.finished:
+        return "CrashLoopBackOff"
     for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
         waiting, ended = each.state.get("waiting"), each.state.get("terminated")
         # Kubelet shows a container that keeps failing now as waiting, and now as ended.
