@@ -300,6 +300,9 @@ def test_a_moved_limit_leaves_its_toleration_behind(align):
     _, changed = documents(align([pod(limits={"example.com/vf": 1})]))
     toleration = {"key": "example.com/vf", "operator": "Exists", "effect": "NoSchedule"}
     assert changed["spec"]["tolerations"] == [toleration]
+    weak = toleration | {"effect": "PreferNoSchedule"}
+    _, changed = documents(align([pod(limits={"example.com/vf": 1}, tolerations=[weak])]))
+    assert changed["spec"]["tolerations"] == [weak, toleration]
     anything = [{"operator": "Exists"}]
     _, changed = documents(align([pod(limits={"example.com/vf": 1}, tolerations=anything)]))
     assert changed["spec"]["tolerations"] == anything

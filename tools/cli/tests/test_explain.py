@@ -438,10 +438,10 @@ def test_a_pod_that_shares_cpus_is_told_why(mode, limits, decision):
 
 
 def test_an_annotation_with_the_wrong_value_is_pointed_out():
-    wish = {"bayplan.dev/exclusive-cpus": "True"}
+    wish = {"bayplan.dev/exclusive-cpus": "yes"}
     pod = api_pod({"cpu": 1, "memory": "1Gi"}, node="n1", annotations=wish)
     story = explain_pod(facts_of(pod), [node_reports(placements=placements(mode="annotated"))])
-    assert story.decision.endswith('(it has the value "True")')
+    assert story.decision.endswith('(it has the value "yes")')
 
 
 def test_kubelets_refusal_is_shown_without_its_escapes(capsys):

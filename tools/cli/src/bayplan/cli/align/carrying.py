@@ -29,7 +29,8 @@ def tolerate(spec: Json, resource: str) -> None:
     tolerations = spec.get("tolerations") or []
     for each in tolerations:
         is_about = each.get("key") in (resource, None, "")
-        if is_about and each.get("operator") == "Exists" and each.get("effect") != "NoExecute":
+        admits = each.get("effect") in ("NoSchedule", None, "")
+        if is_about and admits and each.get("operator") == "Exists":
             return
     toleration = {"key": resource, "operator": "Exists", "effect": "NoSchedule"}
     spec["tolerations"] = [*tolerations, toleration]
