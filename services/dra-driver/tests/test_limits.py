@@ -15,6 +15,7 @@ from bayplan.common.reports.view import usage_file
 from bayplan.dra_driver.limits import enforcer
 from bayplan.dra_driver.limits.cgroup_limits import cgroup_limit
 from bayplan.dra_driver.limits.ending import end_container
+from bayplan.dra_driver.offer import device_name, share_name
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.node.usage import gpu_usage
@@ -302,3 +303,12 @@ async def test_a_shared_claim_still_counts_before_the_api_server_answers(rig, no
         node.use(second, 55000)
         answering.set()
         await ended(second)
+
+
+async def test_a_share_is_a_fraction_of_a_card_whose_size_only_the_inventory_gives(rig, node):
+    rig.offer({"name": GPU["name"], "paths": ["/dev/nvidia1"], "shares": "10Gi", "memory": "40Gi"})
+    async with rig.driver() as driver:
+        share = share_name(device_name(GPU["name"], "nvidia1"), 10 * GIB, 0)
+        pod = await rig.pod("p", ["c"])
+        await driver.prepare(await rig.claim(share, name="c", pods=[pod]))
+        assert (await eventually(node.usage))["p"].amount == 0.25

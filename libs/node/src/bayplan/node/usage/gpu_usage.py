@@ -50,7 +50,7 @@ def pod_usage(of_pod: Sequence[GpuHolding], card: CardUse, pods: PodIndex) -> It
     given = {name for holding in of_pod for name in holding.containers} - ended
     active = {each.name for each in measured if each.memory_bytes or each.busy}
     total = of_pod[0].device.attributes.get("memoryBytes")
-    card_bytes = total if isinstance(total, int) else None
+    card_bytes = total if isinstance(total, int) else of_pod[0].divided_bytes or None
     for name in sorted(given | active) or [""]:
         own = [each for each in of_pod if name in each.containers or not given]
         shares = {each.share for each in own if each.share}

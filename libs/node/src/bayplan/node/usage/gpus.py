@@ -50,6 +50,8 @@ class GpuHolding:
     containers: frozenset[str] = frozenset()
     """Those that are given it, by name. Empty stands for all."""
     share: Share | None = None
+    divided_bytes: int = 0
+    """The memory that the card's shares draw on, where it has shares."""
     resource: str = ""
     """What the pod asked for, if that is not the card's own resource."""
 

@@ -63,6 +63,7 @@ def _holdings(
             if includes(requests_used(pod, each.name).get(record.claim.name, ()), grant.request)
         )
     share = Share(f"{record.uid}/{grant.device}", grant.memory) if grant.memory else None
+    offered = offer.find(grant.device)
     for uid, names in containers.items():
         yield GpuHolding(
             key=grant.key,
@@ -70,6 +71,7 @@ def _holdings(
             pod_uid=uid,
             containers=names,
             share=share,
+            divided_bytes=offered.memory if offered else 0,
             resource=grant.asked_for,
         )
 
