@@ -178,10 +178,11 @@ def test_top_shows_what_each_holder_uses(node, others):
     assert (holders["pinned"]["resource"], holders["pinned"]["id"]) == ("cpu", str(EXCLUSIVE_CPU))
     [totals] = data["namespaces"]
     assert [totals[key] for key in ("pods", "gpus", "gpus_idle", "cpus")] == [3, 1.5, 1, 1]
-    row = r"default/neighbour +main +sandbox +nvidia.com/gpu-40gi GPU-1 +40Gi of 40Gi +60%\n"
+    row = r"default/neighbour +main +sandbox +gpu-40gi GPU-1 +40Gi of 40Gi +60%\n"
     assert re.search(row, bayplan(node, "top"))
     assert re.search(r"\ndefault +3 +1.5 +0.6 +1 ", bayplan(node, "top", "--by", "namespace"))
-    assert bayplan(node, "top", "-n", "other").strip() == "No pod holds a GPU or exclusive CPUs."
+    empty = bayplan(node, "top", "-n", "other").strip()
+    assert empty == "No pod in namespace other holds a GPU or exclusive CPUs."
     assert "shares are enforced by bayplan" in bayplan(node, "status", node.name)
 
 

@@ -1,9 +1,14 @@
-"""The totals of `bayplan top`, from the rows that a service records."""
+"""The totals and tables of `bayplan top`, from the rows that a service records."""
 
+import pytest
 from msgspec.structs import replace
+from rich.console import Group
 
+from bayplan.cli.output import Format, console
+from bayplan.cli.screen import Screen
 from bayplan.cli.top.data import top_data
 from bayplan.cli.top.reading import NodeUsage
+from bayplan.cli.top.view import top_view
 from bayplan.common.kube.objects import Metadata, Pod
 from bayplan.hardware.device import Device
 from bayplan.node.ledger.records import DeviceKey
@@ -43,3 +48,32 @@ def test_a_whole_card_counts_once_on_each_node():
         1,
         160,
     )
+
+
+def shown(data, **options):
+    with (screen := console()).capture() as captured:
+        screen.print(Group(*top_view(data, [], by_namespace=False, **options)))
+    return captured.get()
+
+
+def test_only_a_wide_table_has_the_whole_names():
+    uuid = "GPU-5f2c1e9a-0000-4000-8000-000000000000"
+    holders = [replace(each, id=uuid) for each in rows("p", "a")]
+    data = top_data([NodeUsage("n", {}, holders)], None)
+    assert " gpu GPU-5f2c1e9a " in shown(data)
+    assert f" a.io/gpu {uuid} " in shown(data, wide=True)
+
+
+def test_an_empty_namespace_does_not_speak_for_the_cluster():
+    data = top_data([NodeUsage("n", {}, rows("p", "a"))], "web")
+    assert shown(data, namespace="web").startswith("No pod in namespace web holds")
+
+
+@pytest.mark.parametrize(("watch", "last"), [(True, "and 92 more lines"), (False, "row 99")])
+def test_following_keeps_the_head_of_a_long_table_on_the_screen(watch, last, monkeypatch, capsys):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "LINES": "10"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    Screen(Format.TABLE, watch=watch).show(None, [f"row {number}" for number in range(100)])
+    lines = capsys.readouterr().out.splitlines()
+    assert ("row 0" in lines[0], last in lines[-1]) == (True, True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -58,7 +59,14 @@ class Screen:
     def _draw(self, view: Iterable[RenderableType]) -> None:
         with self._console.capture() as captured:
             self._console.print(Group(*view))
-        text = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+        lines = captured.get().splitlines()
+        # What scrolls off the top, the headings first, could not be read before the next redraw.
+        room = max(self._console.height - 2, 1)
+        if self._watch and sys.stdout.isatty() and len(lines) > room + 1:
+            lines[room:] = [
+                f"and {len(lines) - room} more lines, which a taller window or a pipe shows"
+            ]
+        text = "".join(f"{line.rstrip()}\n" for line in lines)
         if text == self._shown:
             return
         if self._watch and self._console.is_terminal:

@@ -57,7 +57,8 @@ def top(
         async for nodes in read_usage(access, node, watch=follow):
             data = top_data(nodes, namespace)
             caveats = [f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats]
-            view = top_view(data, caveats, by_namespace=by is Grouping.NAMESPACE)
+            totals, wide = by is Grouping.NAMESPACE, output is Format.WIDE
+            view = top_view(data, caveats, by_namespace=totals, wide=wide, namespace=namespace)
             screen.show(data, view, caveats=caveats)
 
     run(show())

@@ -13,15 +13,23 @@ from bayplan.node.usage.records import CPU
 UNKNOWN = "-"
 
 
-def top_view(data: Json, caveats: Sequence[str], *, by_namespace: bool) -> Iterator[RenderableType]:
+def top_view(
+    data: Json,
+    caveats: Sequence[str],
+    *,
+    by_namespace: bool,
+    wide: bool = False,
+    namespace: str | None = None,
+) -> Iterator[RenderableType]:
     if not data["holders"]:
-        yield Text("No figures." if caveats else "No pod holds a GPU or exclusive CPUs.")
+        where = f" in namespace {printable(namespace)}" if namespace else ""
+        yield Text("No figures." if caveats else f"No pod{where} holds a GPU or exclusive CPUs.")
     elif by_namespace:
         headings = "NAMESPACE", "PODS", "GPUS", "BUSY", "IDLE", "GPU MEMORY", "CPUS", "BUSY", "IDLE"
         yield table(headings, map(_namespace_row, data["namespaces"]))
     else:
         columns = "POD", "CONTAINER", "NODE", "HOLDS", "GPU MEMORY", "BUSY", "IDLE FOR"
-        yield table(columns, map(_holder_row, data["holders"]))
+        yield table(columns, (_holder_row(each, wide) for each in data["holders"]))
     notes = [
         f"{each['node']}: {each['count']} free of {each['resource']} are stranded, with no free "
         "CPUs beside them"
@@ -38,15 +46,16 @@ def top_view(data: Json, caveats: Sequence[str], *, by_namespace: bool) -> Itera
         yield Text(printable(note), style="yellow")
 
 
-def _holder_row(holder: Json) -> list[str]:
+def _holder_row(holder: Json, wide: bool) -> list[str]:
     id_, is_cpu = holder["id"], holder["resource"] == CPU
     # Eight digits of a UUID tell a node's cards apart, and `cordon` takes such a prefix.
-    short = id_[:12] if id_.startswith(("GPU-", "MIG-")) else id_
+    short = id_[:12] if id_.startswith(("GPU-", "MIG-")) and not wide else id_
+    names = (name if wide else name.rpartition("/")[2] for name in holder["resource"].split(","))
     return [
         f"{holder['namespace']}/{holder['pod']}",
         holder["container"],
         holder["node"],
-        f"CPUs {id_}" if is_cpu else f"{holder['resource']} {short}",
+        f"CPUs {id_}" if is_cpu else f"{', '.join(names)} {short}",
         "" if is_cpu else _memory(holder["memory_used_bytes"], holder["memory_bytes"]),
         UNKNOWN if holder["busy"] is None else f"{holder['busy']:.0%}",
         "" if holder["idle_seconds"] is None else _duration(holder["idle_seconds"]),
