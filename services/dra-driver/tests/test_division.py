@@ -323,7 +323,7 @@ async def test_status_counts_what_still_fits_and_names_the_holders_of_shares_and
         await start(rig, driver, PAIR)
         await until_free(rig, pair=0, gpu_10gi=3)
         [node] = json.loads(await status("-o", "json"))["nodes"]
-        shown = re.sub(" +", " ", await status(rig.name))
+        shown = re.sub(" +", " ", await status(rig.name) + await status())
     assert {r["name"]: (r["total"], r["held"], r["free"]) for r in node["resources"]} == {
         GPU: (2, 0, 0),
         SMALL: (14, 4, 3),
@@ -332,5 +332,27 @@ async def test_status_counts_what_still_fits_and_names_the_holders_of_shares_and
         PAIR: (2, 1, 0),
     }
     assert [each["enforced_by"] for each in node["memory_limits"]] == ["counted"] * 2
-    for words in (f"{SMALL}: gpu0 x4", f"{PAIR}: gpu1+vf0", "gpu0: shares are only counted"):
+    for words in (
+        f"{SMALL}: gpu0 x4",
+        f"{PAIR}: gpu1+vf0",
+        "gpu0: shares are only counted",
+        f"{GPU} 0/2 held (0 free)",
+        "gpu1(0/7 held)(no room)",
+    ):
         assert words in shown
+
+
+async def test_explain_names_the_holder_of_a_size_that_an_edit_has_dropped(rig):
+    card = SHARED | {"paths": ["/dev/gpu0"]}
+    rig.offer(card)
+    async with rig.driver() as driver:
+        await until_free(rig, gpu_40gi=1)
+        large, _ = await start(rig, driver, LARGE)
+        rig.offer(card | {"shares": ["50Gi"]})
+        await rig.store_inventory()
+        await until_free(rig, gpu_50gi=0)
+        await until_entry(rig, lambda entries: any("-50g" in name for name in entries))
+        name = await rig.ask(limits=[{f"{GPU}-50gi": 1}])
+        cluster = {"KUBECONFIG": str(rig.api_server.kubeconfig)}
+        done = await run_bayplan("explain", name, "-n", rig.name, home=rig.folder, **cluster)
+    assert f"held by {rig.name}/{large['status']['reservedFor'][0]['name']}" in done.stdout

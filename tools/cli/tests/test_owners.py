@@ -10,7 +10,7 @@ from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.explain.gathering import explain_among, look_up
 from bayplan.cli.explain.owners import Target
 from bayplan.common.errors import CommandError
-from bayplan.common.kube.resources import NODES, PODS, Resource
+from bayplan.common.kube.resources import EVENTS, NODES, PODS, Resource
 from testkit.holdings import node_reports, placement, placements
 from testkit.live_clusters import node_state
 from testkit.sandbox import pod
@@ -157,3 +157,31 @@ async def test_an_unscheduled_pod_is_told_what_each_node_lacks(namespace):
     assert story.obstacles == [
         "there is room on n1, but it lacks the label pool=fast; the same goes for n2"
     ]
+
+
+@pytest.mark.parametrize(
+    ("reason", "at", "told"),
+    [("Error", "12:00:05", True), ("Error", "11:00:00", False), ("OOMKilled", "12:00:05", False)],
+)
+async def test_a_container_that_overran_its_share_is_told_so(namespace, kube, reason, at, told):
+    manifest = pod("p", nodeName="n1") | {"metadata": {"name": "p", "namespace": namespace.name}}
+    made = await kube.create(PODS, manifest)
+    name, day = made["spec"]["containers"][0]["name"], "2027-01-01T"
+    ended = {
+        "exitCode": 137,
+        "reason": reason,
+        "startedAt": f"{day}12:00:00Z",
+        "message": "epoch 3",
+    }
+    status = {"name": name, "image": "i", "imageID": "i", "state": {"terminated": ended}}
+    made["status"] = {"phase": "Failed", "containerStatuses": [status]}
+    await kube.replace(PODS, made, subresource="status")
+    for container, used in ((name, "12000Mi"), ("other", "1Ti")):
+        event = {"type": "Warning", "reason": "GPUMemoryExceeded", "lastTimestamp": f"{day}{at}Z"}
+        event["message"] = f"container {container} was ended: it used {used} of the memory of GPU-1"
+        event["metadata"] = {"name": container, "namespace": namespace.name}
+        event["involvedObject"] = {k: made["metadata"][k] for k in ("namespace", "name", "uid")}
+        await kube.create(EVENTS, event)
+    story = await namespace.explain("p")
+    assert ("it used 12000Mi of the memory" in story.obstacles[0]) == told
+    assert any("a larger share" in each for each in story.would_fit) == told

@@ -24,6 +24,7 @@ _FIXES = {
     "device-unhealthy": "mend or replace it; `bayplan cordon` keeps new pods off it meanwhile",
     "devices-missing": "check the hardware, or lower `expect`; `bayplan discover --node` lists it",
     "dead-device-node": "delete the pod, or let `onLoss: {action: evict}` do that",
+    "limit-not-enforced": "mend that cause, or remove `shares` if its pods must be kept apart",
     "locality-unknown": "check the firmware's or the hypervisor's NUMA settings",
     "device-tainted": "delete that DeviceTaintRule when the device may be used again",
     "pod-failed": "delete the pod; with `expose: dra`, pods wait for their device instead",

@@ -18,6 +18,9 @@ _AFTER_A_REBOOT = (
     "a new pod, since kubelet never tries this one again; with `expose: dra` in the inventory, "
     "a pod waits for its device instead, also after a reboot"
 )
+_WITHIN_ITS_SHARE = (
+    "the same pod with a larger share, or with a program that keeps to BAYPLAN_SHARE_BYTES"
+)
 _DEVICE_ERRORS = {
     "permission denied": "the same pod, with the device node's group in its "
     "securityContext.supplementalGroups, or with `fileMode`, `uid` or `gid` in the inventory",
@@ -100,8 +103,10 @@ def _is_gone(driver: str, name: str, cluster: LiveCluster | None) -> bool:
 
 
 def _crash(crash: Crash) -> Obstacle:
-    cause = f"container {crash.container} has ended ({crash.how})"
-    cause += f" after {counted(crash.restarts, 'restart')}" * bool(crash.restarts)
+    restarts = f" after {counted(crash.restarts, 'restart')}" * bool(crash.restarts)
+    if crash.overrun:
+        return Obstacle(f"{crash.overrun} ({crash.how}{restarts})", _WITHIN_ITS_SHARE)
+    cause = f"container {crash.container} has ended ({crash.how}){restarts}"
     words = crash.last_words.lower() if "/dev/" in crash.last_words else ""
     advice = next((remedy for error, remedy in _DEVICE_ERRORS.items() if error in words), "")
     return Obstacle(cause + f", saying: {crash.last_words}" * bool(crash.last_words), advice)

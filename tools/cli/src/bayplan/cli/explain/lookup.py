@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from bayplan.cli.cluster.live import new_pod
-from bayplan.cli.explain.owners import Rollout, Workload, find_rollout, newest_warnings
+from bayplan.cli.explain.owners import Rollout, Workload, find_rollout, newest_warnings, overrun_of
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
@@ -29,6 +29,7 @@ _ADVISORY = (
 _LONG_RUN = timedelta(minutes=10)
 """After a run of this length, kubelet forgets a container's crashes."""
 _MARGIN = timedelta(seconds=30)
+_KILLED = 137
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Crash:
     restarts: int
     last_words: str
     """Its last line that names a device node, or else its last line."""
+    overrun: str = ""
+    """The Event's message, if it was ended for using more than its share of a GPU."""
 
 
 @dataclass(frozen=True)
@@ -163,5 +166,10 @@ async def _crashes(kube: KubeClient, pod: Pod, status: Json) -> list[Crash]:
             lines = ["", *filter(None, map(str.strip, text.splitlines()))]
             words = next((line for line in reversed(lines) if "/dev/" in line), lines[-1])
             how = f"{ended.get('reason', 'Error')}, exit code {ended.get('exitCode', 'unknown')}"
-            crashes.append(Crash(each["name"], how, each.get("restartCount", 0), words[:300]))
+            overrun, restarts = "", each.get("restartCount", 0)
+            if ended.get("exitCode") == _KILLED and ended.get("reason") != "OOMKilled":
+                with suppress(ApiError):
+                    began = ended.get("startedAt") or ""
+                    overrun = await overrun_of(kube, pod, each["name"], since=began)
+            crashes.append(Crash(each["name"], how, restarts, words[:300], overrun))
     return crashes

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from bayplan.cli.cluster import doors
 from bayplan.cli.cluster.doors import Obstacle
 from bayplan.cli.cluster.live import LiveCluster
-from bayplan.cli.nodes.attention import uncordon_command
+from bayplan.cli.nodes.attention import pod_name, uncordon_command
 from bayplan.cli.nodes.figures import physical_devices, unmatched
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
@@ -135,7 +135,8 @@ def _no_cpus_on_offer(nodes: Sequence[NodeReports]) -> Obstacle | None:
 
 def _shortage(lack: Lack, node: NodeReports, *, everywhere: bool) -> Obstacle:
     # The reports know why a device is out of service, which kubelet and the slices may not show.
-    devices = [each for each in physical_devices(node) if each.resource == lack.resource]
+    every = physical_devices(node)
+    devices = [each for each in every if each.resource == lack.resource]
     cordoned = [each for each in devices if each.cordoned]
     total = max(lack.total, sum(each.replicas for each in devices))
     needed, free, of = (figure(lack.resource, n) for n in (lack.needed, lack.free, total))
@@ -153,7 +154,11 @@ def _shortage(lack: Lack, node: NodeReports, *, everywhere: bool) -> Obstacle:
         for taint in untolerated(device.taints, ()):
             taints[taint][device.readable_id] = None
     parts += [f"the taint {taint} is on {some(ids, 3)}" for taint, ids in taints.items()]
-    if holders := Counter(lack.holders).most_common():
+    # After an edit, the slices no longer tell that a held share or group draws on these devices.
+    behind = {part for each in devices for part in each.parts or [(each.resource, each.id)]}
+    using = (each for each in every if not behind.isdisjoint(each.parts))
+    reported = Counter(pod_name(pod) for each in using for pod in each.holders)
+    if holders := Counter({**reported, **Counter(lack.holders)}).most_common():
         parts.append(f"held by {some(f'{pod} ({count})' for pod, count in holders)}")
     parts += lack.notes
     advice = f"the same request, once {node.name} has {needed} free" * (lack.needed <= total)

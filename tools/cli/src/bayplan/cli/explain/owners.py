@@ -122,10 +122,27 @@ async def find_workload(kube: KubeClient, namespace: str | None, target: Target)
 
 async def newest_warnings(kube: KubeClient, about: KubeObject) -> dict[str, str]:
     """The message of an object's newest warning event for each reason. Raises ApiError."""
+    return {event.reason: event.message for event in await _warnings(kube, about)}
+
+
+async def overrun_of(kube: KubeClient, pod: Pod, container: str, since: str) -> str:
+    """What the DRA driver said on ending the container after that time, if it did.
+
+    Raises ApiError.
+    """
+    said = [
+        event.message
+        for event in await _warnings(kube, pod)
+        if event.reason == "GPUMemoryExceeded" and (event.last_timestamp or "") >= since
+        if event.message.startswith(f"container {container} ")
+    ]
+    return said[-1] if said else ""
+
+
+async def _warnings(kube: KubeClient, about: KubeObject) -> list[_Event]:
     fields = f"involvedObject.uid={about.metadata.uid},type=Warning"
     events = await kube.list_all(EVENTS, _Event, namespace=about.metadata.namespace, fields=fields)
-    in_order = sorted(events.items, key=lambda event: event.last_timestamp or "")
-    return {event.reason: event.message for event in in_order}
+    return sorted(events.items, key=lambda event: event.last_timestamp or "")
 
 
 async def find_rollout(kube: KubeClient, pod: Pod) -> Rollout | None:

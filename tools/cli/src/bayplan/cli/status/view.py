@@ -39,7 +39,7 @@ def cluster_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
     nodes, figures = overview.nodes, overview.figures
     yield from _attention(overview, wide)
     nowhere = [name for name in NODE_SERVICES if all(name in node.missing for node in nodes)]
-    rows = [(n.name, *_in_use(figures[n.name]), _reports(n, nowhere)) for n in nodes]
+    rows = [(n.name, *_in_use(n, figures[n.name]), _reports(n, nowhere)) for n in nodes]
     yield table(["NODE", "EXCLUSIVE CPUS", "DEVICES", "REPORTS"], rows)
     if nowhere:
         yield Text(f"Not deployed: {', '.join(nowhere)}", "dim")
@@ -80,6 +80,9 @@ def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
             cordoned=device.cordoned,
             note="tainted"
             if (device.resource, device.id) in tainted
+            else "no room"
+            if device.taken
+            and not (device.free or device.holders or device.fault or device.cordoned)
             else "stranded" * bool(device.free and device.numa_node in full),
         )
         for device in physical_devices(node)
@@ -137,13 +140,16 @@ def _items(items: Sequence[Item], wide: bool) -> RenderableType:
     return table(["NEEDS ATTENTION", "NODE", "WHAT"], rows)
 
 
-def _in_use(figures: Sequence[ResourceFigures]) -> tuple[str, str]:
+def _in_use(node: NodeReports, figures: Sequence[ResourceFigures]) -> tuple[str, str]:
+    # Shares and groups draw on the same devices, so what is not held need not be free.
+    drawn_on = {each.resource for each in node.holdings.devices if each.taken}
+
     def held(each: ResourceFigures) -> str:
         if each.total is None:
             return f"{each.held} held, of an unknown total"
-        trouble = ", ".join(
-            f"{count} {state}" for state in _STATES if (count := getattr(each, state))
-        )
+        states = [f"{count} {state}" for state in _STATES if (count := getattr(each, state))]
+        free = [f"{each.free} free"] * (each.name in drawn_on and each.free is not None)
+        trouble = ", ".join(free + states)
         share = f"{'?' if each.held is None else each.held}/{each.total} held"
         return (share if each.total else "0") + f" ({trouble})" * bool(trouble)
 
