@@ -16,6 +16,7 @@ import pytest
 from bayplan.sandbox import toolchain
 from bayplan.sandbox.errors import run
 from bayplan.sandbox.image import write_image
+from bayplan.sandbox.options import API_PORT, NODE_ADDRESS
 from testkit.deployment import Deployment
 from testkit.devices import inventory_text
 from testkit.images import build_images
@@ -70,7 +71,7 @@ def deployment(half, tmp_path_factory):
             "gpu",
             resources=["overlays/devices-only"],
             components=["gpu"],
-            **api_address(node),
+            **api_address(),
         )
         deployment.install(overlay)
         print(f"\n{card('name')}, driver {card('driver_version')}, Linux {os.uname().release}")
@@ -78,10 +79,9 @@ def deployment(half, tmp_path_factory):
         deployment.keep_logs()
 
 
-def api_address(node):
+def api_address():
     """This sandbox has no kube-proxy, which a machine with a GPU may not be able to run."""
-    host, port = node.cluster.server.removeprefix("https://").split(":")
-    variables = {"KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": port}
+    variables = {"KUBERNETES_SERVICE_HOST": NODE_ADDRESS, "KUBERNETES_SERVICE_PORT": str(API_PORT)}
     path = "/spec/template/spec/containers/0/env/-"
     patch = [
         {"op": "add", "path": path, "value": {"name": name, "value": value}}
