@@ -165,7 +165,6 @@ def test_its_tokens_reach_nothing_of_the_other_node_nor_redis(service, deploymen
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("service", NODE_SERVICES)
 def test_its_mounts_hold_no_secret_and_its_image_no_redis_client(service, deployment):
     spec = own_pod(deployment, service)["spec"]

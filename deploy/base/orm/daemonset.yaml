@@ -31,8 +31,8 @@ spec:
             - {name: nri, mountPath: /host/run/nri, readOnly: true}
             # To resize the shared pool, and to repair cpusets.
             - {name: cgroups, mountPath: /host/sys/fs/cgroup}
-            # For drop-ins that keep `systemctl daemon-reload` from putting old cpusets back.
-            - {name: systemd-units, mountPath: /host/run/systemd/transient}
+            # To keep systemd from putting old cpusets back: drop-ins, and its socket.
+            - {name: systemd, mountPath: /host/run/systemd}
             # The machine's topology.
             - {name: sys, mountPath: /host/sys, readOnly: true, recursiveReadOnly: IfPossible}
             - {name: cpuinfo, mountPath: /host/proc/cpuinfo, readOnly: true}
@@ -52,7 +52,7 @@ spec:
         - {name: inventory, configMap: {name: bayplan-inventory}}
         - {name: nri, hostPath: {path: /run/nri, type: DirectoryOrCreate}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
-        - {name: systemd-units, hostPath: {path: /run/systemd/transient, type: DirectoryOrCreate}}
+        - {name: systemd, hostPath: {path: /run/systemd, type: DirectoryOrCreate}}
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: cpuinfo, hostPath: {path: /proc/cpuinfo, type: File}}
         - {name: meminfo, hostPath: {path: /proc/meminfo, type: File}}

@@ -133,7 +133,7 @@ objects:
             - {mountPath: /etc/bayplan, name: inventory, readOnly: true}
             - {mountPath: /host/run/nri, name: nri, readOnly: true}
             - {mountPath: /host/sys/fs/cgroup, name: cgroups}
-            - {mountPath: /host/run/systemd/transient, name: systemd-units}
+            - {mountPath: /host/run/systemd, name: systemd}
             - {mountPath: /host/sys, name: sys, readOnly: true, recursiveReadOnly: IfPossible}
             - {mountPath: /host/proc/cpuinfo, name: cpuinfo, readOnly: true}
             - {mountPath: /host/proc/meminfo, name: meminfo, readOnly: true}
@@ -165,8 +165,8 @@ objects:
             name: nri
           - hostPath: {path: /sys/fs/cgroup, type: Directory}
             name: cgroups
-          - hostPath: {path: /run/systemd/transient, type: DirectoryOrCreate}
-            name: systemd-units
+          - hostPath: {path: /run/systemd, type: DirectoryOrCreate}
+            name: systemd
           - hostPath: {path: /sys, type: Directory}
             name: sys
           - hostPath: {path: /proc/cpuinfo, type: File}

@@ -81,6 +81,10 @@ class Settings(NodeServiceSettings):
         return self.irq_root or self.sysroot / "proc/irq"
 
     @property
+    def systemd_socket(self) -> Path:
+        return self.sysroot / "run/systemd/private"
+
+    @property
     def transient_units(self) -> Path:
         return self.sysroot / "run/systemd/transient"
 

@@ -16,6 +16,7 @@ from bayplan.orm.enforce.cgroups import CgroupTree, OwnCgroupError
 from bayplan.orm.enforce.cpusets import Cpusets
 from bayplan.orm.enforce.interrupts import Interrupts
 from bayplan.orm.enforce.kubelet_managers import KubeletManagers
+from bayplan.orm.enforce.qos_slices import QosSlices
 from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.plugins.registration import remove_sockets
 from bayplan.orm.settings import Settings
@@ -48,8 +49,9 @@ def _undo(settings: Settings, *, kubelet_pins: bool) -> None:
     state = store.load()
     tree, drop_ins = CgroupTree(settings.cgroups), DropIns(settings.transient_units)
     narrowed = state is None or state.narrowed
+    cpusets = Cpusets(tree, drop_ins, QosSlices(settings.systemd_socket))
     try:
-        for controller in (Cpusets(tree, drop_ins), Interrupts(settings)) if narrowed else ():
+        for controller in (cpusets, Interrupts(settings)) if narrowed else ():
             controller.stand_down()
     except OSError as error:
         raise ConfigError(f"a change to the node cannot be undone: {error}") from None

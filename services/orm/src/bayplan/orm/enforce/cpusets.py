@@ -7,8 +7,8 @@ kept off those CPUs too. Only a new Guaranteed pod has no fence above it.
 On cgroup v1 a cpuset must lie inside its parent's. So fences are widened first, from the top, then
 containers move, and then fences are narrowed, from the bottom.
 
-systemd is not told of fences. It would write the value of its last reload whenever kubelet updates
-the slice, and an old fence could take a pod's own CPUs from it.
+On v2, systemd would clear the QoS classes' fences, so it is told of those two. It is not told of
+each pod's, which would take a call for each pod whenever an exclusive CPU changed hands.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,6 +16,7 @@ from dataclasses import replace
 
 from bayplan.orm.enforce.cgroups import CgroupTree, ContainerCgroup, OwnCgroupError, PodCgroup
 from bayplan.orm.enforce.controller import CpuLayout, PassOutcome
+from bayplan.orm.enforce.qos_slices import QosSlices
 from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.metrics import CGROUP_DRIFT, CGROUP_ERRORS, CGROUP_WRITES, INTRUSIONS
 from bayplan.orm.state.records import Confinement
@@ -26,9 +27,10 @@ Pods = Mapping[str, PodCgroup]
 class Cpusets:
     """The controller of containers' cpusets and CFS quotas, and of the fences around them."""
 
-    def __init__(self, tree: CgroupTree, drop_ins: DropIns) -> None:
+    def __init__(self, tree: CgroupTree, drop_ins: DropIns, slices: QosSlices) -> None:
         self._tree = tree
         self._drop_ins = drop_ins
+        self._slices = slices
         self._applied: dict[str, Confinement] = {}
         """What each container's cgroup was last given, by its path."""
         self._exclusive: frozenset[int] | None = None
@@ -62,6 +64,8 @@ class Cpusets:
             above = self._tree.qos_cgroups({pod.root for pod in pods})
             for path in (*above, *(pod.path for pod in pods)):
                 self._tree.widen(path, allowed)
+            for path in () if self._tree.is_v1 else above:
+                self._slices.allow(path, frozenset())
 
     def _apply(self, layout: CpuLayout, pods: Pods, qos_cgroups: Iterable[str]) -> dict[str, str]:
         """Gives the failures, by pod UID. Of the QoS cgroups, only those given are narrowed."""
@@ -82,6 +86,15 @@ class Cpusets:
         for pod in (pod for pod in pods.values() if pod.qos_cgroup and pod.path in fences):
             above[pod.qos_cgroup] = above.get(pod.qos_cgroup, common) | fences[pod.path]
         fences = above | fences
+
+        for path, cpus in () if tree.is_v1 else above.items():
+            try:
+                if path in narrowed:
+                    self._slices.allow(path, frozenset() if cpus == allowed else cpus)
+                else:
+                    self._slices.add(path, cpus)
+            except OSError:
+                CGROUP_ERRORS.inc()  # The fence is written all the same. The next pass tries again.
 
         failures, blocked = {}, {}
         for path, cpus in fences.items():

@@ -14,6 +14,7 @@ from bayplan.orm.enforce.cgroups import CgroupTree, PodCgroup
 from bayplan.orm.enforce.controller import CpuLayout, HostController, PassOutcome
 from bayplan.orm.enforce.cpusets import Cpusets
 from bayplan.orm.enforce.interrupts import Interrupts
+from bayplan.orm.enforce.qos_slices import QosSlices
 from bayplan.orm.enforce.systemd import DropIns, reloads
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.node_state import NodeState
@@ -39,7 +40,9 @@ class Enforcer:
         self.outcome = Latest(PassOutcome())
         """Of all the controllers, as of the last pass over every pod."""
         self.interrupts = Interrupts(settings)
-        self._cpusets = Cpusets(tree, DropIns(settings.transient_units))
+        self._cpusets = Cpusets(
+            tree, DropIns(settings.transient_units), QosSlices(settings.systemd_socket)
+        )
         self._controllers: Sequence[HostController] = (self._cpusets, self.interrupts)
         self._state = state
         self._workloads = workloads
