@@ -22,6 +22,8 @@ def main(cases, *arguments):
         options = Options(kubernetes=toolchain.NEWEST_KUBERNETES, cgroup_driver="systemd")
         boot.fetch_programs(options, print)
         toolchain.program("crun")
+    else:
+        arguments = ("-o", "faulthandler_timeout=45", *arguments)  # Shows where a case hangs.
     return run_in_guest([*PYTEST, cases, *arguments])
 
 

@@ -30,8 +30,8 @@ from testkit.processes import short_folder
 from testkit.sandbox import one_at_a_time
 
 TIME_LIMIT = float(os.environ.get("BAYPLAN_GUEST_SECONDS") or 3600)
-FIRST_WORD_SECONDS = 150
-"""A guest whose command has printed nothing by then has hung, and others are waiting."""
+SILENCE_SECONDS = 300
+"""A guest that has printed nothing for so long has hung, and others are waiting."""
 SUITE = "trixie"
 VERDICT = "guest command exited with status"
 LOGS = toolchain.cache_dir() / "test-logs/hardware"
@@ -210,12 +210,13 @@ def watch(arguments):
     status = None
     with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as guest:
         limit = threading.Timer(TIME_LIMIT, guest.kill)
-        silence = threading.Timer(FIRST_WORD_SECONDS, guest.kill)
+        silence = threading.Timer(SILENCE_SECONDS, guest.kill)
         limit.start()
         silence.start()
         try:
             for raw in guest.stdout:
                 silence.cancel()
+                (silence := threading.Timer(SILENCE_SECONDS, guest.kill)).start()
                 line = raw.decode(errors="replace").rstrip()
                 print(line, flush=True)
                 if verdict := re.search(f"{VERDICT} ([0-9]+)", line):
@@ -226,7 +227,7 @@ def watch(arguments):
             guest.kill()
     if status is None:
         raise SandboxError(
-            f"the guest stopped, printed nothing in its first {FIRST_WORD_SECONDS} s, "
+            f"the guest stopped, printed nothing for {SILENCE_SECONDS} s, "
             f"or passed BAYPLAN_GUEST_SECONDS={TIME_LIMIT:g}"
         )
     return status

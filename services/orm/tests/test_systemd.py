@@ -1,9 +1,12 @@
 """Pinning under systemd, crun and nsdelegate, at the wire. `make test-hardware` has real ones."""
 
+import asyncio
 import errno
 import os
+from contextlib import asynccontextmanager, closing
 
 import pytest
+from jeepney import Parser, new_method_return
 from prometheus_client import REGISTRY
 
 from bayplan.orm.enforce.cleanup import clean_up
@@ -113,3 +116,38 @@ async def test_the_orms_own_pod_is_confined_where_its_container_cannot_be(lone_n
     assert "cannot be changed" not in str(await lone_node.report())
     await lone_node.stop()
     await clean_up(lone_node.settings())
+
+
+@asynccontextmanager
+async def systemds_socket(path):
+    """Gives each slice's CPUs. Like some releases, it answers a first call only once more comes."""
+    allowed = {}
+
+    async def answer(reader, writer):
+        with closing(writer):
+            await reader.readline()
+            writer.write(b"OK 0123456789abcdef0123456789abcdef\r\n")
+            await reader.readline()
+            parser, calls = Parser(), []
+            while len(calls) < 2:
+                calls += parser.feed(await reader.read(4096))
+            unit, until_reboot, [(name, (_, mask))] = calls[0].body
+            assert (until_reboot, name) == (True, "AllowedCPUs")
+            allowed[unit] = {cpu for cpu in EVERY if int.from_bytes(mask, "little") >> cpu & 1}
+            writer.write(new_method_return(calls[0]).serialise(serial=1))
+
+    path.parent.mkdir(parents=True)
+    async with await asyncio.start_unix_server(answer, path):
+        yield allowed
+
+
+async def test_systemd_is_told_which_cpus_a_qos_class_may_use(lone_node):
+    best_effort = "kubepods-besteffort.slice"
+    async with systemds_socket(lone_node.settings().systemd_socket) as allowed:
+        await lone_node.start()
+        await lone_node.run(None)
+        pinned = await lone_node.run(2)
+        await eventually(lambda: allowed.get(best_effort) == EVERY - pinned["main"].cpus)
+        await lone_node.stop()
+        await clean_up(lone_node.settings())
+        assert allowed[best_effort] == set()

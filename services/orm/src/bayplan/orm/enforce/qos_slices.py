@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from jeepney import DBusAddress, HeaderFields, Message, MessageType, Parser, new_method_call
+from jeepney.auth import AuthenticationError
 from jeepney.io.blocking import prep_socket
 
 ANSWER_SECONDS = 1.0
@@ -32,7 +33,10 @@ class QosSlices:
         mask = sum(1 << cpu for cpu in cpus).to_bytes(max(cpus, default=-1) // 8 + 1, "little")
         arguments = unit, True, [("AllowedCPUs", ("ay", mask))]
         self._told.pop(path, None)
-        self._call(new_method_call(_MANAGER, "SetUnitProperties", "sba(sv)", arguments))
+        try:
+            self._call(new_method_call(_MANAGER, "SetUnitProperties", "sba(sv)", arguments))
+        except AuthenticationError as error:
+            raise OSError(f"systemd refuses: {error}") from None
         self._told[path] = cpus
 
     def add(self, path: str, cpus: frozenset[int]) -> None:
