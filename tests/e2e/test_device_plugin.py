@@ -189,6 +189,7 @@ def test_two_containers_never_have_one_device_after_sticks_swap_ttys(node, stick
     assert minor_in(node, "early") == 40
 
     end_container(node, "early")
+    wait_for(lambda: restarts(node, "early") == 1, within=60)
     for each in ("late", "early"):
         node.wait_running(each)
     assert (minor_in(node, "early"), minor_in(node, "late")) == (41, 40)
