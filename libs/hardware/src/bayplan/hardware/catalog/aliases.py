@@ -6,7 +6,7 @@ container with two resources at /dev/radio finds them at /dev/radio.zigbee and /
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import TypeVar
 
 from bayplan.hardware.device import DeviceNode, Mount
@@ -55,6 +55,4 @@ def _container_paths(keys: object) -> Iterator[str]:
         path = getattr(keys, "container_path", "")
         if path and not path.endswith("/"):
             yield path
-        yield from _container_paths(
-            tuple(getattr(keys, name) for name in keys.__dataclass_fields__)
-        )
+        yield from _container_paths(tuple(getattr(keys, each.name, None) for each in fields(keys)))
