@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from bayplan.hardware.device import short_id
 from bayplan.sandbox import boot, toolchain
 from bayplan.sandbox.errors import run
 from bayplan.sandbox.options import PATIENCE, Options
@@ -202,7 +203,9 @@ def test_a_deployment_survives_a_reboot_follows_its_stick_and_keeps_off_a_cordon
 
     said = follow(first, "Take it out of service")
     stick = re.search(r"(\S+) of example.com/zigbee on sandbox is cordoned", said)[1]
-    wait_for(lambda: ("device-cordoned", stick) in attention(first))
+    assert stick == STICK.format(1)
+    id_ = short_id(f"serial/by-id/{stick}")
+    wait_for(lambda: ("device-cordoned", id_) in attention(first))
     stays(lambda: container_id(running(first, "zigbee")) == container_id(moved))
     first.delete_pods(name_of(moved))
     keeps_waiting(first, "zigbee")
