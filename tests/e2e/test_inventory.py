@@ -153,7 +153,8 @@ def test_a_cordon_keeps_new_pods_off_through_a_restart_and_a_replug(node):
         plug(node, name)
     items = wait_attention(node, "device-cordoned", 4)["attention"]
     assert {each["id"] for each in items if ": worn" in each["message"]} == NUMBERS.keys()
-    wait_offered(node, plain=1, claimed=0)  # Kubelet must go on counting the one that is held.
+    # Were the held one counted, a pod could be bound as its holder is deleted, and be refused.
+    wait_offered(node, plain=0, claimed=0)
     waiting = start_pods(node, "next")
 
     def unschedulable():
