@@ -275,7 +275,8 @@ def test_the_manuals_pod_and_program(node, tmp_path):
     pages = "".join(
         (docs / page).read_text() for page in ("dra-driver.md", "reference/dra-driver.md")
     )
-    inventory, *manifests, program = re.findall("```(?:yaml|python)\n(.*?)```", pages, re.DOTALL)
+    whole_files = "```(?:yaml|python)\n((?:apiVersion|import).*?)```"
+    inventory, *manifests, program = re.findall(whole_files, pages, re.DOTALL)
     node.apply("---\n".join(manifests))
     for name in ("console", "terminal"):
         node.wait_running(name)
