@@ -65,7 +65,8 @@ def test_the_checker_catches_each_kind_of_harm(stage):
         assert any("status does not say so" in each for each in unsaid), unsaid
 
         (theirs,), thief = found["plugged"].minors, found["claimed"]
-        (thief.process / "root/dev/stick").unlink()
+        for path in (thief.process / "root/dev").glob("stick*"):  # Its alias too.
+            path.unlink()
         assert "has the device numbers set()" in complaints()
         os.mknod(thief.process / "root/dev/x", stat.S_IFCHR, os.makedev(LOCAL_MAJOR, theirs))
         for allow in cgroup_of(thief.process, "devices").glob("devices.allow"):

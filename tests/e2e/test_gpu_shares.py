@@ -181,7 +181,9 @@ def test_top_shows_what_each_holder_uses(node, others):
     row = r"default/neighbour +main +sandbox +gpu-40gi GPU-1 +40Gi of 40Gi +60%\n"
     assert re.search(row, bayplan(node, "top"))
     assert re.search(r"\ndefault +3 +1.5 +0.6 +1 ", bayplan(node, "top", "--by", "namespace"))
-    empty = bayplan(node, "top", "-n", "other").strip()
+    # The pinned pod has the only CPU that can be given out.
+    assert {"node": node.name, "resource": "nvidia.com/gpu-10gi", "count": 4} in data["stranded"]
+    empty = bayplan(node, "top", "-n", "other").splitlines()[0]
     assert empty == "No pod in namespace other holds a GPU or exclusive CPUs."
     assert "shares are enforced by bayplan" in bayplan(node, "status", node.name)
 
