@@ -9,7 +9,8 @@ A, B = "0403-6001-A", "0403-6001-B"
 
 async def heard_from(plugin, id_):
     """What a process reads from the device node that the plugin gives it."""
-    [node] = (await plugin.allocate(id_)).devices
+    # The plugin adds a node that cannot be opened, and that exists only while this stick does.
+    [node] = (each for each in (await plugin.allocate(id_)).devices if each.permissions != "m")
     return sh(Sticks.READ.format(node.host_path), timeout=PATIENCE)
 
 
