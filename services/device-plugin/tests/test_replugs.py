@@ -159,6 +159,29 @@ async def test_a_container_that_was_created_before_a_replug_and_starts_after_kee
         await kubelet.sees(NAME, {A: True, B: True})
 
 
+async def test_a_pod_is_not_evicted_for_a_container_that_may_have_the_new_numbers(
+    node, kubelet, cgroups, sticks, service
+):
+    """Kubelet had leave to start it before the replug, and the runtime may have made it after."""
+    sticks.plug(A, 0)
+    service.edit(f"{BY_ID}, onLoss: {{action: evict, after: 1h}}")
+    async with service.running(*node.flags):
+        cgroups.stop(await run_pod(node, kubelet, cgroups, "hub", A))
+        assert not await kubelet.current(NAME).start_container(A)
+        swap_in(sticks)
+        await kubelet.sees(NAME, {A: True, B: False})
+        uid = node.call("GET", f"{node.pods_path}/hub")["metadata"]["uid"]
+        node.start_container("hub", time.time())
+        show(node, "hub", cgroups.start(uid))
+
+        async def is_told():
+            found = await attention(service)
+            return "may have got" in found.get(("dead-device-node", "hub"), "")
+
+        await eventually(is_told)
+        await stays_async(lambda: not node.is_evicted("hub"), during=1)
+
+
 async def test_two_holders_whose_sticks_swap_while_they_are_down_both_restart(
     node, kubelet, cgroups, sticks, service
 ):

@@ -8,6 +8,7 @@ makes a container look gone.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 from bayplan.common.kube.events import Subject
@@ -111,6 +112,17 @@ class HolderContainers:
             for id_, name in self._names(holder.pod_uid).items()
             if id_ in running and name in (holder.containers or [name])
         }
+
+    def started_before(self, holder: Holder, name: str, moment: float) -> bool:
+        """Whether the container surely did. Its status gives the time in whole seconds."""
+        if not (pod := self._pods.get(holder.pod_uid) if self._pods is not None else None):
+            return False
+        return any(
+            datetime.fromisoformat(state.started_at).timestamp() + 1 <= moment
+            for status in (*pod.status.init_container_statuses, *pod.status.container_statuses)
+            for state in status.state.values()
+            if status.name == name and state.started_at
+        )
 
     def _may_have_device(self, holder: Holder, among: Collection[str]) -> Iterator[str]:
         running, names = self._running(holder.pod_uid), self._names(holder.pod_uid)

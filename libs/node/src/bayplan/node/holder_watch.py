@@ -45,6 +45,15 @@ NO_CGROUPS = (
     "it was replugged, and the node's cgroups cannot be read to see whether a container still has "
     "its old device node; mount them under the sysroot, or replace the pod"
 )
+WHILE_STARTING = (
+    "it was replugged while a container was starting, which may have got its old device node; "
+    "restart the container if it cannot open the device"
+)
+DOUBTS = {
+    NO_CGROUPS: "its containers may have restarted since",
+    WHILE_STARTING: "its container may have the new device node",
+}
+"""Why a pod is told of a dead device node, and yet not evicted."""
 
 
 class HolderWatch:
@@ -159,16 +168,21 @@ class HolderWatch:
             return ""
         if any(old.is_unbound(device.numbers) and holder.uid in old.holders for old in dead):
             return "its driver was bound again, so its interface has left the pod; replace the pod"
+        doubt = ""
         for id_, name in self.containers.named(holder).items():
-            if next((old for old in history if id_ in (old.containers or ())), None) in dead:
+            first = next((old for old in history if id_ in (old.containers or ())), None)
+            if first is None or first not in dead:
+                continue
+            if first.exact or self.containers.started_before(holder, name, first.until):
                 return (
                     f"it was replugged, and container {name} still has its old device node; "
                     "the container must be restarted"
                 )
+            doubt = WHILE_STARTING
         is_blind = self._ledger.containers.listing.value is None
         if is_blind and any(holder.uid in old.holders for old in dead):
             return NO_CGROUPS
-        return ""
+        return doubt
 
     def _tell(self, holders: list[Holder], troubles: Mapping[Holder, Trouble]) -> None:
         """Each change is told once, however many containers of a pod hold the device."""
@@ -257,7 +271,7 @@ class HolderWatch:
                 continue
             why = f"{self._name(key)}: {reason}"
             if kind == "dead-device-node":
-                doubt = "its containers may have restarted since" if reason == NO_CGROUPS else ""
+                doubt = DOUBTS.get(reason, "")
                 yield Eviction(holder.pod_uid, why, min(after, DEAD_SECONDS), kind, objection=doubt)
             elif (not device or device.lost) and not self._has_done_with_it(holder):
                 objection = ""

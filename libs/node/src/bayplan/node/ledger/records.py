@@ -21,7 +21,7 @@ class OldNodes(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     numbers: frozenset[str]
     until: float
-    """The Unix time at which the door stopped giving them out. No rule depends on it."""
+    """The Unix time at which the door stopped giving them out. No ledger rule reads it."""
     holders: frozenset[str] = frozenset()
     """The device's holders at that time. Empty if they were not all known."""
     edited: frozenset[str] = frozenset()
