@@ -32,6 +32,9 @@ from testkit.sandbox import one_at_a_time
 TIME_LIMIT = float(os.environ.get("BAYPLAN_GUEST_SECONDS") or 3600)
 SILENCE_SECONDS = 300
 """A guest that has printed nothing for so long has hung, and others are waiting."""
+BOOT_SECONDS = 90
+BOOTS = 3
+"""Now and then the emulator hangs before the command's first line, for a reason that is unknown."""
 SUITE = "trixie"
 VERDICT = "guest command exited with status"
 LOGS = toolchain.cache_dir() / "test-logs/hardware"
@@ -202,15 +205,20 @@ def run_in_guest(command):
         with one_at_a_time():
             shutil.rmtree(LOGS, ignore_errors=True)
             LOGS.mkdir(parents=True)
-            return watch(arguments)
+            for _ in range(BOOTS):
+                if (status := watch(arguments)) is not None:
+                    return status
+                print(f"The guest printed nothing in its first {BOOT_SECONDS} s", flush=True)
+    raise SandboxError(f"the guest did not start the command in {BOOTS} boots")
 
 
 def watch(arguments):
+    """The command's exit status, or None if the guest never printed a line."""
     print(f"Booting the guest. Its logs will be in {LOGS}", flush=True)
-    status = None
+    status = line = None
     with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as guest:
         limit = threading.Timer(TIME_LIMIT, guest.kill)
-        silence = threading.Timer(SILENCE_SECONDS, guest.kill)
+        silence = threading.Timer(BOOT_SECONDS, guest.kill)
         limit.start()
         silence.start()
         try:
@@ -225,7 +233,7 @@ def watch(arguments):
             limit.cancel()
             silence.cancel()
             guest.kill()
-    if status is None:
+    if status is None and line is not None:
         raise SandboxError(
             f"the guest stopped, printed nothing for {SILENCE_SECONDS} s, "
             f"or passed BAYPLAN_GUEST_SECONDS={TIME_LIMIT:g}"
