@@ -34,6 +34,8 @@ SHARED = Resource(
     name=GPU, expose="dra", source=SOURCE, memory=81559 << 20, shares=(10 * GI, 20 * GI, 40 * GI)
 )
 FEATURES = Features(taints=True, consumable_capacity=True, shared_counters=True)
+UNLIMITED = ("--kube-api-qps=10000", "--kube-api-burst=10000")
+"""Under its rate limit the scheduler binds every kind of pod equally slowly."""
 ROUNDS = {
     "share pods": (SHARED, [each.name for each in SHARED.names[1:]]),
     "whole-GPU pods": (SHARED, [GPU]),
@@ -45,7 +47,7 @@ def measure(options: Options) -> Iterator[Result]:
     nodes, turns = (5, 1) if options.quick else (100, 3)
     rates: dict[str, list[float]] = {name: [] for name in ROUNDS}
     for _, (name, (resource, asked)) in itertools.product(range(turns), ROUNDS.items()):
-        with running_scheduler(NEWEST_KUBERNETES) as server:
+        with running_scheduler(NEWEST_KUBERNETES, *UNLIMITED) as server:
             kube = KubeClient(load_credentials(server.kubeconfig))
             rates[name].append(asyncio.run(_rate(kube, resource, asked, nodes)))
     shares, *baselines = ROUNDS

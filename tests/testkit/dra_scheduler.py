@@ -14,13 +14,13 @@ from testkit.waiting import eventually
 
 
 @contextmanager
-def running_scheduler(kubernetes, **gates):
+def running_scheduler(kubernetes, *flags, **gates):
     """Gives its API server."""
     options = Options(kubernetes=kubernetes, feature_gates=gates)
     program = toolchain.program("kube-scheduler", kubernetes=kubernetes)
     with running_api_server(kubernetes=kubernetes, feature_gates=gates) as server:
         arguments = control_plane.scheduler_arguments(options, server.kubeconfig)
-        with running([program, *arguments], log=server.pki / "scheduler.log"):
+        with running([program, *arguments, *flags], log=server.pki / "scheduler.log"):
             yield server
 
 
