@@ -8,6 +8,7 @@ from bayplan.orm.enforce.controller import CpuLayout
 from bayplan.orm.enforce.interrupts import Interrupts
 from bayplan.orm.state.records import Confinement
 from hardware.lab import sh
+from hardware.machine import NODE_CPUS
 
 IRQ = Path("/proc/irq")
 EVERY, OWN = frozenset(range(8)), frozenset({5})
@@ -55,5 +56,6 @@ def test_a_vfs_interrupts_fire_only_on_its_pods_cpu_and_all_masks_return(pf, pee
         assert {cpu for cpu, count in enumerate(counts(own)) if count > first[cpu]} == OWN
     finally:
         Interrupts(settings).stand_down()
-    assert masks() == dict.fromkeys(own, EVERY) | before
+    # Left alone, the kernel gives a new interrupt the CPUs of its device's NUMA node.
+    assert masks() == dict.fromkeys(own, NODE_CPUS[1]) | before
     assert (IRQ / "default_smp_affinity").read_text() == default

@@ -40,6 +40,7 @@ class Interrupts:
     def __init__(self, settings: Settings) -> None:
         self._folder = settings.interrupts
         self._devices = settings.sysroot / "sys/bus/pci/devices"
+        self._numa_nodes = settings.sysroot / "sys/devices/system/node"
         self._cgroups = settings.cgroups
         path = settings.run_dir / "orm/interrupts.json"
         self._file = Checkpoint(path, SavedMasks, kind="orm-interrupts")
@@ -104,9 +105,18 @@ class Interrupts:
         saved = self._load()
         originals = {number: mask for number, mask in saved.masks.items() if number in now}
         if default := originals.get(DEFAULT):
-            new = (n for n in now.keys() - saved.seen if now[n] == now[DEFAULT])
-            originals |= dict.fromkeys(new, default)
+            for number in now.keys() - saved.seen:
+                near = self._cpus_near(number)
+                if now[number] == (now[DEFAULT] & near or now[DEFAULT]):
+                    originals[number] = default & near or default
         return originals
+
+    def _cpus_near(self, number: str) -> frozenset[int]:
+        """The kernel narrows a new interrupt's default mask to its NUMA node, if it has one."""
+        with suppress(OSError):
+            node = (self._folder / number / "node").read_text().strip()
+            return parse_cpulist((self._numa_nodes / f"node{node}/cpulist").read_text())
+        return frozenset()
 
     def _numbers(self, address: str) -> list[str]:
         """A device's own interrupts. A legacy line is left out, since others may share it."""
