@@ -119,7 +119,7 @@ class HolderContainers:
             return False
         return any(
             datetime.fromisoformat(state.started_at).timestamp() + 1 <= moment
-            for status in (*pod.status.init_container_statuses, *pod.status.container_statuses)
+            for status in pod.status.all_container_statuses
             for state in status.state.values()
             if status.name == name and state.started_at
         )
@@ -148,5 +148,5 @@ class HolderContainers:
         pod = self._pods.get(pod_uid) if self._pods is not None else None
         if not pod or pod.is_mirror:  # Anyone can write a mirror pod, so its status frees nothing.
             return {}
-        statuses = (*pod.status.init_container_statuses, *pod.status.container_statuses)
+        statuses = pod.status.all_container_statuses
         return {each.container_id.rpartition("/")[2][:ID_LENGTH]: each.name for each in statuses}

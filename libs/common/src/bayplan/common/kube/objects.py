@@ -186,6 +186,11 @@ class PodStatus(Fields, frozen=True):
     extended_resource_claim_status: ExtendedResourceClaimStatus | None = None
     start_time: str | None = None
 
+    @property
+    def all_container_statuses(self) -> tuple[ContainerStatus, ...]:
+        """The init containers' come first."""
+        return (*self.init_container_statuses, *self.container_statuses)
+
 
 class PodObject(KubeObject, frozen=True):
     """A pod, whichever of its fields are decoded."""
@@ -214,7 +219,7 @@ class Pod(PodObject, frozen=True):
     @property
     def started(self) -> bool:
         """Whether a container has been made, which happens only once every claim is prepared."""
-        statuses = (*self.status.init_container_statuses, *self.status.container_statuses)
+        statuses = self.status.all_container_statuses
         return any(status.container_id for status in statuses)
 
     @property

@@ -112,7 +112,7 @@ def holdings_for(name: str, of_pod: Collection[GpuHolding]) -> tuple[GpuHolding,
 def container_names(pod: Pod | None) -> dict[str, str]:
     """By the runtime's id."""
     status = (pod or Pod()).status
-    statuses = *status.init_container_statuses, *status.container_statuses
+    statuses = status.all_container_statuses
     return {each.container_id.rpartition("/")[2]: each.name for each in statuses}
 
 

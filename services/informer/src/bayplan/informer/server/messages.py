@@ -66,7 +66,7 @@ def _node_message(node: Node, replica: str) -> api.NodeState:
 
 def _encode_pod(meta: PodMeta) -> bytes:
     metadata, spec, status = meta.pod.metadata, meta.pod.spec, meta.pod.status
-    statuses = (*status.init_container_statuses, *status.container_statuses)
+    statuses = status.all_container_statuses
     ids = {each.name: each.container_id for each in statuses}
     pod = api.Pod(
         namespace=metadata.namespace,

@@ -184,7 +184,7 @@ class Workloads:
         status = pod.status
         listed = {
             id_: Instance(id=id_, pod_uid=uid, name=each.name, running="running" in each.state)
-            for each in (*status.init_container_statuses, *status.container_statuses)
+            for each in status.all_container_statuses
             if (id_ := each.container_id.rpartition("/")[2])
         }
         return listed | known

@@ -42,7 +42,7 @@ def complaints(facts: PodFacts) -> Iterator[Obstacle]:
             # The rest of the message is about the evictions that the scheduler considered.
             message = condition.message.partition(" preemption: ")[0]
             yield Obstacle(f"the scheduler: {message or condition.reason}")
-    for container in (*status.init_container_statuses, *status.container_statuses):
+    for container in status.all_container_statuses:
         if (waiting := container.state.get("waiting")) and waiting.reason not in _ORDINARY_WAITS:
             yield Obstacle(f"container {container.name}: {waiting.reason}: {waiting.message}")
     yield from map(_crash, facts.crashes)

@@ -246,7 +246,7 @@ def _state(pod: Pod, *, loops: bool = False) -> str:
         return "Terminating"
     if loops and not pod.finished:
         return "CrashLoopBackOff"
-    for each in (*pod.status.init_container_statuses, *pod.status.container_statuses):
+    for each in pod.status.all_container_statuses:
         waiting, ended = each.state.get("waiting"), each.state.get("terminated")
         # Kubelet shows a container that keeps failing now as waiting, and now as ended.
         failed_again = ended and ended.reason != "Completed" and each.restart_count
