@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from bayplan.common.aio.latest import Latest
-from bayplan.common.kube.objects import ContainerStatus
+from bayplan.common.kube.objects import ContainerStatus, PodStatus
 from bayplan.node import holder_containers
 from bayplan.node.containers.cgroups import Container, Listing, PodCgroups
 from bayplan.node.holder_containers import Holder, HolderContainers
@@ -67,8 +67,7 @@ class Node:
         """As NodePods."""
         shown = (each for pod in self.pods if pod.uid == uid for each in pod.shown.items())
         statuses = [ContainerStatus(name=n, container_id=f"x://{i}") for n, i in shown if n]
-        status = SimpleNamespace(init_container_statuses=(), container_statuses=statuses)
-        return SimpleNamespace(is_mirror=False, status=status)
+        return SimpleNamespace(is_mirror=False, status=PodStatus(container_statuses=statuses))
 
     def nodes(self):
         return {f"/dev/tty{slot}": f"c188:{slot}" for slot in self.slots.values()}
