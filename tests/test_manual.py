@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from bayplan.sandbox.options import SERVICES
 
@@ -37,6 +38,12 @@ def test_every_link_leads_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_readme_shows_the_inventory_that_it_installs():
+    [shown] = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    installed = (ROOT / "examples/install/inventory.yaml").read_text()
+    assert yaml.safe_load(shown) == yaml.safe_load(installed)
 
 
 @pytest.mark.parametrize("service", SERVICES)
