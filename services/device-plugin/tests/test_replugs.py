@@ -751,3 +751,48 @@ async def test_a_cordon_keeps_new_pods_off_and_leaves_the_holder_alone(
         annotate({})
         await kubelet.sees(NAME, {A: True, f"{A}::1": True})
     assert not node.events("hub")
+
+
+BY_CDI = f'name: {NAME}, paths: [{{path: /dev/by-id/*, fileMode: "0666"}}]'
+
+
+def unplugged(machine, unplug, stick):
+    unplug()
+    machine.path(f"/dev/{stick}").unlink(missing_ok=True)
+
+
+async def test_through_cdi_a_usb_sticks_container_that_starts_after_a_replug_has_the_new_numbers(
+    node, kubelet, cgroups, machine, sticks, service
+):
+    """One that the runtime made before the replug mounts the old raw node, and cannot start."""
+    unplug = sticks.plug_usb(A, 0, "1-1", 2)
+    service.edit(BY_CDI)
+    async with service.running(*node.flags):
+        cgroups.stop(await run_pod(node, kubelet, cgroups, "hub", A))
+        assert not await kubelet.current(NAME).start_container(A)
+        unplugged(machine, unplug, A)
+        sticks.plug_usb(A, 1, "1-1", 3)
+        sticks.plug_usb(B, 0, "1-2", 4)
+        await kubelet.sees(NAME, {A: True, B: True})
+        uid = node.call("GET", f"{node.pods_path}/hub")["metadata"]["uid"]
+        show(node, "hub", cgroups.start(uid))
+        await stays_async(lambda: kubelet.current(NAME).health[B], during=0.3)
+        await needs(service)
+
+
+@pytest.mark.parametrize(("resource", "is_known"), [(BY_CDI, True), (BY_ID, False)])
+async def test_through_cdi_a_replug_while_the_plugin_is_down_gave_no_container_the_new_numbers(
+    node, kubelet, cgroups, machine, sticks, service, resource, is_known
+):
+    unplug = sticks.plug_usb(A, 0, "1-1", 2)
+    service.edit(resource)
+    async with service.running(*node.flags):
+        await run_pod(node, kubelet, cgroups, "hub", A)
+    unplugged(machine, unplug, A)
+    unplug = sticks.plug_usb(A, 1, "1-1", 3)
+    async with service.running(*node.flags):
+        await needs(service, ("dead-device-node", "hub"))
+        unplugged(machine, unplug, A)
+        sticks.plug_usb(A, 2, "1-1", 4)
+        sticks.plug_usb(B, 1, "1-2", 5)
+        await kubelet.sees(NAME, {A: True, B: is_known})

@@ -60,7 +60,8 @@ class Controller:
 
     def __post_init__(self) -> None:
         self._resources: list[Resource] = []
-        self._entries: dict[str, Entry] = {}
+        self._offered: object = None
+        self._proven: set[DeviceKey] = set()
         self._served: dict[str, Served] = {}
         self._retired_at: dict[str, float] = {}
         self._movable: set[str] = set()
@@ -98,9 +99,10 @@ class Controller:
             for name, entry in catalog.entries.items()
             if entry.devices is not None
         }
-        if entries != self._entries or not entries:
-            await self.ledger.offer(self._offers(entries))
-            self._entries = entries
+        if self._offered != (inputs := (entries, self.holders.known)):
+            offers = list(self._offers(entries))
+            await self.ledger.offer(offers)
+            self._offered, self._proven = inputs, {each.key for each in offers if each.proven}
 
         for name, entry in entries.items():
             # 2. Write the CDI specs first: kubelet may start a container as soon as it has a list.
@@ -154,7 +156,8 @@ class Controller:
                 await self.step()
             if reason := self._guard.refusal(holding) or self._predecessor(holding):
                 raise AllocationError(f"device {', '.join(sorted(ids))} of {name}: {reason}")
-            self.watch.containers.expect_start(holding.pod_uid)
+            if not holding.given.keys <= self._proven:
+                self.watch.containers.expect_start(holding.pod_uid)
 
     def _predecessor(self, holding: Holding) -> str:
         """Kubelet passes on the ids of a pod that was deleted by force before it has stopped it."""
@@ -177,14 +180,18 @@ class Controller:
         return self.holders.by_resource()
 
     def _offers(self, entries: Mapping[str, Entry]) -> Iterator[Use]:
-        for entry in entries.values():
+        # A pod that was admitted before its resource needed CDI keeps its paths.
+        with_paths = {key for each in self.holders if each.host_paths for key in each.given.keys}
+        for name, entry in entries.items():
             for device in entry.devices or ():
+                needs_cdi = self.files.needs_cdi(device)
+                by_cdi = needs_cdi and self.holders.known and (name, device.id) not in with_paths
                 # A restarted container gets the same paths, unless CDI or a symlink stands between.
-                nodes = () if self.files.needs_cdi(device) else device.nodes
+                nodes = () if needs_cdi else device.nodes
                 pinned = device.hardware.intersection(node.host_path for node in nodes)
                 if pinned == device.hardware:
                     pinned = device.hardware  # One set, not two, for each of thousands of devices.
-                yield offer_of(entry.resource, device, pinned=pinned or NO_NAMES)
+                yield offer_of(entry.resource, device, by_cdi=by_cdi, pinned=pinned or NO_NAMES)
 
     async def _write_files(self, entry: Entry, held: HeldIds, *, refresh: bool) -> Served:
         name = entry.resource.name

@@ -29,6 +29,7 @@ from bayplan.hardware.device import Door, device_id_of
 from bayplan.hardware.host import Host
 from bayplan.node.containers.live import NodeContainers
 from bayplan.node.departures import Departures
+from bayplan.node.holder_containers import HolderContainers
 from bayplan.node.kubelet_checkpoint import read_allocations
 from bayplan.node.ledger.records import DeviceKey, OldNodes, Use
 from bayplan.node.ledger.rules import DoorView, Witness, settle
@@ -83,8 +84,8 @@ class Ledger:
         self.at_other_door: Collection[str] = ()
         """The names of the resources that the other door offers, or whose devices it holds."""
         self.containers = NodeContainers(sysroot / "sys/fs/cgroup")
-        self.witness: Witness | None = None
-        """Set it to free old nodes when their containers end, and not only when their pods do."""
+        self.witness: Witness = HolderContainers(self.containers, None)
+        """One that knows the holders frees old nodes when their containers end, not their pods."""
         self._door = door
         self._sysroot = sysroot
         self._boot = BOOT_ID.read_text().strip()
@@ -260,7 +261,7 @@ class Ledger:
             watched=self._has_settled_offers,
             numbers_at=Host(self._sysroot).numbers,
         )
-        if self.witness and held != {}:
+        if held != {}:
             self.containers.refresh()
         settled, reasons = settle(records, view)
         await store.write(settled)

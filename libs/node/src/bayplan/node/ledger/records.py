@@ -6,6 +6,7 @@ import msgspec
 
 from bayplan.hardware.device import BINDING, Device, Door
 from bayplan.hardware.inventory.resource import Resource
+from bayplan.node.proofs import raw_usb_nodes
 
 
 class DeviceKey(NamedTuple):
@@ -63,6 +64,9 @@ class Use(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """In a record: what containers that are still running may have been given. Oldest first."""
     busy: str = ""
     """In an offer: `Device.busy`."""
+    proven: bool = False
+    """Its holders' CDI specs mount this plug's raw USB node. So after a replug none of their
+    containers starts until the door has told the ledger, and written the specs anew."""
 
     @property
     def key(self) -> DeviceKey:
@@ -77,8 +81,13 @@ class Records(msgspec.Struct, frozen=True):
     """After the file was lost: the doors that have not yet entered their records again."""
 
 
-def offer_of(resource: Resource, device: Device, *, pinned: frozenset[str] = frozenset()) -> Use:
-    """What a door passes to `Ledger.offer` for one device of its catalog."""
+def offer_of(
+    resource: Resource, device: Device, *, by_cdi: bool, pinned: frozenset[str] = frozenset()
+) -> Use:
+    """What a door passes to `Ledger.offer` for one device of its catalog.
+
+    `by_cdi` says that every holder gets the device's nodes through a CDI spec of the door's.
+    """
     return Use(
         resource.name,
         device.id,
@@ -88,4 +97,5 @@ def offer_of(resource: Resource, device: Device, *, pinned: frozenset[str] = fro
         pinned=pinned,
         numbers=device.numbers,
         busy=device.busy,
+        proven=by_cdi and bool(raw_usb_nodes(device)),
     )

@@ -189,7 +189,7 @@ def _numbers_kept(
         is_edit = offer and offer.origin != record.origin
         edited = record.numbers - numbers if is_edit else frozenset()
         alive = view.witness.alive(holders) if view.witness else None
-        exact = alive is not None and view.watched
+        exact = alive is not None and (view.watched or record.proven)
         history.append(OldNodes(record.numbers, view.now, holders, edited, alive, exact))
     if len(history) > MAX_OLD_NODES:
         last = history.pop()
@@ -318,6 +318,7 @@ def _grown(record: Use | None, offer: Use, *, alone: bool) -> Use:
             hardware=offer.hardware | record.hardware,
             pinned=offer.pinned | record.pinned,
             may_overlap=offer.may_overlap,
+            proven=offer.proven and record.proven,
         )
     old_nodes = record.old_nodes
     if old_nodes and old_nodes[-1].numbers == offer.numbers:

@@ -174,7 +174,7 @@ class PreparedClaims:
     async def _refresh_offer(self) -> None:
         catalog = self._catalog.value
         await self._ledger.offer(
-            offer_of(entry.resource, device)
+            offer_of(entry.resource, device, by_cdi=True)
             for entry in catalog.entries.values()
             for device in entry.devices or ()
         )
