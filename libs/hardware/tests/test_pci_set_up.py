@@ -9,9 +9,11 @@ from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import ConfigError
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog import catalog
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.pci_set_up import changes, keeper
+from bayplan.hardware.sources.pci_function import Function
 from testkit.devices import inventory_text
 from testkit.sriov import DEVICES, PF, VFS, SriovCard
 from testkit.waiting import eventually
@@ -41,6 +43,9 @@ class Kernel(SriovCard):
     @property
     def entry(self):
         return self.live.value.entries["a.io/vf"]
+
+    def records(self):
+        return changes.records(Host(state_dir=self.state)).load()
 
     async def clean_up(self):
         return await keeper.undo_all(self.sysroot.root, self.state, self.in_use)
@@ -197,6 +202,44 @@ async def test_the_uplink_is_not_bound_while_its_route_is_away(kernel, sysroot):
             kernel.in_use = {f"pci:{other}": holder}
             await kernel.says(holder)
     assert kernel.writes == []
+
+
+@pytest.mark.parametrize("boot", ["this", "the next"])
+async def test_nor_by_a_driver_that_starts_while_the_route_is_away(
+    kernel, sysroot, monkeypatch, boot
+):
+    sysroot.pci("0000:41:00.0", driver="igb", driver_override="", net={"eth1": "up"})
+    sysroot.write(f"{DEVICES}/{PF}/driver_override", "")
+    sysroot.default_route("eth0")
+    kernel.in_use = {"pci:0000:41:00.0": "a pod holds it"}
+    for _ in range(2):
+        async with kernel.serving("device: '1520', bind: vfio-pci"):
+            await kernel.says("a pod holds it")
+        sysroot.default_route()
+        if boot == "the next":
+            monkeypatch.setattr("bayplan.hardware.this_boot.boot_id", lambda: boot)
+    assert kernel.writes == []
+
+
+async def test_a_driver_that_died_before_it_switched_the_card_on_does_that_once(
+    kernel, sysroot, monkeypatch
+):
+    def die_at_the_switch(host, path, text):
+        if path.endswith("flags"):
+            raise SystemExit
+        kernel.write(host, path, text)
+
+    monkeypatch.setattr(changes, "write", die_at_the_switch)
+    with pytest.raises(SystemExit):
+        changes.make_vfs(Function(Host(sysroot.root, state_dir=kernel.state), PF), 2)
+    monkeypatch.setattr(changes, "write", kernel.write)
+    async with kernel.serving("physicalFunction: eth0, vfs: 2"):
+        await eventually(lambda: kernel.read(f"{PF}/net/eth0/flags") == "0x1003")
+        await eventually(lambda: not any(e.to_raise for e in kernel.records().values()))
+    sysroot.write(f"{DEVICES}/{PF}/net/eth0/flags", "0x1002")  # As an operator may.
+    async with kernel.serving("physicalFunction: eth0, vfs: 2, bind: vfio-pci"):
+        await eventually(lambda: kernel.drivers() == ["vfio-pci"] * 2)
+    assert (kernel.writes.count("sriov_numvfs"), kernel.writes.count("flags")) == (1, 1)
 
 
 async def test_a_controller_with_the_uplink_behind_it_is_not_bound(kernel, sysroot):

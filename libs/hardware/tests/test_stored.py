@@ -20,6 +20,7 @@ from bayplan.hardware.pci_set_up.changes import Change, records
 from bayplan.hardware.sources.count import Count
 from bayplan.hardware.sources.interface_names import address_named
 from bayplan.hardware.sources.loans import lent
+from bayplan.hardware.sources.uplink import uplinks
 from bayplan.hardware.sources.xids import XidLog
 
 STORED = Path(__file__).parent / "stored"
@@ -80,3 +81,8 @@ def test_the_records_of_one_boot_open(tmp_path, monkeypatch):
         "pf": Change(vfs=4, raised=True),
         "vf": Change(bound_to="vfio-pci", had_driver=True),
     }
+
+
+def test_the_stored_uplinks_open(tmp_path):
+    shutil.copy(STORED / "uplinks-v1.json", tmp_path / "uplinks.json")
+    assert uplinks(Host(tmp_path, state_dir=tmp_path)) == {"bond0", "eth0"}

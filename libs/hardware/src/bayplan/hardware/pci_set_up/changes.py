@@ -24,6 +24,8 @@ class Change(msgspec.Struct, frozen=True):
     vfs: int = 0
     raised: bool = False
     """Its interface was switched on, since its VFs have no link otherwise."""
+    to_raise: bool = False
+    """The VFs may be there, but that has yet to be done."""
     bound_to: str = ""
     override: str = ""
     """Its `driver_override` before."""
@@ -62,15 +64,25 @@ def make_vfs(function: Function, count: int) -> None:
     host, saved = function.host, records(function.host)
     before = saved.load().get(function.address, Change())
     _remove_vfs(function)
-    off = [each for each in _ports(function) if each.is_switched_off]
-    saved.save(function.address, Change(vfs=count, raised=before.raised or bool(off)))
+    off = any(each.is_switched_off for each in _ports(function))
+    saved.save(function.address, Change(vfs=count, raised=before.raised or off, to_raise=off))
     try:
         write(host, f"{function.folder}/sriov_numvfs", str(count))
     except OSError:
         saved.save(function.address, Change(raised=before.raised))
         raise
-    for port in off:
-        _switch(port, on=True)
+    if off:  # Not before, since some drivers make no VFs while their interface is on.
+        switch_on(function)
+
+
+def switch_on(function: Function) -> None:
+    """The last part of `make_vfs`. Raises OSError."""
+    saved = records(function.host)
+    for port in _ports(function):
+        if port.is_switched_off:
+            _switch(port, on=True)
+    if change := saved.load().get(function.address):
+        saved.save(function.address, msgspec.structs.replace(change, to_raise=False))
 
 
 def bind(function: Function, driver: str) -> None:

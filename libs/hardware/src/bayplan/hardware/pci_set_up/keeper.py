@@ -43,7 +43,7 @@ async def keep_set_up(source: "Pci", around: Surroundings) -> AsyncIterator[tupl
     """Yields what is in the way, whenever that changes."""
     said: tuple[str, ...] | None = None
     made: set[str] = set()
-    memory: dict[str, Any] = {}  # So that the uplink stays known while its route is away.
+    memory: dict[str, Any] = {}
     while True:
         host = Host(around.sysroot, memory=memory, state_dir=around.state_dir)
         problems, pause, just_made, made = [], LOOK_SECONDS, made, set()
@@ -108,7 +108,8 @@ def _undo(function: Function, change: changes.Change) -> None:
 
 
 def _wishes(source: "Pci", host: Host) -> list[_Wish]:
-    return list(_vfs_wanted(source, host)) + list(_drivers_wanted(source, host))
+    kinds = (_vfs_wanted, _left_switched_off, _drivers_wanted)
+    return [wish for kind in kinds for wish in kind(source, host)]
 
 
 def _vfs_wanted(source: "Pci", host: Host) -> Iterator[_Wish]:
@@ -119,6 +120,16 @@ def _vfs_wanted(source: "Pci", host: Host) -> Iterator[_Wish]:
             partial(obstacles.against_making_vfs, function, source.vfs),
             partial(changes.make_vfs, function, source.vfs),
         )
+
+
+def _left_switched_off(source: "Pci", host: Host) -> Iterator[_Wish]:
+    """The physical functions that an earlier process made VFs on, and died before it raised."""
+    for address, change in changes.records(host).load().items():
+        function = Function(host, address)
+        unfinished = change.to_raise and changes.made_its_vfs(function)
+        if unfinished and any(parts[0].parent == function for parts in source.cards(host)):
+            switch_on = partial(changes.switch_on, function)
+            yield _Wish(function, f"switch {_called(function)} on", lambda _: "", switch_on)
 
 
 def _drivers_wanted(source: "Pci", host: Host) -> Iterator[_Wish]:

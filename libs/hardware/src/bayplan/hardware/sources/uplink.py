@@ -1,7 +1,9 @@
 """The network interfaces that keep a node connected. A pod that took one would cut the node off."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
+from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.interface import INTERFACES
 from bayplan.hardware.sources.netlink import default_route_interfaces
@@ -12,7 +14,8 @@ OPEN_VSWITCH = "ovs-system"
 def uplinks(host: Host) -> frozenset[str]:
     """Those with a default route, and the ports of a bond, bridge or VLAN that has one.
 
-    While there is no default route at all, as when a lease is renewed, the last answer stands.
+    While there is no default route at all, as when a lease is renewed or the node boots, the last
+    answer stands.
     """
     if "uplinks" not in host.cache:
         host.cache["uplinks"] = _uplinks(host)
@@ -26,9 +29,22 @@ def _uplinks(host: Host) -> frozenset[str]:
         if (name := waiting.pop()) not in found:
             found.add(name)
             waiting += _ports(host, name)
-    if found:
-        host.memory["uplinks"] = frozenset(found)
-    return frozenset(host.memory.get("uplinks", ()))
+    return _or_the_last(host, frozenset(found))
+
+
+def _or_the_last(host: Host, found: frozenset[str]) -> frozenset[str]:
+    """Saves the answer for later processes, or gives the saved one if it is empty."""
+    last: frozenset[str] = host.memory.get("uplinks", frozenset())
+    if host.state_dir and (not found or found != last):
+        file = Checkpoint(host.state_dir / "uplinks.json", frozenset[str], kind="uplinks")
+        with suppress(DamagedCheckpointError, OSError):  # A full disk must not cost the devices.
+            last = file.load() or last
+        if found and found != last:
+            with suppress(OSError):
+                host.state_dir.mkdir(parents=True, exist_ok=True)
+                file.save(found)
+    host.memory["uplinks"] = found or last
+    return found or last
 
 
 def _with_default_route(host: Host) -> Iterator[str]:
