@@ -58,8 +58,10 @@ def from_apt(
         "Acquire::Languages": "none",
     }
     if debian_suite:
-        source = f"deb [signed-by={DEBIAN_KEYRING}] {_debian_mirror()} {debian_suite} main\n"
-        (state / "sources.list").write_text(source)
+        mirror = f"deb [signed-by={DEBIAN_KEYRING}] {_debian_mirror()}"
+        suites = {debian_suite, debian_suite.removesuffix("-backports")}
+        (state / "sources.list").write_text("".join(f"{mirror} {each} main\n" for each in suites))
+        settings["APT::Default-Release"] = debian_suite
         settings |= {"Dir::Etc::SourceList": state / "sources.list", "Dir::Etc::SourceParts": "-"}
     if self_contained:
         settings["Dir::State::status"] = os.devnull
