@@ -70,7 +70,7 @@ def test_the_table_says_why_a_resource_matched_nothing(devices):
 
 
 def test_a_long_list_is_whole_as_data_and_cut_short_in_the_table(devices, monkeypatch):
-    monkeypatch.setattr("bayplan.cli.commands.devices.ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("bayplan.cli.machine.offers.ROWS_AT_ONCE", 2)
     for count in (0, 5):
         as_json, as_yaml = (
             devices(f"name: a.io/b, count: {count}", flags=["-o", form]).stdout

@@ -437,6 +437,13 @@ def test_a_pod_that_shares_cpus_is_told_why(mode, limits, decision):
     assert decision in story.decision
 
 
+def test_a_pod_with_pod_level_resources_is_not_promised_cpus_at_its_restart():
+    limits = {"cpu": 1, "memory": "1Gi"}
+    pod = api_pod(limits, node="n1", status={"phase": "Running"}, resources={"limits": limits})
+    story = explain_pod(facts_of(pod), [node_reports(placements=placements(mode="all"))])
+    assert "pod-level resources" in story.decision
+
+
 def test_an_annotation_with_the_wrong_value_is_pointed_out():
     wish = {"bayplan.dev/exclusive-cpus": "yes"}
     pod = api_pod({"cpu": 1, "memory": "1Gi"}, node="n1", annotations=wish)

@@ -1,5 +1,6 @@
 """Errors that are an operator's to fix."""
 
+from contextlib import contextmanager
 from collections.abc import Iterator
 
 
@@ -9,6 +10,15 @@ class ConfigError(Exception):
 
 class CommandError(Exception):
     """What was asked is right, and could not be carried out. Commands print it and exit 1."""
+
+
+@contextmanager
+def bad_input(name: str) -> Iterator[None]:
+    """Turns a ValueError into a ConfigError that begins with the name of the flag or argument."""
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

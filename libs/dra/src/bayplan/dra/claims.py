@@ -192,6 +192,11 @@ class ResourceClaim(KubeObject, frozen=True):
         """For each request, the choices that would satisfy it, best first."""
         return [list(_choices(each)) for each in self.spec.devices.requests or ()]
 
+    @property
+    def choices(self) -> list[Request]:
+        """Every choice of every request."""
+        return [each for choices in self.requests for each in choices]
+
     def limited_to(self, classes: Collection[str]) -> "ResourceClaim":
         """The claim without its requests that name any other class."""
         wanted = self.spec.devices

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from bayplan.common.kube.objects import Container, Fields, Pod
-from bayplan.dra.claims import ResourceClaim
+from bayplan.dra.claims import Request, ResourceClaim
 from bayplan.dra.selection import NodeSelector, Taint, Toleration
 from bayplan.dra.slices import Amount, amount_of
 
@@ -56,6 +56,11 @@ class NewPod:
     @cached_property
     def requests(self) -> dict[str, Amount]:
         return pod_requests(self.pod)
+
+    @property
+    def claimed(self) -> list[Request]:
+        """Every choice of every request of its claims."""
+        return [each for claim in self.claims.values() if claim for each in claim.choices]
 
 
 @dataclass(frozen=True)

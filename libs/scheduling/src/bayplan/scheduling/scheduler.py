@@ -203,7 +203,7 @@ class Scheduler:
 
     def _faults(self, name: str, claim: ResourceClaim) -> Iterator[Lack]:
         """What is wrong with a claim on any node."""
-        for wanted in dict.fromkeys(r.device_class_name for each in claim.requests for r in each):
+        for wanted in dict.fromkeys(each.device_class_name for each in claim.choices):
             if wanted not in self.snapshot.classes:
                 yield Lack("class", f"DeviceClass {wanted} does not exist", wanted)
         least = sum(min(0 if r.wants_all else r.count for r in each) for each in claim.requests)

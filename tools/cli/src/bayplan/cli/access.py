@@ -1,20 +1,23 @@
 """How a command finds the cluster or the node: the options that kubectl has, and a few more."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from bayplan.cli.output import warn
 from bayplan.common.errors import CommandError
 
 if TYPE_CHECKING:
     from bayplan.common.kube.client import KubeClient
     from bayplan.common.kube.credentials import Credentials
 
+T = TypeVar("T")
 WatchOption = Annotated[bool, typer.Option("--watch", "-w", help="Print again at every change.")]
 
 
@@ -67,13 +70,32 @@ class Access:
         return KubeClient(credentials)
 
 
-def _with_options(names: Sequence[str], command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer these fields of Access in place of the command's parameter `access`."""
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Runs the part of a command that talks to a cluster or a node. A failure exits 1."""
+    import asyncio
+
+    from bayplan.common.kube.client import ApiError
+    from bayplan.common.logs import configure_logging
+
+    # The shared code logs as a service would, which must not end up in a script's JSON.
+    configure_logging("cli", os.environ.get("BAYPLAN_LOG_LEVEL", "error"))
+    try:
+        return asyncio.run(work)
+    except (CommandError, ApiError) as error:
+        warn(str(error))
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+
+
+def _with_options(names: Sequence[str], command: Callable[..., Any]) -> Callable[..., None]:
+    """Shows typer these fields of Access in place of `access`. The command may be a coroutine."""
 
     @wraps(command)
     def with_access(**given: Any) -> None:
         access = Access(**{name: given.pop(name) for name in names})
-        command(**given, access=access)
+        if work := command(**given, access=access):
+            run(work)
 
     options, shown = inspect.signature(Access).parameters, []
     for each in inspect.signature(command).parameters.values():

@@ -1,6 +1,8 @@
 """Completes the names of pods, nodes and namespaces. Whatever goes wrong, it offers nothing."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -10,16 +12,24 @@ from bayplan.common.errors import ConfigError
 DEADLINE_SECONDS = 5.0
 
 
-def pod_names(context: typer.Context, incomplete: str) -> list[str]:
-    return _names(context, "pods", incomplete)
+def names_of(plural: str) -> Callable[[typer.Context, str], list[str]]:
+    """An `autocompletion` that offers the cluster's objects of this kind."""
+    return lambda ctx, incomplete: _names(ctx, plural, incomplete)
 
 
-def node_names(context: typer.Context, incomplete: str) -> list[str]:
-    return _names(context, "nodes", incomplete)
-
-
-def namespace_names(context: typer.Context, incomplete: str) -> list[str]:
-    return _names(context, "namespaces", incomplete)
+NodeArgument = Annotated[
+    str,
+    typer.Argument(help="Only this node.", show_default=False, autocompletion=names_of("nodes")),
+]
+NamespaceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace",
+        "-n",
+        help="Only this namespace's pods.",
+        autocompletion=names_of("namespaces"),
+    ),
+]
 
 
 def _names(context: typer.Context, plural: str, prefix: str) -> list[str]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bayplan.cli.progress import Progress
+from bayplan.cli.output import Progress
 from bayplan.common.cpulist import parse_cpulist
 from bayplan.sandbox import boot, toolchain
 from bayplan.sandbox.errors import SandboxError, run

@@ -27,18 +27,12 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command()(status.status)
-app.command()(top.top)
-app.command()(explain.explain)
-app.command()(doctor.doctor)
-app.command()(topology.topology)
-app.command()(discover.discover)
-app.command()(devices.devices)
-app.command()(cordon.cordon)
-app.command()(cordon.drain)
-app.command()(cordon.uncordon)
-app.command()(plan.plan)
-app.command()(align.align)
+for command in (
+    *(status.status, top.top, explain.explain, doctor.doctor),
+    *(topology.topology, discover.discover, devices.devices),
+    *(cordon.cordon, cordon.drain, cordon.uncordon, plan.plan, align.align),
+):
+    app.command()(command)
 app.add_typer(sandbox.app, name="sandbox")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Annotated
@@ -14,6 +15,8 @@ from rich.text import Text
 
 
 class Format(StrEnum):
+    """The values of --output."""
+
     TABLE = "table"
     WIDE = "wide"
     JSON = "json"
@@ -34,8 +37,22 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
+def say(message: str) -> None:
+    print(printable(message), flush=True)
+
+
 def warn(message: str) -> None:
     print(f"bayplan: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class Progress:
+    """Says what a slow command is doing, after the seconds since it began."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+
+    def __call__(self, message: str) -> None:
+        say(f"[{time.monotonic() - self._began:3.0f}s] {message}")
 
 
 def some(names: Iterable[str], most: int | None = 5) -> str:
@@ -59,10 +76,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
-def print_data(data: object, output: Format) -> bool:
-    """Print plain data if a script's format was asked for, and say whether it was."""
+def print_data(data: object, output: Format) -> None:
     if output is Format.JSON:
         print(json.dumps(data, indent=2), flush=True)
-    elif output is Format.YAML:
+    else:
         print(yaml.safe_dump(data, sort_keys=False), end="", flush=True)
-    return output in (Format.JSON, Format.YAML)

@@ -1,38 +1,17 @@
-"""Runs a command that talks to the cluster, and prints its answer once or at every change."""
+"""Prints a command's answer in the form that was asked for, once or at every change."""
 
-import asyncio
-import os
 import sys
-from collections.abc import Coroutine, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
 
-import typer
 from rich.console import Group, RenderableType
 
 from bayplan.cli.output import Format, console, print_data, warn
-from bayplan.common.errors import CommandError
-from bayplan.common.kube.client import ApiError
-from bayplan.common.logs import configure_logging
-
-T = TypeVar("T")
-
-
-def run(command: Coroutine[Any, Any, T]) -> T:
-    # The shared code logs as a service would, which must not end up in a script's JSON.
-    configure_logging("cli", os.environ.get("BAYPLAN_LOG_LEVEL", "error"))
-    try:
-        return asyncio.run(command)
-    except (CommandError, ApiError) as error:
-        warn(str(error))
-        raise typer.Exit(1) from None
-    except KeyboardInterrupt:
-        raise typer.Exit(130) from None
 
 
 class Screen:
     """Prints an answer unless it equals the last. On a terminal, a watch redraws in place."""
 
-    def __init__(self, output: Format, *, watch: bool) -> None:
+    def __init__(self, output: Format, *, watch: bool = False) -> None:
         self._output = output
         self._watch = watch
         self._console = console()

@@ -82,6 +82,11 @@ class KubeObject(Fields, frozen=True):
     def key(self) -> Key:
         return Key(self.metadata.namespace, self.metadata.name)
 
+    @property
+    def controller(self) -> OwnerReference | None:
+        """The owner that manages it, and would replace it."""
+        return next((each for each in self.metadata.owner_references if each.controller), None)
+
 
 class AnyObject(KubeObject, frozen=True):
     """For a custom resource whose content is handled as plain data."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from bayplan.cli.workloads.kinds import copies_its_templates
 from bayplan.cli.workloads.objects import Object
 from bayplan.cli.workloads.templates import Omission, Workload
-from bayplan.cli.workloads.values import get, items, probe, text
+from bayplan.cli.workloads.values import get, probe, text
 from bayplan.common.documents import Value
 from bayplan.common.kube.objects import Container
 from bayplan.common.quantity import millis, units
@@ -29,11 +29,8 @@ def against_workload(workload: Workload, others: Sequence[Object], kinds: Iterab
     if not (copies_its_templates(found) or found.kind in kinds):
         advice = f"if it does, pass --kind {found.kind}"
         return f"its controller is not known to pass claims on to its pods; {advice}"
-    for owner in items(get(found.value, "metadata", "ownerReferences")):
-        if text(get(owner, "controller")).lower() == "true":
-            return (
-                f"it belongs to {text(get(owner, 'kind'))} {text(get(owner, 'name'))}; align that"
-            )
+    if owner := found.controller:
+        return f"it belongs to {owner.kind} {owner.name}; align that"
     if resizer := next((each for each in others if _resizes(each, found)), None):
         return f"{resizer} changes its requests, and a claim would not follow"
     return ""
@@ -85,8 +82,5 @@ def against_container(container: Container, new: NewPod) -> str:
 
 
 def _has_cpus(claim: ResourceClaim) -> bool:
-    requests = [request for choices in claim.requests for request in choices]
-    names = (
-        name for each in requests for name in (each.device_class_name, *each.capacity.requests)
-    )
+    names = (n for each in claim.choices for n in (each.device_class_name, *each.capacity.requests))
     return any(map(_CPU_WORD.search, names))

@@ -17,7 +17,7 @@ from bayplan.cli.align.fleet import Fleet, TrialNode, with_pods
 from bayplan.cli.align.objections import against_container, against_template, against_workload
 from bayplan.cli.align.patching import Inserted, data_of, patch_yaml
 from bayplan.cli.align.scaling import BEARING_KINDS, against_quotas, scale_of
-from bayplan.cli.workloads.manifests import read_manifest
+from bayplan.cli.workloads.manifests import read_pod
 from bayplan.cli.workloads.objects import Identity, Object, Warn, objects_in
 from bayplan.cli.workloads.templates import Template, workloads_in
 from bayplan.cli.workloads.values import from_json, get
@@ -137,7 +137,7 @@ class _Aligner:
     def _choose(self, workload: Object, template: Template) -> tuple[Subject, Draft]:
         if why := against_template(workload, template.value):
             raise LeftAloneError(why)
-        original = read_manifest(workload, template.value, self._known).new_pod
+        original = read_pod(workload, template.value, self._known)
         scale = scale_of(workload, template, self._others)
         self._earlier.append((original, scale.replicas))
         lasting = _lasting_containers(original.pod)
@@ -153,14 +153,18 @@ class _Aligner:
             _at(self.data, template.location),
             original.pod,
             [each for each in lasting if each.name not in told],
-            self._claim_templates.get(workload.identity.namespace, {}),
+            {
+                each.identity.name: _at(self.data, each.location)
+                for each in self._claim_templates
+                if each.identity.namespace == workload.identity.namespace
+            },
             self._fleet.resources,
         )
 
         def as_pod(draft: Draft) -> NewPod:
             made = {_identity(workload, t): from_json(t, "align") for t in draft.claim_templates}
             changed = from_json(draft.template, template.value.file)
-            return read_manifest(workload, changed, self._known | made).new_pod
+            return read_pod(workload, changed, self._known | made)
 
         if (nodes := self._fleet.nodes) is None:
             chosen = choosing.without_machines(subject, as_pod)
@@ -181,13 +185,8 @@ class _Aligner:
         return subject, chosen
 
     @cached_property
-    def _claim_templates(self) -> dict[str, dict[str, Json]]:
-        """By namespace, then by name."""
-        found: dict[str, dict[str, Json]] = {}
-        for each in (each for each in self.objects if each.kind == TEMPLATE_KIND):
-            _, namespace, name = each.identity
-            found.setdefault(namespace, {})[name] = _at(self.data, each.location)
-        return found
+    def _claim_templates(self) -> list[Object]:
+        return [each for each in self.objects if each.kind == TEMPLATE_KIND]
 
 
 def _lasting_containers(pod: Pod) -> list[Container]:

@@ -67,8 +67,7 @@ class StuckPods:
             said = pod.status.reason + pod.status.message
             own = [name for name in pod_requests(pod) if name in self._resources and name in said]
             if refused and own and not pod.metadata.deletion_timestamp:
-                replaced = any(each.controller for each in pod.metadata.owner_references)
-                advice = "delete it" if replaced else "nothing replaces it, so create it anew"
+                advice = "delete it" if pod.controller else "nothing replaces it, so create it anew"
                 message = f"kubelet refused it, since {some(own)} was not to be had; {advice}"
                 yield Item("pod-failed", pod.spec.node_name, message, "/".join(pod.key))
 
@@ -91,8 +90,7 @@ class StuckPods:
 
     def _wanted(self, new: NewPod) -> tuple[str, ...]:
         """Which of bayplan's resources it asks for. Claimed CPUs are "cpu"."""
-        claims = filter(None, new.claims.values())
-        classes = {r.device_class_name for c in claims for choices in c.requests for r in choices}
+        classes = {each.device_class_name for each in new.claimed}
         classes |= {name.removeprefix(IMPLICIT_RESOURCE) for name in new.requests}
         known = self._facts.snapshot.classes
         names = {*new.requests, *(known[name].resource for name in classes if name in known)}

@@ -2,17 +2,14 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from bayplan.cli.access import Access, asks_cluster
-from bayplan.cli.commands.topology import LabelOption
+from bayplan.cli.access import Access, asks_cluster, run
+from bayplan.cli.commands.topology import LabelOption, parse_labels
 from bayplan.cli.output import warn
 from bayplan.common.errors import ConfigError
-
-if TYPE_CHECKING:
-    from bayplan.cli.align.fleet import Fleet
 
 
 @asks_cluster
@@ -40,7 +37,6 @@ def align(
     """Print the same workloads with claims that put their CPUs, memory and devices together."""
     from bayplan.cli.align import fleet, rewriting
     from bayplan.cli.machine.survey import survey
-    from bayplan.cli.screen import run
     from bayplan.cli.workloads.objects import read_file
     from bayplan.hardware.inventory import load_inventory
 
@@ -50,11 +46,11 @@ def align(
         raise ConfigError("give either --sysroot or a cluster")
     given = None
     if sysroot:
-        given = fleet.from_capture(survey(sysroot, config, label or ()))
+        given = fleet.from_capture(survey(sysroot, config, parse_labels(label)))
     elif config and not access.names_a_cluster:
         given = fleet.from_inventory(load_inventory(config))
 
-    def find_fleet() -> "Fleet":
+    def find_fleet() -> fleet.Fleet:
         if given:
             return given
         if credentials := access.credentials():

@@ -5,9 +5,12 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import Access, asks_cluster
-from bayplan.cli.completion import node_names
+from bayplan.cli.completion import names_of
+from bayplan.common.errors import bad_input
 
-NodeArgument = Annotated[str, typer.Argument(help="The device's node.", autocompletion=node_names)]
+NodeArgument = Annotated[
+    str, typer.Argument(help="The device's node.", autocompletion=names_of("nodes"))
+]
 ResourceArgument = Annotated[
     str, typer.Argument(metavar="[RESOURCE]", help="Such as example.com/gpu. It may be left out.")
 ]
@@ -23,7 +26,7 @@ ReasonOption = Annotated[str, typer.Option(help="Why; `bayplan status` shows it.
 
 
 @asks_cluster
-def cordon(
+async def cordon(
     node: NodeArgument,
     resource: ResourceArgument,
     device: DeviceArgument = None,
@@ -36,13 +39,12 @@ def cordon(
 ) -> None:
     """Keep new pods off one device. A pod that holds it keeps it."""
     from bayplan.cli.nodes.cordons import add_cordon, target_of
-    from bayplan.cli.screen import run
 
-    run(add_cordon(access, target_of(node, resource, device), reason, force=force))
+    await add_cordon(access, target_of(node, resource, device), reason, force=force)
 
 
 @asks_cluster
-def drain(
+async def drain(
     node: NodeArgument,
     resource: ResourceArgument,
     device: DeviceArgument = None,
@@ -65,26 +67,18 @@ def drain(
     """Cordon one device, evict the pods that hold it, and wait until it is free."""
     from bayplan.cli.nodes import draining
     from bayplan.cli.nodes.cordons import target_of
-    from bayplan.cli.screen import run
-    from bayplan.common.errors import ConfigError
     from bayplan.common.flags import parse_duration
 
-    try:
+    with bad_input("--timeout"):
         seconds = parse_duration(timeout)
-    except ValueError as error:
-        raise ConfigError(f"--timeout: {error}") from None
-    options = draining.DrainOptions(
-        reason=reason,
-        force=force,
-        delete_emptydir_data=delete_emptydir_data,
-        dry_run=dry_run,
-        timeout=seconds,
-    )
-    run(draining.drain(access, target_of(node, resource, device), options))
+    target = target_of(node, resource, device)
+    async with access.client() as kube:
+        work = draining.Drain(kube, access, target, force, delete_emptydir_data, seconds)
+        await work.run(reason, dry_run=dry_run)
 
 
 @asks_cluster
-def uncordon(
+async def uncordon(
     node: NodeArgument,
     resource: ResourceArgument,
     device: DeviceArgument = None,
@@ -93,6 +87,5 @@ def uncordon(
 ) -> None:
     """Put a cordoned device back in service."""
     from bayplan.cli.nodes.cordons import remove_cordon, target_of
-    from bayplan.cli.screen import run
 
-    run(remove_cordon(access, target_of(node, resource, device)))
+    await remove_cordon(access, target_of(node, resource, device))

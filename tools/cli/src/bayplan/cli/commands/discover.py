@@ -7,27 +7,30 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bayplan.cli.access import Access, asks_cluster
-from bayplan.cli.completion import node_names
-from bayplan.common.errors import ConfigError
+from bayplan.cli.completion import names_of
+from bayplan.common.errors import ConfigError, bad_input
 
 if TYPE_CHECKING:
     from bayplan.hardware.discover.suggestion import Survey
 
 
 class Expose(StrEnum):
+    """The values of --expose."""
+
     DEVICE_PLUGIN = "device-plugin"
     DRA = "dra"
 
 
 @asks_cluster
-def discover(
+async def discover(
     sysroot: Annotated[
         Path | None, typer.Option(help="Read /dev and /sys under this folder, such as a capture.")
     ] = None,
     node: Annotated[
         str,
         typer.Option(
-            help="Ask bayplan's service on this node of the cluster.", autocompletion=node_names
+            help="Ask bayplan's service on this node of the cluster.",
+            autocompletion=names_of("nodes"),
         ),
     ] = "",
     domain: Annotated[str, typer.Option(help="The domain of the resources.")] = "example.com",
@@ -39,18 +42,13 @@ def discover(
     access: Access,
 ) -> None:
     """Print an inventory of the devices that a machine could offer."""
-    import asyncio
-
-    from bayplan.cli.screen import run
     from bayplan.hardware.discover.id_databases import IdDatabases
     from bayplan.hardware.discover.render import render
     from bayplan.hardware.discover.survey import survey
     from bayplan.hardware.inventory.resource import parse_resource_name
 
-    try:
+    with bad_input("--domain"):
         parse_resource_name(f"{domain}/name")
-    except ValueError as error:
-        raise ConfigError(f"--domain: {error}") from None
     root = sysroot or Path("/")
     if node and sysroot:
         raise ConfigError("give either --node or --sysroot")
@@ -58,7 +56,7 @@ def discover(
         raise ConfigError("name the cluster's node with --node NAME")
     if not node and not ((root / "sys").is_dir() or (root / "dev").is_dir()):
         raise ConfigError(f"--sysroot: {root} is not a folder that holds a machine's dev or sys")
-    found = run(_from_node(access, node) if node else asyncio.to_thread(survey, root.absolute()))
+    found = await _from_node(access, node) if node else survey(root.absolute())
     machine = f"the machine at {root}" if sysroot else "this machine"
     text = render(
         found,

@@ -7,20 +7,21 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import Access, asks_cluster_or_node
-from bayplan.cli.completion import node_names
+from bayplan.cli.completion import names_of
 from bayplan.cli.output import Format, OutputOption
-from bayplan.common.errors import ConfigError
+from bayplan.cli.screen import Screen
+from bayplan.common.errors import ConfigError, bad_input
 
 
 @asks_cluster_or_node
-def doctor(
+async def doctor(
     output: OutputOption = Format.TABLE,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 for warnings too.")] = False,
     node: Annotated[
         list[str] | None,
         typer.Option(
             help="Also check this node's own files and sockets, by a short-lived pod. Repeatable.",
-            autocompletion=node_names,
+            autocompletion=names_of("nodes"),
         ),
     ] = None,
     all_nodes: Annotated[bool, typer.Option("--all-nodes", help="As --node, for each.")] = False,
@@ -51,16 +52,13 @@ def doctor(
     """Check what bayplan depends on, and give a fix for each fault. Exits 1 if there is one."""
     from bayplan.cli.doctor.examination import Patient, examine
     from bayplan.cli.doctor.findings import findings_view
-    from bayplan.cli.screen import Screen, run
     from bayplan.common.inspection.host import Host
     from bayplan.informer.redis_client import check_redis_url
 
     if access.local and (node or all_nodes):
         raise ConfigError("--node and --all-nodes need the cluster, which --local leaves alone")
-    try:
+    with bad_input("--redis-url"):
         redis_url = redis_url and check_redis_url(redis_url)
-    except ValueError as error:
-        raise ConfigError(f"--redis-url: {error}") from None
     patient = Patient(
         access=access,
         host=Host(
@@ -76,8 +74,8 @@ def doctor(
         redis_password_file=redis_password_file,
         otlp_endpoint=otlp_endpoint,
     )
-    findings = run(examine(patient))
+    findings = await examine(patient)
     data = {"findings": [asdict(each) | {"nodes": list(each.nodes)} for each in findings]}
-    Screen(output, watch=False).show(data, findings_view(findings, output is Format.WIDE))
+    Screen(output).show(data, findings_view(findings, output is Format.WIDE))
     if any(each.level == "fault" or (strict and each.level == "warning") for each in findings):
         raise typer.Exit(1)

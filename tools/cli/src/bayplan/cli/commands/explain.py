@@ -7,25 +7,27 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import Access, WatchOption, asks_cluster_or_node
-from bayplan.cli.completion import namespace_names, pod_names
+from bayplan.cli.completion import names_of
 from bayplan.cli.output import Format, OutputOption
+from bayplan.cli.screen import Screen
 from bayplan.common.errors import ConfigError
 
 
 @asks_cluster_or_node
-def explain(
+async def explain(
     pod: Annotated[
         str,
         typer.Argument(
-            help="A pod, or its owner, such as deploy/NAME.",
-            show_default=False,
-            autocompletion=pod_names,
+            help="A pod, or its owner, such as deploy/NAME.", autocompletion=names_of("pods")
         ),
     ],
     namespace: Annotated[
         str | None,
         typer.Option(
-            "--namespace", "-n", help="Without it: the context's.", autocompletion=namespace_names
+            "--namespace",
+            "-n",
+            help="Without it: the context's.",
+            autocompletion=names_of("namespaces"),
         ),
     ] = None,
     all_namespaces: Annotated[
@@ -40,18 +42,13 @@ def explain(
     from bayplan.cli.explain.gathering import explanations
     from bayplan.cli.explain.owners import Target
     from bayplan.cli.explain.view import explanation_view
-    from bayplan.cli.screen import Screen, run
 
     target = Target.parse(pod)
     for given in (target.kind, target.name, namespace or "default"):
         if not re.fullmatch("[a-z0-9][-.a-z0-9]*", given):
             raise ConfigError(f"{given!r} is not a name; write POD or KIND/NAME, and -n NAMESPACE")
-
-    async def show() -> None:
-        screen = Screen(output, watch=watch)
-        async for story in explanations(
-            access, target, namespace=namespace, everywhere=all_namespaces, watch=watch
-        ):
-            screen.show(asdict(story), explanation_view(story, output is Format.WIDE))
-
-    run(show())
+    screen = Screen(output, watch=watch)
+    async for story in explanations(
+        access, target, namespace=namespace, everywhere=all_namespaces, watch=watch
+    ):
+        screen.show(asdict(story), explanation_view(story, output is Format.WIDE))

@@ -1,4 +1,4 @@
-"""bayplan plan"""
+"""`bayplan plan`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bayplan.cli.access import Access, asks_cluster
-from bayplan.cli.commands.topology import ConfigOption, LabelOption, SysrootOption
-from bayplan.cli.output import Format, OutputOption, console, print_data, some, warn
+from bayplan.cli.access import Access, asks_cluster, run
+from bayplan.cli.commands.topology import ConfigOption, LabelOption, SysrootOption, parse_labels
+from bayplan.cli.output import Format, OutputOption, some, warn
+from bayplan.cli.screen import Screen
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.errors import ConfigError
+from bayplan.common.errors import ConfigError, bad_input
 from bayplan.hardware.inventory.placement import parse_reserved_cpus
 from bayplan.placement import CpuOption, Policy, Scope, Settings
 
 if TYPE_CHECKING:
-    from bayplan.cli.plan.placing import PlannedPod
     from bayplan.hardware.topology import Machine
 
 
@@ -56,68 +56,52 @@ def plan(
     from bayplan.cli.cluster.empty import empty_machine
     from bayplan.cli.machine.survey import survey
     from bayplan.cli.plan.placing import on_machine
-    from bayplan.cli.plan.view import plan_data, plan_view
+    from bayplan.cli.plan.view import cluster_data, cluster_view, plan_data, plan_view
     from bayplan.cli.workloads.manifests import manifests_of, uncounted
     from bayplan.cli.workloads.objects import names_of, read_objects
 
-    if cluster:
-        settings_given = topology_policy or topology_scope or reserved_cpus or cpu_option
-        if config or label or settings_given or sysroot != Path("/"):
-            raise ConfigError("with --cluster, each node's own machine and settings are used")
-        _plan_on_cluster(filename, access, output, strict=strict)
-        return
-    if access.names_a_cluster:
+    settings_given = topology_policy or topology_scope or reserved_cpus or cpu_option
+    if cluster and (config or label or settings_given or sysroot != Path("/")):
+        raise ConfigError("with --cluster, each node's own machine and settings are used")
+    if access.names_a_cluster and not cluster:
         raise ConfigError("--kubeconfig and --context go with --cluster")
-    objects = read_objects(filename, warn)
-    manifests = manifests_of(objects, names_of(filename), warn)
-    found = survey(sysroot, config, label or ())
-    settings = Settings.from_config(found.inventory.placement)
-    settings = replace(
-        settings,
-        topology_policy=topology_policy or settings.topology_policy,
-        topology_scope=topology_scope or settings.topology_scope,
-        cpu_options=frozenset(cpu_option or settings.cpu_options),
-    )
-    if reserved_cpus is not None:
-        settings = replace(settings, reserved_cpus=_reserved(reserved_cpus, found.machine))
-    machine = empty_machine(found, settings, with_cpus=any(m.new_pod.claims for m in manifests))
-    pods = list(on_machine(machine, manifests))
-    if not print_data(plan_data(pods), output):
-        screen = console()
-        for part in plan_view(found, pods, settings, output is Format.WIDE):
-            screen.print(part)
-    _finish(pods, uncounted(objects), strict=strict)
+    credentials = access.credentials() if cluster else None
+    objects = read_objects(filename, warn, credentials.namespace if credentials else "")
+    screen, wide = Screen(output), output is Format.WIDE
+    if cluster:
+        from bayplan.cli.plan.cluster import look_at, on_cluster
 
-
-def _plan_on_cluster(paths: list[Path], access: Access, output: Format, *, strict: bool) -> None:
-    from bayplan.cli.plan.cluster import look_at, on_cluster
-    from bayplan.cli.plan.view import cluster_data, cluster_view
-    from bayplan.cli.screen import Screen, run
-    from bayplan.cli.workloads.manifests import manifests_of, uncounted
-    from bayplan.cli.workloads.objects import names_of, read_objects
-
-    credentials = access.credentials()
-    objects = read_objects(paths, warn, credentials.namespace if credentials else "")
-    cluster, named = run(look_at(access, {each.identity.namespace for each in objects}))
-    pods = list(on_cluster(cluster, manifests_of(objects, names_of(paths), warn, named)))
-    Screen(output, watch=False).show(cluster_data(pods), cluster_view(pods, output is Format.WIDE))
-    _finish(pods, uncounted(objects), strict=strict)
-
-
-def _finish(pods: list["PlannedPod"], left_out: list[str], *, strict: bool) -> None:
-    refused = [pod.manifest.name for pod in pods if not pod.decision.admitted]
-    unknown = list(dict.fromkeys(name for pod in pods for name in pod.unknown))
-    if strict and (refused or unknown or left_out):
-        faults = {"refused": refused, "unknown": unknown, "left out": left_out}
+        live, named = run(look_at(access, {each.identity.namespace for each in objects}))
+        pods = list(on_cluster(live, manifests_of(objects, names_of(filename), warn, named)))
+        screen.show(cluster_data(pods), cluster_view(pods, wide))
+    else:
+        manifests = manifests_of(objects, names_of(filename), warn)
+        found = survey(sysroot, config, parse_labels(label))
+        settings = Settings.from_config(found.inventory.placement)
+        settings = replace(
+            settings,
+            topology_policy=topology_policy or settings.topology_policy,
+            topology_scope=topology_scope or settings.topology_scope,
+            cpu_options=frozenset(cpu_option or settings.cpu_options),
+        )
+        if reserved_cpus is not None:
+            settings = replace(settings, reserved_cpus=_reserved(reserved_cpus, found.machine))
+        machine = empty_machine(found, settings, with_cpus=any(m.new_pod.claims for m in manifests))
+        pods = list(on_machine(machine, manifests))
+        screen.show(plan_data(pods), plan_view(found, pods, settings, wide))
+    faults = {
+        "refused": [pod.manifest.name for pod in pods if not pod.decision.admitted],
+        "unknown": list(dict.fromkeys(name for pod in pods for name in pod.unknown)),
+        "left out": uncounted(objects),
+    }
+    if strict and any(faults.values()):
         warn("; ".join(f"{what}: {some(names)}" for what, names in faults.items() if names))
         raise typer.Exit(1)
 
 
 def _reserved(text: str, machine: "Machine") -> frozenset[int]:
-    try:
+    with bad_input("--reserved-cpus"):
         cpus = parse_reserved_cpus(text)
-    except ValueError as error:
-        raise ConfigError(f"--reserved-cpus: {error}") from None
     if unknown := cpus - machine.cpu_ids - machine.offline_cpus:
         raise ConfigError(
             f"--reserved-cpus: the machine has no CPU {format_cpulist(unknown)}; "

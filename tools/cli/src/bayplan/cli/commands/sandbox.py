@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from bayplan.cli.output import Progress
 from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import IMAGE, NODE_NAME, SERVICES, Options
 from bayplan.sandbox.toolchain import CONTAINERD, KUBERNETES, NEWEST_KUBERNETES
@@ -55,7 +56,6 @@ def up(
 ) -> None:
     """Start the cluster and the services."""
     from bayplan.cli.machine.example import EXAMPLE, opened
-    from bayplan.cli.progress import Progress
     from bayplan.sandbox import addons, boot
 
     chosen = [name.strip() for name in services.split(",")]

@@ -5,24 +5,15 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import Access, WatchOption, asks_cluster_or_node
-from bayplan.cli.completion import namespace_names, node_names
+from bayplan.cli.completion import NamespaceOption, NodeArgument
 from bayplan.cli.output import Format, OutputOption
+from bayplan.cli.screen import Screen
 
 
 @asks_cluster_or_node
-def status(
-    node: Annotated[
-        str, typer.Argument(help="Draw this node.", show_default=False, autocompletion=node_names)
-    ] = "",
-    namespace: Annotated[
-        str | None,
-        typer.Option(
-            "--namespace",
-            "-n",
-            help="List only this namespace's pods.",
-            autocompletion=namespace_names,
-        ),
-    ] = None,
+async def status(
+    node: NodeArgument = "",
+    namespace: NamespaceOption = None,
     all_namespaces: Annotated[
         bool, typer.Option("--all-namespaces", "-A", help="The default; it overrides -n.")
     ] = False,
@@ -34,21 +25,13 @@ def status(
     """Show what needs attention and who holds what: in the cluster, or on one node as a picture."""
     from bayplan.cli.cluster.following import read_status
     from bayplan.cli.cluster.overview import Overview
-    from bayplan.cli.screen import Screen, run
     from bayplan.cli.status.data import status_data
     from bayplan.cli.status.view import cluster_view, node_view
 
     only, wide = None if all_namespaces else namespace, output is Format.WIDE
-
-    async def show() -> None:
-        screen = Screen(output, watch=watch)
-        async for nodes, facts in read_status(access, node, watch=watch):
-            overview = Overview(nodes, only, facts)
-            caveats = [f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats]
-            screen.show(
-                status_data(overview),
-                (node_view if node and nodes else cluster_view)(overview, wide),
-                caveats=[*caveats, *overview.caveats],
-            )
-
-    run(show())
+    screen = Screen(output, watch=watch)
+    async for nodes, facts in read_status(access, node, watch=watch):
+        overview = Overview(nodes, only, facts)
+        view = (node_view if node and nodes else cluster_view)(overview, wide)
+        caveats = [f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats]
+        screen.show(status_data(overview), view, caveats=[*caveats, *overview.caveats])

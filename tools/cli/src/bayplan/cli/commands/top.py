@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from bayplan.cli.access import Access, asks_cluster_or_node
-from bayplan.cli.completion import namespace_names, node_names
+from bayplan.cli.completion import NamespaceOption, NodeArgument
 from bayplan.cli.output import Format, OutputOption
+from bayplan.cli.screen import Screen
 
 
 class Grouping(StrEnum):
@@ -19,17 +20,10 @@ class Grouping(StrEnum):
 
 
 @asks_cluster_or_node
-def top(
-    node: Annotated[
-        str, typer.Argument(help="Only this node.", show_default=False, autocompletion=node_names)
-    ] = "",
+async def top(
+    node: NodeArgument = "",
     by: Annotated[Grouping, typer.Option(help="What each row is.")] = Grouping.CONTAINER,
-    namespace: Annotated[
-        str | None,
-        typer.Option(
-            "--namespace", "-n", help="Only this namespace's pods.", autocompletion=namespace_names
-        ),
-    ] = None,
+    namespace: NamespaceOption = None,
     output: OutputOption = Format.TABLE,
     watch: Annotated[
         bool | None,
@@ -44,21 +38,16 @@ def top(
     access: Access,
 ) -> None:
     """Show how much of their GPUs and exclusive CPUs the holders use."""
-    from bayplan.cli.screen import Screen, run
     from bayplan.cli.top.data import top_data
     from bayplan.cli.top.reading import read_usage
     from bayplan.cli.top.view import top_view
 
     for_a_person = output in (Format.TABLE, Format.WIDE) and sys.stdout.isatty()
     follow = for_a_person if watch is None else watch
-
-    async def show() -> None:
-        screen = Screen(output, watch=follow)
-        async for nodes in read_usage(access, node, watch=follow):
-            data = top_data(nodes, namespace)
-            caveats = [f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats]
-            totals, wide = by is Grouping.NAMESPACE, output is Format.WIDE
-            view = top_view(data, caveats, by_namespace=totals, wide=wide, namespace=namespace)
-            screen.show(data, view, caveats=caveats)
-
-    run(show())
+    totals, wide = by is Grouping.NAMESPACE, output is Format.WIDE
+    screen = Screen(output, watch=follow)
+    async for nodes in read_usage(access, node, watch=follow):
+        data = top_data(nodes, namespace)
+        caveats = [f"{each.name}: {caveat}" for each in nodes for caveat in each.caveats]
+        view = top_view(data, caveats, by_namespace=totals, wide=wide, namespace=namespace)
+        screen.show(data, view, caveats=caveats)

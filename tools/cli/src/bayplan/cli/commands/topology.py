@@ -1,11 +1,13 @@
-"""bayplan topology"""
+"""`bayplan topology`, and the options of every command that reads a machine."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from bayplan.cli.output import Format, OutputOption, console, print_data
+from bayplan.cli.output import Format, OutputOption
+from bayplan.cli.screen import Screen
+from bayplan.common.errors import ConfigError
 
 SysrootOption = Annotated[
     Path,
@@ -23,6 +25,12 @@ LabelOption = Annotated[
 ]
 
 
+def parse_labels(given: list[str] | None) -> dict[str, str]:
+    if bare := [each for each in given or () if "=" not in each]:
+        raise ConfigError(f"--label {bare[0]!r} must be written KEY=VALUE")
+    return dict(each.split("=", 1) for each in given or ())
+
+
 def topology(
     sysroot: SysrootOption = Path("/"),
     config: ConfigOption = None,
@@ -34,8 +42,6 @@ def topology(
     from bayplan.cli.machine.survey import survey
     from bayplan.hardware.topology_report import machine_message
 
-    found = survey(sysroot, config, label or ())
-    if not print_data(found.data(), output):
-        console().print(
-            machine_picture(machine_message(found.machine), devices=found.drawn_devices({}))
-        )
+    found = survey(sysroot, config, parse_labels(label))
+    picture = machine_picture(machine_message(found.machine), devices=found.drawn_devices({}))
+    Screen(output).show(found.data(), [picture])

@@ -8,7 +8,12 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from bayplan.cli.cluster.live import new_pod
-from bayplan.cli.explain.owners import Rollout, Workload, find_rollout, newest_warnings, overrun_of
+from bayplan.cli.explain.owners import (
+    Rollout,
+    Workload,
+    find_rollout,
+    warnings_about,
+)
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
@@ -93,10 +98,15 @@ async def facts_about(kube: KubeClient, pod: Pod) -> PodFacts:
     if deadline := pod.metadata.deletion_timestamp:
         overdue = datetime.fromisoformat(deadline) < datetime.now(UTC)
         return replace(facts, overdue=overdue, finalizers=found["metadata"].get("finalizers", ()))
-    facts = replace(facts, crashes=await _crashes(kube, pod, found.get("status", {})))
+    status, now = found.get("status", {}), datetime.now(UTC)
+    crashes = [
+        await _crash(kube, pod, each, ended)
+        for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+        if (ended := bad_end(each, now)) is not None
+    ]
+    facts = replace(facts, crashes=crashes)
     if pod.status.phase == "Pending":
-        with suppress(ApiError):
-            facts = replace(facts, warnings=await _warnings(kube, pod))
+        facts = replace(facts, warnings=await _warnings(kube, pod))
         with suppress(ApiError):
             facts = replace(facts, rollout=await find_rollout(kube, pod))
     return facts
@@ -127,7 +137,7 @@ def _only(found: Sequence[Pod], namespace: str | None, name: str) -> Pod:
 
 
 async def _warnings(kube: KubeClient, pod: Pod) -> list[str]:
-    newest = await newest_warnings(kube, pod)
+    newest = {each.reason: each.message for each in await warnings_about(kube, pod)}
     newest.pop("FailedScheduling", None)  # The pod's own condition is more recent.
     if len(claims_by_entry(pod)) == len(pod.spec.resource_claims):
         newest.pop("FailedResourceClaimCreation", None)  # A later try has made the claim.
@@ -151,25 +161,21 @@ def bad_end(container: Json, now: datetime) -> Json | None:
     return last if lasted < _LONG_RUN and now - restarted < lasted + _MARGIN else None
 
 
-async def _crashes(kube: KubeClient, pod: Pod, status: Json) -> list[Crash]:
-    crashes = []
-    for each in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
-        if (ended := bad_end(each, datetime.now(UTC))) is not None:
-            text = ended.get("message", "")
-            path = PODS.path(pod.metadata.name, namespace=pod.metadata.namespace, subresource="log")
-            query = {"container": each["name"], "tailLines": "20", "limitBytes": "16384"}
-            query["previous"] = str("running" in each["state"]).lower()
-            with suppress(ApiError):
-                text = text or (await kube.request("GET", path, query=query)).decode(
-                    errors="replace"
-                )
-            lines = ["", *filter(None, map(str.strip, text.splitlines()))]
-            words = next((line for line in reversed(lines) if "/dev/" in line), lines[-1])
-            how = f"{ended.get('reason', 'Error')}, exit code {ended.get('exitCode', 'unknown')}"
-            overrun, restarts = "", each.get("restartCount", 0)
-            if ended.get("exitCode") == _KILLED and ended.get("reason") != "OOMKilled":
-                with suppress(ApiError):
-                    began = ended.get("startedAt") or ""
-                    overrun = await overrun_of(kube, pod, each["name"], since=began)
-            crashes.append(Crash(each["name"], how, restarts, words[:300], overrun))
-    return crashes
+async def _crash(kube: KubeClient, pod: Pod, container: Json, ended: Json) -> Crash:
+    name, text, overrun = container["name"], ended.get("message", ""), ""
+    path = PODS.path(pod.metadata.name, namespace=pod.metadata.namespace, subresource="log")
+    query = {"container": name, "tailLines": "20", "limitBytes": "16384"}
+    query["previous"] = str("running" in container["state"]).lower()
+    with suppress(ApiError):
+        text = text or (await kube.request("GET", path, query=query)).decode(errors="replace")
+    lines = ["", *filter(None, map(str.strip, text.splitlines()))]
+    words = next((line for line in reversed(lines) if "/dev/" in line), lines[-1])
+    how = f"{ended.get('reason', 'Error')}, exit code {ended.get('exitCode', 'unknown')}"
+    killed = ended.get("exitCode") == _KILLED and ended.get("reason") != "OOMKilled"
+    for event in await warnings_about(kube, pod) if killed else ():
+        is_its = event.reason == "GPUMemoryExceeded" and event.message.startswith(
+            f"container {name} "
+        )
+        if is_its and (event.last_timestamp or "") >= (ended.get("startedAt") or ""):
+            overrun = event.message
+    return Crash(name, how, container.get("restartCount", 0), words[:300], overrun)

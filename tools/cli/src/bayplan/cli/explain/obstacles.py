@@ -103,8 +103,7 @@ def _misnamed(lack: Lack, new: NewPod, cluster: LiveCluster) -> Obstacle | None:
     dra, nodes = cluster.scheduler.snapshot, cluster.reports
     if lack.resource in new.requests and not (lack.by_dra or lack.total):
         return doors.limit_at_the_wrong_door(lack.resource, int(lack.needed), dra, nodes)
-    claims = filter(None, new.claims.values() if lack.resource and not lack.total else ())
-    for request in (each for claim in claims for choices in claim.requests for each in choices):
+    for request in new.claimed if lack.resource and not lack.total else ():
         name = request.device_class_name
         resource = dra.classes[name].resource if name in dra.classes else name
         if lack.resource in (resource, f"class {name}") and (

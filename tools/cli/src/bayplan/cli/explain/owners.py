@@ -50,6 +50,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Workload:
+    """The controller that the user named, such as a Deployment, with its pods."""
+
     kind: str
     name: str
     pods: Sequence[Pod]
@@ -66,7 +68,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Rollout:
-    """One that stops no old pod until a new one is ready."""
+    """A rolling update that stops no old pod until a new one is ready."""
 
     owner: str
     old_pods: frozenset[str]
@@ -74,7 +76,9 @@ class Rollout:
     remedy: str
 
 
-class _Event(KubeObject, frozen=True):
+class Event(KubeObject, frozen=True):
+    """What a Kubernetes Event says, and when it was last said."""
+
     reason: str = ""
     message: str = ""
     last_timestamp: str | None = None
@@ -120,29 +124,15 @@ async def find_workload(kube: KubeClient, namespace: str | None, target: Target)
     return Workload(kind, target.name, own)
 
 
-async def newest_warnings(kube: KubeClient, about: KubeObject) -> dict[str, str]:
-    """The message of an object's newest warning event for each reason. Raises ApiError."""
-    return {event.reason: event.message for event in await _warnings(kube, about)}
-
-
-async def overrun_of(kube: KubeClient, pod: Pod, container: str, since: str) -> str:
-    """What the DRA driver said on ending the container after that time, if it did.
-
-    Raises ApiError.
-    """
-    said = [
-        event.message
-        for event in await _warnings(kube, pod)
-        if event.reason == "GPUMemoryExceeded" and (event.last_timestamp or "") >= since
-        if event.message.startswith(f"container {container} ")
-    ]
-    return said[-1] if said else ""
-
-
-async def _warnings(kube: KubeClient, about: KubeObject) -> list[_Event]:
-    fields = f"involvedObject.uid={about.metadata.uid},type=Warning"
-    events = await kube.list_all(EVENTS, _Event, namespace=about.metadata.namespace, fields=fields)
-    return sorted(events.items, key=lambda event: event.last_timestamp or "")
+async def warnings_about(kube: KubeClient, about: KubeObject) -> list[Event]:
+    """An object's warning events, oldest first. Empty where they cannot be read."""
+    namespace, fields = about.metadata.namespace, f"involvedObject.uid={about.metadata.uid}"
+    with suppress(ApiError):
+        events = await kube.list_all(
+            EVENTS, Event, namespace=namespace, fields=f"{fields},type=Warning"
+        )
+        return sorted(events.items, key=lambda event: event.last_timestamp or "")
+    return []
 
 
 async def find_rollout(kube: KubeClient, pod: Pod) -> Rollout | None:
@@ -209,18 +199,16 @@ async def _failure(kube: KubeClient, workload: AnyObject, present: int) -> str:
     for each in workload.status.get("conditions", ()):
         if each["type"] in ("ReplicaFailure", "Failed") and each["status"] == "True":
             return str(each.get("message", ""))
-    with suppress(ApiError):
-        if present < _wanted(workload):
-            return (await newest_warnings(kube, workload)).get("FailedCreate", "")
-    return ""
+    events = await warnings_about(kube, workload) if present < _wanted(workload) else []
+    return {each.reason: each.message for each in events}.get("FailedCreate", "")
 
 
 async def _controller(kube: KubeClient, owned: KubeObject, *kinds: str) -> AnyObject | None:
-    for ref in owned.metadata.owner_references:
-        if ref.controller and ref.kind in kinds:
-            namespace = owned.metadata.namespace
-            return await kube.find(_KINDS[ref.kind], ref.name, AnyObject, namespace=namespace)
-    return None
+    if not (ref := owned.controller) or ref.kind not in kinds:
+        return None
+    return await kube.find(
+        _KINDS[ref.kind], ref.name, AnyObject, namespace=owned.metadata.namespace
+    )
 
 
 def _waits_for_new_pods(spec: Json, status: Json) -> bool:

@@ -3,7 +3,7 @@
 from bayplan.cli.explain.lookup import PodFacts
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.kube.objects import Pod
-from bayplan.common.quantity import parse_quantity
+from bayplan.placement import pod_request
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.placement.kubernetes import EXCLUSIVE_CPUS_ANNOTATION as ANNOTATION
 from bayplan.placement.kubernetes import asks_for_exclusive_cpus
@@ -16,18 +16,15 @@ def why_not_placed(facts: PodFacts, node: NodeReports | None) -> str:
         return "it has finished, and holds nothing any more"
     if node is None or node.unknown:
         return ""
-    asked = pod_requests(pod).get("cpu") or ANNOTATION in {
-        **pod.metadata.annotations,
-        **pod.metadata.labels,
-    }
-    if pod.spec.containers and not asked:
+    named = ANNOTATION in pod.metadata.annotations | pod.metadata.labels
+    if pod.spec.containers and not (named or "cpu" in pod_requests(pod)):
         return ""
     mode = node.orm.mode
     if not mode:
-        silent = "orm" in node.stale
-        return (
-            "the ORM on its node gives no report" if silent else "the ORM does not run on its node"
+        silent = (
+            "on its node gives no report" if "orm" in node.stale else "does not run on its node"
         )
+        return f"the ORM {silent}"
     if mode == "observe":
         return "the ORM only observes on its node"
     if not pod.spec.containers:
@@ -42,8 +39,7 @@ def why_not_placed(facts: PodFacts, node: NodeReports | None) -> str:
 def _lacks(facts: PodFacts, mode: str) -> list[str]:
     pod = facts.pod
     if mode == "claims":
-        requests = (each for claim in facts.new.claims.values() if claim for each in claim.requests)
-        if any(each.device_class_name == CLAIMS_DRIVER for choices in requests for each in choices):
+        if any(each.device_class_name == CLAIMS_DRIVER for each in facts.new.claimed):
             return []
         return [f"in mode claims it takes a claim on {CLAIMS_DRIVER}, which `bayplan align` adds"]
     lacks = []
@@ -51,9 +47,10 @@ def _lacks(facts: PodFacts, mode: str) -> list[str]:
         lacks.append(f'it lacks the annotation {ANNOTATION}: "true"{_near_miss(pod)}')
     if pod.qos_class != "Guaranteed":
         lacks.append(f"exclusive ones are for Guaranteed pods, and it is {pod.qos_class}")
-    elif not any(_is_whole(c.resources.requested.get("cpu", 0)) for c in pod.all_containers):
-        where = " in any one container" if pod.spec.resources else ""
-        lacks.append(f"it asks for no whole CPU{where}")
+    elif pod.spec.resources and pod.spec.resources.requested:
+        lacks.append("it sets pod-level resources, and such a pod gets no exclusive CPUs")
+    elif not any(each.cpus for each in pod_request(pod).containers):
+        lacks.append("it asks for no whole CPU")
     return lacks
 
 
@@ -62,11 +59,6 @@ def _near_miss(pod: Pod) -> str:
         return f' (it has the value "{pod.metadata.annotations[ANNOTATION][:20]}")'
     if ANNOTATION in pod.metadata.labels:
         return " (it has a label of that name)"
-    if any(owner.controller for owner in pod.metadata.owner_references):
+    if pod.controller:
         return " (it belongs in the workload's spec.template.metadata)"
     return ""
-
-
-def _is_whole(cpus: str | int | float) -> bool:
-    amount = parse_quantity(cpus)
-    return amount > 0 and amount.denominator == 1

@@ -22,11 +22,14 @@ from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.tracing import pod_trace_id
 from bayplan.dra.claims import ResourceClaim
 from bayplan.node.claims import requests_used
+from bayplan.placement import Alternative
 from bayplan.scheduling.admission import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainedDevice:
+    """One device that a container holds."""
+
     resource: str
     id: str
     physical_id: str
@@ -40,14 +43,10 @@ class ExplainedDevice:
     container_unknown: bool
 
 
-@dataclass(frozen=True)
-class Alternative:
-    numa_nodes: list[int]
-    reason: str
-
-
 @dataclass(frozen=True, kw_only=True)
 class ExplainedContainer:
+    """What one container asked for, what it got, and the ORM's reasons."""
+
     name: str
     init: bool
     requests: dict[str, str]
@@ -65,6 +64,8 @@ class ExplainedContainer:
 
 @dataclass(frozen=True)
 class Sibling:
+    """Another pod of the workload that was named."""
+
     name: str
     node: str
     state: str
@@ -213,7 +214,7 @@ def _way_to_another_node(pod: Pod, fits: Sequence[NodeFit]) -> str:
     own = pod.spec.node_name
     others = [each.name for each in fits if each.fits and each.name != own]
     how = "delete it and create it again"
-    if any(owner.controller for owner in pod.metadata.owner_references):
+    if pod.controller:
         how = f"`kubectl -n {pod.metadata.namespace} delete pod {pod.metadata.name}`"
     meanwhile = (
         f"with `kubectl cordon {own}` meanwhile, or the scheduler may choose that node again"
@@ -315,7 +316,7 @@ def _containers(
             memory_nodes=list(has.memory_nodes or given.memory_nodes),
             devices=[device(each) for each in has.devices],
             reasons=list(plan.reasons),
-            alternatives=[Alternative(list(a.numa_nodes), a.reason) for a in plan.alternatives],
+            alternatives=[Alternative(tuple(a.numa_nodes), a.reason) for a in plan.alternatives],
         )
 
 

@@ -1,1 +1,1 @@
-"""One machine, as `topology`, `plan` and `status NODE` read and draw it."""
+"""One machine, as `topology`, `devices`, `plan` and `status NODE` read and draw it."""

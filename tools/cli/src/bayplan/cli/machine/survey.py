@@ -1,13 +1,12 @@
 """A machine and its inventory, as `topology` and `plan` read them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from bayplan.cli.machine.example import opened
 from bayplan.cli.machine.picture import DrawnDevice
 from bayplan.cli.output import warn
-from bayplan.common.errors import ConfigError
 from bayplan.hardware.inventory import Inventory, load_inventory
 from bayplan.hardware.scan import Entry, scan_inventory
 from bayplan.hardware.topology import Machine, read_machine
@@ -15,6 +14,8 @@ from bayplan.hardware.topology import Machine, read_machine
 
 @dataclass(frozen=True)
 class Survey:
+    """A machine's CPUs and NUMA nodes, and the devices that an inventory finds on it."""
+
     machine: Machine
     inventory: Inventory
     entries: Sequence[Entry]
@@ -22,11 +23,7 @@ class Survey:
     def data(self) -> dict[str, object]:
         machine = self.machine
         return {
-            "cpus": [
-                {"id": c.id, "core": c.core, "socket": c.socket, "numa_node": c.numa_node}
-                | {"l3": c.l3, "efficiency": c.efficiency, "isolated": c.isolated}
-                for c in machine.cpus
-            ],
+            "cpus": list(map(asdict, machine.cpus)),
             "numa_nodes": [
                 {
                     "id": node.id,
@@ -53,11 +50,8 @@ class Survey:
         ]
 
 
-def survey(sysroot: Path, config: Path | None, labels: Sequence[str]) -> Survey:
-    if faulty := [label for label in labels if "=" not in label]:
-        raise ConfigError(f"--label {faulty[0]!r} must be written KEY=VALUE")
-    inventory = load_inventory(config) if config else Inventory()
-    inventory = inventory.for_node(dict(label.split("=", 1) for label in labels))
+def survey(sysroot: Path, config: Path | None, labels: Mapping[str, str]) -> Survey:
+    inventory = (load_inventory(config) if config else Inventory()).for_node(labels)
     with opened(sysroot) as root:
         found = Survey(read_machine(root), inventory, scan_inventory(inventory, root))
     for entry in found.entries:

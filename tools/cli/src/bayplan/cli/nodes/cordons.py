@@ -1,5 +1,6 @@
 """Puts a cordon on a Node, or takes one off. It needs only `get` and `patch` on that Node."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from bayplan.cli.access import Access
@@ -9,8 +10,8 @@ from bayplan.cli.nodes.installation import Installation
 from bayplan.cli.nodes.naming import device_named, own_id
 from bayplan.cli.nodes.reading import look_at_cluster
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.output import printable, some, warn
-from bayplan.common.errors import CommandError, ConfigError
+from bayplan.cli.output import say, some, warn
+from bayplan.common.errors import CommandError, ConfigError, bad_input
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Node
 from bayplan.common.kube.resources import NODES
@@ -33,7 +34,23 @@ class Target:
     def __str__(self) -> str:
         return f"{self.name} of {self.resource}" if self.resource else self.name
 
-    def among(self, devices: list[PhysicalDevice]) -> list[PhysicalDevice]:
+    def device_in(
+        self, devices: Collection[PhysicalDevice], *, by_prefix: bool = True
+    ) -> PhysicalDevice | None:
+        return device_named(self._among(devices), self.name, by_prefix=by_prefix)
+
+    def absence_from(self, reports: NodeReports) -> CommandError:
+        """For a node that lacks it. A cordon with a typing mistake would leave it in service."""
+        devices = physical_devices(reports)
+        names = [device.label for device in self._among(devices)]
+        resources = sorted({device.resource for device in devices})
+        has = some(names, 10) or f"devices of {some(resources, 10) or 'none'}"
+        return CommandError(
+            f"{reports.name} has no device {self}; it has {has}. "
+            "For one that is unplugged, give `cordon --force` its resource and its whole id"
+        )
+
+    def _among(self, devices: Collection[PhysicalDevice]) -> list[PhysicalDevice]:
         """Those that it may mean. Raises CommandError for a share's or a group's resource."""
         named = [each for each in devices if self.resource in ("", each.resource)]
         if self.resource and (parts := {name for each in named for name, _ in each.parts}):
@@ -46,10 +63,8 @@ def target_of(node: str, first: str, second: str | None) -> Target:
     """From the arguments NODE [RESOURCE] DEVICE."""
     if second is None:
         return Target(node, "", first)
-    try:
+    with bad_input("RESOURCE"):
         parse_resource_name(first)
-    except ValueError as error:
-        raise ConfigError(f"RESOURCE: {error}") from None
     return Target(node, first, second)
 
 
@@ -57,10 +72,10 @@ async def add_cordon(access: Access, target: Target, reason: str, *, force: bool
     async with access.client() as kube:
         await cordons_of(kube, target.node)
         reports = await reports_of(kube, access, target.node)
-        devices = target.among(physical_devices(reports))
-        if not (device := device_named(devices, target.name, by_prefix=not force)):
+        if not (device := target.device_in(physical_devices(reports), by_prefix=not force)):
             if not (force and target.resource):
-                refuse_if_absent(reports, target)
+                if lists_its_devices(reports):
+                    raise target.absence_from(reports)
                 unread = f"the reports of {target.node} cannot be read"
                 if not target.resource:
                     raise CommandError(f"{unread}, so give the resource and the whole id")
@@ -69,7 +84,7 @@ async def add_cordon(access: Access, target: Target, reason: str, *, force: bool
         await put_cordon(kube, target.node, device, reason)
     holders = sorted(set(map(pod_name, device.holders)))
     kept = f"; it stays with {some(holders)}" if holders else ""
-    print(printable(f"{device} on {target.node} is cordoned{kept}"))
+    say(f"{device} on {target.node} is cordoned{kept}")
 
 
 async def put_cordon(kube: KubeClient, node: str, device: PhysicalDevice, reason: str) -> None:
@@ -84,15 +99,14 @@ async def remove_cordon(access: Access, target: Target) -> None:
         cordons = await cordons_of(kube, target.node)
         # A cordon outlasts its device, so the reports may lack it.
         known = {(each.resource, each.id): _unlisted(each.resource, each.id) for each in cordons}
-        device = device_named(target.among([*known.values()]), target.name, by_prefix=False)
+        device = target.device_in(known.values(), by_prefix=False)
         if cordons and not device:
             present = physical_devices(await reports_of(kube, access, target.node))
-            known |= {(each.resource, each.id): each for each in present}
-            device = device_named(target.among([*known.values()]), target.name)
-        named = device and (device.resource, device.id)
+            device = target.device_in((known | {each.key: each for each in present}).values())
+        named = device and device.key
         if keys := [key for each, key in cordons.items() if (each.resource, each.id) == named]:
             await kube.patch(NODES, target.node, {"metadata": {"annotations": dict.fromkeys(keys)}})
-            print(printable(f"{device} on {target.node} is back in service"))
+            say(f"{device} on {target.node} is back in service")
             return
     # As with kubectl, doing it twice is no error.
     others = some(f"{each.resource} {each.id}" for each in sorted(cordons))
@@ -119,20 +133,6 @@ async def reports_of(kube: KubeClient, access: Access, name: str) -> NodeReports
 def lists_its_devices(reports: NodeReports) -> bool:
     services = [each for each in ("device-plugin", "dra-driver") if each in reports.deployed]
     return bool(services) and all(reports.view(each).freshness == FRESH for each in services)
-
-
-def refuse_if_absent(reports: NodeReports, target: Target) -> None:
-    """A cordon with a typing mistake would leave the device in service."""
-    if not lists_its_devices(reports):
-        return
-    devices = physical_devices(reports)
-    names = [device.label for device in target.among(devices)]
-    resources = sorted({device.resource for device in devices})
-    has = some(names, 10) or f"devices of {some(resources, 10) or 'none'}"
-    raise CommandError(
-        f"{reports.name} has no device {target}; it has {has}. "
-        "For one that is unplugged, give `cordon --force` its resource and its whole id"
-    )
 
 
 def _unlisted(resource: str, name: str) -> PhysicalDevice:

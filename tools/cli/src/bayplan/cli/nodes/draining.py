@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from bayplan.cli.access import Access
 from bayplan.cli.nodes.attention import pod_name
@@ -12,12 +12,11 @@ from bayplan.cli.nodes.cordons import (
     cordons_of,
     lists_its_devices,
     put_cordon,
-    refuse_if_absent,
     reports_of,
 )
 from bayplan.cli.nodes.figures import PhysicalDevice, physical_devices
-from bayplan.cli.nodes.naming import device_named
-from bayplan.cli.output import printable, some, warn
+from bayplan.cli.nodes.reports import NodeReports
+from bayplan.cli.output import say, some, warn
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import MIRROR_ANNOTATION, AnyObject
@@ -27,67 +26,50 @@ from bayplan.node.eviction.removal import request_eviction
 POLL_SECONDS = 1.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class DrainOptions:
-    """What the operator allows. The names are those of `kubectl drain`."""
-
-    reason: str
-    force: bool
-    delete_emptydir_data: bool
-    dry_run: bool
-    timeout: float
-
-
-async def drain(access: Access, target: Target, options: DrainOptions) -> None:
-    """Raises CommandError. If any holder may not be evicted, nothing is changed."""
-    async with access.client() as kube:
-        cordons = await cordons_of(kube, target.node)
-        reports = await reports_of(kube, access, target.node)
-        if not (lists_its_devices(reports) and reports.knows_holders):
-            raise CommandError(
-                f"cannot learn who holds the devices of {target.node}; `bayplan doctor` says why. "
-                "`bayplan cordon` works without that"
-            )
-        if not (device := device_named(target.among(physical_devices(reports)), target.name)):
-            refuse_if_absent(reports, target)
-            return
-        work = _Drain(kube, access, target.node, device, options)
-        pods = await work.evictable(device)
-        if options.dry_run:
-            evicted = some((_name(pod) for pod in pods), None) or "no pod"
-            _say(f"would cordon {device} on {target.node}, and evict {evicted}")
-            return
-        was = (c.reason for c in cordons if (c.resource, c.id) == (device.resource, device.id))
-        await put_cordon(kube, target.node, device, options.reason or next(was, ""))
-        _say(f"{device} on {target.node} is cordoned")
-        await work.run()
-
-
 @dataclass
-class _Drain:
+class Drain:
+    """One run of `bayplan drain`. Its options have the names of `kubectl drain`'s."""
+
     kube: KubeClient
     access: Access
-    node: str
-    device: PhysicalDevice
-    options: DrainOptions
+    target: Target
+    force: bool
+    delete_emptydir_data: bool
+    timeout: float
+    _began: float = field(default_factory=time.monotonic)
+    _said: set[str] = field(default_factory=set)
 
-    def __post_init__(self) -> None:
-        self._deadline = time.monotonic() + self.options.timeout
-        self._said: set[str] = set()
-
-    async def run(self) -> None:
+    async def run(self, reason: str, *, dry_run: bool) -> None:
+        """Raises CommandError. If any holder may not be evicted, nothing is changed."""
+        node = self.target.node
+        cordons = await cordons_of(self.kube, node)
+        if not (reports := await self._reports()):
+            raise CommandError(
+                f"cannot learn who holds the devices of {node}; `bayplan doctor` says why. "
+                "`bayplan cordon` works without that"
+            )
+        if not (device := self.target.device_in(physical_devices(reports))):
+            raise self.target.absence_from(reports)
+        pods = await self._evictable(device)
+        if dry_run:
+            evicted = some(map(_name, pods), None) or "no pod"
+            say(f"would cordon {device} on {node}, and evict {evicted}")
+            return
+        was = (each.reason for each in cordons if (each.resource, each.id) == device.key)
+        await put_cordon(self.kube, node, device, reason or next(was, ""))
+        say(f"{device} on {node} is cordoned")
         # Evicted any sooner, a pod's replacement could be given the same device.
-        while not ((device := await self._look()) and device.cordoned):
-            await self._pause(f"{self.node} has not taken the cordon up")
-        pods = await self.evictable(device)
+        while not ((now := await self._look(device)) and now.cordoned):
+            await self._pause(f"{node} has not taken the cordon up")
+        pods = await self._evictable(now)
         while pods := [pod for pod in pods if not await self._evict(pod)]:
             await self._pause(f"a disruption budget still protects {some(map(_name, pods))}")
-        while not (now := await self._look()) or now.holders:
+        while not (now := await self._look(device)) or now.holders:
             names = sorted(set(map(pod_name, now.holders))) if now else ["pods that are not known"]
             await self._pause(f"it is still held by {some(names)}")
-        _say(f"{self.device} on {self.node} is drained")
+        say(f"{device} on {node} is drained")
 
-    async def evictable(self, device: PhysicalDevice) -> Sequence[AnyObject]:
+    async def _evictable(self, device: PhysicalDevice) -> Sequence[AnyObject]:
         """The device's holders. Raises if evicting one would lose something."""
         pods = []
         for namespace, name, uid in sorted({(p.namespace, p.name, p.uid) for p in device.holders}):
@@ -103,11 +85,11 @@ class _Drain:
         if MIRROR_ANNOTATION in pod.metadata.annotations:
             return ["is a static pod, so remove its file on the node"]
         found = []
-        if not (self.options.force or any(o.controller for o in pod.metadata.owner_references)):
+        if not (self.force or pod.controller):
             found.append("has no controller to replace it (--force evicts it anyway)")
         folders = [each["emptyDir"] for each in pod.spec.get("volumes", ()) if "emptyDir" in each]
         on_disk = any(not each.get("medium") for each in folders)
-        if on_disk and not self.options.delete_emptydir_data:
+        if on_disk and not self.delete_emptydir_data:
             found.append("would lose its emptyDir (--delete-emptydir-data allows that)")
         return found
 
@@ -119,23 +101,26 @@ class _Drain:
             if error.status not in (404, 409, 429):  # The first two: it has gone meanwhile.
                 raise
             return error.status != 429
-        _say(f"evicted {_name(pod)}")
+        say(f"evicted {_name(pod)}")
         return True
 
-    async def _look(self) -> PhysicalDevice | None:
+    async def _reports(self) -> NodeReports | None:
+        """None unless they say who holds the node's devices."""
+        reports = await reports_of(self.kube, self.access, self.target.node)
+        return reports if lists_its_devices(reports) and reports.knows_holders else None
+
+    async def _look(self, device: PhysicalDevice) -> PhysicalDevice | None:
         """The device as it is now, or None if the node cannot say."""
-        reports = await reports_of(self.kube, self.access, self.node)
-        if not (lists_its_devices(reports) and reports.knows_holders):
+        if not (reports := await self._reports()):
             return None
-        resource, id_ = self.device.resource, self.device.id
-        same = (d for d in physical_devices(reports) if (d.resource, d.id) == (resource, id_))
-        return next(same, PhysicalDevice(resource=resource, id=id_, cordoned=True))
+        same = (each for each in physical_devices(reports) if each.key == device.key)
+        return next(same, replace(device, cordoned=True, holders=[]))
 
     async def _pause(self, why: str) -> None:
-        left = self._deadline - time.monotonic()
-        if left <= 0:
-            raise CommandError(f"gave up after {self.options.timeout:g} s: {why}; the cordon stays")
-        if why not in self._said and self.options.timeout - left > 2 * POLL_SECONDS:
+        waited = time.monotonic() - self._began
+        if waited >= self.timeout:
+            raise CommandError(f"gave up after {self.timeout:g} s: {why}; the cordon stays")
+        if why not in self._said and waited > 2 * POLL_SECONDS:
             self._said.add(why)
             warn(f"waiting: {why}")
         await asyncio.sleep(POLL_SECONDS)
@@ -143,7 +128,3 @@ class _Drain:
 
 def _name(pod: AnyObject) -> str:
     return "/".join(pod.key)
-
-
-def _say(text: str) -> None:
-    print(printable(text), flush=True)

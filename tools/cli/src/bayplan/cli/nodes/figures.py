@@ -40,6 +40,10 @@ class PhysicalDevice:
         return f"{self.label} of {self.resource}"
 
     @property
+    def key(self) -> tuple[str, str]:
+        return self.resource, self.id
+
+    @property
     def label(self) -> str:
         return readable_name(self.id, self.full_id)
 

@@ -47,7 +47,7 @@ def _known_part(new: NewPod, machine: SimulatedNode) -> tuple[NewPod, dict[str, 
     unknown, claims, classes = {}, {}, scheduler.snapshot.classes.keys()
     for entry in new.pod.spec.resource_claims:
         if claim := new.claims[entry.name]:
-            wanted = {each.device_class_name for choices in claim.requests for each in choices}
+            wanted = {each.device_class_name for each in claim.choices}
             names += [f"DeviceClass {name}" for name in sorted(wanted - classes)]
             claims[entry.name] = claim.limited_to(classes)
         else:

@@ -60,16 +60,14 @@ def cluster_data(pods: Sequence[PlannedPod]) -> object:
 
 def cluster_view(pods: Sequence[PlannedPod], wide: bool) -> Iterator[RenderableType]:
     """Of a workload's replicas it shows the first, and the first that is refused; wide, all."""
-    qualified = len({pod.manifest.pod.metadata.namespace for pod in pods}) > 1
     rows: list[tuple[str, str, Text]] = []
     shown = set()
-    for pod in pods:
+    for pod in _named_apart(pods):
         key = id(pod.manifest.pod), bool(pod.node)
         if wide or key not in shown:
-            name = (_with_namespace(pod) if qualified else pod).manifest.name
             for answer, nodes in by_answer(node_fits(pod.outcomes)).items():
                 text = Text(printable(answer), "red" if answer.startswith("no") else "")
-                rows.append((name, some(nodes, None if wide else 5), text))
+                rows.append((pod.manifest.name, some(nodes, None if wide else 5), text))
         shown.add(key)
     yield table(["POD", "NODES", "FITS"], rows)
     placed = sum(bool(pod.node) for pod in pods)
@@ -81,8 +79,7 @@ def cluster_view(pods: Sequence[PlannedPod], wide: bool) -> Iterator[RenderableT
 def plan_view(
     found: Survey, pods: Sequence[PlannedPod], settings: Settings, wide: bool
 ) -> Iterator[RenderableType]:
-    if len({pod.manifest.pod.metadata.namespace for pod in pods}) > 1:
-        pods = [_with_namespace(pod) for pod in pods]
+    pods = list(_named_apart(pods))
     cpu_holders, device_holders, behind = {}, defaultdict(list), devices_behind(found)
     for pod in pods:
         for container in pod.decision.containers:
@@ -106,9 +103,12 @@ def plan_view(
             yield from (Padding(Text(printable(line)), (0, 2), expand=False) for line in lines)
 
 
-def _with_namespace(pod: PlannedPod) -> PlannedPod:
-    name = f"{pod.manifest.pod.metadata.namespace}/{pod.manifest.name}"
-    return replace(pod, manifest=replace(pod.manifest, name=name))
+def _named_apart(pods: Sequence[PlannedPod]) -> Iterator[PlannedPod]:
+    """With their namespaces before their names, if there are several."""
+    several = len({pod.manifest.pod.metadata.namespace for pod in pods}) > 1
+    for pod in pods:
+        name = f"{pod.manifest.pod.metadata.namespace}/" * several + pod.manifest.name
+        yield replace(pod, manifest=replace(pod.manifest, name=name))
 
 
 def _rows(pod: PlannedPod) -> Iterator[tuple[str | Text, ...]]:

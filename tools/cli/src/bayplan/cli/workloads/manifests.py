@@ -1,7 +1,7 @@
 """The pods that files of Kubernetes manifests would make. Errors name the file and line."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -27,6 +27,7 @@ from bayplan.common.kube.objects import (
     Pod,
     PodClaim,
     PodSpec,
+    Quantity,
     Resources,
 )
 from bayplan.common.quantity import parse_quantity
@@ -74,10 +75,10 @@ def manifests_of(
             if len(manifests) + template.count > MAX_PODS:
                 limit = f"the limit of {MAX_PODS:,} pods"
                 raise value.error(f"{kind} {name} takes the plan past {limit}")
-            first = read_manifest(workload, template.value, known)
+            new = read_pod(workload, template.value, known)
             stem = "-".join((name, *template.role))
             names = [name] if kind == "Pod" else [f"{stem}-{n}" for n in range(template.count)]
-            manifests += [replace(first, name=each) for each in names]
+            manifests += [Manifest(each, new) for each in names]
     return manifests
 
 
@@ -104,7 +105,7 @@ def _say_what_is_uncertain(workloads: Sequence[Workload], warn: Warn) -> None:
             warn(f"{why}: {some(names, 3 if omission is Omission.OWNED else None)}")
 
 
-def read_manifest(workload: Object, template: Value, known: Mapping[Identity, Value]) -> Manifest:
+def read_pod(workload: Object, template: Value, known: Mapping[Identity, Value]) -> NewPod:
     _, namespace, name = workload.identity
     spec = get(template, "spec")
     check_spelling(spec, "containers", "initContainers", "resources", "resourceClaims")
@@ -142,11 +143,11 @@ def read_manifest(workload: Object, template: Value, known: Mapping[Identity, Va
             init_containers=init_containers,
             resource_claims=entries,
             resources=whole_pod if whole_pod.requested else None,
-            overhead={**_amounts(get(spec, "overhead") or get(runtime, "overhead", "podFixed"))},
+            overhead=_amounts(get(spec, "overhead") or get(runtime, "overhead", "podFixed")),
         ),
     )
     claims = {each.name: _claim(each, namespace, known) for each in entries}
-    return Manifest(name, NewPod(pod, claims, _rules(spec)))
+    return NewPod(pod, claims, _rules(spec))
 
 
 def _container(value: Value, default_name: str) -> Container:
@@ -155,11 +156,7 @@ def _container(value: Value, default_name: str) -> Container:
     if misplaced := get(value, "limits") or get(value, "requests"):
         raise misplaced.error("requests and limits belong under the container's `resources`")
     check_spelling(value, "resources", "restartPolicy")
-    return Container(
-        name=name,
-        resources=_resources(get(value, "resources")),
-        restart_policy=text(get(value, "restartPolicy")),
-    )
+    return Container(name, _resources(get(value, "resources")), text(get(value, "restartPolicy")))
 
 
 def _resources(value: Value | None) -> Resources:
@@ -174,10 +171,10 @@ def _resources(value: Value | None) -> Resources:
         ClaimUse(text(get(use, "name")), text(get(use, "request")))
         for use in items(get(value, "claims"))
     )
-    return Resources(requests={**requests}, limits={**limits}, claims=claims)
+    return Resources(requests, limits, claims)
 
 
-def _amounts(value: Value | None) -> dict[str, str]:
+def _amounts(value: Value | None) -> dict[str, Quantity]:
     for name, item in mapping(value).items():
         known = name in (CPU, MEMORY, "ephemeral-storage") or name.startswith(HUGE_PAGES)
         if not known and "/" not in name:
@@ -201,7 +198,7 @@ def _claim(
     spec = get(found, "spec") if entry.resource_claim_name else get(found, "spec", "spec")
     try:
         claim = ResourceClaim.of(_plain(spec) if spec else {}, name, namespace)
-        for request in (each for choices in claim.requests for each in choices):
+        for request in claim.choices:
             for amount in request.capacity.requests.values():
                 if parse_quantity(amount) < 0:
                     raise ValueError(f"{amount} is negative")

@@ -40,6 +40,14 @@ class Object:
         namespace = "" if self.kind == "RuntimeClass" else namespace
         return Identity(self.kind, namespace, name or "unnamed")
 
+    @property
+    def controller(self) -> Identity | None:
+        for owner in items(get(self.value, "metadata", "ownerReferences")):
+            if text(get(owner, "controller")).lower() == "true":
+                kind, name = text(get(owner, "kind")), text(get(owner, "name"))
+                return Identity(kind, self.identity.namespace, name)
+        return None
+
     def __str__(self) -> str:
         return f"{self.kind} {self.identity.name}"
 

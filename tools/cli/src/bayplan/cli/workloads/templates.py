@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from bayplan.cli.workloads import kinds
 from bayplan.cli.workloads.objects import Identity, Location, Object
-from bayplan.cli.workloads.values import check_spelling, count, get, items, probe, text
+from bayplan.cli.workloads.values import check_spelling, count, get, probe, text
 from bayplan.common.documents import Value
 
 
@@ -89,20 +89,16 @@ def _has_finished(workload: Object) -> bool:
 def _owners(child: Object, known: dict[Identity, Object]) -> set[Identity]:
     """Its controller, that one's controller and so on, as far as the files show."""
     owners: set[Identity] = set()
-    start, current = child.identity, known.get(child.identity)
-    while current:
-        metadata = get(current.value, "metadata")
-        references = items(get(metadata, "ownerReferences"))
-        owner = next((r for r in references if text(get(r, "controller")).lower() == "true"), None)
-        identity = Identity(text(get(owner, "kind")), start.namespace, text(get(owner, "name")))
-        if owner and identity.kind == "ReplicaSet" and identity not in known:
+    current: Object | None = known[child.identity]
+    while current and (owner := current.controller):
+        if owner.kind == "ReplicaSet" and owner not in known:
             # `kubectl get deployments,pods` leaves it out, but it is named after its Deployment.
-            suffix = "-" + text(get(metadata, "labels", "pod-template-hash"))
-            identity = Identity("Deployment", start.namespace, identity.name.removesuffix(suffix))
-        if not owner or identity in owners or identity == start:
+            suffix = "-" + text(get(current.value, "metadata", "labels", "pod-template-hash"))
+            owner = Identity("Deployment", owner.namespace, owner.name.removesuffix(suffix))
+        if owner in owners or owner == child.identity:
             break
-        owners.add(identity)
-        current = known.get(identity)
+        owners.add(owner)
+        current = known.get(owner)
     return owners
 
 
