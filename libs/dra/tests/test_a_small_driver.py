@@ -20,7 +20,6 @@ from bayplan.dra.driver import (
     Features,
     PreparedDevice,
     SliceDevice,
-    Taint,
 )
 from bayplan.dra.helper import Helper
 from bayplan.dra.problems import Problems
@@ -85,7 +84,7 @@ def contents(*devices, **features):
 
 
 def test_a_device_is_left_out_where_the_cluster_would_misread_it():
-    tainted = SliceDevice(name="a", taints=(Taint("broken"),))
+    tainted = SliceDevice(name="a", taints=("broken",))
     shared = SliceDevice(name="b", shareable=True)
     assert contents(tainted, shared) == []
     [both] = contents(tainted, shared, taints=True, consumable_capacity=True)

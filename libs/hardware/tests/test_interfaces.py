@@ -11,6 +11,7 @@ from bayplan.common.errors import ConfigError
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.device import Device
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import Inventory, Resource
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.scan import scan_resource
@@ -39,7 +40,7 @@ def destroy(sysroot, folder):
 def service(sysroot, source):
     """A function that scans as a service does just after a restart."""
     resource = sysroot.scan(source).resource
-    return lambda: scan_resource(resource, sysroot.root, state_dir=sysroot.path("/state"))
+    return lambda: scan_resource(resource, Host(sysroot.root, state_dir=sysroot.path("/state")))
 
 
 def test_net_finds_interfaces_by_name_on_pci_or_not(sysroot):

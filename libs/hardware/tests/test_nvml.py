@@ -7,6 +7,7 @@ import pytest
 from bayplan.common.aio.latest import Latest
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog import catalog
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.scan import scan_resource
@@ -114,7 +115,7 @@ async def test_an_xid_lasts_through_a_restart_until_a_reboot(nvml, sysroot, monk
     resource = sysroot.scan(nvml.source()).resource
 
     def first_scan():
-        entry = scan_resource(resource, sysroot.root, state_dir=sysroot.path("state"))
+        entry = scan_resource(resource, Host(sysroot.root, state_dir=sysroot.path("state")))
         return [each.fault for each in entry.devices]
 
     assert first_scan() == ["Xid 79", ""]

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from bayplan.hardware.device import container_env
+from bayplan.hardware.host import Host
 from bayplan.hardware.scan import scan_resource, unplaced_warning
 
 GPUS, KIND = "cdi: nvidia.com/gpu", "nvidia.com/gpu"
@@ -195,7 +196,7 @@ def test_the_uplink_is_remembered_while_there_is_no_default_route(vfs):
     resource, memory = vfs.scan("pci: {vendor: 8086}").resource, {}
     for route, free in (("eth3", "eth5 eth6"), ("", "eth5 eth6"), ("eth6", "eth3 eth5")):
         vfs.default_route(*route.split())
-        assert offered(scan_resource(resource, vfs.root, memory=memory)) == free.split()
+        assert offered(scan_resource(resource, Host(vfs.root, memory=memory))) == free.split()
 
 
 def test_the_vfs_of_the_uplink_are_offered_under_its_name_in_switchdev_mode(sysroot):

@@ -13,7 +13,7 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.dra.api import ResourceApi
-from bayplan.dra.driver import Features, SliceDevice, Taint
+from bayplan.dra.driver import Features, SliceDevice
 from bayplan.dra.problems import Problems
 from bayplan.dra.publish.publisher import SlicePublisher
 from bayplan.dra.publish.slices import (
@@ -67,7 +67,7 @@ async def test_the_numa_node_is_published_where_it_is_known(rig, numa_node, publ
 
 
 def test_with_taints_a_slice_has_at_most_64_devices_and_a_taints_time_is_no_change():
-    offered = [SliceDevice(name=f"a{n}", taints=(Taint("unhealthy"),)) for n in range(65)]
+    offered = [SliceDevice(name=f"a{n}", taints=("unhealthy",)) for n in range(65)]
     features = Features(taints=True)
     full, last = slice_contents(offered, driver=DRIVER, version="v1beta1", features=features)
     assert (len(full["devices"]), len(last["devices"])) == (33, 32)

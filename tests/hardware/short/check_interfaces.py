@@ -1,9 +1,8 @@
 """What a scan sees of real interfaces: in other namespaces, rebound, renamed and routed through."""
 
-from pathlib import Path
-
 import pytest
 
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.scan import scan_resource
 from hardware.lab import Card, sh
@@ -15,7 +14,7 @@ from testkit.devices import inventory_text
 def scan(tmp_path):
     def scan(source):
         (file := tmp_path / "inventory.yaml").write_text(inventory_text(f"name: a.io/it, {source}"))
-        entry = scan_resource(load_inventory(file).resources[0], Path("/"))
+        entry = scan_resource(load_inventory(file).resources[0], Host())
         assert not entry.error
         return {each.id: each for each in entry.devices}
 

@@ -72,11 +72,7 @@ class Value:
 
 def load_documents(path: Path) -> list[Any]:
     """The file's documents as plain data, without the empty ones. Raises ConfigError."""
-    return [value.data() for value in read_values(path)]
-
-
-def read_values(path: Path) -> list[Value]:
-    return parse_values(read_content(path), str(path))
+    return [value.data() for value in parse_values(read_content(path), str(path))]
 
 
 def read_content(path: Path) -> bytes:

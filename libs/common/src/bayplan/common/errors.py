@@ -1,7 +1,7 @@
 """Errors that are an operator's to fix."""
 
-from contextlib import contextmanager
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class ConfigError(Exception):

@@ -46,6 +46,17 @@ def parse_address(text: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def matching(pattern: str, advice: str) -> Callable[[str], str]:
+    """A parser that takes only such text. Its ValueError quotes the text, then gives `advice`."""
+
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text[:80]!r} {advice}")
+        return text
+
+    return parse
+
+
 def _parse_bool(text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0", "yes", "no", "on", "off"):
         raise ValueError(f"{text!r} is neither true nor false")

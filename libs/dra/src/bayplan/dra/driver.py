@@ -29,13 +29,6 @@ class Capacity(NamedTuple):
     step: int = 0
 
 
-class Taint(NamedTuple):
-    """Keeps new claims off a device, and leaves its holders alone."""
-
-    key: str
-    """Without the driver's name, which the kit puts before it."""
-
-
 class CounterUse(NamedTuple):
     """Devices that draw on one counter can be allocated only while their amounts fit its total."""
 
@@ -53,7 +46,8 @@ class SliceDevice:
     capacity: Mapping[str, Capacity] = field(default_factory=dict)
     shareable: bool = False
     """Several claims may have it at once, while its capacities last."""
-    taints: tuple[Taint, ...] = ()
+    taints: tuple[str, ...] = ()
+    """Keys, without the driver's name. Each keeps new claims off, and leaves holders alone."""
     consumes: tuple[CounterUse, ...] = ()
 
 

@@ -10,7 +10,7 @@ log = structlog.get_logger()
 
 
 class Problems:
-    """The kit's topics are cluster, kubelet, slices and classes."""
+    """Messages for the operator, by topic. The kit's are cluster, kubelet, slices and classes."""
 
     def __init__(self) -> None:
         self.by_topic: Latest[Mapping[str, tuple[str, ...]]] = Latest({})

@@ -13,6 +13,7 @@ import msgspec
 from bayplan.common.documents import load_documents
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import write_atomically
+from bayplan.common.flags import matching
 from bayplan.hardware.device import Device, DeviceNode, container_env
 from bayplan.hardware.host import MAX_PATH_LENGTH, Host
 
@@ -20,14 +21,7 @@ Json = dict[str, Any]
 SPEC_FOLDERS = ("/etc/cdi", "/var/run/cdi", "/run/cdi")
 """Lowest priority first. The last is usually the one before it under another name."""
 _PART = "[A-Za-z]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
-
-
-def parse_kind(text: str) -> str:
-    if not re.fullmatch(f"{_PART}/{_PART}", text):
-        raise ValueError(f"{text[:80]!r} is not a CDI kind; write it like nvidia.com/gpu")
-    return text
-
-
+parse_kind = matching(f"{_PART}/{_PART}", "is not a CDI kind; write it like nvidia.com/gpu")
 _Path = Annotated[str, msgspec.Meta(max_length=MAX_PATH_LENGTH, pattern=r"^[^\x00]*$")]
 _Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9]([-A-Za-z0-9_.:]*[A-Za-z0-9])?\Z")]
 

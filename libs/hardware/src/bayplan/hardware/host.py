@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,37 +28,35 @@ def device_number(status: os.stat_result | None) -> str:
     return f"{kind}{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
 
 
+@dataclass(eq=False)
 class Host:
-    """Remembers the folders that were searched, so that a change in one brings another scan."""
+    """Reads the host's /dev, /sys and /proc for one scan.
 
-    def __init__(
-        self,
-        sysroot: Path = Path("/"),
-        *,
-        resource: str = "",
-        news: object = None,
-        earlier: Sequence[Device] = (),
-        memory: dict[str, Any] | None = None,
-        state_dir: Path | None = None,
-    ) -> None:
-        self.resource = resource
-        """The name of the resource that is being scanned."""
-        self.news = news
-        """What the source's own `watch` yielded last."""
-        self.earlier = earlier
-        """What the last scan found, if this process has made one."""
-        self.memory = {} if memory is None else memory
-        """Whatever the source wants to keep from one scan to the next."""
+    It remembers the folders that were searched, so that a change in one brings another scan.
+    """
+
+    sysroot: Path = Path("/")
+    _: KW_ONLY
+    resource: str = ""
+    """The name of the resource that is being scanned."""
+    news: object = None
+    """What the source's own `watch` yielded last."""
+    earlier: Sequence[Device] = ()
+    """What the last scan found, if this process has made one."""
+    memory: dict[str, Any] = field(default_factory=dict)
+    """Whatever the source wants to keep from one scan to the next."""
+    state_dir: Path | None = None
+    """The service's state folder. A command that only tries a file has none."""
+
+    def __post_init__(self) -> None:
         self.cache: dict[str, Any] = {}
         """Whatever is worth working out only once in this scan."""
-        self.state_dir = state_dir
-        """The service's state folder. A command that only tries a file has none."""
         self.problems: list[str] = []
         """What the operator must fix, although the scan has found its devices."""
         self.notes: list[str] = []
         self.folders: set[str] = set()
         self.reads_files = False
-        self._root = str(sysroot).rstrip("/")
+        self._root = str(self.sysroot).rstrip("/")
         self._real_paths: dict[str, str] = {"": "/", "/": "/"}
         self._proc_texts: dict[str, str] = {}
 

@@ -1,12 +1,12 @@
 """One look at the machine: a source's devices, completed with what their resource adds."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from bayplan.common.errors import ConfigError, describe
-from bayplan.hardware.device import NO_NAMES, Device, fill, short_id
+from bayplan.hardware.device import NO_NAMES, Attribute, Device, fill, short_id
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.limits import MAX_IDS, list_problem, total_problem
@@ -70,25 +70,9 @@ class _TooLongError(Exception):
     pass
 
 
-def scan_resource(
-    resource: Resource,
-    sysroot: Path,
-    *,
-    news: object = None,
-    earlier: Sequence[Device] = (),
-    memory: dict[str, Any] | None = None,
-    state_dir: Path | None = None,
-) -> Entry:
-    """Blocks. Whatever a source raises becomes the entry's error."""
-    host = Host(
-        sysroot,
-        resource=resource.name,
-        news=news,
-        earlier=earlier,
-        memory=memory,
-        state_dir=state_dir,
-    )
-    entry = Entry(resource)
+def scan_resource(resource: Resource, host: Host) -> Entry:
+    """Blocks. `host` serves this scan alone. Whatever a source raises becomes the entry's error."""
+    host.resource, entry = resource.name, Entry(resource)
     try:
         devices = _fitting(resource, tuple(_distinct(resource, host)), host)
         error = as_text("; ".join(f"{resource.name}: {each}" for each in host.problems))
@@ -114,7 +98,7 @@ def scan_inventory(inventory: Inventory, sysroot: Path) -> list[Entry]:
     """
     entries, ids = [], 0
     for resource in inventory.resources:
-        entries.append(entry := scan_resource(resource, sysroot))
+        entries.append(entry := scan_resource(resource, Host(sysroot)))
         if entry.too_long:
             raise ConfigError(entry.error)
         if (ids := ids + entry.id_count) > MAX_IDS:
@@ -178,12 +162,13 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
     given = {host.resolve(node) for path in paths for node in nodes_at(host, path)}
     links = [path for path in paths if path not in hardware and host.resolve(path) in hardware]
     full_id = {"fullId": device.id} if id_ != device.id else {}
+    own = cast(dict[str, Attribute], resource.attributes)
     numbers = device.numbers | host.numbers(hardware if device.cdi_names else hardware & given)
     device, unplaced = _on_pci(device, host), device.numa_node is None
     device = replace(
         device,
         id=id_,
-        attributes={**device.attributes, **full_id, **resource.own_attributes},
+        attributes={**device.attributes, **full_id, **own},
         hardware=hardware | slices_behind(host, hardware) or frozenset([f"{resource.name}={id_}"]),
         numbers=numbers or NO_NAMES,
         proofs=frozenset(plug_proof(host, path) for path in links) - {""} or NO_NAMES,

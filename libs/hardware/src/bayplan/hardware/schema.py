@@ -15,8 +15,6 @@ from bayplan.hardware.inventory.placement import PlacementConfig
 from bayplan.hardware.inventory.resource import MAX_REPLICAS, ResourceKeys, Selector
 from bayplan.hardware.source import find_source, source_names
 
-__all__ = ["inventory_schema"]
-
 Json = dict[str, Any]
 _SCALARS: dict[object, Json] = {bool: {"type": "boolean"}, int: {"type": "integer", "minimum": 0}}
 # An editor reads 0825 or 1e10 as a number, where bayplan keeps the text.

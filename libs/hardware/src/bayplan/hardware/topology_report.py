@@ -1,25 +1,14 @@
 """A machine as reports carry it."""
 
+from dataclasses import asdict
+
 from bayplan.api.report.v1 import types_pb2
 from bayplan.hardware.topology import Cpu, Machine, NumaNode
-
-__all__ = ["machine_message"]
 
 
 def machine_message(machine: Machine) -> types_pb2.Machine:
     return types_pb2.Machine(
-        cpus=[
-            types_pb2.Cpu(
-                id=cpu.id,
-                core=cpu.core,
-                socket=cpu.socket,
-                numa_node=cpu.numa_node,
-                l3=cpu.l3,
-                efficiency=cpu.efficiency,
-                isolated=cpu.isolated,
-            )
-            for cpu in machine.cpus
-        ],
+        cpus=[types_pb2.Cpu(**asdict(cpu)) for cpu in machine.cpus],
         numa_nodes=[
             types_pb2.NumaNode(
                 id=node.id,

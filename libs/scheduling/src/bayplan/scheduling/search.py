@@ -81,7 +81,7 @@ def value_of(device: Device, attribute: str) -> tuple[type, object] | None:
 
 
 class Search:
-    """One attempt. It leaves the usage as it found it."""
+    """One search for devices that meet a pod's requests. It leaves the usage as it found it."""
 
     def __init__(self, requests: Sequence[Sequence[Option]], usage: Usage, steps: int) -> None:
         self._requests = requests

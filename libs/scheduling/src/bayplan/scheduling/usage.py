@@ -8,7 +8,7 @@ from bayplan.scheduling.verdict import Pick
 
 
 class Usage:
-    """Starts with nothing taken."""
+    """Counts what claims have taken of each device, capacity and counter. It starts at nothing."""
 
     def __init__(self, pools: Sequence[Pool]) -> None:
         self.counters = {key: total for pool in pools for key, total in pool.counters.items()}

@@ -10,18 +10,14 @@ import secrets
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
 import msgspec
 import structlog
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from bayplan.common.aio.retry import retrying
+from bayplan.common.certificates import CertificateAuthority
 from bayplan.common.errors import ConfigError
 from bayplan.common.flags import flag, parse_flags
 from bayplan.common.kube.client import ApiError, KubeClient, has_status, is_transient
@@ -31,7 +27,6 @@ from bayplan.common.logs import configure_logging
 
 SECRETS = Resource("", "v1", "secrets")
 VALID_FOR = timedelta(days=3650)
-CLOCK_SKEW = timedelta(days=1)
 
 Data = dict[str, bytes]
 log = structlog.get_logger()
@@ -61,52 +56,9 @@ def new_password() -> Data:
 
 def new_certificate(host: str) -> Data:
     """Signed by a CA of its own whose key is thrown away, so the CA vouches for nothing else."""
-    ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
-    ca_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
-    now = datetime.now(UTC)
-
-    def sign(name: str, owner: ec.EllipticCurvePrivateKey, *uses: x509.ExtensionType) -> bytes:
-        builder = x509.CertificateBuilder(
-            issuer_name=_name("bayplan CA"),
-            subject_name=_name(name),
-            public_key=owner.public_key(),
-            serial_number=x509.random_serial_number(),
-        )
-        builder = builder.not_valid_before(now - CLOCK_SKEW).not_valid_after(now + VALID_FOR)
-        for extension in (
-            *uses,
-            ca_id,
-            x509.SubjectKeyIdentifier.from_public_key(owner.public_key()),
-        ):
-            critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
-            builder = builder.add_extension(extension, critical)
-        return builder.sign(ca_key, hashes.SHA256()).public_bytes(Encoding.PEM)
-
-    signs_certificates = x509.KeyUsage(
-        key_cert_sign=True,
-        crl_sign=False,
-        digital_signature=False,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    return {
-        "ca.crt": sign("bayplan CA", ca_key, x509.BasicConstraints(True, 0), signs_certificates),
-        "tls.crt": sign(
-            host.partition(".")[0],
-            key,
-            x509.SubjectAlternativeName([x509.DNSName(host)]),
-            x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
-        ),
-        "tls.key": key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
-    }
-
-
-def _name(common_name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+    authority = CertificateAuthority("bayplan CA", VALID_FOR)
+    certificate, key = authority.issue(host.partition(".")[0], hosts=[host])
+    return {"ca.crt": authority.certificate, "tls.crt": certificate, "tls.key": key}
 
 
 async def fill(kube: KubeClient, namespace: str, name: str, make: Callable[[], Data]) -> Data:

@@ -1,16 +1,11 @@
 """A throwaway certificate authority, and the kubeconfigs that trust it."""
 
-import ipaddress
 import json
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
-
+from bayplan.common.certificates import CertificateAuthority
 from bayplan.common.files import write_atomically
 
 LIFETIME = timedelta(days=365)
@@ -22,66 +17,18 @@ class Authority:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder = folder
-        self._key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _name("bayplan sandbox")
-        usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-        builder = (
-            self._builder(self._name, self._key)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
-            .add_extension(usage, critical=True)
-        )
-        self._sign("ca", builder)
+        self._authority = CertificateAuthority("bayplan sandbox", LIFETIME)
+        write_atomically(folder / "ca.crt", self._authority.certificate, mode=0o644, durable=False)
 
     def issue(
         self, name: str, *, user: str = "", group: str = "", hosts: Iterable[str] = ()
     ) -> None:
         """For a client named `user`, or a server at `hosts`, or both."""
-        key = ec.generate_private_key(ec.SECP256R1())
-        purposes = [ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKeyUsageOID.SERVER_AUTH]
-        builder = self._builder(_name(user or name, group), key).add_extension(
-            x509.ExtendedKeyUsage(purposes), critical=False
+        certificate, key = self._authority.issue(
+            user or name, group=group, hosts=hosts, for_clients=True
         )
-        if names := [_host(host) for host in hosts]:
-            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
-        self._sign(name, builder)
-        pem = key.private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.TraditionalOpenSSL,
-            serialization.NoEncryption(),
-        )
-        write_atomically(self.folder / f"{name}.key", pem, durable=False)
-
-    def _builder(self, name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
-        now = datetime.now(UTC)
-        return (
-            x509.CertificateBuilder()
-            .subject_name(name)
-            .issuer_name(self._name)
-            .public_key(key.public_key())
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(now - timedelta(hours=1))
-            .not_valid_after(now + LIFETIME)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False
-            )
-        )
-
-    def _sign(self, name: str, builder: x509.CertificateBuilder) -> None:
-        pem = builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
-        write_atomically(self.folder / f"{name}.crt", pem, mode=0o644, durable=False)
-
-
-def _name(user: str, group: str = "") -> x509.Name:
-    parts = {NameOID.ORGANIZATION_NAME: group, NameOID.COMMON_NAME: user}
-    return x509.Name([x509.NameAttribute(oid, value) for oid, value in parts.items() if value])
-
-
-def _host(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)
+        write_atomically(self.folder / f"{name}.crt", certificate, mode=0o644, durable=False)
+        write_atomically(self.folder / f"{name}.key", key, durable=False)
 
 
 def certificate_user(pki: Path, name: str) -> dict[str, str]:

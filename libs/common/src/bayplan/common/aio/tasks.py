@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 import structlog
@@ -77,6 +78,13 @@ async def first_of(*work: Coroutine[Any, Any, T]) -> T:
         # One that was cancelled before its first step would warn that it was never awaited.
         for each in work:
             each.close()
+
+
+async def wait_at_most(seconds: float | None, work: Awaitable[object]) -> None:
+    """Waits for the work. If it takes longer, it is cancelled, and that is no error."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await work
 
 
 async def to_thread_whole(work: Callable[[], T]) -> T:

@@ -14,6 +14,8 @@ from bayplan.common.rpc.server import MAX_SOCKET_PATH
 
 @dataclass(frozen=True)
 class Sockets:
+    """The paths of one instance's two sockets: its endpoint, and its registration with kubelet."""
+
     layout: KubeletLayout
     driver: str
     tag: str = ""

@@ -6,7 +6,7 @@ import time
 import structlog
 
 from bayplan.common.aio.retry import backoff, retrying
-from bayplan.common.kube.client import ApiError, Json, KubeClient, is_transient
+from bayplan.common.kube.client import ApiError, Json, KubeClient, has_status, is_transient
 from bayplan.common.kube.objects import AnyObject, Node
 from bayplan.common.kube.resources import NODES
 from bayplan.common.quantity import units
@@ -22,7 +22,7 @@ _FIELD = "extendedResourceName"
 
 
 class ClassPublisher:
-    """Every node runs one, so each write allows for another node's having been first."""
+    """Keeps a driver's DeviceClasses. Every node runs one, so another may always write first."""
 
     def __init__(
         self, kube: KubeClient, api: ResourceApi, problems: Problems, *, node_name: str
@@ -150,4 +150,4 @@ def _naming(name: str) -> Json:
 
 
 def _is_worth_retrying(error: BaseException) -> bool:
-    return is_transient(error) or (isinstance(error, ApiError) and error.status == 409)
+    return is_transient(error) or has_status(error, 409)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import msgspec
 import structlog
+from prometheus_client import Counter, Gauge
 
 from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.aio.retry import retrying
@@ -14,9 +15,8 @@ from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Fields, KubeObject, Node
 from bayplan.common.kube.resources import NODES
-from bayplan.dra import metrics
 from bayplan.dra.api import ResourceApi, server_version
-from bayplan.dra.driver import Capacity, CounterUse, Driver, Features, SliceDevice, Taint
+from bayplan.dra.driver import Capacity, CounterUse, Driver, Features, SliceDevice
 from bayplan.dra.problems import Problems
 from bayplan.dra.publish.slices import (
     device_entry,
@@ -40,6 +40,8 @@ SHAREABLE_FROM = (35, 0)
 COUNTERS_FROM = (36, 4)
 """Earlier schedulers crash on a request for all devices (kubernetes#138885), or mix up the counters
 of two drivers whose pools are named after the node (kubernetes#140434)."""
+FEATURES = Gauge("bayplan_dra_cluster_feature", "1 where the API server keeps it.", ["feature"])
+SLICE_WRITES = Counter("bayplan_dra_slice_writes", "Writes of ResourceSlices.", ["verb"])
 
 
 class _Pool(Fields, frozen=True):
@@ -186,7 +188,7 @@ class SlicePublisher:
     async def _delete(self, old: _Slice) -> None:
         expected = {"uid": old.metadata.uid, "resourceVersion": old.metadata.resource_version}
         await self._kube.delete(self._api.slices, old.metadata.name, preconditions=expected)
-        metrics.SLICE_WRITES.labels("delete").inc()
+        SLICE_WRITES.labels("delete").inc()
 
     async def _write(
         self, old: _Slice | None, index: int, content: Json, pool: _Pool, node: Node
@@ -203,7 +205,7 @@ class SlicePublisher:
                 "annotations": old.metadata.annotations,
             }
         stored = await (self._kube.replace if old else self._kube.create)(self._api.slices, body)
-        metrics.SLICE_WRITES.labels("update" if old else "create").inc()
+        SLICE_WRITES.labels("update" if old else "create").inc()
         sent = fingerprint(content)
         kept = fingerprint({name: stored["spec"][name] for name in content & stored["spec"].keys()})
         if sent != kept:
@@ -218,7 +220,7 @@ class SlicePublisher:
         """Finds the cluster's features by which fields a dry run keeps. No API lists them."""
         version = await server_version(self._kube)
         probe = SliceDevice(
-            name="probe", capacity={"a": Capacity(2)}, shareable=True, taints=(Taint("probe"),)
+            name="probe", capacity={"a": Capacity(2)}, shareable=True, taints=("probe",)
         )
         if version >= COUNTERS_FROM:
             probe = replace(probe, consumes=(CounterUse("a", 2, 2),))
@@ -230,7 +232,7 @@ class SlicePublisher:
             shared_counters="consumesCounters" in kept,
         )
         for name in ("taints", "consumable_capacity", "shared_counters"):
-            metrics.FEATURES.labels(name).set(getattr(features, name))
+            FEATURES.labels(name).set(getattr(features, name))
         return features
 
     async def _dry_run(self, device: SliceDevice) -> Json:

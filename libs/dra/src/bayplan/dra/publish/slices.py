@@ -86,7 +86,7 @@ def device_entry(device: SliceDevice, driver: str, version: str, set_of: Mapping
         "attributes": {name: typed_value(value) for name, value in device.attributes.items()},
         "capacity": {name: _capacity(each, device) for name, each in device.capacity.items()},
         "allowMultipleAllocations": device.shareable,
-        "taints": [{"key": f"{driver}/{key}", "effect": "NoSchedule"} for (key,) in device.taints],
+        "taints": [{"key": f"{driver}/{key}", "effect": "NoSchedule"} for key in device.taints],
         "consumesCounters": [{"counterSet": name, "counters": c} for name, c in used.items()],
     }
     fields = {name: value for name, value in fields.items() if value}

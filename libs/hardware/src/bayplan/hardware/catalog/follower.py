@@ -12,6 +12,7 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.aio.threads import in_own_thread
 from bayplan.hardware.catalog.probes import Prober
 from bayplan.hardware.device import Device
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.scan import Entry, scan_resource
 from bayplan.hardware.source import Surroundings, Watching
@@ -144,9 +145,9 @@ class Follower:
         # A source that hangs keeps one thread, however often its resource is edited.
         if self._scanning:
             await self._outcome(self._scanning)
-        scan = partial(scan_resource, news=self._news, earlier=self._earlier, memory=self._memory)
-        scan = partial(scan, self.resource, self._around.sysroot, state_dir=self._around.state_dir)
-        self._scanning = in_own_thread(scan)
+        host = Host(self._around.sysroot, state_dir=self._around.state_dir)
+        host.news, host.earlier, host.memory = self._news, self._earlier, self._memory
+        self._scanning = in_own_thread(partial(scan_resource, self.resource, host))
         return await self._outcome(self._scanning)
 
     async def _outcome(self, scanning: asyncio.Future[Entry]) -> Entry:

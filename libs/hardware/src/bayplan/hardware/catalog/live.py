@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import structlog
 
 from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.aio.latest import Latest
-from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.aio.tasks import Supervisor, wait_at_most
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.catalog.aliases import aliases_of, with_aliases
@@ -71,9 +71,7 @@ async def catalog(
             followers.adopt()
             tasks.start("catalog-inventory", followers.follow_inventory)
             tasks.start("catalog-folders", followers.follow_folders)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(START_SECONDS):
-                    await followers.ready.until(bool)
+            await wait_at_most(START_SECONDS, followers.ready.until(bool))
             yield followers.catalog
 
 
@@ -218,9 +216,7 @@ class _Followers:
             for other, _ in (self._running.values() if gained and follower.entry else ())
             if not isinstance(other.resource.source, Fixed) and gained & _hardware(other.entry)
         ]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RIVAL_SECONDS):
-                await asyncio.gather(*(each.refresh() for each in rivals))
+        await wait_at_most(RIVAL_SECONDS, asyncio.gather(*(each.refresh() for each in rivals)))
 
     def _publish(self) -> None:
         followers = [follower for follower, _ in self._running.values()]

@@ -9,6 +9,7 @@ import msgspec
 from bayplan.common.documents import parse_values
 from bayplan.common.errors import ConfigError
 from bayplan.hardware.device import Device
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.document import parse_inventory
 from bayplan.hardware.scan import scan_resource
 
@@ -19,6 +20,6 @@ def devices_of(keys: Mapping[str, Any], sysroot: Path) -> tuple[Device, ...]:
     document = {"apiVersion": "bayplan.dev/v1alpha1", "kind": "Inventory", "resources": [resource]}
     try:
         [value] = parse_values(msgspec.json.encode(document), "discover")
-        return scan_resource(parse_inventory(value).resources[0], sysroot).devices or ()
+        return scan_resource(parse_inventory(value).resources[0], Host(sysroot)).devices or ()
     except (ConfigError, UnicodeError):
         return ()

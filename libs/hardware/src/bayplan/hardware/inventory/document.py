@@ -73,9 +73,9 @@ class _Selected:
     node_selector: Selector
 
 
-def load_inventory(path: Path, *, resources: bool = True) -> Inventory:
-    """Raises ConfigError. Without `resources`, no source needs to be installed."""
-    return parse_inventory(one_document(path), resources=resources)
+def load_inventory(path: Path) -> Inventory:
+    """Raises ConfigError."""
+    return parse_inventory(one_document(path))
 
 
 def one_document(path: Path) -> Value:
@@ -95,6 +95,7 @@ def document_in(content: bytes, path: Path) -> Value:
 
 
 def parse_inventory(value: Value, *, resources: bool = True) -> Inventory:
+    """Raises ConfigError. Without `resources`, no source needs to be installed."""
     if isinstance(value.content, dict):
         value = _without(value, "$schema")
     document = bind(value, _Document)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, NamedTuple, cast
+from typing import Annotated, NamedTuple
 
-from bayplan.common.flags import Interval
-from bayplan.hardware.device import Attribute, Device, Door
+from bayplan.common.flags import Interval, matching
+from bayplan.hardware.device import Device, Door
 from bayplan.hardware.inventory.digests import source_digest
 from bayplan.hardware.inventory.network import Network
 from bayplan.hardware.inventory.remedy import Remedy
@@ -50,20 +50,17 @@ def parse_resource_name(text: str) -> str:
     return text
 
 
-def _parse_variable(text: str) -> str:
-    if not re.fullmatch("[!-<>-~]+", text):
-        raise ValueError(f"{text[:80]!r} cannot name a variable; leave out spaces and '='")
-    return text
-
-
-def _parse_attribute_name(text: str) -> str:
-    if not re.fullmatch(f"({_DOMAIN.pattern}/)?[A-Za-z_][A-Za-z0-9_]{{0,31}}", text):
-        raise ValueError(f"{text[:80]!r} must be at most 32 letters, digits and '_', like myName")
-    return text
+_parse_variable = matching("[!-<>-~]+", "cannot name a variable; leave out spaces and '='")
+_parse_attribute_name = matching(
+    f"({_DOMAIN.pattern}/)?[A-Za-z_][A-Za-z0-9_]{{0,31}}",
+    "must be at most 32 letters, digits and '_', like myName",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
+    """A command that tells whether a device is healthy."""
+
     command: tuple[str, ...]
     """Run for each device; exit status 0 is healthy. {id}, {path} and {<attribute>} are filled."""
     interval: Interval = 10.0
@@ -180,10 +177,6 @@ class ResourceKeys:
     def class_name(self) -> str:
         domain, _, name = self.name.partition("/")
         return self.device_class or f"{name}.{domain}"
-
-    @property
-    def own_attributes(self) -> Mapping[str, Attribute]:
-        return cast(Mapping[str, Attribute], self.attributes)
 
 
 @dataclass(frozen=True, kw_only=True)

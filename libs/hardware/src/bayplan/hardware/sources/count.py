@@ -1,12 +1,12 @@
 """`count`: interchangeable devices with nothing attached, by number or from Azure's NodeInfo."""
 
-import re
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.flags import matching
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.binding import whole_number
@@ -29,10 +29,9 @@ def parse_count(text: str) -> int | Literal["nodeinfo"]:
     return number
 
 
-def _parse_prefix(text: str) -> str:
-    if not re.fullmatch("[-A-Za-z0-9_.]{1,32}", text):
-        raise ValueError(f"{text[:80]!r} must be at most 32 letters, digits, '-', '_' and '.'")
-    return text
+_parse_prefix = matching(
+    "[-A-Za-z0-9_.]{1,32}", "must be at most 32 letters, digits, '-', '_' and '.'"
+)
 
 
 @dataclass(frozen=True)

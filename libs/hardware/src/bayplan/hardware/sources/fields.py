@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated
 
+from bayplan.common.flags import matching
 from bayplan.hardware.device import DeviceNode
 from bayplan.hardware.host import MAX_PATH_LENGTH
 from bayplan.hardware.inventory.binding import whole_number
@@ -20,10 +21,6 @@ def hex_digits(text: str, *lengths: int) -> str:
     return digits.zfill(min(length for length in lengths if length >= len(digits)))
 
 
-def parse_hex_id(text: str) -> str:
-    return hex_digits(text, 4)
-
-
 def parse_path(text: str) -> str:
     """A trailing slash is kept: in a container path it means "into this folder"."""
     text = text.strip()
@@ -31,12 +28,6 @@ def parse_path(text: str) -> str:
         raise ValueError(f"{text[:80]!r} is not an absolute path; write it like /dev/ttyUSB0")
     path = "/" + posixpath.normpath(text).lstrip("/")
     return path.rstrip("/") + "/" if text.endswith("/") else path
-
-
-def parse_permissions(text: str) -> str:
-    if not re.fullmatch("[rwm]{1,3}", text):
-        raise ValueError(f"{text[:80]!r} must be letters out of r, w and m, such as rw")
-    return text
 
 
 def parse_file_mode(text: str) -> int:
@@ -51,9 +42,11 @@ def _parse_owner(text: str) -> int:
     return number
 
 
-HexId = Annotated[str, parse_hex_id]
+HexId = Annotated[str, lambda text: hex_digits(text, 4)]
 AbsolutePath = Annotated[str, parse_path]
-Permissions = Annotated[str, parse_permissions]
+Permissions = Annotated[
+    str, matching("[rwm]{1,3}", "must be letters out of r, w and m, such as rw")
+]
 
 
 @dataclass(frozen=True, kw_only=True)

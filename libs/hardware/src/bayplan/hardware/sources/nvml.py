@@ -42,6 +42,8 @@ class _Events:
 
 @dataclass(frozen=True, kw_only=True)
 class Nvml:
+    """Finds NVIDIA GPUs through NVML, and watches them for critical Xids."""
+
     kind: Annotated[str, parse_kind] = "nvidia.com/gpu"
     """The kind in NVIDIA's CDI spec."""
     library: AbsolutePath = ""

@@ -20,7 +20,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from bayplan.dra.driver import Capacity, CounterUse, DeviceClass, Features, SliceDevice, Taint
+from bayplan.dra.driver import Capacity, CounterUse, DeviceClass, Features, SliceDevice
 from bayplan.dra.slices import REPLICAS_CAPACITY
 from bayplan.dra_driver.offer import (
     GROUP_SUFFIX,
@@ -41,9 +41,8 @@ from bayplan.hardware.inventory.cordons import CORDON_TAINT
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.inventory.shares import copies
 
-UNHEALTHY = Taint("unhealthy")
-CORDONED = Taint(CORDON_TAINT)
-RETIRED = Taint("retired")
+UNHEALTHY, CORDONED, RETIRED = "unhealthy", CORDON_TAINT, "retired"
+"""The keys of the driver's taints."""
 """On a held entry that will not be offered again when its holder leaves."""
 SPARE_SINGLES = 64
 """Replicas are listed in steps of this many, at least one step ahead of the holders."""
@@ -213,7 +212,7 @@ def _bundles(offered: Offered) -> Iterator[_Draw]:
             yield _Draw(f"{name}-x{rank}n{copy}", size, by_amount=True)
 
 
-def _taints(devices: Sequence[Offered]) -> tuple[Taint, ...]:
+def _taints(devices: Sequence[Offered]) -> tuple[str, ...]:
     if any(each.fault for each in devices):
         return (UNHEALTHY,)
     return (CORDONED,) if any(each.obstacle for each in devices) else ()

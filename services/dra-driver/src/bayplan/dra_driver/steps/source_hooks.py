@@ -12,6 +12,7 @@ from bayplan.dra_driver.offer import Offer
 from bayplan.dra_driver.state.records import Additions, Grant
 from bayplan.dra_driver.steps.step import Step, Target
 from bayplan.hardware.device import Device
+from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.scan import scan_resource
@@ -52,7 +53,7 @@ class SourceHooks(Step):
         ]
         for resource in self._inventory.value.inventory.resources:
             if resource.expose != "dra" and self.applies(resource):
-                entry = await in_own_thread(partial(scan_resource, resource, self._sysroot))
+                entry = await in_own_thread(partial(scan_resource, resource, Host(self._sysroot)))
                 candidates += [(resource, device) for device in entry.devices or ()]
         for resource, device in candidates:
             # The id too: after a reboot, the names of its nodes may be another device's.
