@@ -1,7 +1,8 @@
 """What moving a veth adds to a pod's start, with the DRA driver and with kubernetes-sigs/dranet.
 
 Both run on one node, each with veths of its own. Pods that claim from one, from the other and from
-neither take turns. Without the peer's binary there are no rows.
+neither take turns, and stay, so that no start competes with another pod's end. Without the peer's
+binary there are no rows.
 """
 
 import itertools
@@ -19,7 +20,7 @@ from testkit.waiting import wait_for
 OURS, PEER, NEITHER = "bayplan", "dranet", "neither"
 ORDERS = list(itertools.permutations((OURS, PEER, NEITHER)))
 """Each follows each as often."""
-RESOURCE = {"name": "example.com/link", "net": {"name": "lent[0-9]"}, "network": {}}
+RESOURCE = {"name": "example.com/link", "net": {"name": "lent*[02468]"}, "network": {}}
 CLASSES = {OURS: "link.example.com", PEER: "dra.net"}
 COUNT_ADDRESSES = "ip -o address | grep -c 198.18; trap exit TERM; sleep 9999 & wait"
 
@@ -28,20 +29,19 @@ def measure(options: Options) -> Iterator[Result]:
     if not options.dranet:
         return
     starts, numbers = defaultdict(list), itertools.count()
+    rounds = [ORDERS[0], *(ORDERS[:1] if options.quick else ORDERS * 4)]
     with running_sandbox(inventory=inventory_text(RESOURCE), services=["dra-driver"]) as node:
-        Veths(node).make(*range(20))
+        Veths(node).make(*range(2 * len(rounds)))
         _start_peer(node, options)
         _describe_claims(node)
-        for order in [ORDERS[0], *(ORDERS[:1] if options.quick else ORDERS * 4)]:
-            for kind in order:
-                manifest = pod(name := f"pod-{next(numbers)}", command=COUNT_ADDRESSES)
-                if kind != NEITHER:
-                    _claim(manifest, kind)
-                milliseconds, addresses = timed_start(node, manifest)
-                assert int(addresses) == (kind != NEITHER), f"{kind} gave {addresses} addresses"
-                starts[kind].append(milliseconds)
-                node.delete_pods(name)
-                Veths(node).ip(*(f"address replace 198.18.{n}.2/24 dev lent{n}" for n in range(20)))
+        for kind in itertools.chain(*rounds):
+            manifest = pod(name := f"pod-{next(numbers)}", command=COUNT_ADDRESSES)
+            if kind != NEITHER:
+                _claim(manifest, kind)
+            milliseconds, addresses = timed_start(node, manifest)
+            assert int(addresses) == (kind != NEITHER), f"{kind} gave {addresses} addresses"
+            starts[kind].append(milliseconds)
+            node.wait_running(name)
     ours, peer, neither = (median(starts[kind][1:]) for kind in (OURS, PEER, NEITHER))
     shared = {"unit": "ms", "baseline_name": PEER}
     yield Result(
@@ -63,7 +63,7 @@ def _start_peer(node: Node, options: Options) -> None:
         "--bind-address=127.0.0.1:18080",
         # It would otherwise look for a cloud's metadata service.
         *("--cloud-provider-hint=NONE", "--profile-provider=none"),
-        '--filter=attributes["dra.net/ifName"].StringValue.matches("^lent1[0-9]$")',
+        '--filter=attributes["dra.net/ifName"].StringValue.matches("^lent[0-9]*[13579]$")',
     ]
     node.spawn(PEER, [options.dranet.absolute(), *flags])
     wait_for(lambda: len({e["spec"]["driver"] for e in node.get("resourceslices")["items"]}) == 2)
