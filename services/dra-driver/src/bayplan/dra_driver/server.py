@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra.driver import PreparedDevice
+from bayplan.dra_driver.prepare.handover import Handover
 from bayplan.dra_driver.prepare.preparer import Preparer
 from bayplan.dra_driver.publish.devices import Publication
 from bayplan.dra_driver.state.records import Record
@@ -26,7 +27,7 @@ class NodeServer:
     """`node_server` makes one, and serves it to kubelet."""
 
     def __init__(self, preparer: Preparer, publication: Publication, events: ClaimEvents) -> None:
-        self._preparer = preparer
+        self._handover = Handover(preparer)
         self._prepared = preparer.prepared
         self._events = events
         self.pool = preparer.helper.pool
@@ -38,7 +39,7 @@ class NodeServer:
     ) -> dict[str, tuple[PreparedDevice, ...] | RefusedError]:
         """One entry for each claim, by UID. Idempotent."""
         began = time.time_ns()
-        call = await self._preparer.prepare(claims)
+        call = await self._handover.prepare(claims)
         # Logs and traces wait until the reply has gone out.
         asyncio.get_running_loop().call_soon(self._events.prepared, call, began)
         given = {uid: self._given(call.records.get(uid)) for uid in call.claims}
@@ -47,7 +48,7 @@ class NodeServer:
     async def unprepare(self, claims: Sequence[Ref]) -> dict[str, RefusedError | None]:
         """One entry for each claim, by UID. An unknown claim succeeds."""
         began = time.time_ns()
-        call = await self._preparer.unprepare(claims)
+        call = await self._handover.unprepare(claims)
         asyncio.get_running_loop().call_soon(self._events.unprepared, call, began)
         errors = {uid: RefusedError(error) for uid, error in call.errors.items()}
         return {uid: errors.get(uid) for uid in call.claims}

@@ -18,6 +18,14 @@ from bayplan.node.claims import includes, requests_used
 from bayplan.node.ledger.records import DeviceKey
 
 
+class HeldError(RefusedError):
+    """Refuses a claim because of others, the `holders`, which have its device."""
+
+    def __init__(self, message: str, holders: Iterable[ClaimGrant]) -> None:
+        super().__init__(message)
+        self.holders = [each.record for each in holders]
+
+
 def grants_for(
     devices: Sequence[AllocatedDevice], offer: Offer, earlier: Record | None = None
 ) -> tuple[Grant, ...]:
@@ -101,7 +109,7 @@ def check_free(
     return keys
 
 
-def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -> None:
+def _check_room(grant: Grant, offered: Offered, holders: Sequence[ClaimGrant]) -> None:
     if grant.admin:
         return
     label = offered.device.label
@@ -123,14 +131,16 @@ def _check_room(grant: Grant, offered: Offered, holders: Iterable[ClaimGrant]) -
         same_slot = other.entry == grant.entry and not (grant.share_id and other.share_id)
         if same_slot or used > offered.total:
             taken = "is" if same_slot or offered.total == 1 else f"has {size}, and the last is"
-            raise RefusedError(
+            raise HeldError(
                 f"device {label} {taken} still held by claim {record.claim}; "
-                "it is free once that claim is unprepared"
+                "it is free once that claim is unprepared",
+                holders,
             )
         if typed(grant.parameters) != typed(other.parameters):
-            raise RefusedError(
+            raise HeldError(
                 f"device {label} is shared with claim {record.claim}, "
-                "which set it up with other parameters"
+                "which set it up with other parameters",
+                holders,
             )
     if used > offered.total:
         raise RefusedError(f"device {label} has only {size}")

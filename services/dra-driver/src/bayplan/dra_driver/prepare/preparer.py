@@ -12,7 +12,7 @@ from bayplan.common.kube.objects import Pod
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra.helper import Helper
 from bayplan.dra_driver.offer import Offered
-from bayplan.dra_driver.prepare.admission import check_free, grants_for, with_neighbours
+from bayplan.dra_driver.prepare.admission import HeldError, check_free, grants_for, with_neighbours
 from bayplan.dra_driver.prepare.recovery import Recovery
 from bayplan.dra_driver.prepare.set_up import Outcomes, SetUp, after
 from bayplan.dra_driver.state.pod_sources import NoAnswerError, PodSources
@@ -32,6 +32,8 @@ class Call:
         self.records: dict[str, Record] = {}
         """Of the claims that have devices of this driver, and have not failed."""
         self.errors: dict[str, str] = {}
+        self.blockers: list[Record] = []
+        """The other claims that hold a device for which one of these was refused."""
 
     @property
     def grants(self) -> list[Grant]:
@@ -52,7 +54,9 @@ class Call:
             yield
         except (RefusedError, DoorClosedError, NoAnswerError, OSError, ConfigError) as error:
             reason = describe(error)
-            if isinstance(error, NoAnswerError):
+            if isinstance(error, HeldError):
+                self.blockers += error.holders
+            elif isinstance(error, NoAnswerError):
                 reason = f"the driver cannot yet tell which devices are in use: {reason}"
             elif isinstance(error, OSError):
                 reason = f"the driver cannot write its files: {reason}"

@@ -1,5 +1,6 @@
 """What the API server and kubelet say about the pods on this node and the claims that they use."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,9 @@ from bayplan.node.claims import claim_names
 from bayplan.node.pods import NodePods
 from bayplan.wire.podresources_v1_pb2 import PodResources
 
+DELETED_PODS_KEPT = 256
+"""More than a node runs."""
+
 
 class NoAnswerError(Exception):
     """The API server or kubelet did not answer, so nothing may be concluded about any pod."""
@@ -28,7 +32,23 @@ class PodSources:
         self._kube = kube
         self._kubelet_socket = kubelet_socket
         self._selector = f"spec.nodeName={node_name}"
-        self.watched = NodePods(kube, node_name)
+        self.watched = NodePods(kube, node_name, on_change=self._note_deletion)
+        self._deleted: deque[tuple[str, Key]] = deque(maxlen=DELETED_PODS_KEPT)
+
+    def _note_deletion(self, old: Pod | None, new: Pod | None) -> None:
+        if old and not new:
+            self._deleted.extend((pod.node_uid, claim) for pod, claim in _claims([old]))
+
+    def deleted_users(self, claim: Key) -> list[str]:
+        """The UIDs of the claim's pods that were lately deleted before they had finished."""
+        return [uid for uid, used in self._deleted if used == claim]
+
+    async def listed(self) -> list[Pod]:
+        """The node's pods, afresh: kubelet's watch may be ahead of the driver's."""
+        try:
+            return (await self._kube.list_all(PODS, Pod, fields=self._selector)).items
+        except ApiError as error:
+            raise NoAnswerError(str(error)) from None
 
     def live_pods(self) -> set[str] | None:
         if not self.watched.connected.value:
@@ -55,12 +75,8 @@ class PodSources:
 
     async def claims_of_pods(self) -> dict[Key, bool]:
         """Each claim, with whether a pod has started with it. From a fresh list of pods."""
-        try:
-            pods = await self._kube.list_all(PODS, Pod, fields=self._selector)
-        except ApiError as error:
-            raise NoAnswerError(str(error)) from None
         started: dict[Key, bool] = {}
-        for pod, claim in _claims(pods.items):
+        for pod, claim in _claims(await self.listed()):
             started[claim] = started.get(claim) or pod.started
         return started
 
