@@ -1,5 +1,5 @@
 # What bayplan offers; docs/inventory.md explains it. Edit it and apply again: the services pick
-# up the change when kubelet refreshes the file, in about a minute, and nothing restarts.
+# up the change within seconds, and nothing restarts.
 apiVersion: bayplan.dev/v1alpha1
 kind: Inventory
 placement:

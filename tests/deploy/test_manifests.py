@@ -86,17 +86,18 @@ def variables(objects, spec):
         if source := each.get("valueFrom", {}).get("configMapKeyRef"):
             found[each["name"]] = objects["ConfigMap", source["name"]]["data"][source["key"]]
         else:
-            found[each["name"]] = each.get("value", "from-the-pod")
+            found[each["name"]] = expanded(each.get("value", "from-the-pod"), found)
     return found
+
+
+def expanded(text, known):
+    return re.sub(r"\$\((\w+)\)", lambda match: known[match[1]], text)
 
 
 def settings_of(objects, service):
     spec = pod_specs(objects)[f"bayplan-{service}"]
     known = variables(objects, spec)
-    arguments = [
-        re.sub(r"\$\((\w+)\)", lambda match: known[match[1]], argument)
-        for argument in spec["containers"][0]["args"]
-    ]
+    arguments = [expanded(argument, known) for argument in spec["containers"][0]["args"]]
     settings = importlib.import_module(SETTINGS[service]).Settings
     return parse_flags(settings, arguments, environment=known)
 

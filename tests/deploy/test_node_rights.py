@@ -5,8 +5,9 @@ import pytest
 from bayplan.cli.doctor.rights import check_confinement
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.credentials import load_credentials
-from bayplan.common.kube.objects import KubeObject
-from bayplan.common.kube.resources import NODES, PODS, Resource
+from bayplan.common.kube.objects import Key, KubeObject
+from bayplan.common.kube.resources import CONFIG_MAPS, NODES, PODS, Resource
+from bayplan.common.kubelet.pod_sync import request_sync
 from bayplan.common.reports.view import NODE_SERVICES
 from testkit.api_server import running_api_server
 from testkit.informer import NAMESPACE, add_node, add_pod
@@ -108,6 +109,49 @@ async def test_a_driver_reaches_only_its_own_nodes_claims_and_slices(service, ap
         assert await kube.find(CLAIMS, "gone", KubeObject, namespace="default") is None
     async with client(api_server, service, as_node="theirs") as kube:
         assert await status(kube.find(CLAIMS, "theirs", KubeObject, namespace="default")) == 403
+
+
+@pytest.mark.parametrize("service", NODE_SERVICES)
+async def test_only_a_driver_annotates_its_nodes_pods_and_none_changes_a_spec(service, api_server):
+    mine, theirs = Key("default", "mine"), Key("default", "theirs")
+    async with client(api_server, service, as_node="mine") as kube:
+        await comes_to_be_allowed(lambda: pods_on(kube, "mine"))
+        allowed = service in ("dra-driver", "orm")
+        assert await status(request_sync(kube, mine)) == (200 if allowed else 403)
+        assert await status(request_sync(kube, theirs)) == 403
+        assert await status(kube.patch(PODS, "mine", {}, namespace="default")) == 403
+    async with client(api_server, service, as_node="") as kube:
+        assert await status(request_sync(kube, mine)) == 403
+
+
+@pytest.mark.parametrize("service", ["device-plugin", "dra-driver", "orm"])
+async def test_a_service_changes_one_annotation_of_its_own_pod(service, api_server, kube):
+    api_server.grant_rights([service])
+    own, other = Key(NAMESPACE, service), Key(NAMESPACE, f"beside-{service}")
+    for key in (own, other):
+        spec = {"serviceAccountName": f"bayplan-{service}"}
+        await add_pod(kube, "theirs", key.name, namespace=NAMESPACE, spec=spec, labels={"a": "b"})
+    kubeconfig = api_server.kubeconfig_for(service, pod=own.name)
+    async with KubeClient(load_credentials(kubeconfig)) as itself:
+
+        async def is_refused():
+            return await status(request_sync(itself, other)) == 422
+
+        await eventually(is_refused)
+        for _ in range(2):
+            await request_sync(itself, own)
+        for change in (
+            {"status": {"podIP": "10.0.0.1", "podIPs": [{"ip": "10.0.0.1"}]}},
+            {"metadata": {"labels": {"a": "c"}}},
+            {"metadata": {"labels": None}},
+            {"metadata": {"annotations": {"other": "x"}}},
+            {"metadata": {"finalizers": ["example.com/stay"]}},
+        ):
+            with pytest.raises(ApiError, match="may change nothing"):
+                await itself.patch(
+                    PODS, own.name, change, namespace=NAMESPACE, subresource="status"
+                )
+        assert await status(itself.list_all(CONFIG_MAPS, KubeObject, namespace=NAMESPACE)) == 403
 
 
 async def test_doctor_says_which_rights_are_in_force(api_server, kube):

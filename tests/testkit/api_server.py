@@ -20,14 +20,14 @@ class ApiServer(Cluster):
     confines_nodes = False
     """Most tests have a claim and no pod, or no Node, so accounts also get the wider rights."""
 
-    def kubeconfig_for(self, service, *, node=""):
-        """The service's own account, with its shipped rights. `node` must exist."""
+    def kubeconfig_for(self, service, *, node="", pod=""):
+        """The service's own account, with its shipped rights. `node` or `pod` must exist."""
         self.grant_rights([service])
         return write_kubeconfig(
-            self.pki / f"{service}-{node}.kubeconfig",
+            self.pki / f"{service}-{node}{pod}.kubeconfig",
             server=self.server,
             pki=self.pki,
-            user={"token": self.token(service, node=node)},
+            user={"token": self.token(service, node=node, pod=pod)},
         )
 
 

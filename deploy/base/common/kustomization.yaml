@@ -1,4 +1,10 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [namespace.yaml, cli-rbac.yaml, network-policy.yaml, priority-class.yaml, ../../inventory]
+resources:
+  - namespace.yaml
+  - cli-rbac.yaml
+  - network-policy.yaml
+  - own-pod-policy.yaml
+  - priority-class.yaml
+  - ../../inventory
 configurations: [namespace-fields.yaml]

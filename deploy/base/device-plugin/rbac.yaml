@@ -65,3 +65,23 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-device-plugin-evictions}
 subjects:
   - {kind: ServiceAccount, name: bayplan-device-plugin, namespace: bayplan-system}
+---
+# To see an edit of the inventory, and annotate its own pod, which makes kubelet refresh the file.
+# The policy bayplan-own-pod allows no more than that.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bayplan-device-plugin-inventory
+  namespace: bayplan-system
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [bayplan-inventory], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bayplan-device-plugin-inventory
+  namespace: bayplan-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-device-plugin-inventory}
+subjects:
+  - {kind: ServiceAccount, name: bayplan-device-plugin, namespace: bayplan-system}

@@ -43,6 +43,11 @@ rules:
     resources: [pods/eviction]
     verbs:
       - impersonate-on:associated-node:create
+  # To annotate a pod that waits for it, which makes kubelet try again at once.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs:
+      - impersonate-on:associated-node:patch
 
   # The rest it does under its own name.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list, create, patch]}
@@ -213,5 +218,25 @@ metadata:
   name: bayplan-dra-driver-evictions
   namespace: bayplan-system
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-dra-driver-evictions}
+subjects:
+  - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}
+---
+# To see an edit of the inventory, and annotate its own pod, which makes kubelet refresh the file.
+# The policy bayplan-own-pod allows no more than that.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bayplan-dra-driver-inventory
+  namespace: bayplan-system
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [bayplan-inventory], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bayplan-dra-driver-inventory
+  namespace: bayplan-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-dra-driver-inventory}
 subjects:
   - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}

@@ -36,6 +36,8 @@ spec:
             - {name: BAYPLAN_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: BAYPLAN_ACT_AS_NODE, value: "true"}
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: BAYPLAN_OWN_POD, value: $(POD_NAMESPACE)/$(POD_NAME)}
             - {name: BAYPLAN_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: BAYPLAN_READY_FILE, value: /tmp/ready}
             - {name: HTTP_HOST, value: 127.0.0.1}

@@ -43,6 +43,11 @@ rules:
     resources: [pods/eviction]
     verbs:
       - impersonate-on:associated-node:create
+  # To annotate a pod that waits for it, which makes kubelet try again at once.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs:
+      - impersonate-on:associated-node:patch
 
   # The rest it does under its own name.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, create]}
@@ -92,3 +97,23 @@ metadata:
 spec:
   policyName: bayplan-orm-own-class
   validationActions: [Deny]
+---
+# To see an edit of the inventory, and annotate its own pod, which makes kubelet refresh the file.
+# The policy bayplan-own-pod allows no more than that.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bayplan-orm-inventory
+  namespace: bayplan-system
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [bayplan-inventory], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bayplan-orm-inventory
+  namespace: bayplan-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-orm-inventory}
+subjects:
+  - {kind: ServiceAccount, name: bayplan-orm, namespace: bayplan-system}

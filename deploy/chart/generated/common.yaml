@@ -25,7 +25,7 @@ objects:
     data:
       inventory.yaml: |
         # What bayplan offers; docs/inventory.md explains it. Edit it and apply again: the services pick
-        # up the change when kubelet refreshes the file, in about a minute, and nothing restarts.
+        # up the change within seconds, and nothing restarts.
         apiVersion: bayplan.dev/v1alpha1
         kind: Inventory
         placement:
@@ -45,6 +45,38 @@ objects:
     metadata: {name: bayplan-cluster-service}
     preemptionPolicy: Never
     value: 1000000
+  ValidatingAdmissionPolicy/bayplan-own-pod:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: bayplan-own-pod}
+    spec:
+      failurePolicy: Fail
+      matchConditions:
+      - {expression: 'request.userInfo.username.matches(''^system:serviceaccount:[^:]+:bayplan-(device-plugin|dra-driver|orm)$'')',
+        name: is-a-node-service}
+      matchConstraints:
+        resourceRules:
+        - apiGroups: ['']
+          apiVersions: [v1]
+          operations: [UPDATE]
+          resources: [pods/status]
+      validations:
+      - {expression: 'request.userInfo.?extra[?''authentication.kubernetes.io/pod-uid''][?0].orValue('''')
+          == dyn(oldObject).metadata.uid', message: a node service may annotate only its own pod}
+      - expression: |-
+          dyn(object).status == dyn(oldObject).status && [[dyn(object).metadata, dyn(oldObject).metadata], [dyn(oldObject).metadata, dyn(object).metadata]].all(pair,
+
+            ['labels', 'finalizers'].all(f, !(f in pair[0]) || (f in pair[1] && pair[0][f] == pair[1][f]))
+            && (!has(pair[0].annotations) || pair[0].annotations.all(k, k == 'bayplan.dev/sync-requested'
+              || (has(pair[1].annotations) && k in pair[1].annotations && pair[0].annotations[k] == pair[1].annotations[k]))))
+        message: a node service may change nothing in its pod but the annotation bayplan.dev/sync-requested
+  ValidatingAdmissionPolicyBinding/bayplan-own-pod:
+    apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: bayplan-own-pod}
+    spec:
+      policyName: bayplan-own-pod
+      validationActions: [Deny]
   NetworkPolicy/bayplan-deny-by-default:
     apiVersion: networking.k8s.io/v1
     kind: NetworkPolicy

@@ -13,6 +13,18 @@ objects:
       resourceNames: [bayplan-device-plugin-evictions]
       resources: [configmaps]
       verbs: [get, patch]
+  Role/bayplan-device-plugin-inventory:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: Role
+    metadata: {name: bayplan-device-plugin-inventory, namespace: bayplan-system}
+    rules:
+    - apiGroups: ['']
+      resourceNames: [bayplan-inventory]
+      resources: [configmaps]
+      verbs: [list, watch]
+    - apiGroups: ['']
+      resources: [pods/status]
+      verbs: [patch]
   ClusterRole/bayplan-device-plugin:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRole
@@ -44,6 +56,13 @@ objects:
     kind: RoleBinding
     metadata: {name: bayplan-device-plugin-evictions, namespace: bayplan-system}
     roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-device-plugin-evictions}
+    subjects:
+    - {kind: ServiceAccount, name: bayplan-device-plugin, namespace: bayplan-system}
+  RoleBinding/bayplan-device-plugin-inventory:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: RoleBinding
+    metadata: {name: bayplan-device-plugin-inventory, namespace: bayplan-system}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-device-plugin-inventory}
     subjects:
     - {kind: ServiceAccount, name: bayplan-device-plugin, namespace: bayplan-system}
   ClusterRoleBinding/bayplan-device-plugin:
@@ -82,6 +101,10 @@ objects:
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - {name: BAYPLAN_OWN_POD, value: $(POD_NAMESPACE)/$(POD_NAME)}
             - {name: BAYPLAN_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: BAYPLAN_READY_FILE, value: /tmp/ready}
             - {name: HTTP_HOST, value: 127.0.0.1}

@@ -13,6 +13,18 @@ objects:
       resourceNames: [bayplan-dra-driver-evictions]
       resources: [configmaps]
       verbs: [get, patch]
+  Role/bayplan-dra-driver-inventory:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: Role
+    metadata: {name: bayplan-dra-driver-inventory, namespace: bayplan-system}
+    rules:
+    - apiGroups: ['']
+      resourceNames: [bayplan-inventory]
+      resources: [configmaps]
+      verbs: [list, watch]
+    - apiGroups: ['']
+      resources: [pods/status]
+      verbs: [patch]
   ClusterRole/bayplan-dra-driver:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRole
@@ -37,6 +49,9 @@ objects:
     - apiGroups: ['']
       resources: [pods/eviction]
       verbs: ['impersonate-on:associated-node:create']
+    - apiGroups: ['']
+      resources: [pods/status]
+      verbs: ['impersonate-on:associated-node:patch']
     - apiGroups: [resource.k8s.io]
       resources: [deviceclasses]
       verbs: [get, list, create, patch]
@@ -57,6 +72,13 @@ objects:
     kind: RoleBinding
     metadata: {name: bayplan-dra-driver-evictions, namespace: bayplan-system}
     roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-dra-driver-evictions}
+    subjects:
+    - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}
+  RoleBinding/bayplan-dra-driver-inventory:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: RoleBinding
+    metadata: {name: bayplan-dra-driver-inventory, namespace: bayplan-system}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-dra-driver-inventory}
     subjects:
     - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}
   ClusterRoleBinding/bayplan-dra-driver:
@@ -195,6 +217,10 @@ objects:
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - {name: BAYPLAN_OWN_POD, value: $(POD_NAMESPACE)/$(POD_NAME)}
             - {name: BAYPLAN_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: BAYPLAN_READY_FILE, value: /tmp/ready}
             - {name: HTTP_HOST, value: 127.0.0.1}

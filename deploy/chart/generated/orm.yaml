@@ -4,6 +4,18 @@ objects:
     apiVersion: v1
     kind: ServiceAccount
     metadata: {name: bayplan-orm, namespace: bayplan-system}
+  Role/bayplan-orm-inventory:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: Role
+    metadata: {name: bayplan-orm-inventory, namespace: bayplan-system}
+    rules:
+    - apiGroups: ['']
+      resourceNames: [bayplan-inventory]
+      resources: [configmaps]
+      verbs: [list, watch]
+    - apiGroups: ['']
+      resources: [pods/status]
+      verbs: [patch]
   ClusterRole/bayplan-orm:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRole
@@ -28,6 +40,9 @@ objects:
     - apiGroups: ['']
       resources: [pods/eviction]
       verbs: ['impersonate-on:associated-node:create']
+    - apiGroups: ['']
+      resources: [pods/status]
+      verbs: ['impersonate-on:associated-node:patch']
     - apiGroups: [resource.k8s.io]
       resources: [deviceclasses]
       verbs: [get, create]
@@ -40,6 +55,13 @@ objects:
     - apiGroups: [authorization.k8s.io]
       resources: [subjectaccessreviews]
       verbs: [create]
+  RoleBinding/bayplan-orm-inventory:
+    apiVersion: rbac.authorization.k8s.io/v1
+    kind: RoleBinding
+    metadata: {name: bayplan-orm-inventory, namespace: bayplan-system}
+    roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bayplan-orm-inventory}
+    subjects:
+    - {kind: ServiceAccount, name: bayplan-orm, namespace: bayplan-system}
   ClusterRoleBinding/bayplan-orm:
     apiVersion: rbac.authorization.k8s.io/v1
     kind: ClusterRoleBinding
@@ -101,6 +123,10 @@ objects:
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - {name: BAYPLAN_OWN_POD, value: $(POD_NAMESPACE)/$(POD_NAME)}
             - {name: BAYPLAN_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: BAYPLAN_READY_FILE, value: /tmp/ready}
             - {name: HTTP_HOST, value: 127.0.0.1}

@@ -56,6 +56,10 @@ objects:
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - {name: BAYPLAN_OWN_POD, value: $(POD_NAMESPACE)/$(POD_NAME)}
             - {name: BAYPLAN_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: BAYPLAN_READY_FILE, value: /tmp/ready}
             - {name: HTTP_HOST, value: 127.0.0.1}

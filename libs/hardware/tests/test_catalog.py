@@ -12,7 +12,7 @@ import pytest
 from bayplan.common.aio.latest import Latest
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.resources import NODES
-from bayplan.common.settings import ServiceSettings
+from bayplan.common.settings import NodeServiceSettings
 from bayplan.hardware.catalog import catalog, follower, live
 from bayplan.hardware.catalog.attention import catalog_attention
 from bayplan.hardware.device import Device
@@ -27,7 +27,7 @@ STICKS = "name: a.io/stick, paths: /dev/ttyUSB*"
 
 class Service:
     def __init__(self, folder, sysroot):
-        self.settings = ServiceSettings(
+        self.settings = NodeServiceSettings(
             config=folder / "i.yaml", state_dir=folder / "state", sysroot=sysroot.root
         )
 
@@ -179,7 +179,7 @@ async def test_a_source_that_hangs_keeps_one_thread_through_edits(sysroot, monke
     def entry():
         return current.value.entries["a.io/b"]
 
-    inventory, settings = Latest(with_replicas(1)), ServiceSettings(sysroot=sysroot.root)
+    inventory, settings = Latest(with_replicas(1)), NodeServiceSettings(sysroot=sysroot.root)
     async with catalog(inventory, "device-plugin", settings, None) as current:
         for replicas in range(2, 12):
             inventory.set(with_replicas(replicas))

@@ -9,7 +9,10 @@ import pytest
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import is_served
 from bayplan.common.flags import parse_flags
+from bayplan.common.kube.objects import KubeObject
+from bayplan.common.kube.resources import PODS
 from bayplan.common.kubelet.layout import KubeletLayout
+from bayplan.common.kubelet.pod_sync import ANNOTATION
 from bayplan.common.rpc.channel import unix_channel
 from bayplan.dra.kubelet.sockets import Sockets
 from bayplan.dra_driver import Settings
@@ -221,3 +224,41 @@ async def test_a_cluster_that_cannot_do_dra_is_told_so(rig, version, served_vers
             assert advice in " ".join(await rig.problems())
             rig.offer()
             await eventually(lambda: driver.readiness.ready)
+
+
+async def test_kubelet_is_asked_to_retry_the_pods_that_wait_for_the_driver(rig):
+    async def requests():
+        pods = (await rig.kube.list_all(PODS, KubeObject, namespace=rig.name)).items
+        stamps = {pod.metadata.name: pod.metadata.annotations.get(ANNOTATION) for pod in pods}
+        return {name: stamp for name, stamp in stamps.items() if stamp}
+
+    async def renewed(before):
+        async def check():
+            now = await requests()
+            assert now.get("waiting") != before.get("waiting")
+            return now
+
+        return await eventually(check)
+
+    claims = {}
+    for name, device in {
+        "foreign": {"device": "theirs", "driver": "other.example.com"},
+        "running": serial(0),
+        "unrefused": serial(1),
+        "waiting": serial(0),
+    }.items():
+        pod = await rig.pod(name, [name], started=name == "running")
+        claims[name] = await rig.claim(device, name=name, pods=[pod])
+
+    async with rig.driver(act_as_node=True) as driver:
+        await driver.prepare(claims["running"])
+        assert not await requests()
+        await register(driver.sockets)
+        first = await renewed({})
+        assert first.keys() == {"unrefused", "waiting"}
+        await register(driver.sockets)  # As after a restart of kubelet.
+        second = await renewed(first)
+
+        await driver.refusal(claims["waiting"])
+        await driver.unprepare(claims["running"])
+        assert (await renewed(second))["unrefused"] == second["unrefused"]

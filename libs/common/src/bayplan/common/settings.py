@@ -1,11 +1,13 @@
 """The flags that every service takes. A service's own settings extend these."""
 
 import os
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from bayplan.common.errors import ConfigError
 from bayplan.common.flags import Address, flag
 
 
@@ -35,6 +37,9 @@ class NodeServiceSettings(ServiceSettings):
     act_as_node: bool = flag(
         False, "Reach pods, claims and slices as this node, so as to see no other's. From 1.36."
     )
+    own_pod: str = flag(
+        "", "The NAMESPACE/NAME of this pod. With it, an edit of the inventory arrives at once."
+    )
     informer_address: str = flag("", "Send the report to the informer at this HOST:PORT.")
     informer_ca_file: Path | None = flag(None, "Signs the informer's certificate.")
     informer_token_file: Path | None = flag(
@@ -47,6 +52,8 @@ class NodeServiceSettings(ServiceSettings):
         return self.node_name if self.act_as_node else ""
 
     def __post_init__(self) -> None:
+        if self.own_pod and not re.fullmatch(r"[a-z0-9-]+/[a-z0-9][a-z0-9.-]*", self.own_pod):
+            raise ConfigError(f"--own-pod must be NAMESPACE/NAME, not {self.own_pod!r}")
         if not self.node_name:
             # Kubelet lower-cases the host name too.
             name = os.environ.get("NODE_NAME") or socket.gethostname().lower()

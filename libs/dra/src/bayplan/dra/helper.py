@@ -18,6 +18,7 @@ from bayplan.dra.discovery import Discovery, UnsupportedClusterError
 from bayplan.dra.driver import Driver, Features
 from bayplan.dra.kubelet.protocols import services_of
 from bayplan.dra.kubelet.registration import Registration
+from bayplan.dra.kubelet.retries import Retries
 from bayplan.dra.kubelet.sockets import Sockets
 from bayplan.dra.lookup import ClaimLookup
 from bayplan.dra.problems import Problems
@@ -53,6 +54,8 @@ class Helper:
         """None until this instance has had a class to publish."""
         self.registered = Latest(False)
         """Whether kubelet has accepted this instance."""
+        self.returns = Latest(None)
+        """Touch it to have kubelet retry the pods that wait for the driver. Registering does."""
         self._kube = kube
         self._sockets = Sockets.of_instance(KubeletLayout(kubelet_dir), name, instance_id)
 
@@ -68,11 +71,13 @@ class Helper:
             self._sockets.make_folders()
         except OSError as error:
             raise ConfigError(f"cannot use the driver's folders: {error}") from None
+        retries = Retries(self._kube, self.claims, driver=self.name, node_name=self.pool)
         registration = Registration(
             self._sockets,
-            services_of(driver, pool=self.pool),
+            services_of(driver, retries, pool=self.pool),
             self.problems,
             registered=self.registered,
+            on_accepted=self.returns.touch,
             readiness=readiness,
             kube=self._kube,
             node_name=self.pool,
@@ -82,6 +87,7 @@ class Helper:
             tasks.start("dra-discovery", self.discovery.run)
             tasks.start("dra-readiness", partial(self._report, readiness, driver, registration))
             tasks.start("dra-publish", partial(self._publish, driver, leading))
+            tasks.start("dra-retries", partial(retries.run, self.returns))
             sockets.start("dra-sockets", registration.serve)
             sockets.start("dra-other-instances", registration.follow_other_instances)
             await registration.serving.until(bool)

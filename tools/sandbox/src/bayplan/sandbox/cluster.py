@@ -76,7 +76,7 @@ class Cluster:
 
     def grant_rights(self, services: Iterable[str]) -> None:
         """Give the services the accounts and the rights that the chart would give them here."""
-        files = ["common/namespace.yaml", "common/cli-rbac.yaml"]
+        files = ["common/namespace.yaml", "common/cli-rbac.yaml", "common/own-pod-policy.yaml"]
         files += [] if self.confines_nodes else ["before-1.36/rbac.yaml"]
         files += [f"{service}/rbac.yaml" for service in services]
         self.apply("\n---\n".join((manifests_dir() / file).read_text() for file in files))
@@ -97,13 +97,14 @@ class Cluster:
         role = head | {"kind": "ClusterRole", "rules": [rule]}
         self.apply([role, head | {"kind": "ClusterRoleBinding", **binding}])
 
-    def token(self, service: str, *, node: str = "", audience: str = "") -> str:
-        """Bound to `node`, if given, as the token of a pod there would be."""
+    def token(self, service: str, *, node: str = "", pod: str = "", audience: str = "") -> str:
+        """Bound to `node`, if given, as the token of a pod there would be; or to `pod` itself."""
         spec: dict[str, object] = {"expirationSeconds": int(LIFETIME.total_seconds())}
         if audience:
             spec["audiences"] = [audience]
-        if node:
-            spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Node", "name": node}
+        if pod or node:
+            kind = "Pod" if pod else "Node"
+            spec["boundObjectRef"] = {"apiVersion": "v1", "kind": kind, "name": pod or node}
         path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/bayplan-{service}/token"
         reply = self.call("POST", path, {"spec": spec})
         if not reply.is_success:

@@ -12,6 +12,7 @@ from bayplan.common.rpc.server import Services
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra.discovery import UNSUPPORTED_1_31
 from bayplan.dra.driver import Driver, Features, SliceDevice
+from bayplan.dra.kubelet.retries import Retries
 from bayplan.dra.publish.slices import typed_value
 from bayplan.wire import (
     dra_health_v1_pb2,
@@ -35,11 +36,11 @@ UNKNOWN_SECONDS = 0.5
 MAX_HEALTH_MESSAGE = 1024
 
 
-def services_of(driver: Driver, *, pool: str) -> Services:
+def services_of(driver: Driver, retries: Retries, *, pool: str) -> Services:
     adapters = [
-        _Plugin(driver, pool, dra_v1_pb2),
-        _Plugin(driver, pool, dra_v1beta1_pb2),
-        _Node130(driver, pool, dra_v1alpha3_pb2),
+        _Plugin(driver, pool, dra_v1_pb2, retries),
+        _Plugin(driver, pool, dra_v1beta1_pb2, retries),
+        _Node130(driver, pool, dra_v1alpha3_pb2, retries),
         _Health(driver, pool, dra_health_v1_pb2),
         _Health(driver, pool, dra_health_v1alpha1_pb2),
     ]
@@ -58,12 +59,17 @@ class _Adapter:
 
 
 class _Plugin(_Adapter):
+    def __init__(self, driver: Driver, pool: str, wire: ModuleType, retries: Retries) -> None:
+        super().__init__(driver, pool, wire)
+        self._retries = retries
+
     async def NodePrepareResources(self, request: Any, context: Context) -> Any:
         reply = self.wire.NodePrepareResourcesResponse()
         for uid, outcome in (await self.driver.prepare(_refs(request.claims))).items():
             entry = reply.claims[uid]
             if isinstance(outcome, RefusedError):
                 entry.error = str(outcome)
+                self._retries.note_refusal(uid)
                 continue
             for device in outcome:
                 given = entry.devices.add(
@@ -80,6 +86,7 @@ class _Plugin(_Adapter):
         reply = self.wire.NodeUnprepareResourcesResponse()
         for uid, error in (await self.driver.unprepare(_refs(request.claims))).items():
             reply.claims[uid].error = str(error or "")
+        self._retries.note_release()
         return reply
 
 

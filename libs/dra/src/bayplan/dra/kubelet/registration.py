@@ -1,6 +1,7 @@
 """Serves the driver to kubelet, and keeps it registered whatever happens to its sockets."""
 
 import asyncio
+from collections.abc import Callable
 
 import structlog
 
@@ -36,6 +37,7 @@ class Registration:
         problems: Problems,
         *,
         registered: Latest[bool],
+        on_accepted: Callable[[], None],
         readiness: Readiness,
         kube: KubeClient,
         node_name: str,
@@ -49,6 +51,7 @@ class Registration:
         self._renewals = Latest(None)
         self.serving = Latest(False)
         self.registered = registered
+        self._on_accepted = on_accepted
 
     async def GetInfo(self, request: wire.InfoRequest, context: Context) -> wire.PluginInfo:
         return wire.PluginInfo(
@@ -64,6 +67,7 @@ class Registration:
         self.registered.set(request.plugin_registered)
         if request.plugin_registered:
             log.info("registered with kubelet")
+            self._on_accepted()
             self._problems.set("kubelet")
         else:
             self._problems.set(

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -22,8 +23,9 @@ from bayplan.common.documents import Value, read_content
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import identify
 from bayplan.common.kube.client import KubeClient
-from bayplan.common.settings import ServiceSettings
+from bayplan.common.settings import NodeServiceSettings
 from bayplan.hardware.inventory.cordons import Cordon
+from bayplan.hardware.inventory.delivery import hasten_edits
 from bayplan.hardware.inventory.document import Inventory, document_in, parse_inventory
 from bayplan.hardware.inventory.own_node import OwnNode
 from bayplan.hardware.inventory.saved import SavedCopy
@@ -63,7 +65,7 @@ def file_digest(content: bytes) -> str:
 @asynccontextmanager
 async def live_inventory(
     service: str,
-    settings: ServiceSettings,
+    settings: NodeServiceSettings,
     client: KubeClient | None,
     *,
     resources: bool = True,
@@ -86,6 +88,10 @@ async def live_inventory(
             await file.open()
             tasks.start("inventory-reload", file.follow)
             loaded = file.loaded
+            if client and settings.own_pod:
+                tasks.start(
+                    "inventory-edits", partial(hasten_edits, client, settings.own_pod, path)
+                )
         else:
             loaded = Latest(InForce((parse or parse_native)(None)))
         if resources:

@@ -123,7 +123,7 @@ def _under_way(overview: Overview, wide: bool) -> Iterator[RenderableType]:
         yield Text(printable(f"Version {version}" + f": {where}" * (len(running) > 1)), "dim")
     if late := [node.name for node in overview.nodes if overview.awaiting_inventory(node)]:
         message = f"An edit of the inventory is on its way to {some(late, most)}"
-        yield Text(printable(f"{message}; kubelet takes a minute or two to deliver it"), "yellow")
+        yield Text(printable(message), "yellow")
 
 
 def _items(items: Sequence[Item], wide: bool) -> RenderableType:
