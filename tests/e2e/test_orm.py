@@ -414,7 +414,8 @@ def test_a_claims_container_is_pinned_or_does_not_start(node):
     wait_for(lambda: not offered(node, CPUS))
 
 
-def test_a_claims_pod_that_never_restarts_waits_for_a_killed_orm(node):
+@pytest.mark.parametrize("fault", ["killed", "hung"])
+def test_a_claims_pod_that_never_restarts_waits_for_the_orm(node, fault):
     def main_state():
         nudge(node, "job")
         return status(node, "job")["state"]
@@ -431,16 +432,20 @@ def test_a_claims_pod_that_never_restarts_waits_for_a_killed_orm(node):
     manifest["spec"]["initContainers"] = [main | setup]
     node.create_pod(manifest)
     id_ = wait_for(setup_id)
-    node.signal("orm", signal.SIGKILL)
-    node.stop("orm")  # Or it would be started again.
-    assert list(node.path("/run/cdi").glob(f"{CPUS}*"))
-    kill(node, id_)
-    wait_for(lambda: "PodInitializing" not in str(main_state()))
-    assert "CreateContainerError" in str(main_state())
-
-    node.start("orm")
-    wait_for(lambda: report(node).enforcement == "nri")
-    retry_now(node, "job")
+    node.signal("orm", signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+    if fault == "killed":
+        node.stop("orm")  # Or it would be started again.
+    try:
+        assert list(node.path("/run/cdi").glob(f"{CPUS}*"))
+        kill(node, id_)
+        wait_for(lambda: "PodInitializing" not in str(main_state()))
+        assert "CreateContainerError" in str(main_state())
+    finally:
+        if fault == "killed":
+            node.start("orm")
+        else:
+            node.signal("orm", signal.SIGCONT)
+    node.wait_running("job")
     assert first_cpus(node, "job") == PINNED
 
 

@@ -10,6 +10,7 @@ import pytest
 from bayplan.common.kube.objects import Metadata, Pod, PodSpec
 from bayplan.common.kube.resources import EVENTS
 from bayplan.orm.decide import advice, planning
+from bayplan.orm.decide.admission import Admission
 from bayplan.orm.state.workloads import Sandbox, Workloads
 from testkit.fake_runtime import RefusedError
 from testkit.orm_node import EVERY, container, orm_node, write_sysfs
@@ -454,3 +455,28 @@ async def test_a_watch_that_is_listing_again_is_waited_for(priority, spared):
     pod = Pod(metadata=Metadata(name="late", uid="1"), spec=PodSpec(priority=priority))
     loop.call_soon(workloads.note_pod, None, pod)
     assert await workloads.may_be_system("1", deadline=loop.time() + 30) == spared
+
+
+async def test_after_a_failure_of_the_handler_a_new_container_waits_if_placement_matters(
+    node, monkeypatch
+):
+    async def is_refused(pod):
+        with pytest.raises(RefusedError, match="could not pin"):
+            await pod.create("main")
+
+    def failing():
+        monkeypatch.setattr(Admission, "request_for", lambda *_, **__: 1 / 0)
+
+    await node.start()
+    failing()
+    shared, pinned = await node.run(), await node.add(container(cpu=2))
+    await is_refused(pinned)
+    monkeypatch.undo()
+    held = (await pinned.run("main")).cpus
+    assert len(held) == 2
+
+    failing()
+    await is_refused(await node.add(container()))
+    await shared.stop("main")
+    system = await node.run(1, namespace="kube-system")
+    assert (await shared.run("main")).cpus == system["main"].cpus == EVERY - held

@@ -302,7 +302,7 @@ async def test_an_unknown_method_is_unimplemented_and_garbage_makes_it_reconnect
     await lone_node.start()
     assert (runtime.registration.plugin_name, runtime.registration.plugin_idx) == (
         "bayplan-orm",
-        "99",
+        "98",
     )
     with pytest.raises(RefusedError) as refusal:
         await runtime.call("UpdatePodSandbox", nri.Empty())

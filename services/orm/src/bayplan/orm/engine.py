@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.common.aio.latest import Latest
-from bayplan.common.kube.objects import Pod
+from bayplan.common.kube.objects import Container, Pod, PodSpec, Resources
 from bayplan.common.reports.writer import Reporter
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.topology import Machine
@@ -183,9 +185,23 @@ class Engine:
         elif self.reconciler.enforcing:
             await self.enforcer.enforce_pod(pod_uid)
 
-    def is_turned_away(self, pod_uid: str) -> bool:
-        """Whether a refusal has kept the pod from starting, and still stands."""
-        return any(record.uid == pod_uid for record in self.stranded())
+    def must_wait(self, instance: Instance) -> bool:
+        """Whether a new container must not be created, now that `admit` has failed for it.
+
+        It waits if it is to be placed, or could land on others' CPUs. Those that are never refused
+        do not wait either: a fault in the ORM must not keep the node from running what it had.
+        """
+        state, workloads, uid = self.state, self.workloads, instance.pod_uid
+        if any(record.uid == uid for record in self.stranded()):
+            return True
+        pod, spec = workloads.pod(uid), workloads.spec(uid)
+        restarting = any(each.name == instance.name for each in workloads.instances(uid).values())
+        unknown = workloads.api_configured and not (spec or workloads.api_current())
+        if not pod or is_system(pod) or unknown or restarting or self.config.rival:
+            return False
+        shown = Container(name=instance.name, resources=instance.resources or Resources())
+        whole = pod if spec else replace(pod, spec=PodSpec(containers=(shown,)))
+        return bool(state.holdings.cpus) or self._admission.wants_anything(whole)
 
     def notice(self, pod_uid: str) -> None:
         """Look again at a pod whose container or sandbox has stopped."""

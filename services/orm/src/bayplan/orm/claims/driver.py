@@ -17,6 +17,7 @@ from bayplan.dra.driver import Capacity, DeviceClass, Features, PreparedDevice, 
 from bayplan.dra.helper import Helper
 from bayplan.dra.slices import NUMA_ATTRIBUTES
 from bayplan.orm.claims import guard
+from bayplan.orm.claims.sentinel import SentinelKeeper
 from bayplan.orm.engine import Engine
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.records import DEVICE_PREFIX, PlacementRefusedError
@@ -66,6 +67,7 @@ class CpuDriver:
         self._state = engine.state
         self._settings = settings
         self._helper = helper_for(kube, settings)
+        self._sentinel = SentinelKeeper(settings.runtime_socket, engine.state, engine.workloads)
         self._guard_trouble = Latest("")
         self._has_connected = False
 
@@ -81,12 +83,21 @@ class CpuDriver:
                 guard.keep_spec, self._settings.cdi_folder, engine.workloads, self._guard_trouble
             )
             tasks.start("claim-guard", keep)
+            tasks.start("claim-sentinel", self._sentinel.run)
+            tasks.start("claim-retries", self._retry_on_reconnection)
             self._follow()
             # The helper gets a Readiness of its own, since pods without claims need the ORM too.
             # Slices wait for kubelet's registration: a pod that came sooner would wait a minute.
             async with helper.serving(self, Readiness(), leading=helper.registered):
                 async for _ in changes_of(*causes, helper.registered, helper.problems.by_topic):
                     self._follow()
+
+    async def _retry_on_reconnection(self) -> None:
+        """Has kubelet try again to create the containers that the guard stopped meanwhile."""
+        connected = self._engine.workloads.runtime_connected
+        while await connected.changed(connected.version):
+            if connected.value and self._helper.registered.value:
+                self._helper.returns.touch()
 
     def _follow(self) -> None:
         """Update what is offered, and the reason if nothing is.
@@ -124,6 +135,7 @@ class CpuDriver:
             except (RefusedError, PlacementRefusedError) as error:
                 refusals[uid] = RefusedError(f"bayplan: {error}")
         await self._engine.persist_and_enforce(wait_for_cgroups=False)
+        await self._sentinel.until_connected()
         return {each.uid: refusals.get(each.uid) or self._prepared(each.uid) for each in claims}
 
     async def _hold(self, claim: ResourceClaim, deadline: float) -> None:

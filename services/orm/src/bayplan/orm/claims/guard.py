@@ -7,7 +7,8 @@ kubelet tries again.
 - Its spec exists only while the ORM is connected to the runtime.
 - A killed ORM leaves the spec behind. So the device has a node that exists only while the ORM does.
 - An ORM that hangs, or dies during the creation, passes both. So the device mounts a path that
-  cannot exist, and the ORM replaces that mount as it pins the container. Otherwise the start fails.
+  cannot exist, and the ORM replaces that mount as it pins the container. Otherwise the start fails,
+  or, where that would end the pod, a `sentinel` fails the creation.
 """
 
 from pathlib import Path
@@ -22,7 +23,7 @@ from bayplan.placement.grants import CLAIMS_DRIVER
 
 # Both names reach the pod's events when the guard stops a container.
 _KIND, _DEVICE = f"{CLAIMS_DRIVER}/claim", "waits-for-bayplan-orm"
-_NOWHERE = "/proc/bayplan-orm-did-not-pin-this-container"
+NOWHERE = "/proc/bayplan-orm-did-not-pin-this-container"
 CDI_NAME = f"{_KIND}={_DEVICE}"
 REWRITE_SECONDS = 10.0
 
@@ -52,5 +53,5 @@ async def keep_spec(cdi_root: Path, workloads: Workloads, trouble: Latest[str]) 
 
 
 def _spec(pid: int) -> Json:
-    mount = {"hostPath": _NOWHERE, "containerPath": GUARD_PATH, "options": ["bind", "ro"]}
+    mount = {"hostPath": NOWHERE, "containerPath": GUARD_PATH, "options": ["bind", "ro"]}
     return build_spec(_KIND, {_DEVICE: {"deviceNodes": [node_while_alive(pid)], "mounts": [mount]}})

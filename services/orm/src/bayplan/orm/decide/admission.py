@@ -216,6 +216,11 @@ class Admission:
             ]
         return found
 
+    def wants_anything(self, pod: Pod) -> bool:
+        """Whether the pod asks for CPUs, memory or a plugin's resource, whatever it holds now."""
+        wanted = pod_request(pod, mode=self._state.mode).containers
+        return self._plugins_serve(pod) or any(each.cpus or each.memory for each in wanted)
+
     def _plugins_serve(self, pod: Pod) -> bool:
         if self._state.mode == "observe" or protocol.is_left_out(pod):
             return False

@@ -27,8 +27,8 @@ from bayplan.orm.state.workloads import Instance, Workloads
 from bayplan.wire import nri_pb2 as nri
 
 NAME = "bayplan-orm"
-INDEX = "99"
-"""Last, so as to see whether an earlier plugin has set a cpuset. Two would fail the container."""
+INDEX = "98"
+"""Last but for its sentinel, to see if another has set a cpuset. Two would fail the container."""
 
 
 class Host(Protocol):
@@ -37,7 +37,7 @@ class Host(Protocol):
     async def admit(self, instance: Instance) -> Confinement: ...
     async def enforce(self, pod_uid: str) -> None: ...
     def notice(self, pod_uid: str) -> None: ...
-    def is_turned_away(self, pod_uid: str) -> bool: ...
+    def must_wait(self, instance: Instance) -> bool: ...
 
 
 class NriPlugin(Plugin):
@@ -59,13 +59,13 @@ class NriPlugin(Plugin):
             return await super().answer(method, request)
 
     def call_failed(self, method: str, request: Any) -> None:
-        """Stops a container that has a claim or stands refused. Others are placed later."""
+        """Has kubelet try again later to create a container that must not start unplaced."""
         HANDLER_FAILURES.labels(method).inc()
         if method == "CreateContainer":
             new = instance_of(request.container, request.pod.uid)
             # A guard would fail the start, whereas kubelet retries a creation in any pod.
             self._workloads.forget_instance(new)
-            if new.guarded or self._host.is_turned_away(new.pod_uid):
+            if new.guarded or self._host.must_wait(new):
                 raise CallError("bayplan: the ORM could not pin this container")
             self._workloads.note_instance(new)
 
