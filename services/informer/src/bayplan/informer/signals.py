@@ -1,16 +1,18 @@
 """Wakes the tasks that care when something about one node changes. Bursts coalesce."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 
+from bayplan.common.aio.latest import Waiter
 from bayplan.informer.pace import Pace
 
 
 class Signals:
+    """Passes word of a change, by topic and node, to the tasks that wait for it."""
+
     def __init__(self) -> None:
         self.pace = Pace()
-        self._waiters: dict[str, dict[str, list[asyncio.Event]]] = defaultdict(dict)
+        self._waiters: dict[str, dict[str, list[Waiter]]] = defaultdict(dict)
         self._listeners: dict[str, list[Callable[[str], None]]] = defaultdict(list)
 
     def send(self, topic: str, node: str) -> None:
@@ -34,7 +36,7 @@ class Signals:
         self, topics: Iterable[str], node: str, *, every: float | None = None
     ) -> AsyncIterator[None]:
         """Yields at once, after each signal, and after about `every` seconds without one."""
-        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        woken = Waiter()
         tables = [self._waiters[topic] for topic in topics]
         for table in tables:
             table.setdefault(node, []).append(woken)
@@ -42,12 +44,7 @@ class Signals:
             while True:
                 woken.clear()
                 yield
-                timer = loop.call_later(self.pace.delay(every), woken.set) if every else None
-                try:
-                    await woken.wait()
-                finally:
-                    if timer:
-                        timer.cancel()
+                await woken.wait(self.pace.delay(every) if every else None)
         finally:
             for table in tables:
                 table[node].remove(woken)

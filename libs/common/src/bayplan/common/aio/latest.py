@@ -2,11 +2,35 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, MutableSet
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 Versions = Mapping["Latest[Any]", int]
+
+
+class Waiter:
+    """An `asyncio.Event` for one task, at a quarter of the memory: an informer has thousands."""
+
+    __slots__ = ("_woken",)
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._woken = asyncio.get_running_loop().create_future()
+
+    def set(self) -> None:
+        if not self._woken.done():
+            self._woken.set_result(None)
+
+    async def wait(self, within: float | None) -> None:
+        """Until it is set, or `within` seconds have passed."""
+        timer = None if within is None else self._woken.get_loop().call_later(within, self.set)
+        try:
+            await self._woken
+        finally:
+            if timer:
+                timer.cancel()
 
 
 class Latest(Generic[T]):
@@ -15,7 +39,7 @@ class Latest(Generic[T]):
     def __init__(self, value: T) -> None:
         self._value = value
         self._version = 0
-        self._waiters: MutableSet[asyncio.Event] = set()
+        self._waiters: MutableSet[Waiter] = set()
 
     @property
     def value(self) -> T:
@@ -61,13 +85,11 @@ def versions_of(*values: Latest[Any]) -> Versions:
 async def any_changed(since: Versions, *, within: float | None = None) -> bool:
     """Wait until one of the values has a later version. False if `within` seconds pass first."""
     if versions_of(*since) == since:
-        waiter = asyncio.Event()
+        waiter = Waiter()
         for each in since:
             each._waiters.add(waiter)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(within):
-                    await waiter.wait()
+            await waiter.wait(within)
         finally:
             for each in since:
                 each._waiters.discard(waiter)

@@ -8,7 +8,7 @@ context, and reads and writes through it. A method that the object lacks is UNIM
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -17,7 +17,6 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from prometheus_client import Counter, Histogram
 
-from bayplan.common.aio.tasks import first_of
 from bayplan.common.tracing import request_span, tracing_enabled
 
 ServiceDescriptor = Any
@@ -35,10 +34,33 @@ SECONDS = Histogram(
 ERRORS = Counter("bayplan_rpc_errors", "Unary calls that ended in an error.", ["method"])
 
 
+class Streams:
+    """A server's open streams. It ends them cleanly, so that none uses up the grace period."""
+
+    def __init__(self) -> None:
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._ended_at: float | None = None
+
+    async def run(self, work: Awaitable[object]) -> None:
+        try:
+            async with asyncio.timeout_at(self._ended_at) as deadline:
+                self._deadlines.add(deadline)
+                await work
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        finally:
+            self._deadlines.remove(deadline)
+
+    def end(self) -> None:
+        self._ended_at = asyncio.get_running_loop().time()
+        for deadline in self._deadlines:
+            deadline.reschedule(self._ended_at)
+
+
 def bind(
-    service: ServiceDescriptor, servicer: object, *, stopping: asyncio.Event, traced: bool = True
+    service: ServiceDescriptor, servicer: object, *, streams: Streams, traced: bool = True
 ) -> grpc.GenericRpcHandler:
-    """Open streams end cleanly when `stopping` is set, rather than using up the grace period."""
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
     for method in service.methods:
         if not (behaviour := getattr(servicer, method.name, None)):
@@ -46,12 +68,12 @@ def bind(
         parse = GetMessageClass(method.input_type).FromString
         if method.client_streaming:
             handlers[method.name] = grpc.stream_stream_rpc_method_handler(
-                _conversing_until(stopping, behaviour), parse, _serialise
+                _conversing(streams, behaviour), parse, _serialise
             )
             continue
         if method.server_streaming:
             handlers[method.name] = grpc.unary_stream_rpc_method_handler(
-                _until(stopping, behaviour), parse, _serialise
+                _sending(streams, behaviour), parse, _serialise
             )
             continue
         name = f"{service.full_name}/{method.name}"
@@ -91,25 +113,22 @@ def _traced(name: str, behaviour: _Unary) -> _Unary:
     return traced
 
 
-def _until(
-    stopping: asyncio.Event, behaviour: _Streaming
-) -> Callable[[Message, Context], Awaitable[None]]:
-    async def send(request: Message, context: Context) -> object:
+def _sending(streams: Streams, behaviour: _Streaming) -> Callable[[Any, Context], Awaitable[None]]:
+    async def send(request: Message, context: Context) -> None:
         async with aclosing(behaviour(request, context)) as replies:
             async for reply in replies:
                 await context.write(reply)
-        return None
 
     async def stream(request: Message, context: Context) -> None:
-        await first_of(send(request, context), stopping.wait())
+        await streams.run(send(request, context))
 
     return stream
 
 
-def _conversing_until(
-    stopping: asyncio.Event, behaviour: Callable[[Context], Coroutine[Any, Any, object]]
+def _conversing(
+    streams: Streams, behaviour: Callable[[Context], Awaitable[object]]
 ) -> Callable[[object, Context], Awaitable[None]]:
     async def converse(requests: object, context: Context) -> None:
-        await first_of(behaviour(context), stopping.wait())
+        await streams.run(behaviour(context))
 
     return converse

@@ -16,7 +16,7 @@ from bayplan.common.errors import ConfigError
 from bayplan.common.files import FileIdentity, identify, is_served, scratch_name
 from bayplan.common.readiness import Readiness
 from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES, keepalive
-from bayplan.common.rpc.handlers import ServiceDescriptor, bind
+from bayplan.common.rpc.handlers import ServiceDescriptor, Streams, bind
 from bayplan.common.rpc.health import HEALTH_SERVICE, Health
 
 Services = Mapping[ServiceDescriptor, object]
@@ -113,6 +113,8 @@ async def serve_tcp(
         ("grpc.http2.min_ping_interval_without_data_ms", 5000),
         # What a caller may send ahead of being read stays small.
         ("grpc.http2.bdp_probe", 0),
+        # Each connection has a buffer of this size, and a node has four connections.
+        ("grpc.tsi.max_frame_size", 4096),
     ]
     async with _serving(
         services, listen, readiness, GRACE_SECONDS, max_request_bytes, options
@@ -129,13 +131,13 @@ async def _serving(
     max_request_bytes: int = MAX_MESSAGE_BYTES,
     options: Sequence[tuple[str, int]] = (),
 ) -> AsyncIterator[int]:
-    stopping = asyncio.Event()
+    streams = Streams()
     names = [service.full_name for service in services]
     health = Health(readiness or Readiness(), names)
     server = grpc.aio.server(
         handlers=[
-            *(bind(service, servicer, stopping=stopping) for service, servicer in services.items()),
-            bind(HEALTH_SERVICE, health, stopping=stopping, traced=False),
+            *(bind(service, servicer, streams=streams) for service, servicer in services.items()),
+            bind(HEALTH_SERVICE, health, streams=streams, traced=False),
         ],
         options=[
             ("grpc.max_receive_message_length", max_request_bytes),
@@ -151,6 +153,6 @@ async def _serving(
         await server.start()
         yield port
     finally:
-        stopping.set()
+        streams.end()
         # grpcio waits with wait_for, which before Python 3.12 can swallow our cancellation.
         await asyncio.shield(server.stop(grace))

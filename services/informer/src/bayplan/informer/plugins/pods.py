@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import structlog
 from prometheus_client import Counter
 
-from bayplan.common.aio.tasks import Supervisor, first_of
+from bayplan.common.aio.tasks import Supervisor, cancel_all
 from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Pod
 from bayplan.common.kube.resources import PODS
@@ -33,12 +33,16 @@ async def pods_informer(context: PluginContext) -> None:
     async def follow() -> None:
         checked: set[str] = set()
         while True:
-            await first_of(watch.run(), _disagreement(context, watch, checked))
+            watching = tasks.start("watch-pods", watch.run)
+            try:
+                await _disagreement(context, watch, checked)
+            finally:
+                await cancel_all([watching])
             RELISTS.inc()
             log.info("kubelet disagrees; listing the pods again", node=node, pods=len(checked))
 
     async with Supervisor() as tasks:
-        tasks.start("watch-pods", follow)
+        tasks.start("check-pods", follow)
         await watch.synced.until(bool)
         driver = ""
         async for _ in context.changes("pod-watch", "static_pods", "kubelet_config"):
