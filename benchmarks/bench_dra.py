@@ -166,7 +166,7 @@ async def _beside_peer(ours: _Node, binary: Path, rounds: int) -> list[Result]:
     )
     return [
         _ratio(name, [(a[step], b[step]) for a, b in cycles], "dra-example-driver", at_most=1.2)
-        for step, name in enumerate(("first Prepare p50", "Unprepare p50"))
+        for step, name in enumerate(("first Prepare p50, not read ahead", "Unprepare p50"))
     ]
 
 

@@ -1,15 +1,22 @@
-"""Reads claims from the API server. Always afresh: a cached allocation may have been undone."""
+"""Reads claims from the API server.
+
+A claim that pods name is read afresh, since it may have been allocated anew for another pod. One
+that was made for a pod keeps its allocation from the pod's binding to its end, so it is read ahead.
+"""
 
 import asyncio
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.kube.client import ApiError, Json, KubeClient
-from bayplan.common.kube.objects import Key, KubeObject
+from bayplan.common.kube.objects import Key, KubeObject, Pod
 from bayplan.dra.api import ResourceApi
 from bayplan.dra.claims import UID, Ref, RefusedError, ResourceClaim
 from bayplan.dra.discovery import Discovery, UnsupportedClusterError
@@ -37,10 +44,36 @@ class ClaimLookup:
         self._kube = kube
         self._discovery = discovery
         self._turns = asyncio.Semaphore(GETS_AT_ONCE)
+        self._ahead: dict[Key, asyncio.Task[ResourceClaim | None]] = {}
+
+    async def read_ahead(self, pods: Iterable[Pod], changes: Latest[Any]) -> None:
+        """Reads the claims that were made for each pod while kubelet admits it. Runs for ever.
+
+        `pods` are the node's. They are gone through again after each of the `changes`.
+        """
+        begun: set[tuple[Key, str]] = set()
+        try:
+            async for _ in changes.watch():
+                wanted = {(key, pod.metadata.uid) for pod in pods for key in _awaited_by(pod)}
+                for key, _ in begun - wanted:
+                    if reading := self._ahead.pop(key, None):
+                        reading.cancel()
+                for key, pod_uid in wanted - begun:
+                    self._ahead[key] = asyncio.create_task(self._own_claim(key, pod_uid))
+                begun = wanted
+        finally:
+            unused, self._ahead = self._ahead, {}
+            await cancel_all(unused.values())
 
     async def allocated(self, claims: Sequence[Ref]) -> dict[str, ResourceClaim | RefusedError]:
         """By UID: each claim that kubelet named, if it exists and is allocated on this node."""
-        found = await self.find([claim.key for claim in claims])
+        found: dict[Key, Found] = {}
+        for claim in claims:
+            # Each reading is used once, so kubelet's next try goes to the API server.
+            if (reading := self._ahead.pop(claim.key, None)) and (early := await reading):
+                found |= {claim.key: early} if early.ref == claim else {}
+        if rest := [claim.key for claim in claims if claim.key not in found]:
+            found |= await self.find(rest)
         return {claim.uid: self._checked(claim, found[claim.key]) for claim in claims}
 
     async def find(self, keys: Sequence[Key]) -> dict[Key, Found]:
@@ -83,6 +116,14 @@ class ClaimLookup:
             ):
                 raise
 
+    async def _own_claim(self, key: Key, pod_uid: str) -> ResourceClaim | None:
+        """The claim, if it belongs to the pod and is reserved for it alone."""
+        claim = (await self.find([key]))[key]
+        if not isinstance(claim, ResourceClaim):
+            return None
+        owners = [each.uid for each in claim.metadata.owner_references if each.controller]
+        return claim if owners == [pod.uid for pod in claim.pods] == [pod_uid] else None
+
     def _checked(self, wanted: Ref, claim: Found) -> ResourceClaim | RefusedError:
         if isinstance(claim, Exception):
             return RefusedError(f"cannot read claim {wanted}: {claim}")
@@ -122,3 +163,12 @@ class ClaimLookup:
             return error
         except (ValueError, RecursionError) as error:
             return ApiError(0, f"claim {key.namespace}/{key.name} cannot be read: {error}")
+
+
+def _awaited_by(pod: Pod) -> Iterator[Key]:
+    """The claims that were made for a pod which has yet to start."""
+    status = pod.status
+    made = filter(None, [*status.resource_claim_statuses, status.extended_resource_claim_status])
+    for name in filter(None, (each.resource_claim_name for each in made)):
+        if not (pod.started or pod.finished or pod.metadata.deletion_timestamp):
+            yield Key(pod.metadata.namespace, name)

@@ -120,6 +120,8 @@ async def node_server(
 
         tasks = await enter(Supervisor())
         tasks.start("pod-watch", pods.watched.run)
+        read_ahead = partial(helper.claims.read_ahead, pods.watched, pods.watched.changes)
+        tasks.start("read-claims", read_ahead)
         tasks.start("events", recorder.run)
         tasks.start("network", network.run)
         tasks.start("offer", prepared.keep_offer_current)

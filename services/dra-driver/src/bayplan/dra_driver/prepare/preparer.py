@@ -91,20 +91,9 @@ class Preparer:
         pod = await self._pod_of(call)
         with call.failing(*call.records), self._busy_with(call):
             # 2. A claim that was allocated anew gives up the devices that it had before.
-            await self._release_earlier_allocations(call)
-            async with self.set_up.exclusive(call.grants):
-                async with self.prepared.locked(), AsyncExitStack() as admitted:
-                    await self.recovery.complete()
-                    # 3. Refuse each claim whose devices another claim, or the other door, holds.
-                    new = await self._admit(call, admitted)
-                    self._note_neighbours(call, pod)
-                    await self._save(call)
-                # 4. Set the devices up, and write the specs.
-                with call.failing(*call.records):
-                    await self._run_steps(call, pod)
-                # 5. Undo each new claim that failed on the way. No container can be using it yet.
-                stored = self.prepared.records
-                await self._undo([stored[uid] for uid in new & call.errors.keys() & stored.keys()])
+            if earlier := await self._grant(call, pod, giving_way=True):
+                await self.release(earlier)
+                await self._grant(call, pod, giving_way=False)
         return call
 
     async def unprepare(self, claims: Sequence[Ref]) -> Call:
@@ -180,16 +169,34 @@ class Preparer:
         finally:
             self.under_way -= uids
 
-    async def _release_earlier_allocations(self, call: Call) -> None:
-        async with self.prepared.locked():
-            await self.recovery.complete()
-            earlier = [
-                old
-                for uid, new in call.records.items()
-                if (old := self.prepared.records.get(uid)) and not old.is_of_allocation(new)
-            ]
-        if earlier:
-            await self.release(earlier)
+    async def _grant(self, call: Call, pod: Pod | None, *, giving_way: bool) -> list[Record]:
+        """With `giving_way`, it does nothing if a claim has an earlier allocation, and gives those.
+
+        Where no device has steps, all of it takes one lock and one visit to a thread.
+        """
+        stored = self.prepared.records
+        async with self.set_up.exclusive(call.grants):
+            async with self.prepared.locked(), AsyncExitStack() as admitted:
+                await self.recovery.complete()
+                earlier = [
+                    old
+                    for uid, record in call.records.items()
+                    if (old := stored.get(uid)) and not old.is_of_allocation(record)
+                ]
+                if earlier and giving_way:
+                    return earlier
+                # 3. Refuse each claim whose devices another claim, or the other door, holds.
+                new = await self._admit(call, admitted)
+                self._note_neighbours(call, pod)
+                steps = self.set_up.steps_of(call.records.values())
+                await (self._save(call) if steps else self._save_with_specs(call))
+            # 4. Set the devices up, and write the specs.
+            if steps:
+                with call.failing(*call.records):
+                    await self._run_steps(call, pod)
+            # 5. Undo each new claim that failed on the way. No container can be using it yet.
+            await self._undo([stored[uid] for uid in new & call.errors.keys() & stored.keys()])
+        return []
 
     async def _admit(self, call: Call, admitted: AsyncExitStack) -> set[str]:
         """Refuses each claim whose devices are not free. Gives the UIDs of those that are new.
@@ -239,7 +246,10 @@ class Preparer:
             call.take(step, await self.set_up.apply(step, call.records.values(), pod))
         async with self.prepared.locked():
             self._refuse_unprepared(call)
-            written = await self.prepared.save_with_specs(list(call.records.values()))
+            await self._save_with_specs(call)
+
+    async def _save_with_specs(self, call: Call) -> None:
+        written = await self.prepared.save_with_specs(list(call.records.values()))
         for uid, record in list(call.records.items()):
             with call.failing(uid):
                 if (outcome := written.get(uid)) is None:
