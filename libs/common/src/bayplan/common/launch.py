@@ -1,9 +1,10 @@
 """Where the service commands start. `python -m bayplan.common.launch orm` is `bayplan-orm`.
 
-Libraries load parts that no service uses, which would cost each process 5.5 MiB. Only a process
+Libraries load parts that no service uses, which would cost each process 7 MiB. Only a process
 that is ours may be spared them, so this cannot be done where a service is imported as a library.
 """
 
+import re
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +14,10 @@ from importlib.util import LazyLoader
 
 _OPTIONAL_FOR = {"rich": "structlog", "h2": "httpcore2", "opentelemetry.sdk.metrics": "redis"}
 """Each is denied only to that library: a user's own source can still import it."""
-_LOADED_ON_USE = ("lightkube.models.", "lightkube.resources.")
+_LOADED_ON_USE = re.compile(
+    r"lightkube\.(models|resources)\..+|google\.protobuf\.internal\.python_message"
+    r"|csv|difflib|gzip|html|truststore"
+)
 
 
 class _SparingFinder:
@@ -24,7 +28,7 @@ class _SparingFinder:
         # importlib's private mark of an import in progress. test_launch.py fails if it goes.
         if library and getattr(library.__spec__, "_initializing", False):
             raise ModuleNotFoundError(name=name)
-        spec = PathFinder.find_spec(name, path) if name.startswith(_LOADED_ON_USE) else None
+        spec = PathFinder.find_spec(name, path) if _LOADED_ON_USE.fullmatch(name) else None
         if spec and spec.loader:
             spec.loader = LazyLoader(spec.loader)
         return spec

@@ -29,6 +29,7 @@ from bayplan.wire import podresources_v1_pb2 as v1
 log = structlog.get_logger()
 KUBELET = "kubelet's PodResources socket"
 COALESCE_SECONDS = 0.1
+IDLE_INTERVALS = 5
 
 
 class Publisher:
@@ -43,7 +44,9 @@ class Publisher:
         requests: DeviceRequests | None,
         reporter: Reporter,
         readiness: Readiness,
+        poll_interval: float,
     ) -> None:
+        self._poll_interval = poll_interval
         self._kubelet = kubelet
         self._neighbours = neighbours
         self._snapshots = snapshots
@@ -58,6 +61,8 @@ class Publisher:
         readiness.set(KUBELET, met=False)
 
     async def run(self, folders: FolderWatch) -> None:
+        """Polls less and less often while kubelet's answers stay the same."""
+        shortest = self._poll_interval
         async for _ in folders.changes():
             await self._ask_kubelet()
             folders.follow(self._kubelet.admissions.folders)
@@ -70,6 +75,9 @@ class Publisher:
                     self._trace(report)
                 self._reporter.publish(report)
                 self._published = inputs
+                folders.backstop = shortest
+            elif not self._error:
+                folders.backstop = min(folders.backstop * 1.5, shortest * IDLE_INTERVALS)
             self._readiness.set(KUBELET, met=not self._error)
             await asyncio.sleep(COALESCE_SECONDS)
 

@@ -78,6 +78,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
             requests=DeviceRequests(client) if client else None,
             reporter=reporter,
             readiness=readiness,
+            poll_interval=settings.poll_interval,
         )
         collector = HoldingsCollector(reporter.report)
         REGISTRY.register(collector)

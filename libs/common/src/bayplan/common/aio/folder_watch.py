@@ -30,7 +30,8 @@ class FolderWatch:
         self, folders: Iterable[Path] = (), *, backstop: float, writes: bool = False
     ) -> None:
         self._folders = frozenset(folders)
-        self._backstop = backstop
+        self._levels = _levels_of(self._folders)
+        self.backstop = backstop
         self._writes = writes
         self._events = Latest(None)
         self._inotify: Inotify | None = None
@@ -59,6 +60,7 @@ class FolderWatch:
         """Watch these folders instead. A new one counts as a change, since it went unwatched."""
         before, self._folders = self._folders, frozenset(folders)
         if self._folders != before:
+            self._levels = _levels_of(self._folders)
             self._arm()
         if self._folders - before:
             self.wake()
@@ -72,7 +74,7 @@ class FolderWatch:
         while True:
             seen = self._events.version
             yield
-            if not await self._events.changed(seen, within=self._backstop):
+            if not await self._events.changed(seen, within=self.backstop):
                 self._arm()  # A mount over a folder makes no event.
 
     def _drain(self, inotify: "Inotify") -> None:
@@ -100,13 +102,24 @@ class FolderWatch:
         if self._writes:
             mask |= Mask.CLOSE_WRITE
         names: defaultdict[Watch, set[str | None]] = defaultdict(set)
-        for folder in self._folders:
-            # Top down, so that a level made meanwhile is either seen here or makes an event.
-            levels = [*reversed(folder.absolute().parents), folder.absolute()]
-            for level, below in zip(levels, [*levels[1:], None], strict=True):
-                with suppress(OSError):
-                    names[self._inotify.add_watch(level, mask)].add(below.name if below else None)
+        for level, below in self._levels.items():
+            with suppress(OSError):
+                names[self._inotify.add_watch(level, mask)] |= below
         for unused in self._names.keys() - names.keys():
             with suppress(OSError):
                 self._inotify.rm_watch(unused)
         self._names = dict(names)
+
+
+def _levels_of(folders: Iterable[Path]) -> dict[Path, set[str | None]]:
+    """The folders and those above them, each with the names that matter in it.
+
+    They are in order from the top, so that a level made while they are being watched is either
+    seen then or makes an event.
+    """
+    names: dict[Path, set[str | None]] = {}
+    for folder in map(Path.absolute, folders):
+        levels = [*reversed(folder.parents), folder]
+        for level, below in zip(levels, [*levels[1:], None], strict=True):
+            names.setdefault(level, set()).add(below.name if below else None)
+    return names

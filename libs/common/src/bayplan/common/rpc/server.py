@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_reflection.v1alpha import reflection
 
 from bayplan.common.aio.socket_watcher import SocketWatcher
 from bayplan.common.aio.tasks import first_of
@@ -18,6 +17,7 @@ from bayplan.common.readiness import Readiness
 from bayplan.common.rpc.channel import MAX_MESSAGE_BYTES, keepalive
 from bayplan.common.rpc.handlers import ServiceDescriptor, Streams, bind
 from bayplan.common.rpc.health import HEALTH_SERVICE, Health
+from bayplan.common.rpc.reflection import REFLECTION_SERVICE, Reflection
 
 Services = Mapping[ServiceDescriptor, object]
 """Each service's descriptor, with the object that answers it; see `handlers`."""
@@ -134,19 +134,18 @@ async def _serving(
     streams = Streams()
     names = [service.full_name for service in services]
     health = Health(readiness or Readiness(), names)
+    reflection = Reflection([*names, HEALTH_SERVICE.full_name])
     server = grpc.aio.server(
         handlers=[
             *(bind(service, servicer, streams=streams) for service, servicer in services.items()),
             bind(HEALTH_SERVICE, health, streams=streams, traced=False),
+            bind(REFLECTION_SERVICE, reflection, streams=streams),
         ],
         options=[
             ("grpc.max_receive_message_length", max_request_bytes),
             ("grpc.so_reuseport", 0),
             *options,
         ],
-    )
-    reflection.enable_server_reflection(
-        [*names, HEALTH_SERVICE.full_name, reflection.SERVICE_NAME], server
     )
     port = listen(server)
     try:
