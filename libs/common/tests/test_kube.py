@@ -1,9 +1,12 @@
 import asyncio
 import json
+import ssl
+import sys
 import uuid
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+from cryptography import x509
 
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
@@ -247,3 +250,33 @@ def test_last_applied_configuration_is_never_shared():
 )
 def test_pod_cgroup_folders(qos, systemd, folder):
     assert pod_cgroup_dir("a-b", qos, systemd=systemd) == folder
+
+
+async def test_a_ca_with_no_key_usage_is_trusted_as_kubectl_trusts_it(tmp_path, monkeypatch):
+    """MicroK8s has made such CAs. Before Python 3.13 the test must ask for that release's rules."""
+    create, add = ssl.create_default_context, x509.CertificateBuilder.add_extension
+
+    def strict(*arguments, **options):
+        context = create(*arguments, **options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    def but_key_usage(builder, extension, critical):
+        return (
+            builder if isinstance(extension, x509.KeyUsage) else add(builder, extension, critical)
+        )
+
+    if sys.version_info < (3, 13):
+        monkeypatch.setattr(ssl, "create_default_context", strict)
+    monkeypatch.setattr(x509.CertificateBuilder, "add_extension", but_key_usage)
+    authority = Authority(tmp_path)
+    authority.issue("server", hosts=["127.0.0.1"])
+    (tmp_path / "token").write_text("first")
+    async with scripted_https(authority, []) as server:
+        credentials = credentials_for(authority, server.port)
+        for tls in (credentials.tls, kubelet_tls(credentials)):
+            _, writer = await asyncio.open_connection("127.0.0.1", server.port, ssl=tls)
+            assert writer.get_extra_info("peercert")["subjectAltName"] == (
+                ("IP Address", "127.0.0.1"),
+            )
+            writer.close()

@@ -6,7 +6,7 @@ from bayplan.api.report.v1.devices_pb2 import Device, DevicesReport
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.reports.reader import ReportFollower, read_report
 from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE, report_socket, revision_of
-from bayplan.common.reports.writer import Reporter, reporting
+from bayplan.common.reports.writer import Reporter, reporting, withdraw_report
 from bayplan.common.settings import NodeServiceSettings
 from testkit.waiting import eventually
 
@@ -45,6 +45,18 @@ async def test_a_reader_tells_not_deployed_from_empty_from_stale(settings, tasks
         assert ids(await read_report(settings.run_dir, SERVICE)) == ["a"]
     assert ids(await follower.view.until(lambda view: view.freshness == STALE)) == ["a"]
     await follower.view.until(lambda view: view.freshness == NOT_DEPLOYED)
+
+
+async def test_a_service_that_has_cleaned_up_is_forgotten_at_once(settings, tasks):
+    follower = ReportFollower(settings.run_dir, SERVICE)
+    tasks.start("follow", follower.run)
+    async with reporting(SERVICE, settings) as reporter:
+        reporter.publish(devices("a"))
+        await follower.view.until(ids)
+    await follower.view.until(lambda view: view.freshness == STALE)
+    withdraw_report(settings.run_dir, SERVICE)
+    await eventually(lambda: follower.view.value.freshness == NOT_DEPLOYED)
+    assert follower.view.value.report is None
 
 
 async def test_one_instance_writes_and_its_successor_has_later_revisions(settings, tasks):

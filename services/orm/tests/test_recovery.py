@@ -335,7 +335,7 @@ async def test_cleanup_gives_everything_back_and_leaves_nothing(node):
     assert await process.wait() == 0
     assert cpusets() == [(EVERY, {0, 1})] * 4
     assert [pod["main"].quota for pod in pods] == [None, 100_000, 300_000, 50_000]
-    assert [*node.state_dir.iterdir(), *node.run_dir.iterdir()] == []
+    assert [*node.state_dir.iterdir(), *node.run_dir.rglob("*")] == [node.run_dir / "orm"]
 
 
 def test_the_first_checkpoint_format_is_read_whole(tmp_path):

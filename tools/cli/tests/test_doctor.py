@@ -12,6 +12,7 @@ from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.cli.cluster.doors import limit_at_the_wrong_door
 from bayplan.cli.doctor import backends, cluster, host, reports, visit
 from bayplan.cli.doctor.findings import Finding, collate
 from bayplan.cli.nodes.direct import with_silent_services
@@ -26,6 +27,7 @@ from bayplan.common.kube.resources import PODS
 from bayplan.common.reports.attention import Kind, attention
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, STALE, ReportView
 from bayplan.common.rpc.server import serve_tcp, serve_unix
+from bayplan.dra.snapshot import Snapshot
 from bayplan.wire import cri_v1_pb2 as cri
 from testkit.api_server import running_api_server
 from testkit.holdings import node_reports, placement, placements, run_bayplan
@@ -135,8 +137,9 @@ async def test_a_visit_runs_the_installed_image_once_and_leaves_no_pod(
     api_server.grant_rights([])
     manifest = pod(f"visited-{succeeds}".lower(), nodeName=f"visited-{succeeds}".lower())
     manifest["metadata"]["namespace"] = "bayplan-system"
-    kubelet_dir = {"name": "BAYPLAN_KUBELET_DIR", "value": "/var/lib/k0s/kubelet"}
-    manifest["spec"]["containers"][0] |= {"image": "example.com/installed", "env": [kubelet_dir]}
+    folder = {"path": "/var/lib/k0s/kubelet/pod-resources"}
+    manifest["spec"]["volumes"] = [{"name": "pod-resources", "hostPath": folder}]
+    manifest["spec"]["containers"][0]["image"] = "example.com/installed"
     beside = ServicePod(msgspec.convert(await kube.create(PODS, manifest), AnyObject))
     facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
 
@@ -264,6 +267,15 @@ async def test_a_service_that_crashes_is_named_with_its_last_line(api_server, ku
     for view, what in ((ReportView(), "gives no report"), (last, "has stopped reporting")):
         node = with_silent_services(NodeReports("crashed", {"device-plugin": view}), pods)
         assert troubles(node) == [("fault", f"device-plugin {what}: {cause}")]
+
+
+def test_a_name_that_the_api_server_refused_is_not_blamed_on_the_inventory():
+    node = node_reports(claims=ClaimsReport(devices=[{"resource": "a.com/b"}]))
+    refusal = "the extendedResourceName of DeviceClass b.a.com cannot be set: denied"
+    node.report("dra-driver").attention.append(attention("service-degraded", refusal))
+    obstacle = limit_at_the_wrong_door("a.com/b", 1, Snapshot(minor=37), [node])
+    assert refusal in obstacle.cause
+    assert "extendedResource: true" not in obstacle.would_fit
 
 
 def test_a_refused_pod_is_a_warning_that_leads_to_explain():

@@ -9,7 +9,7 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import optional_client
 from bayplan.common.kube.events import EventRecorder
 from bayplan.common.readiness import Readiness
-from bayplan.common.reports.writer import reporting
+from bayplan.common.reports.writer import reporting, withdraw_report
 from bayplan.device_plugin.controller import Controller
 from bayplan.device_plugin.cpu_room import CpuRoom
 from bayplan.device_plugin.gpu_usage import follow_gpu_usage
@@ -35,6 +35,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
     )
     if settings.cleanup:
         files.remove(files.unused((), {}))
+        withdraw_report(settings.run_dir, NAME)
         raise SystemExit(0)
     settings = replace(settings, config=find_config(settings.config, settings.device))
     parse = partial(parse_configuration, devices=settings.device, domain=settings.domain)

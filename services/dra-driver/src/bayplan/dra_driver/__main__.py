@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from bayplan.common.kube.client import ApiError
 from bayplan.common.readiness import Readiness
+from bayplan.common.reports.writer import withdraw_report
 from bayplan.common.service import run_service
 from bayplan.dra_driver.service import SERVICE, clean_up, node_server
 from bayplan.dra_driver.settings import Settings
@@ -18,6 +19,7 @@ async def _service(settings: Settings, readiness: Readiness) -> AsyncIterator[No
             problems = await clean_up(settings)
         except ApiError as error:
             raise SystemExit(f"bayplan-{SERVICE}: the slices were not removed: {error}") from None
+        withdraw_report(settings.run_dir, SERVICE)
         raise SystemExit(f"bayplan-{SERVICE}: {'; '.join(problems)}" if problems else 0)
     async with node_server(settings, readiness):
         yield

@@ -28,17 +28,29 @@ from bayplan.wire.cri_v1_pb2_grpc import RuntimeServiceStub
 
 DEADLINE_SECONDS = 5.0
 _OTHER_KUBELET_DIRS = ("var/lib/k0s/kubelet", "var/snap/microk8s/common/var/lib/kubelet")
+_CRIO = "run/crio/crio.sock"
 _RUNTIMES = {
-    "run/containerd/containerd.sock": ("etc/cri/containerd.toml", "etc/containerd/config.toml"),
     "run/k3s/containerd/containerd.sock": (
         "var/lib/rancher/k3s/agent/etc/containerd/config.toml",
         "var/lib/rancher/rke2/agent/etc/containerd/config.toml",
     ),
     "run/k0s/containerd.sock": ("etc/k0s/containerd.toml",),
-    "var/snap/microk8s/common/run/containerd.sock": (),
-    "run/crio/crio.sock": (),
+    "var/snap/microk8s/common/run/containerd.sock": (
+        "var/snap/microk8s/current/args/containerd.toml",
+    ),
+    _CRIO: (),
+    "run/containerd/containerd.sock": ("etc/cri/containerd.toml", "etc/containerd/config.toml"),
 }
-"""Where each runtime listens, and where the distributions that use it keep containerd's file."""
+"""Where each runtime listens, and where the distributions that use it keep containerd's file.
+
+The last may be Docker's, beside any of the others.
+"""
+CRIO_KEYS = {
+    "nri_enable_default_validator": "enable",
+    "nri_validator_required_plugins": "required_plugins",
+    "nri_validator_tolerate_missing_plugins_annotation": "tolerate_missing_plugins_annotation",
+}
+_MAX_LINKS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +101,13 @@ class HostFacts(msgspec.Struct, frozen=True, kw_only=True):
     nri_socket: str
     nri_error: str = ""
     validator: NriValidator | None = None
-    """None where containerd's file was not found, or cannot be read."""
+    """None where the runtime's file was not found, or cannot be read."""
 
 
 async def examine_host(host: Host) -> HostFacts:
-    usual = (host.sysroot / path for path in _RUNTIMES)
-    runtime_socket = host.runtime_socket or next(filter(os.path.exists, usual), None)
+    present = [host.sysroot / path for path in _RUNTIMES if os.path.exists(host.sysroot / path)]
+    usual = min(present, key=lambda path: bool(_refusal(path)), default=None)
+    runtime_socket = host.runtime_socket or usual
     nri_socket = host.nri_socket or host.sysroot / "run/nri/nri.sock"
     return HostFacts(
         kubelet=_kubelet(host),
@@ -111,16 +124,16 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _kubelet(host: Host) -> KubeletFacts:
-    layout = KubeletLayout(host.kubelet_dir)
+    layout = KubeletLayout(_followed(host.kubelet_dir, host.sysroot))
     registration = layout.device_plugins / "kubelet.sock"
-    signs = [registration, layout.pod_resources_socket, layout.plugins_registry]
-    if not any(map(os.path.exists, signs)):
+    if not any(map(os.path.exists, [layout.pod_resources_socket, layout.plugins_registry])):
         others = (str(host.sysroot / folder) for folder in _OTHER_KUBELET_DIRS)
         other = next(filter(os.path.isdir, others), "")
         return KubeletFacts(root=str(layout.root), in_use=False, other_root=other)
     if not os.path.isdir(layout.device_plugins):
         # Kubelet keeps this one folder in the default place, whatever its --root-dir.
-        registration = host.sysroot / "var/lib/kubelet/device-plugins/kubelet.sock"
+        default = _followed(host.sysroot / "var/lib/kubelet", host.sysroot)
+        registration = default / "device-plugins/kubelet.sock"
     sockets = (registration, layout.pod_resources_socket)
     problems = [f"{path}: {why}" for path in sockets if (why := _refusal(path))]
     if not os.path.isdir(layout.plugins_registry):
@@ -133,6 +146,16 @@ def _kubelet(host: Host) -> KubeletFacts:
     return KubeletFacts(
         root=str(layout.root), in_use=True, problems=tuple(problems), policies=policies
     )
+
+
+def _followed(folder: Path, sysroot: Path) -> Path:
+    """Where a link leads on the node. MicroK8s's /var/lib/kubelet is an absolute one."""
+    for _ in range(_MAX_LINKS):
+        if not (os.path.islink(folder) and folder.is_relative_to(sysroot)):
+            break
+        target = folder.readlink()
+        folder = (sysroot if target.is_absolute() else folder.parent) / str(target).lstrip("/")
+    return folder
 
 
 async def _runtime(path: Path | None) -> RuntimeFacts:
@@ -164,9 +187,11 @@ def _validator(host: Host, runtime_socket: Path | None) -> NriValidator | None:
         if host.sysroot / listens_at == runtime_socket
         for file in files
     ]
-    if not (file := host.runtime_config or next(filter(os.path.isfile, usual), None)):
-        return None
     try:
+        if runtime_socket == host.sysroot / _CRIO:
+            return msgspec.convert(_crio_validator_table(host.sysroot / "etc/crio"), NriValidator)
+        if not (file := host.runtime_config or next(filter(os.path.isfile, usual), None)):
+            return None
         return msgspec.convert(_validator_table(file, host.sysroot, set()), NriValidator)
     except (OSError, ValueError, AttributeError, TypeError, msgspec.ValidationError):
         return None
@@ -184,6 +209,15 @@ def _validator_table(file: Path, sysroot: Path, seen: set[Path]) -> dict[str, An
             if (base / name).resolve() not in seen:
                 table |= _validator_table(base / name, sysroot, seen)
     return table
+
+
+def _crio_validator_table(folder: Path) -> dict[str, Any]:
+    """Under containerd's keys. A later file's win."""
+    table: dict[str, Any] = {}
+    for file in [*folder.glob("crio.conf"), *sorted(folder.glob("crio.conf.d/*"))]:
+        config = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        table |= config.get("crio", {}).get("nri", {}).get("default_validator", {})
+    return {ours: table[theirs] for theirs, ours in CRIO_KEYS.items() if theirs in table}
 
 
 def _refusal(path: Path) -> str:

@@ -14,7 +14,7 @@ import yaml
 from lightkube import exceptions
 from lightkube.config import client_adapter
 from lightkube.config.kubeconfig import SERVICE_ACCOUNT, KubeConfig, SingleConfig
-from lightkube.config.models import NameValue, UserExec
+from lightkube.config.models import Cluster, NameValue, User, UserExec
 
 from bayplan.common.errors import ConfigError
 
@@ -68,7 +68,7 @@ def load_credentials(
         user = config.user
         if user.exec:
             _adapt(user.exec)
-        tls = client_adapter.verify_cluster(config.cluster, user, config.abs_file)
+        tls = tls_context(config.cluster, user, config)
         auth = client_adapter.user_auth(user)
         return Credentials(config, tls, auth and _Login(auth), as_node)
     except (
@@ -83,6 +83,13 @@ def load_credentials(
     ) as error:
         source = ", ".join(map(str, files)) or "the service account"
         raise ConfigError(f"cannot use {source} as a kubeconfig: {error!s}") from None
+
+
+def tls_context(cluster: Cluster, user: User, config: SingleConfig) -> ssl.SSLContext:
+    """Trusts what kubectl would. From 3.13, Python by itself refuses a CA with no key usage."""
+    context = client_adapter.verify_cluster(cluster, user, config.abs_file)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def _choose(files: list[Path], context: str | None) -> SingleConfig | None:

@@ -26,6 +26,7 @@ class Resource:
 
 
 CONFIG_MAPS = Resource("", "v1", "configmaps")
+DAEMON_SETS = Resource("apps", "v1", "daemonsets")
 EVENTS = Resource("", "v1", "events")
 NODES = Resource("", "v1", "nodes")
 PODS = Resource("", "v1", "pods")

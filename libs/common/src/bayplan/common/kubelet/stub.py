@@ -8,12 +8,11 @@ from typing import Literal, Self, TypeVar
 
 import httpx2 as httpx
 import msgspec
-from lightkube.config import client_adapter
 from lightkube.config.models import User
 
 from bayplan.common.errors import ConfigError, causes, describe
 from bayplan.common.kube.client import Json
-from bayplan.common.kube.credentials import Credentials
+from bayplan.common.kube.credentials import Credentials, tls_context
 from bayplan.common.kube.objects import Pod
 
 T = TypeVar("T")
@@ -60,9 +59,7 @@ def kubelet_tls(
     if config.user is None:
         raise ConfigError("the kubeconfig's context names no user")
     try:
-        context = client_adapter.verify_cluster(
-            cluster, config.user if as_user else User(), config.abs_file
-        )
+        context = tls_context(cluster, config.user if as_user else User(), config)
     except OSError as error:
         raise ConfigError(f"cannot read certificates from {ca_file}: {error}") from None
     if not verify:

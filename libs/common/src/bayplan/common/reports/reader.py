@@ -18,6 +18,7 @@ from bayplan.common.reports.view import (
     FRESH,
     STALE,
     ReportView,
+    epoch_file,
     report_socket,
 )
 from bayplan.common.rpc.channel import unix_channel
@@ -47,6 +48,7 @@ class ReportFollower:
         self, run_dir: Path, service: str, *, forget_after: float = FORGET_AFTER_SECONDS
     ) -> None:
         self._socket = report_socket(run_dir, service)
+        self._epoch = epoch_file(run_dir, service)
         self._forget_after = forget_after
         self.view = Latest(ReportView(STALE) if identify(self._socket) else ReportView())
 
@@ -58,12 +60,17 @@ class ReportFollower:
                     await first_of(self._follow(), sockets.changed(self._socket, known))
                     self.view.set(ReportView(STALE, self.view.value.report))
                     last_seen = time.monotonic()
-                elif time.monotonic() - last_seen >= self._forget_after:
+                elif self._has_cleaned_up or time.monotonic() - last_seen >= self._forget_after:
                     self.view.set(ReportView())
                 # A socket that is gone says nothing yet: a restart looks the same at first.
+                pause = RECONNECT_SECONDS if self.view.value.freshness == STALE else None
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(RECONNECT_SECONDS if known else self._forget_after):
+                    async with asyncio.timeout(pause):
                         await sockets.changed(self._socket, known)
+
+    @property
+    def _has_cleaned_up(self) -> bool:
+        return not identify(self._epoch)
 
     async def _follow(self) -> None:
         async with unix_channel(self._socket) as channel:

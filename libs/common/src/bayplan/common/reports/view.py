@@ -28,6 +28,11 @@ def report_socket(run_dir: Path, service: str) -> Path:
     return run_dir / service / "report.sock"
 
 
+def epoch_file(run_dir: Path, service: str) -> Path:
+    """Outlasts the service's restarts. Only its --cleanup removes it."""
+    return run_dir / service / "epoch"
+
+
 def usage_file(run_dir: Path, service: str) -> Path:
     """Holds the service's latest sample of usage, which changes too often to be in its report."""
     return run_dir / service / "usage.json"

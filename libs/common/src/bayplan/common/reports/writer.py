@@ -21,7 +21,7 @@ from bayplan.common.files import file_lock, write_atomically
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.attention import count_attention
 from bayplan.common.reports.sender import send_reports
-from bayplan.common.reports.view import report_socket
+from bayplan.common.reports.view import epoch_file, report_socket, usage_file
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import keep_served
 from bayplan.common.settings import NodeServiceSettings
@@ -128,7 +128,7 @@ async def reporting(
 
     async def write() -> None:
         async with file_lock(socket.with_name("writer.lock")), Supervisor() as duties:
-            reporter.lead(_next_epoch(socket.with_name("epoch")))
+            reporter.lead(_next_epoch(epoch_file(settings.run_dir, service)))
             log.info("this instance is the writer")
             if settings.informer_address:
                 duties.start("report-sender", lambda: send_reports(reporter.report, settings))
@@ -139,6 +139,12 @@ async def reporting(
     async with Supervisor() as tasks:
         tasks.start("report-writer", write)
         yield reporter
+
+
+def withdraw_report(run_dir: Path, service: str) -> None:
+    """For --cleanup: tells the neighbours that the service is gone for good, and not restarting."""
+    for path_of in (epoch_file, report_socket, usage_file):
+        path_of(run_dir, service).unlink(missing_ok=True)
 
 
 def _next_epoch(path: Path) -> int:

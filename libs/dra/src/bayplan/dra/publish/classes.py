@@ -19,6 +19,10 @@ RECHECK_SECONDS = 60.0
 NAMED_LABEL = "bayplan.dev/extended-resource"
 """Marks a class whose name a driver set. The admission policy checks such classes' names."""
 _FIELD = "extendedResourceName"
+_OUTDATED = (
+    "If the inventory's ConfigMap does have that name, the API server has stopped following it "
+    "since an earlier install (kubernetes#130887), until it restarts. "
+)
 
 
 class ClassPublisher:
@@ -98,9 +102,10 @@ class ClassPublisher:
             if _is_worth_retrying(error):
                 raise
             by_hand = json.dumps({"spec": {_FIELD: name or None}})
+            doubt = _OUTDATED if "inventory-names" in str(error) else ""
             return (
-                f"the {_FIELD} of DeviceClass {found.metadata.name} cannot be set: {error}. To set "
-                f"it yourself: kubectl patch deviceclass {found.metadata.name} --type=merge "
+                f"the {_FIELD} of DeviceClass {found.metadata.name} cannot be set: {error}. {doubt}"
+                f"To set it yourself: kubectl patch deviceclass {found.metadata.name} --type=merge "
                 f"-p '{by_hand}'"
             )
         log.info("set a class's extended resource", name=found.metadata.name, resource=name)

@@ -1,7 +1,6 @@
 """The uninstall: gives containers their CPUs back, and leaves nothing behind."""
 
 import asyncio
-import shutil
 from contextlib import suppress
 
 import structlog
@@ -39,7 +38,9 @@ async def clean_up(settings: Settings) -> None:
         async with asyncio.timeout(STOP_SECONDS) as waiting, file_lock(folder / "writer.lock"):
             waiting.reschedule(None)
             await asyncio.to_thread(_undo, settings, kubelet_pins=bool(managers.static.value))
-            shutil.rmtree(folder)
+            # The folder stays: the device plugin has it mounted, and would not see a new one.
+            for file in folder.iterdir():
+                file.unlink()
     except TimeoutError:
         raise ConfigError("an ORM is still running on this node; stop it first") from None
 

@@ -48,6 +48,11 @@ def limit_at_the_wrong_door(
         return _leftover_zero(resource, offering) if 0 < dra.minor <= 34 else None
     ours = next((c.name for c in dra.classes.values() if c.resource == resource), "")
     ours = ours or default_class_name(resource)
+    for node in offering:
+        for item in node.report("dra-driver").attention:
+            if f"extendedResourceName of DeviceClass {ours} " in item.message:
+                cause = f"no class has the name {resource}, since {item.message}"
+                return Obstacle(cause, "a claim", manifest=claim_to_use(ours, count))
     if dra.minor < EXTENDED_RESOURCES_SINCE:
         why = "before Kubernetes 1.36, DRA does not serve extended resources by default"
         other = "`expose: device-plugin`"

@@ -6,9 +6,9 @@ import msgspec
 
 from bayplan.cli.cluster.doors import limit_at_the_wrong_door
 from bayplan.cli.doctor.findings import Finding
-from bayplan.cli.nodes.installation import NAME_LABEL
+from bayplan.cli.nodes.installation import NAME_LABEL, Installation
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.cli.output import some
+from bayplan.cli.output import counted, some
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, Pod
 from bayplan.common.kube.resources import PODS, Resource
@@ -40,6 +40,17 @@ async def check_dra_api(kube: KubeClient, *, needed: bool) -> AsyncIterator[Find
         yield Finding("dra-api", "fault", problem, fix)
     else:
         yield Finding("dra-api", "skipped", f"{problem}, and nothing that is deployed needs it")
+
+
+async def check_daemon_sets(installation: Installation) -> AsyncIterator[Finding]:
+    """Pods that a quota or Pod Security keeps from being made, of which no node can tell."""
+    for service, count in (await installation.missing_pods()).items():
+        if count:
+            problem = f"{service} has no pod on {counted(count, 'node')} that it is for"
+            fix = (
+                f"see why: kubectl -n {installation.namespace} describe daemonset/bayplan-{service}"
+            )
+            yield Finding("services", "fault", problem, fix)
 
 
 async def check_doors(kube: KubeClient, nodes: Sequence[NodeReports]) -> AsyncIterator[Finding]:

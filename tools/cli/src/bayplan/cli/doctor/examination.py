@@ -113,6 +113,7 @@ async def _gather(
     if here:  # A node's sockets know better than the informer, which knows more.
         known = nodes.get(here.reports.name, here.reports)
         own = replace(here.reports, state=known.state, pods=known.pods)
+        own = look.marked(own)
         nodes[known.name] = with_silent_services(own, look.service_pods.get(known.name, {}))
     if unknown := patient.visits - nodes.keys():
         raise CommandError(f"--node: no node named {min(unknown)} is known")
@@ -193,6 +194,8 @@ async def _examine_cluster(
     for each in reports.check_cluster_attention(
         Overview(known, None, await read_facts(kube)), namespace
     ):
+        yield each
+    async for each in cluster.check_daemon_sets(installation):
         yield each
     groups: list[tuple[Sequence[Check], AsyncIterator[Finding]]] = [
         (["dra-api"], cluster.check_dra_api(kube, needed=needs_dra)),

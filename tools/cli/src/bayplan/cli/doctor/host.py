@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from bayplan.cli.doctor.findings import Finding, Level
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.common.inspection.host import HostFacts, KubeletFacts, RuntimeFacts
+from bayplan.common.inspection.host import CRIO_KEYS, HostFacts, KubeletFacts, RuntimeFacts
 
 NRI_FIX = (
     'set disable = false under [plugins."io.containerd.nri.v1.nri"] in containerd\'s config, '
@@ -13,7 +13,6 @@ NRI_FIX = (
 )
 ORM_PLUGIN = "bayplan-orm"
 TOLERATION = "bayplan.dev/starts-without-orm"
-_VALIDATOR = 'containerd\'s [plugins."io.containerd.nri.v1.nri".default_validator]'
 
 
 def check_kubelet_folders(kubelet: KubeletFacts) -> Iterator[Finding]:
@@ -58,41 +57,44 @@ def check_cdi(runtime: RuntimeFacts, node: NodeReports) -> Finding:
 def check_required_plugins(
     facts: HostFacts, node: NodeReports, runtime_version: str, orm_pod: Mapping[str, str] | None
 ) -> Finding:
-    """Whether containerd holds containers back while the ORM is away, and lets the ORM back in.
+    """Whether the runtime holds containers back while the ORM is away, and lets the ORM back in.
 
     `runtime_version` is the Node's, and `orm_pod` the annotations of the ORM's pod, where known.
     """
+    runtime, since, keys = "containerd", (2, 2), {}
+    table = 'containerd\'s [plugins."io.containerd.nri.v1.nri".default_validator]'
+    if facts.runtime.socket.endswith("crio.sock"):
+        runtime, since, table = "CRI-O", (1, 34), "CRI-O's [crio.nri.default_validator]"
+        keys = {containerds: own for own, containerds in CRIO_KEYS.items()}
 
     def found(level: Level, message: str, fix: str = "") -> Finding:
         return Finding("required-plugins", level, message, fix)
 
+    def setting(key: str, value: str) -> str:
+        return f"set {keys.get(key, key)} = {value} under {table}"
+
     if (validator := facts.validator) is None:
-        return found("skipped", "containerd's config was not read; --runtime-config names it")
+        return found("skipped", f"{runtime}'s config was not read; --runtime-config names it")
     if not any(re.fullmatch(f"([0-9]+-)?{ORM_PLUGIN}", n) for n in validator.required_plugins):
         if "orm" not in node.deployed:
             return found("skipped", "no ORM runs")
-        return found("skipped", "containerd is not set to wait for the ORM, which is optional")
+        return found("skipped", f"{runtime} is not set to wait for the ORM, which is optional")
     if not validator.enable:
         problem = "the ORM is listed as required, but the validator is off"
-        return found("warning", problem, f"set enable = true under {_VALIDATOR}")
-    version = re.match(r"containerd://v?([0-9]+)\.([0-9]+)", runtime_version)
-    if version and (int(version[1]), int(version[2])) < (2, 2):
+        return found("warning", problem, setting("enable", "true"))
+    version = re.match(r"[a-z-]+://v?([0-9]+)\.([0-9]+)", runtime_version)
+    if version and (int(version[1]), int(version[2])) < since:
         problem = f"{runtime_version} ignores required_plugins, so pods can start without the ORM"
-        return found("warning", problem, "upgrade to containerd 2.2 or later")
+        return found("warning", problem, f"upgrade to {runtime} {since[0]}.{since[1]} or later")
     key = validator.tolerate_missing_plugins_annotation
     if not key or (orm_pod.get(key) != "true" if orm_pod is not None else key != TOLERATION):
-        problem = "containerd would not start the ORM's own pod while the ORM is away"
-        fix = (
-            f'set tolerate_missing_plugins_annotation = "{TOLERATION}" under {_VALIDATOR}, and '
-            "keep that annotation on bayplan's pods"
-        )
-        return found("fault", problem, fix)
+        problem = f"{runtime} would not start the ORM's own pod while the ORM is away"
+        fix = setting("tolerate_missing_plugins_annotation", f'"{TOLERATION}"')
+        return found("fault", problem, f"{fix}, and keep that annotation on bayplan's pods")
     if "orm" not in node.deployed:
-        problem = (
-            "containerd waits for the ORM, which does not run here, so containers cannot start"
-        )
-        return found("fault", problem, f"deploy the ORM, or take it out of {_VALIDATOR}")
-    return found("ok", "containerd starts no container while the ORM is away")
+        problem = f"{runtime} waits for the ORM, which is not here, so containers cannot start"
+        return found("fault", problem, f"deploy the ORM, or take it out of {table}")
+    return found("ok", f"{runtime} starts no container while the ORM is away")
 
 
 def _level(node: NodeReports, *, needed_by: str) -> Level:

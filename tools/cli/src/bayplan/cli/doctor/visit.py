@@ -43,10 +43,11 @@ async def visit(kube: KubeClient, beside: ServicePod, host: Host) -> HostFacts:
 
 def visiting_pod(beside: ServicePod, host: Host) -> Json:
     metadata, container = beside.pod.metadata, beside.container
-    configured = {each["name"]: each.get("value") for each in container.get("env", ())}
     kubelet_dir = host.kubelet_dir
-    if kubelet_dir == Host().kubelet_dir:
-        kubelet_dir = Path(configured.get("BAYPLAN_KUBELET_DIR") or kubelet_dir)
+    # Each service mounts this folder from the node's real path, wherever it sees it itself.
+    for volume in beside.pod.spec.get("volumes", ()) if kubelet_dir == Host().kubelet_dir else ():
+        if (path := Path(volume.get("hostPath", {}).get("path", ""))).name == "pod-resources":
+            kubelet_dir = path.parent
     paths = {
         "sysroot": "/",
         "kubelet-dir": kubelet_dir,

@@ -14,14 +14,15 @@ import httpx2 as httpx
 from bayplan.common.errors import CommandError, describe
 from bayplan.common.inspection.pages import node_audience
 from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token, system_namespace
-from bayplan.common.kube.client import KubeClient
+from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.port_forward import port_forward
-from bayplan.common.kube.resources import PODS
+from bayplan.common.kube.resources import DAEMON_SETS, PODS
 from bayplan.common.reports.view import NODE_SERVICES
 
 NAME_LABEL = "app.kubernetes.io/name"
 PORT_ANNOTATION = "bayplan.dev/metrics-port"
+_NODE_SERVICES = f"{NAME_LABEL} in ({','.join(f'bayplan-{name}' for name in NODE_SERVICES)})"
 CONCURRENT_FORWARDS = 16
 DEADLINE_SECONDS = 20.0
 
@@ -86,18 +87,33 @@ class Installation:
 
     async def service_pods(self, node: str = "") -> dict[str, dict[str, ServicePod]]:
         """By node, then by service. Of two that overlap in an update, one that runs."""
-        names = ",".join(f"bayplan-{service}" for service in NODE_SERVICES)
         listing = await self.kube.list_all(
             PODS,
             AnyObject,
             namespace=self.namespace,
-            labels=f"{NAME_LABEL} in ({names})",
+            labels=_NODE_SERVICES,
             fields=f"spec.nodeName={node}" if node else "spec.nodeName!=",
         )
         found: dict[str, dict[str, ServicePod]] = {}
         for pod in sorted(map(ServicePod, listing.items), key=_preference):
             found.setdefault(pod.node, {})[pod.service] = pod
         return found
+
+    async def missing_pods(self) -> dict[str, int]:
+        """How many pods each service's DaemonSet lacks. Empty for a user who may not list them."""
+        try:
+            listing = await self.kube.list_all(
+                DAEMON_SETS, AnyObject, namespace=self.namespace, labels=_NODE_SERVICES
+            )
+        except ApiError:
+            return {}
+        return {
+            each.metadata.labels[NAME_LABEL].removeprefix("bayplan-"): (
+                each.status.get("desiredNumberScheduled", 0)
+                - each.status.get("currentNumberScheduled", 0)
+            )
+            for each in listing.items
+        }
 
     async def ask(self, pod: ServicePod, page: str, *, within: float = DEADLINE_SECONDS) -> bytes:
         """Raises NoAnswerError for that service's trouble, else CommandError or ApiError."""

@@ -15,7 +15,7 @@ from bayplan.cli.output import warn
 from bayplan.common.aio.retry import backoff
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
-from bayplan.common.reports.view import ReportView
+from bayplan.common.reports.view import NODE_SERVICES, ReportView
 from bayplan.informer.client import Informer, NotDeployedError, UnreachableError, connect_informer
 
 POLL_SECONDS = 3.0
@@ -32,8 +32,22 @@ class Look:
     informer_error: UnreachableError | None = None
     service_pods: Mapping[str, Mapping[str, ServicePod]] = field(default_factory=dict)
     """Looked for only if some node lacks a fresh report."""
+    missing_pods: Mapping[str, int] = field(default_factory=dict)
+    """For each service that has a DaemonSet. Looked for with `service_pods`."""
     error: Exception | None = None
     """Why the nodes themselves could not be asked."""
+
+    def marked(self, node: NodeReports) -> NodeReports:
+        """The node, knowing which of its silent services have no pod there and are owed none."""
+        if not self.missing_pods:  # The services do not run as DaemonSets, or that is not known.
+            return node
+        off = {
+            service
+            for service in {*node.stale, *node.turned_off} & {*NODE_SERVICES}
+            if service not in self.service_pods.get(node.name, {})
+            and not self.missing_pods.get(service)
+        }
+        return replace(node, turned_off=frozenset(off))
 
 
 async def read_nodes(
@@ -73,12 +87,15 @@ async def look_at_cluster(installation: Installation, access: Access, name: str 
         look = replace(look, service_pods=await installation.service_pods(name))
     except ApiError as error:
         look = replace(look, error=error)
+    else:
+        look = replace(look, missing_pods=await installation.missing_pods())
+    look = replace(look, nodes=[look.marked(node) for node in look.informed])
     if look.informer_error or any(
         node.is_incomplete or (node.name in look.service_pods and not node.knows_holders)
-        for node in look.informed
+        for node in look.nodes
     ):
         return await _ask_nodes(installation, access, name, look)
-    nodes = [with_silent_services(n, look.service_pods.get(n.name, {})) for n in look.informed]
+    nodes = [with_silent_services(n, look.service_pods.get(n.name, {})) for n in look.nodes]
     return replace(look, nodes=nodes, error=None)
 
 
@@ -94,7 +111,7 @@ async def _ask_nodes(installation: Installation, access: Access, name: str, look
             local[here.name] = nodes[here.name] = objects.describe(here)
 
     async def completed(node: NodeReports) -> NodeReports:
-        pods = look.service_pods.get(node.name, {})
+        node, pods = look.marked(node), look.service_pods.get(node.name, {})
         if pods and not node.knows_holders and node.name not in local:
             return await ask_services(installation, objects.describe(node), pods)
         return with_silent_services(objects.describe(node), pods)

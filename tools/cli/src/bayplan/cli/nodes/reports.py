@@ -30,8 +30,12 @@ class NodeReports:
     """From the API server, where there is no informer."""
     silences: Mapping[str, str] = field(default_factory=dict)
     """Why a service, or "kubelet", gave no answer."""
+    turned_off: frozenset[str] = frozenset()
+    """The services that are not meant to run here, whatever is still remembered of them."""
 
     def view(self, service: str) -> ReportView:
+        if service in self.turned_off:
+            return ReportView()
         view = self.views.get(service, ReportView())
         # A stopped service takes its socket along, but podresources remembers that it ran.
         witness = self.views.get("podresources", ReportView()).report
@@ -57,10 +61,11 @@ class NodeReports:
 
     @cached_property
     def holdings(self) -> HoldingsReport:
+        views = {name: view for name, view in self.views.items() if name not in self.turned_off}
         if self.kubelet is None:
-            return node_holdings(self.views, self.pods)
+            return node_holdings(views, self.pods)
         return node_holdings(
-            self.views,
+            views,
             self.pods,
             listed=v1.ListPodResourcesResponse.FromString(self.kubelet.listed),
             totals=v1.AllocatableResourcesResponse.FromString(self.kubelet.allocatable),
@@ -76,7 +81,9 @@ class NodeReports:
         states = {
             **self.holdings.sources,
             **dict.fromkeys(self.silences, STALE),
-            **{service: self.view(service).freshness for service in self.views},
+            **{
+                service: self.view(service).freshness for service in {*self.views, *self.turned_off}
+            },
         }
         return sorted(name for name, freshness in states.items() if freshness == STALE)
 
