@@ -30,6 +30,7 @@ BUILDS_ON = {
 }
 # The chart takes k0s's part for any folder of kubelet's, and puts the folder in.
 NOT_IN_THE_CHART = ("kubelet-dir", "microk8s")
+NOT_PRUNED = ("kustomize.toolkit.fluxcd.io/prune", "argocd.argoproj.io/sync-options")
 NAME_HASH = re.compile(r"(bayplan-[a-z-]+)-[bcdfghkmt24-9]{10}\b")
 
 Objects = dict[str, Any]
@@ -61,6 +62,12 @@ def render(bases: tuple[str, ...], components: tuple[str, ...] = ()) -> Objects:
             [container] = pod["spec"]["containers"]
             if ours := re.search(r"bayplan-[a-z-]+(?=[:@][^/]*$)", container["image"]):
                 container["image"] = ours[0]
+        # The chart's hooks clean up, so its services may be pruned.
+        annotations = each["metadata"].get("annotations", {})
+        for key in NOT_PRUNED:
+            annotations.pop(key, None)
+        if not annotations:
+            each["metadata"].pop("annotations", None)
         objects[f"{each['kind']}/{each['metadata']['name']}"] = each
     # Helm keeps its record of a release in the namespace, so a chart cannot own it.
     objects.pop("Namespace/bayplan-system", None)
@@ -106,6 +113,23 @@ def part(folder: str) -> str:
     )
 
 
+def inventory_keys(schema: Objects) -> Objects:
+    """What the chart checks of a value: the `keys` of a map, those `required`, and an `enum`.
+
+    A resource also needs one of its `sources`. A list's items follow the rule for a single one.
+    """
+    rule: Objects = {}
+    for form in [*schema.get("anyOf", ()), *filter(None, [schema.get("items")])]:
+        rule |= inventory_keys(form)
+    if "properties" in schema:
+        rule["keys"] = {key: inventory_keys(each) for key, each in schema["properties"].items()}
+    if "const" in schema:
+        rule["enum"] = [schema["const"]]
+    if "oneOf" in schema:
+        rule["sources"] = [each["required"][0] for each in schema["oneOf"]]
+    return rule | {key: schema[key] for key in ("required", "enum") if key in schema}
+
+
 def write_parts(into: Path) -> None:
     components = {each.name for each in (DEPLOY / "components").iterdir()} - {*NOT_IN_THE_CHART}
     folders = [*BASES, *(f"components/{name}" for name in sorted(components))]
@@ -117,6 +141,9 @@ def write_parts(into: Path) -> None:
         outdated.unlink()
     for folder, text in zip(folders, parts, strict=True):
         (into / f"{Path(folder).name}.yaml").write_text(text)
+    schema = json.loads((DEPLOY.parent / "docs/inventory.schema.json").read_text())
+    keys = yaml.dump(inventory_keys(schema), Dumper=_Dumper, default_flow_style=None, width=100)
+    (into / "inventory-keys.yaml").write_text(HEADER.format("../docs/inventory.schema.json") + keys)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The chart, rendered by the real Helm: the overlays' own objects, and what its values add."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -25,12 +26,17 @@ CHART = DEPLOY / "chart"
 KEYS = dict(
     zip(SERVICES, ["devicePlugin", "draDriver", "orm", "podresources", "informer"], strict=True)
 )
+AS_TEXT = "inventory: |\n  apiVersion: bayplan.dev/v1alpha1\n  kind: Inventory\n"
 FULL = [
     "orm.enabled=true",
     "podresources.enabled=true",
     "informer.enabled=true",
     "redis.enabled=true",
 ]
+NOT_PRUNED = {
+    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+    "argocd.argoproj.io/sync-options": "Prune=false",
+}
 COMPONENTS = {
     "jaeger": "jaeger.enabled=true",
     "monitoring": "monitoring.enabled=true",
@@ -58,11 +64,11 @@ def with_values(tmp_path, text, *settings):
 
 
 def comparable(objects):
-    """Without the Namespace, the hashes that each tool adds, and the order of unordered lists."""
+    """Without each tool's own means of removal, its hashes, and the order of unordered lists."""
 
     def plain(value, key=""):
         if isinstance(value, dict):
-            own = "checksum/"
+            own = ("checksum/", *NOT_PRUNED)
             kept = {k: plain(v, k) for k, v in value.items() if not k.startswith(own)}
             return {k: v for k, v in kept.items() if (k, v) != ("annotations", {})}
         if isinstance(value, list):
@@ -73,7 +79,7 @@ def comparable(objects):
             return value.removeprefix("localhost/")
         return NAME_HASH.sub("", value) if key == "name" else value
 
-    found = map(plain, objects.values())
+    found = (plain(each) for (_, name), each in objects.items() if name != "bayplan-uninstaller")
     return {(e["kind"], e["metadata"]["name"]): e for e in found if e["kind"] != "Namespace"}
 
 
@@ -182,6 +188,39 @@ def test_the_inventory_is_a_value_that_changes_nothing_else(values, tmp_path):
     assert load_inventory(tmp_path / "inventory.yaml") == load_inventory(tmp_path / "expected.yaml")
 
 
+def test_the_chart_takes_every_inventory_that_the_project_shows(tmp_path):
+    """Their resources in one, with a source from another package among them."""
+    root = DEPLOY.parent
+    texts = [file.read_text() for file in root.glob("examples/**/*inventory*.yaml")]
+    for page in [root / "README.md", *root.glob("docs/**/*.md")]:
+        texts += re.findall(r"```yaml\n(apiVersion: bayplan.*?)```", page.read_text(), re.DOTALL)
+    listed = [r for text in texts for r in yaml.safe_load(text).get("resources") or ()]
+    assert len(listed) > 20
+    listed.append({"name": "a.com/b", "mine": {"any": "key"}, "replicas": 2})
+    objects = with_values(tmp_path, f"{AS_TEXT}  resources: {json.dumps(listed)}")
+    assert "mine" in objects["ConfigMap", "bayplan-inventory"]["data"]["inventory.yaml"]
+
+
+def test_argo_cd_gets_hooks_that_it_can_finish():
+    """It renders as for an install, and 3.3 waits for ever on a cluster-scoped pre-delete hook."""
+    hooks = {
+        key: (each["metadata"].get("annotations", {}).get("helm.sh/hook"), each["metadata"])
+        for key, each in chart(flags=()).items()
+    }
+    before_deletion = [metadata for on, metadata in hooks.values() if on == "pre-delete"]
+    assert before_deletion
+    assert all("namespace" in each for each in before_deletion)
+    assert "pre-upgrade" in hooks["Job", "bayplan-turn-off"][0]
+
+
+@pytest.mark.parametrize("service", ["device-plugin", "dra-driver", "orm"])
+def test_only_the_chart_lets_a_service_that_changes_its_node_be_pruned(service):
+    in_the_chart = chart("orm.enabled=true")
+    for key, each in render(DEPLOY / "base" / service).items():
+        assert each["metadata"].get("annotations", {}).items() >= NOT_PRUNED.items(), key
+        assert not in_the_chart[key]["metadata"].get("annotations", {}).keys() & NOT_PRUNED.keys()
+
+
 def test_a_redis_and_a_collector_of_ones_own(tmp_path):
     def rendered(host):
         urls = {"informerUrl": f"redis+cluster://i@{host}:7000,b:7001"}
@@ -235,6 +274,16 @@ def test_the_prometheus_operators_objects_come_on_request():
             "resources.0.usb.vendor must be quoted",
         ),
         ("inventory: {resources: [{pci: {class: [0302]}}]}", "pci.class.0 must be quoted"),
+        (
+            "inventory: {resources: [{name: a.com/b, paths: [/dev/a], replica: 2}]}",
+            r'inventory.resources\[0\]: unknown key "replica"; use one of .* replicas',
+        ),
+        (f"{AS_TEXT}  resources: [{{name: a.com/b, count: 1, replica: 2}}]", 'key "replica"'),
+        (f"{AS_TEXT}  resources: [{{name: a.com/b, usb: {{vendr: 0403}}}}]", 'usb: .* "vendr"'),
+        (f"{AS_TEXT}  resources: [{{name: a.com/b}}]", "needs a source"),
+        (f"{AS_TEXT}  placement: {{mode: claim}}", 'mode: "claim" is not known'),
+        (f"{AS_TEXT}  resources: [", "inventory: .*line 3"),
+        ("inventory: 'resources: []'", 'add the key "apiVersion"'),
     ],
 )
 def test_a_bad_value_is_named(values, message, tmp_path):

@@ -83,7 +83,8 @@ def assert_nothing_is_left(deployment):
     node = deployment.node
     assert node.get("resourceslices,deviceclasses")["items"] == []
     kinds = "clusterroles,clusterrolebindings,priorityclasses,validatingadmissionpolicies"
-    assert "bayplan" not in node.kubectl("get", kinds)
+    left = re.findall(r"bayplan\S*", node.kubectl("get", kinds, "--output=name"))
+    assert left == ["bayplan-keep-watching-configmaps"]
     assert cdi_specs(node) == []
 
 
@@ -190,16 +191,22 @@ def test_a_helm_upgrade_adds_the_other_services_and_a_second_changes_nothing(dep
 
 
 @pytest.mark.slow
-def test_a_helm_uninstall_waits_for_claims_and_gives_the_cpus_back(deployment, node):
+def test_helm_removes_no_driver_under_claims_and_gives_the_cpus_back(deployment, node):
     with pytest.raises(SandboxError, match="default/tun"):
         deployment.helm("uninstall", "bayplan")
     pinned, shared = deployment.cpus_of("pinned-pod"), deployment.cpus_of("plugin-pod")
     assert pinned.isdisjoint(shared)
-    # As the manual says, for one who changes their mind.
-    revision = json.loads(deployment.helm("status", "bayplan", "--output=json"))["version"]
-    print(deployment.helm("history", "bayplan"))
-    deployment.helm("rollback", "bayplan", str(revision))
     assert "STATUS: deployed" in deployment.helm("status", "bayplan")
+
+    upgrade = ["upgrade", "bayplan", deployment.deploy / "chart", "--reuse-values"]
+    with pytest.raises(SandboxError, match="default/tun"):
+        deployment.helm(*upgrade, "--set=draDriver.enabled=false")
+    deployment.helm(*upgrade, "--set=orm.enabled=false")
+    assert deployment.cpus_of("pinned-pod") == deployment.cpus_of("plugin-pod") == pinned | shared
+    assert_healthy(deployment)
+    assert not deployment.holders().get("pinned-pod", {}).get("cpus")
+    deployment.helm(*upgrade, "--set=orm.enabled=true")
+    wait_for(lambda: len(deployment.cpus_of("pinned-pod")) == 1, within=90)
 
     node.delete_pods("claim-pod")
     wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))

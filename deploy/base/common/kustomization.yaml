@@ -6,5 +6,6 @@ resources:
   - network-policy.yaml
   - own-pod-policy.yaml
   - priority-class.yaml
+  - quota.yaml
   - ../../inventory
 configurations: [namespace-fields.yaml]

@@ -1,4 +1,4 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [rbac.yaml, daemonset.yaml]
-components: [../node-service, ../device-access, ../../images]
+components: [../node-service, ../device-access, ../not-pruned, ../../images]

@@ -1,5 +1,16 @@
 # Written by `make chart` from deploy/base/common. Edit that, not this.
 objects:
+  ResourceQuota/bayplan-node-services:
+    apiVersion: v1
+    kind: ResourceQuota
+    metadata: {name: bayplan-node-services, namespace: bayplan-system}
+    spec:
+      hard: {pods: 1G}
+      scopeSelector:
+        matchExpressions:
+        - operator: In
+          scopeName: PriorityClass
+          values: [system-node-critical]
   ServiceAccount/bayplan-cli:
     apiVersion: v1
     automountServiceAccountToken: false

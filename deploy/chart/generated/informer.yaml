@@ -99,14 +99,14 @@ objects:
     apiVersion: v1
     kind: ConfigMap
     metadata:
-      annotations: {argocd.argoproj.io/sync-options: Replace=false, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
+      annotations: {kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
       name: bayplan-ca
       namespace: bayplan-system
   Secret/bayplan-informer-tls:
     apiVersion: v1
     kind: Secret
     metadata:
-      annotations: {argocd.argoproj.io/sync-options: Replace=false, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
+      annotations: {kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
       name: bayplan-informer-tls
       namespace: bayplan-system
   Service/bayplan-informer:

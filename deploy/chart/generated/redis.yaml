@@ -28,7 +28,7 @@ objects:
     apiVersion: v1
     kind: ConfigMap
     metadata:
-      annotations: {argocd.argoproj.io/sync-options: Replace=false, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
+      annotations: {kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
       name: bayplan-redis-ca
       namespace: bayplan-system
   ConfigMap/bayplan-redis-server:
@@ -57,14 +57,14 @@ objects:
     apiVersion: v1
     kind: Secret
     metadata:
-      annotations: {argocd.argoproj.io/sync-options: Replace=false, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
+      annotations: {kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
       name: bayplan-redis-informer
       namespace: bayplan-system
   Secret/bayplan-redis-tls:
     apiVersion: v1
     kind: Secret
     metadata:
-      annotations: {argocd.argoproj.io/sync-options: Replace=false, kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
+      annotations: {kustomize.toolkit.fluxcd.io/ssa: IfNotPresent}
       name: bayplan-redis-tls
       namespace: bayplan-system
   Service/bayplan-redis:

@@ -16,32 +16,6 @@
   {{- end }}
 {{- end }}
 
-{{- define "bayplan.setInventory" }}
-  {{- with $inventory := .values.inventory }}
-    {{- if kindIs "map" . }}
-      {{- include "bayplan.checkIds" (dict "value" . "path" "inventory") }}
-      {{- $header := dict "apiVersion" "bayplan.dev/v1alpha1" "kind" "Inventory" }}
-      {{- $inventory = mergeOverwrite $header . | toYaml }}
-    {{- end }}
-    {{- $_ := set (get $.objects "ConfigMap/bayplan-inventory").data "inventory.yaml" $inventory }}
-  {{- end }}
-{{- end }}
-
-{{/* Helm has turned an unquoted 0403 into 259 by now, and that would select the wrong device. */}}
-{{- define "bayplan.checkIds" }}
-  {{- if or (kindIs "map" .value) (kindIs "slice" .value) }}
-    {{- range $key, $inner := .value }}
-      {{- if ne (toString $key) "attributes" }}
-        {{- include "bayplan.checkIds" (dict "value" $inner "path" (printf "%s.%v" $.path $key)) }}
-      {{- end }}
-    {{- end }}
-  {{- else if not (kindIs "string" .value) }}
-    {{- if regexMatch `\.(vendor|product|device|class|serial|port|fileMode)(\.[0-9]+)?$` .path }}
-      {{- fail (printf "%s must be quoted: Helm read it as the number %v" .path .value) }}
-    {{- end }}
-  {{- end }}
-{{- end }}
-
 {{/* Points the informer at a Redis of the user's own, and lets it reach what was named. */}}
 {{- define "bayplan.setBackends" }}
   {{- $values := .root.Values }}

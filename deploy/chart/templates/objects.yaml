@@ -11,7 +11,7 @@ part, which adds some objects and edits others. The values choose the parts, and
 {{- range include "bayplan.parts" $choices | fromYamlArray }}
   {{- include "bayplan.addPart" (dict "root" $ "name" . "objects" $objects) }}
 {{- end }}
-{{- include "bayplan.setInventory" (dict "values" .Values "objects" $objects) }}
+{{- include "bayplan.setInventory" (dict "root" $ "objects" $objects) }}
 {{- include "bayplan.setBackends" (dict "root" $ "objects" $objects) }}
 {{- range $objects }}
   {{- if has .kind (list "DaemonSet" "Deployment" "Job") }}

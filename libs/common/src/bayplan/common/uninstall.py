@@ -1,12 +1,15 @@
-"""Has every node undo what bayplan did to it. The chart runs this before `helm uninstall`.
+"""Has every node undo what a service did to it.
 
+The chart runs this before Helm removes a service, by an uninstall, an upgrade or a rollback.
 deploy/uninstall takes the same steps with kubectl.
 """
 
 import asyncio
+import gzip
 import json
 import sys
-from collections.abc import Iterator
+from base64 import b64decode, b64encode
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -14,32 +17,34 @@ from pathlib import Path
 from bayplan.common.aio.retry import retrying
 from bayplan.common.errors import ConfigError
 from bayplan.common.flags import flag, parse_flags
-from bayplan.common.kube.client import ApiError, KubeClient, is_transient
+from bayplan.common.kube.client import ApiError, Json, KubeClient, is_transient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.objects import AnyObject
-from bayplan.common.kube.resources import Resource
+from bayplan.common.kube.resources import DAEMON_SETS, Resource
 from bayplan.common.logs import configure_logging
 
-DAEMON_SETS = Resource("apps", "v1", "daemonsets")
+SECRETS = Resource("", "v1", "secrets")
 DRA_GROUP = "resource.k8s.io"
 SERVICES = ("device-plugin", "dra-driver", "orm")
 """Those that have a --cleanup."""
-DRIVERS = {"dra-driver": "devices.bayplan.dev", "orm": "cpus.bayplan.dev"}
+DRIVERS = {"bayplan-dra-driver": "devices.bayplan.dev", "bayplan-orm": "cpus.bayplan.dev"}
 """The default names of their DRA drivers."""
 POLL_SECONDS = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Runs the services' --cleanup on every node, and deletes their DeviceClasses."""
+    """Runs the services' --cleanup on every node, and deletes their DaemonSets and classes."""
 
+    service: tuple[str, ...] = flag((), "A service that is about to be removed.")
+    release: str = flag("", "The Helm release that is being uninstalled.")
     patch: str = flag("", "The JSON patch that has a DaemonSet run `python -m MODULE --cleanup`.")
     namespace: str = flag("", "Where the DaemonSets are. Without it: the pod's own namespace.")
     kubeconfig: Path | None = flag(None, "Without it: $KUBECONFIG, else the pod's own account.")
 
 
 class ClaimsHeldError(Exception):
-    pass
+    """Pods hold claims that only a driver which is to be removed can release."""
 
 
 class _DaemonSet(AnyObject, frozen=True):
@@ -49,41 +54,81 @@ class _DaemonSet(AnyObject, frozen=True):
         seen = self.status.get("observedGeneration") == self.metadata.generation
         return seen and len({self.status.get(count, 0) for count in counts}) == 1
 
-    def driver_names(self) -> Iterator[str]:
-        """Those that its flags or variables set in place of the default."""
-        container = self.spec["template"]["spec"]["containers"][0]
-        words = [part for word in container.get("args", []) for part in word.split("=", 1)]
-        yield from (name for word, name in pairwise(words) if word == "--driver-name")
-        for variable in container.get("env", []):
-            if variable["name"] == "BAYPLAN_DRIVER_NAME":
-                yield variable.get("value", "")
+    @property
+    def container(self) -> Json:
+        return dict(self.spec["template"]["spec"]["containers"][0])
+
+    @property
+    def is_cleaning(self) -> bool:
+        return "--cleanup" in "".join(self.container.get("command", ()))
+
+    @property
+    def driver(self) -> str:
+        """The name of its DRA driver, if it is one. A flag wins over a variable."""
+        variables = {each["name"]: each.get("value") for each in self.container.get("env", ())}
+        words = [part for word in self.container.get("args", ()) for part in word.split("=", 1)]
+        flagged = dict(pairwise(words)).get("--driver-name")
+        return (
+            flagged or variables.get("BAYPLAN_DRIVER_NAME") or DRIVERS.get(self.metadata.name, "")
+        )
 
 
 async def uninstall(kube: KubeClient, settings: Settings) -> None:
     namespace = settings.namespace or kube.credentials.namespace
+    if settings.release:
+        await _keep_upgradable(kube, namespace, settings.release)
 
     async def find(service: str) -> _DaemonSet | None:
         return await kube.find(DAEMON_SETS, f"bayplan-{service}", _DaemonSet, namespace=namespace)
 
-    present = {service: found for service in SERVICES if (found := await find(service))}
-    drivers = {name for service, name in DRIVERS.items() if service in present}
-    drivers.update(name for found in present.values() for name in found.driver_names())
-    version = next(iter(await kube.served_versions(DRA_GROUP)), None)
-    if version and (held := await _claims_on(kube, version, drivers)):
+    staying = {service: found for service in SERVICES if (found := await find(service))}
+    leaving = {service: staying.pop(service) for service in settings.service if service in staying}
+    version = next(iter(await kube.served_versions(DRA_GROUP)), None) if leaving else None
+    if version and (held := await _claims_on(kube, version, _drivers(leaving.values()))):
         raise ClaimsHeldError(
             "Without their driver, the pods that hold these claims could never end. "
             f"Delete them first: {', '.join(held)}"
         )
 
-    for service, found in present.items():
+    # Left by a removal that did not finish. Helm makes it anew, but would not take the patch back.
+    for found in staying.values():
+        if found.is_cleaning:
+            await kube.delete(DAEMON_SETS, found.metadata.name, namespace=namespace)
+
+    for service, found in leaving.items():
         patch = json.loads(settings.patch.replace("MODULE", f"bayplan.{service.replace('-', '_')}"))
         await kube.patch(DAEMON_SETS, found.metadata.name, patch, kind="json", namespace=namespace)
-    for service in present:
+    for service, found in leaving.items():
         while (now := await find(service)) and not now.rolled_out:  # noqa: ASYNC110
             await asyncio.sleep(POLL_SECONDS)
+        # After a refused rollback, Helm's last revision lacks the service, so Helm would not.
+        await kube.delete(DAEMON_SETS, found.metadata.name, namespace=namespace)
 
     if version:
-        await _delete_classes(kube, version)
+        await _delete_classes(kube, version, sparing=_drivers(staying.values()))
+
+
+def _drivers(daemon_sets: Iterable[_DaemonSet]) -> set[str]:
+    return {each.driver for each in daemon_sets if each.driver}
+
+
+async def _keep_upgradable(kube: KubeClient, namespace: str, release: str) -> None:
+    """Takes back the status `uninstalling`, in which Helm leaves a release whose hook fails.
+
+    Helm upgrades no such release. It sets that status again once the hook has succeeded.
+    """
+    labels = f"owner=helm,name={release},status in (deployed,uninstalling)"
+    records = (await kube.list_all(SECRETS, Json, namespace=namespace, labels=labels)).items
+    by_status = {each["metadata"]["labels"]["status"]: each for each in records}
+    if not (secret := by_status.get("uninstalling")):
+        return
+    status = "failed" if "deployed" in by_status else "deployed"
+    record = json.loads(gzip.decompress(b64decode(b64decode(secret["data"]["release"]))))
+    record["info"] |= {"status": status, "description": "An uninstall began, and did not finish"}
+    record["info"].pop("deleted", None)
+    packed = b64encode(b64encode(gzip.compress(json.dumps(record).encode()))).decode()
+    change = {"metadata": {"labels": {"status": status}}, "data": {"release": packed}}
+    await kube.patch(SECRETS, secret["metadata"]["name"], change, namespace=namespace)
 
 
 async def _claims_on(kube: KubeClient, version: str, drivers: set[str]) -> list[str]:
@@ -98,7 +143,7 @@ async def _claims_on(kube: KubeClient, version: str, drivers: set[str]) -> list[
     ]
 
 
-async def _delete_classes(kube: KubeClient, version: str) -> None:
+async def _delete_classes(kube: KubeClient, version: str, *, sparing: set[str]) -> None:
     classes = Resource(DRA_GROUP, version, "deviceclasses")
     try:
         ours = await kube.list_all(
@@ -109,7 +154,9 @@ async def _delete_classes(kube: KubeClient, version: str) -> None:
             return
         raise
     for each in ours.items:
-        await kube.delete(classes, each.metadata.name)
+        selectors = str(each.spec.get("selectors"))
+        if not any(f'"{driver}"' in selectors for driver in sparing):
+            await kube.delete(classes, each.metadata.name)
 
 
 async def _run(settings: Settings) -> None:
