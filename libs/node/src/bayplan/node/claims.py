@@ -56,6 +56,14 @@ def requests_used(pod: Pod, container_name: str) -> dict[str, set[str]]:
     return used
 
 
+def containers_given(pod: Pod, claim: str, allocated_for: str) -> frozenset[str]:
+    """The names of the containers that get a device which was allocated for a claim's request."""
+    names = (each.name for each in pod.all_containers)
+    return frozenset(
+        n for n in names if includes(requests_used(pod, n).get(claim, ()), allocated_for)
+    )
+
+
 def includes(requests: Collection[str], allocated_for: str) -> bool:
     """Whether a container with these requests gets a device that was allocated for a request.
 

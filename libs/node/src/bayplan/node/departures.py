@@ -10,9 +10,10 @@ PATIENCE_SECONDS = 3.0
 
 
 class Departures:
-    """A pod that is deleted by force leaves every list at once, and runs until kubelet stops it.
+    """Tells which of the pods that nobody lists have gone.
 
-    So no pod has gone while the kernel has a process of its, however long that takes.
+    A pod that is deleted by force leaves every list at once, and runs until kubelet stops it. So no
+    pod has gone while the kernel has a process of its, however long that takes.
     """
 
     def __init__(self, containers: NodeContainers) -> None:

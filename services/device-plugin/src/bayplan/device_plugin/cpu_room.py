@@ -12,6 +12,8 @@ from bayplan.node.holdings.counting import cpu_nodes
 
 
 class CpuRoom:
+    """Tells on which NUMA nodes a container's devices would have exclusive CPUs beside them."""
+
     def __init__(self, run_dir: Path, holders: Holders) -> None:
         self._orm = ReportFollower(run_dir, "orm")
         self._holders = holders

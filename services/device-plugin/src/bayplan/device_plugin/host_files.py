@@ -30,7 +30,7 @@ _MARKER_PREFIX = ".bayplan_"
 
 
 class HostFiles:
-    """The methods that write or remove files block."""
+    """Writes the files of each resource's devices, and removes unused ones. Its methods block."""
 
     def __init__(
         self, sysroot: Path, cdi_root: Path, socket_dir: Path, *, always_cdi: bool

@@ -16,7 +16,7 @@ from bayplan.device_plugin.server import OnAllocate
 
 
 class PluginManager:
-    """Plugins run inside its `async with` block, or while `run` runs.
+    """Runs a plugin for each resource: inside its `async with` block, or while `run` runs.
 
     `kubelet_socket` defaults to kubelet.sock in `socket_dir`. Changes are seen at once;
     `check_interval` is how often to look anyway, in seconds.

@@ -36,7 +36,10 @@ SOCKET_NAME_LENGTH = 36
 
 
 class Plugin:
-    """Until it has devices, even none, it does not register: a false zero fails pods at boot."""
+    """Offers one resource to kubelet.
+
+    Until it is given its devices, even none, it does not register: a false zero fails pods at boot.
+    """
 
     def __init__(
         self,

@@ -17,6 +17,8 @@ from bayplan.hardware.device import Attribute
 
 @dataclass(frozen=True, kw_only=True)
 class ListedDevice:
+    """One replica of a device, as `NodeServer.watch_devices` gives it."""
+
     name: str
     attributes: Mapping[str, Attribute]
     fault: str = ""
@@ -24,7 +26,7 @@ class ListedDevice:
 
 
 class NodeServer:
-    """`node_server` makes one, and serves it to kubelet."""
+    """Prepares and unprepares claims, and lists the devices. `node_server` makes one."""
 
     def __init__(self, preparer: Preparer, publication: Publication, events: ClaimEvents) -> None:
         self._handover = Handover(preparer)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from bayplan.common.flags import Interval, flag
+from bayplan.common.flags import Interval, flag, matching
 from bayplan.common.settings import NodeServiceSettings
 
 DEFAULT_DRIVER_NAME = "devices.bayplan.dev"
@@ -22,10 +22,9 @@ def _driver_name(text: str) -> str:
     return text
 
 
-def _instance_id(text: str) -> str:
-    if not re.fullmatch("[A-Za-z0-9_-]{0,64}", text):
-        raise ValueError(f"{text!r} may hold at most 64 letters, digits, dashes and underscores")
-    return text
+_instance_id = matching(
+    "[A-Za-z0-9_-]{0,64}", "may hold at most 64 letters, digits, dashes and underscores"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,8 @@ log = structlog.get_logger()
 
 
 class RegisterType(enum.Enum):
+    """The kinds of change that a callback can be registered for."""
+
     NODE_SLO_SPEC = "node_slo"
     """The payload is the merged spec."""
     ALL_PODS = "pods"
@@ -29,6 +31,8 @@ class RegisterType(enum.Enum):
 
 @dataclass(frozen=True)
 class CallbackTarget:
+    """What every callback is given beside its payload: the node's pods and host applications."""
+
     pods: tuple[PodMeta, ...]
     host_applications: list[Json]
 
@@ -39,6 +43,8 @@ Callback = Callable[[RegisterType, Any, CallbackTarget], object]
 
 @dataclass(frozen=True)
 class Registered:
+    """One callback, with what it is for."""
+
     description: str
     function: Callback
 

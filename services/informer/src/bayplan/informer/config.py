@@ -19,6 +19,8 @@ _GATES = {
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureGates:
+    """The parts of the informer that can be turned off, under Koordinator's names for them."""
+
     node_topology_report: bool = True
     accelerators: bool = True
     blkio_reconcile: bool = True

@@ -22,17 +22,21 @@ def _drop_private_annotations(annotations: dict[str, str]) -> None:
 
 
 class SafePod(Pod, frozen=True):
+    """A Pod without the annotations that could hold secrets."""
+
     def __post_init__(self) -> None:
         _drop_private_annotations(self.metadata.annotations)
 
 
 class SafeNode(Node, frozen=True):
+    """A Node without the annotations that could hold secrets."""
+
     def __post_init__(self) -> None:
         _drop_private_annotations(self.metadata.annotations)
 
 
 class BareObject(KubeObject, frozen=True):
-    """For a kind that every replica watches whole: no annotations, which can be large."""
+    """An object without its annotations, which can be large, for a kind that is watched whole."""
 
     def __post_init__(self) -> None:
         self.metadata.annotations.clear()
@@ -43,6 +47,8 @@ class _VolumeClaimSpec(Fields, frozen=True):
 
 
 class VolumeClaim(BareObject, frozen=True):
+    """A PersistentVolumeClaim, of which only the name of its volume is decoded."""
+
     spec: _VolumeClaimSpec = field(default_factory=_VolumeClaimSpec)
 
 
@@ -54,6 +60,8 @@ class Policy(BareObject, frozen=True):
 
 @dataclass(frozen=True, slots=True)
 class PodMeta:
+    """One of the node's pods, with where its cgroups are."""
+
     pod: Pod
     uid: str
     """As kubelet, the runtime and cgroups know the pod. A static pod's mirror has another."""

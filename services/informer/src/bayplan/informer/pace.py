@@ -15,6 +15,8 @@ BUSY_LAG_SECONDS = 0.05
 
 
 class Pace:
+    """Gives out delays so that the timers of many nodes go off in batches."""
+
     def __init__(self) -> None:
         self._filling: dict[float, tuple[float, int]] = {}
         """By interval: when its newest batch is due, and how many timers are in it."""

@@ -19,7 +19,7 @@ from bayplan.informer.plugins import DEFAULT_PLUGINS
 
 
 class StatesInformer:
-    """Runs inside `async with`. The getters give copies, and None or nothing until they know."""
+    """Follows one node inside `async with`. The getters give copies, or None until they know."""
 
     def __init__(
         self,

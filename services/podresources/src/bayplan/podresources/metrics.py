@@ -17,6 +17,8 @@ _HOLDER = ["namespace", "pod", "container"]
 
 
 class HoldingsCollector(Collector):
+    """Gives Prometheus the series of the service's latest report."""
+
     def __init__(self, report: Latest[Report | None]) -> None:
         self._report = report
 

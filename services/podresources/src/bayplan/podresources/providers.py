@@ -17,6 +17,8 @@ class PodsProvider(Protocol):
 
 
 class DevicesProvider(Protocol):
+    """Says which device plugins' devices there are, and which containers hold them."""
+
     def update_allocated_devices(self) -> None:
         """Free the devices of pods that have ended. Called once before each List."""
 
@@ -27,6 +29,8 @@ class DevicesProvider(Protocol):
 
 
 class CPUsProvider(Protocol):
+    """Says which CPUs can be given out, and which containers hold them."""
+
     def get_cpus(self, pod_uid: str, container_name: str) -> Sequence[int]:
         """Exclusive CPUs only."""
 
@@ -34,12 +38,16 @@ class CPUsProvider(Protocol):
 
 
 class MemoryProvider(Protocol):
+    """Says what memory can be pinned, and what each container has."""
+
     def get_memory(self, pod_uid: str, container_name: str) -> Sequence[v1.ContainerMemory]: ...
 
     def get_allocatable_memory(self) -> Sequence[v1.ContainerMemory]: ...
 
 
 class DynamicResourcesProvider(Protocol):
+    """Says which claims each container uses."""
+
     def get_dynamic_resources(self, pod: Pod, container: Container) -> Sequence[v1.DynamicResource]:
         """One entry for each claim that the container uses."""
 
@@ -62,6 +70,8 @@ class ExtensionsProvider(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class PodResourcesProviders:
+    """All that a PodResources server answers from."""
+
     pods: PodsProvider
     devices: DevicesProvider
     cpus: CPUsProvider

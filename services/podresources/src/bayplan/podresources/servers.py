@@ -62,11 +62,10 @@ class V1PodResourcesServer:
 
     def _describe(self, pod: Pod) -> v1.PodResources:
         metadata = pod.metadata
-        sidecars = [c for c in pod.spec.init_containers if c.restart_policy == "Always"]
         described = v1.PodResources(
             name=metadata.name,
             namespace=metadata.namespace,
-            containers=[self._container(pod, c) for c in (*sidecars, *pod.spec.containers)],
+            containers=[self._container(pod, c) for c in pod.lasting_containers],
         )
         if extensions := self._providers.extensions:
             described.cpu_ids.extend(extensions.get_pod_cpus(metadata.uid))

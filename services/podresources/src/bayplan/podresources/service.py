@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from prometheus_client import REGISTRY
 
 from bayplan.api.report.v1.types_pb2 import Machine
 from bayplan.common.aio.folder_watch import FolderWatch
-from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.aio.tasks import Supervisor, wait_at_most
 from bayplan.common.errors import ConfigError
 from bayplan.common.flags import Duration, Interval, flag
 from bayplan.common.kube.client import optional_client
@@ -89,9 +89,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         tasks = await stack.enter_async_context(Supervisor())
         neighbours.start(tasks, on_change=folders.wake)
         # Answers given sooner would show pinned CPUs as free, and finished pods as holders.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(FIRST_NEWS_SECONDS):
-                await neighbours.first_news()
+        await wait_at_most(FIRST_NEWS_SECONDS, neighbours.first_news())
         tasks.start("publish-holdings", lambda: publisher.run(folders))
         services = exporter_services(kubelet, neighbours, snapshots)
         readiness.set("its socket", met=False)

@@ -13,6 +13,8 @@ Amounts = Mapping[int | None, float]
 
 
 class NumaLayout:
+    """Sorts what is held, and what can be given out, by one machine's NUMA nodes."""
+
     def __init__(self, machine: Machine) -> None:
         self._node_of = cpu_nodes(machine)
         self._capacity: defaultdict[str, dict[int | None, float]] = defaultdict(dict)

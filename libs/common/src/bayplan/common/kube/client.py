@@ -77,12 +77,14 @@ class _Page(msgspec.Struct):
 
 
 class Listing(msgspec.Struct, Generic[T]):
+    """Every page of one list, with the version from which a watch can go on."""
+
     items: list[T]
     resource_version: str
 
 
 class KubeClient:
-    """Every call has a deadline and raises ApiError. Only a 429 is retried here."""
+    """Calls the API server. Every call has a deadline and raises ApiError; a 429 is retried."""
 
     def __init__(self, credentials: Credentials, *, field_manager: str = "bayplan") -> None:
         self.credentials = credentials

@@ -53,6 +53,8 @@ class Key(NamedTuple):
 
 
 class OwnerReference(Fields, frozen=True):
+    """Names an object that owns this one. At most one of them is its controller."""
+
     kind: str = ""
     name: str = ""
     uid: str = ""
@@ -61,6 +63,8 @@ class OwnerReference(Fields, frozen=True):
 
 
 class Metadata(Fields, frozen=True):
+    """The `metadata` of any API object."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -96,10 +100,14 @@ class AnyObject(KubeObject, frozen=True):
 
 
 class ConfigMap(KubeObject, frozen=True):
+    """A ConfigMap's text entries."""
+
     data: dict[str, str] = field(default_factory=dict)
 
 
 class Condition(Fields, frozen=True):
+    """One entry of a pod's or a node's `status.conditions`."""
+
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -107,11 +115,15 @@ class Condition(Fields, frozen=True):
 
 
 class ClaimUse(Fields, frozen=True):
+    """A container's use of one of its pod's claims: whole, or one request of it."""
+
     name: str
     request: str = ""
 
 
 class Resources(Fields, frozen=True):
+    """The `resources` of a container, or of a pod as a whole."""
+
     requests: dict[str, Quantity] = field(default_factory=dict)
     limits: dict[str, Quantity] = field(default_factory=dict)
     claims: tuple[ClaimUse, ...] = ()
@@ -131,6 +143,8 @@ class Container(Fields, frozen=True):
 
 
 class PodClaim(Fields, frozen=True):
+    """One entry of a pod's `resourceClaims`: a claim, or a template to make one from."""
+
     name: str
     resource_claim_name: str = ""
     resource_claim_template_name: str = ""
@@ -139,6 +153,8 @@ class PodClaim(Fields, frozen=True):
 
 
 class RequestMapping(Fields, frozen=True):
+    """Says which request of the scheduler's claim serves a container's extended resource."""
+
     container_name: str
     resource_name: str
     request_name: str
@@ -152,6 +168,8 @@ class ExtendedResourceClaimStatus(Fields, frozen=True):
 
 
 class PodSpec(Fields, frozen=True):
+    """A pod's node, containers and claims."""
+
     node_name: str = ""
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -159,18 +177,21 @@ class PodSpec(Fields, frozen=True):
     resource_claims: tuple[PodClaim, ...] = ()
     resources: Resources | None = None
     priority: int | None = None
-    priority_class_name: str = ""
     restart_policy: str = "Always"
     overhead: dict[str, Quantity] = field(default_factory=dict)
 
 
 class ContainerState(Fields, frozen=True):
+    """The details of a container's waiting, running or having terminated."""
+
     reason: str = ""
     message: str = ""
     started_at: str | None = None
 
 
 class ContainerStatus(Fields, frozen=True):
+    """What kubelet last said of one container."""
+
     name: str
     container_id: str = field(default="", name="containerID")
     state: dict[str, ContainerState] = field(default_factory=dict)
@@ -179,6 +200,8 @@ class ContainerStatus(Fields, frozen=True):
 
 
 class PodStatus(Fields, frozen=True):
+    """What kubelet and the control plane last said of a pod."""
+
     phase: str = ""
     reason: str = ""
     message: str = ""
@@ -186,7 +209,6 @@ class PodStatus(Fields, frozen=True):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
-    ephemeral_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
     extended_resource_claim_status: ExtendedResourceClaimStatus | None = None
     start_time: str | None = None
@@ -233,6 +255,12 @@ class Pod(PodObject, frozen=True):
         return (*self.spec.init_containers, *self.spec.containers)
 
     @property
+    def lasting_containers(self) -> tuple[Container, ...]:
+        """Its sidecars and app containers: all but the init containers that run once."""
+        sidecars = (each for each in self.spec.init_containers if each.restart_policy == "Always")
+        return (*sidecars, *self.spec.containers)
+
+    @property
     def qos_class(self) -> str:
         """Guaranteed, Burstable or BestEffort; worked out where the status doesn't say."""
         if self.status.qos_class:
@@ -253,11 +281,15 @@ class Pod(PodObject, frozen=True):
 
 
 class NodeAddress(Fields, frozen=True):
+    """One entry of a Node's `status.addresses`."""
+
     type: str
     address: str
 
 
 class NodeStatus(Fields, frozen=True):
+    """What kubelet last said of its node."""
+
     addresses: tuple[NodeAddress, ...] = ()
     capacity: dict[str, Quantity] = field(default_factory=dict)
     allocatable: dict[str, Quantity] = field(default_factory=dict)

@@ -23,6 +23,8 @@ _CHUNK_BYTES = 32 << 10
 
 @dataclass
 class Tunnel:
+    """The local end of a port-forward."""
+
     port: int = 0
     error: str = ""
     """Why the last connection broke. The client at this end sees only a closed socket."""

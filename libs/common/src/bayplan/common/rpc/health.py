@@ -12,6 +12,8 @@ HEALTH_SERVICE = DESCRIPTOR.services_by_name["Health"]
 
 
 class Health:
+    """Answers gRPC's health checks from the service's readiness."""
+
     def __init__(self, readiness: Readiness, services: Collection[str]) -> None:
         self._readiness = readiness
         self._services = {"", *services}

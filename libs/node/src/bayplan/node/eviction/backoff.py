@@ -27,7 +27,7 @@ class _Round(Struct, frozen=True):
 
 
 class Backoff:
-    """By the controller's UID. It is kept on disk, so a restart of the service resets nothing."""
+    """Remembers each controller's last evictions, on disk, so that a restart resets no pause."""
 
     def __init__(self, path: Path) -> None:
         self._file = Checkpoint(path, dict[str, _Round], kind="eviction-backoff")

@@ -13,10 +13,9 @@ def controller_of(pod: Pod) -> OwnerReference:
     """What would replace the pod. Raises BlockedError if nothing would."""
     if pod.is_mirror:
         raise BlockedError("it is a static pod")
-    for owner in pod.metadata.owner_references:
-        if owner.controller:
-            return owner
-    raise BlockedError("it has no controller, so nothing would replace it")
+    if not pod.controller:
+        raise BlockedError("it has no controller, so nothing would replace it")
+    return pod.controller
 
 
 async def request_eviction(client: KubeClient, pod: KubeObject, *, dry_run: bool = False) -> None:

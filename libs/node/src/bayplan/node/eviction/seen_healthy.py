@@ -4,28 +4,22 @@ A mistyped vendor or probe makes devices look lost on every node at once. So onl
 fails while its resource stays as it is may cost a pod.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-import structlog
-
-from bayplan.common.aio.tasks import to_thread_whole
-from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
 from bayplan.hardware.catalog import Entry
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory.digests import health_digest
+from bayplan.hardware.inventory.saved import SavedCopy
 from bayplan.node.ledger.records import DeviceKey
-
-log = structlog.get_logger()
 
 
 class SeenHealthy:
     """Remembers, across restarts, under which keys each held device was last healthy."""
 
     def __init__(self, path: Path) -> None:
-        self._file = Checkpoint(path, dict[str, dict[str, str]], kind="devices-seen-healthy")
+        self._file = SavedCopy(path, dict[str, dict[str, str]], kind="devices-seen-healthy")
         self._saved: dict[str, dict[str, str]] = {}
         """By resource and id, for the resources that evict."""
         self._seen: dict[DeviceKey, str] = {}
@@ -34,11 +28,7 @@ class SeenHealthy:
         self._entries: Mapping[str, Entry] = {}
 
     async def load(self) -> None:
-        try:
-            stored = await asyncio.to_thread(self._file.load)
-            self._saved = stored or {}
-        except DamagedCheckpointError as error:
-            log.error("it is not known which devices were healthy", error=str(error))
+        self._saved = await self._file.load() or {}
         self._seen = {
             DeviceKey(name, id_): digest
             for name, devices in self._saved.items()
@@ -69,11 +59,7 @@ class SeenHealthy:
                 wanted[name][id_] = digest
         if wanted != self._saved:
             self._saved = dict(wanted)
-            try:
-                self._file.path.parent.mkdir(parents=True, exist_ok=True)
-                await to_thread_whole(lambda: self._file.save(self._saved))
-            except OSError as error:
-                log.warning("cannot record which devices are healthy", error=str(error))
+            await self._file.save(self._saved)
 
 
 def _digest(entry: Entry) -> str:

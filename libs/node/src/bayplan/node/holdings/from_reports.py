@@ -58,8 +58,7 @@ def _as_kubelet_would_list(knowledge: Knowledge) -> list[v1.PodResources]:
     prepared = {Key(claim.namespace, claim.name) for claim in knowledge.claims.claims}
     for key, pod in knowledge.pods.items():
         if any(Key(key.namespace, name) in prepared for name in claim_names(pod)):
-            sidecars = [c for c in pod.spec.init_containers if c.restart_policy == "Always"]
-            for spec in (*sidecars, *pod.spec.containers):
+            for spec in pod.lasting_containers:
                 container(key, spec.name)
     for claim in knowledge.claims.claims if not knowledge.pods else ():
         for key in {Key(ref.namespace, ref.name) for ref in claim.pods} - listed.keys():

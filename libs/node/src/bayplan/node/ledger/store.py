@@ -25,6 +25,8 @@ LOCK_SECONDS = 5.0
 
 
 class Store:
+    """Reads and writes the ledger's files for one door, and tells which doors are running."""
+
     def __init__(self, folder: Path, door: Door) -> None:
         self.folder = folder
         self.records = Records()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from google.protobuf.message import Message
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.retry import backoff, is_worth_logging
 from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import wait_at_most
 from bayplan.common.errors import describe
 from bayplan.node.nri.connection import CallError, converse
 from bayplan.node.nri.framing import ProtocolError
@@ -121,9 +121,8 @@ class Plugin:
                     self._listed = nri.SynchronizeRequest()
                 if is_worth_logging(failures):
                     log.warning("not connected to the runtime", error=trouble)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(backoff(failures, longest=1)):
-                        await sockets.changed(self._socket, socket)
+                pause = backoff(failures, longest=1)
+                await wait_at_most(pause, sockets.changed(self._socket, socket))
 
     async def _answer(self, method: str, request: Any) -> Message:
         if method == "StateChange":

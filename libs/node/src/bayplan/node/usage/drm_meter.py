@@ -22,7 +22,7 @@ _INTEGRATED_INTEL = "0000:00:02.0"
 
 
 class DrmMeter:
-    """It holds nothing open, and remembers the clients' counters between calls to `busy`."""
+    """Measures one card. It holds nothing open, and keeps the counters between calls to `busy`."""
 
     def __init__(self, address: str) -> None:
         self._address = address

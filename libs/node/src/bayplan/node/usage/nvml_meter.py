@@ -28,7 +28,7 @@ def nvml_card(device: Device) -> Iterator[tuple[Any, Any]]:
 
 
 class NvmlMeter:
-    """Keeps NVML, and so the card's device node, open until it is closed."""
+    """Measures one card. It keeps NVML, and so the card's device node, open until it is closed."""
 
     def __init__(self, device: Device) -> None:
         self._session = ExitStack()

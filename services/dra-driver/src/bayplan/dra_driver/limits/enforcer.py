@@ -42,7 +42,7 @@ log = structlog.get_logger()
 
 
 class Enforcer:
-    """Works on each card by itself while `run` runs. It measures only cards with a share held."""
+    """Holds containers to their shares while `run` runs. It measures only cards with one held."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
-from bayplan.node.claims import includes, requests_used
+from bayplan.node.claims import containers_given
 from bayplan.node.ledger.records import DeviceKey
 from bayplan.node.usage.gpus import GpuHolding, Share, driver_of
 
@@ -57,11 +57,7 @@ def _holdings(
     """Kubelet prepares a shared claim only for its first pod, so the others come from the watch."""
     containers = {pod.uid: frozenset[str]() for pod in record.pods}
     for pod in users.get(record.claim.key, ()):
-        containers[pod.node_uid] = frozenset(
-            each.name
-            for each in pod.all_containers
-            if includes(requests_used(pod, each.name).get(record.claim.name, ()), grant.request)
-        )
+        containers[pod.node_uid] = containers_given(pod, record.claim.name, grant.request)
     share = Share(f"{record.uid}/{grant.device}", grant.memory) if grant.memory else None
     offered = offer.find(grant.device)
     for uid, names in containers.items():

@@ -9,7 +9,7 @@ from bayplan.wire import nri_pb2 as nri
 
 
 class LimitingPlugin(Plugin):
-    """NRI's StartContainer comes after the cgroup is made, and before the program runs."""
+    """Sets limits in NRI's StartContainer: after the cgroup is made, before the program runs."""
 
     def __init__(self, socket: Path, enforcer: Enforcer) -> None:
         super().__init__(socket, name="bayplan-gpu-limits", index="60", budget=1.5)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class GpuWatch:
-    """Works while `run` runs, in the one instance that is the report's writer."""
+    """Limits and measures GPUs while `run` runs, in the instance that is the report's writer."""
 
     def __init__(
         self,

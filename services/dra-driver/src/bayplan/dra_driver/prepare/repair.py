@@ -25,7 +25,7 @@ LONGEST_ROUND_SECONDS = 10.0
 
 
 class Repair:
-    """Every instance follows the files. Only the one that is `leading` changes anything."""
+    """Mends specs and frees forgotten claims. Only the instance that is `leading` changes any."""
 
     def __init__(self, preparer: Preparer, leading: Latest[bool], *, reclaim_after: float) -> None:
         self._preparer = preparer

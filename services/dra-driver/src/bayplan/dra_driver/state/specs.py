@@ -46,7 +46,7 @@ class _Spec(msgspec.Struct):
 
 
 class Specs:
-    """The methods that touch files block. `step_env` is by entry."""
+    """Writes and reads the claims' CDI specs. The methods that touch files block."""
 
     def __init__(self, root: Path, *, driver: str, sysroot: Path) -> None:
         self.root = root
@@ -67,7 +67,7 @@ class Specs:
     def write(
         self, records: Iterable[Record], offer: Offer, step_env: Mapping[str, Mapping[str, str]]
     ) -> dict[str, bool | OSError]:
-        """By UID: whether the file had to change.
+        """By UID: whether the file had to change. `step_env` is by entry.
 
         A claim is left out, and keeps the spec that it has, while one of its devices is unknown.
         """
@@ -114,7 +114,7 @@ class Specs:
         return {match[1] for name in names if (match := pattern.fullmatch(name))}
 
     def read(self, uid: str) -> list[SpecEntry]:
-        """Nothing, from a spec that cannot be read."""
+        """What the claim's spec names. Empty if the spec cannot be read."""
         with suppress(OSError, ValueError, RecursionError), self.path(uid).open("rb") as file:
             spec = msgspec.json.decode(file.read(MAX_SPEC_BYTES), type=_Spec)
             found = (self.parse(f"{self._kind}={device.name}") for device in spec.devices)

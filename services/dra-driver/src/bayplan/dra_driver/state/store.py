@@ -26,7 +26,7 @@ _File = tuple[FileIdentity | None, tuple[Record, ...]]
 
 
 class ClaimStore:
-    """`records` may be read at any time. Change it only inside `locked`.
+    """Keeps the claims' records on disk. Read `records` at any time; save only inside `locked`.
 
     `on_change(uid, old, new)` is called for every difference, whichever instance made it.
     """

@@ -24,6 +24,8 @@ log = structlog.get_logger()
 
 
 class ClaimEvents:
+    """Records the outcome of each Prepare and Unprepare, for the claim and for its pods."""
+
     def __init__(
         self, recorder: EventRecorder, helper: Helper, prepared: PreparedClaims, pods: PodSources
     ) -> None:

@@ -8,7 +8,7 @@ from bayplan.dra_driver.state.pod_sources import PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
 from bayplan.dra_driver.status.events import ClaimEvents, subject
 from bayplan.hardware.catalog import Catalog
-from bayplan.node.claims import includes, requests_used
+from bayplan.node.claims import containers_given
 from bayplan.node.holder_containers import Holder
 from bayplan.node.holder_watch import HolderWatch
 
@@ -31,13 +31,7 @@ async def follow_holders(
                 if not grant.resource:
                     continue
                 for pod in live:
-                    containers = frozenset(
-                        each.name
-                        for each in pod.all_containers
-                        if includes(
-                            requests_used(pod, each.name).get(record.claim.name, ()), grant.request
-                        )
-                    )
+                    containers = containers_given(pod, record.claim.name, grant.request)
                     uid = pod.node_uid
                     yield Holder(key=grant.key, pod_uid=uid, containers=containers, claim=claim)
                 if not live:

@@ -28,6 +28,8 @@ SUBSCRIBERS = Gauge("bayplan_informer_subscribers", "Open watches.")
 
 
 class EncodedState(NamedTuple):
+    """One node's serialised NodeState, with the fields that tell it from an older one."""
+
     uid: str
     revision: tuple[int, int]
     content: bytes

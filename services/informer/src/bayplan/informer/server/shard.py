@@ -15,7 +15,7 @@ from prometheus_client import Counter, Gauge
 from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.report_pb2 import Revision
 from bayplan.common.aio.latest import Latest, changes_of
-from bayplan.common.aio.tasks import Supervisor, cancel_all, first_of
+from bayplan.common.aio.tasks import Supervisor, cancel_all, first_of, wait_at_most
 from bayplan.common.kube.resources import NODES
 from bayplan.informer.cache import RECONNECTED, Cache, CacheError
 from bayplan.informer.cluster import Cluster
@@ -135,10 +135,8 @@ class Shard:
             async with self._starts:
                 informer = StatesInformer(self._cluster, name, tenure=Tenure.on_standby())
                 await stack.enter_async_context(informer)
-                with suppress(TimeoutError):
-                    # Only for the API server: a kubelet that hangs must not keep a place.
-                    async with asyncio.timeout(START_SECONDS):
-                        await informer.wait_for_sync("podsInformer")
+                # Only for the API server: a kubelet that hangs must not keep a place.
+                await wait_at_most(START_SECONDS, informer.wait_for_sync("podsInformer"))
             await informer.wait_for_sync()
             return informer.context
         finally:

@@ -24,11 +24,15 @@ Histogram = dict[Annotated[int, Meta(ge=0, le=1024)], Annotated[float, Meta(gt=0
 
 
 class Usage(Struct, array_like=True, frozen=True, gc=False):
+    """An amount of CPU and of memory."""
+
     millicores: Amount
     memory_bytes: Amount
 
 
 class Sample(Struct, array_like=True, gc=False):
+    """What a node, its system and its pods used at one moment."""
+
     time: Time
     node: Usage
     system: Usage
@@ -81,6 +85,8 @@ class Model(Struct, array_like=True, gc=False):
 
 
 class History(Struct):
+    """One node's recent samples, and its long-run models by pod UID or by name."""
+
     version: Literal[1]
     node_uid: str
     since: Time

@@ -9,7 +9,7 @@ import msgspec
 
 from bayplan.common.flags import parse_interval
 from bayplan.common.kube.client import Json
-from bayplan.common.kube.objects import Container, Fields, Pod
+from bayplan.common.kube.objects import Fields, Pod
 from bayplan.common.quantity import millis, units
 from bayplan.informer.objects import PodMeta
 from bayplan.informer.usage.classes import PROD, priority_of, qos_of
@@ -34,6 +34,8 @@ class _CollectPolicy(Fields, frozen=True):
 
 @dataclass(frozen=True)
 class CollectPolicy:
+    """What a NodeMetric's spec asks for, in seconds and within the informer's limits."""
+
     mean_over: float
     report_every: float
     windows: dict[str, float]
@@ -131,8 +133,7 @@ def _age(pod: Pod, now: float) -> float:
 
 def _requests(pod: Pod) -> Usage:
     """What it asks for once its ordinary init containers have finished."""
-    sidecars = (each for each in pod.spec.init_containers if each.restart_policy == "Always")
-    containers: list[Container] = [*sidecars, *pod.spec.containers]
+    containers = pod.lasting_containers
     whole = pod.spec.resources.requests if pod.spec.resources else {}
     cpu, memory = (
         [whole[name]] if name in whole else [c.resources.requested.get(name, 0) for c in containers]

@@ -34,6 +34,8 @@ class _Stats(Fields, frozen=True):
 
 
 class Summary(Fields, frozen=True):
+    """The CPU and memory figures of kubelet's /stats/summary."""
+
     node: _Stats
     pods: list[_Stats] | None = None
 
