@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from itertools import combinations
 
+from chaos import cards
 from chaos.containers import allocated_by_kubelet, running_containers
 from chaos.stage import CPU_KINDS, RESOURCE_OF, is_deployed
 from chaos.sticks import TWIN
@@ -26,7 +27,7 @@ class Checker:
 
     def violations(self):
         containers = running_containers(*self.stage.nodes)
-        found = []
+        found = list(cards.violations(containers))
         for now in containers:
             before = self.seen.get(now.id)
             if not before:
@@ -38,6 +39,10 @@ class Checker:
                 found.append(f"{now.pod} lost its CPUs: {set(before.cpus)} became {set(now.cpus)}")
             if len(now.minors) != (now.kind in RESOURCE_OF):
                 found.append(f"{now.pod} has the device numbers {set(now.minors)}")
+            if now.wired != (now.kind == "wired"):
+                found.append(
+                    f"{now.pod} runs {'with an' if now.wired else 'without its'} interface"
+                )
             self.seen[now.id] = now
         for a, b in combinations(sorted(containers, key=lambda each: each.pod), 2):
             if a.node != b.node:

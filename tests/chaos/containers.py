@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bayplan.sandbox.cgroups import ROOT as CGROUPS
 from bayplan.sandbox.errors import SandboxError
+from chaos import cards
 from chaos.stage import CPU_KINDS
 from chaos.sticks import LOCAL_MAJOR
 
@@ -33,6 +34,10 @@ class Container:
     minors: frozenset
     """The numbers of the sticks that it has a device node for, and is allowed to open."""
     throttled: bool = field(compare=False)
+    cards: frozenset
+    """The numbers of the cards that it has a device node for."""
+    wired: bool
+    """Whether its pod has a moved interface, up and with its address."""
 
     def __str__(self):
         return (
@@ -123,6 +128,7 @@ def _read(node, root, bundle):
         throttled = int((cpu / "cpu.cfs_quota_us").read_text()) > 0
     else:  # On cgroup v2 the device rules are a BPF program, which cannot be read back.
         throttled = not (cpu / "cpu.max").read_text().startswith("max")
+    wired = "\nnet1\t" in (process / "net/route").read_text()
     (process / "root/dev/null").stat()  # It was still alive, so the listing above was whole.
     return Container(
         id=id_,
@@ -134,4 +140,6 @@ def _read(node, root, bundle):
         cpus=frozenset(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1),
         minors=frozenset(minors),
         throttled=throttled,
+        cards=frozenset(os.minor(each) for each in numbers if os.major(each) == cards.MAJOR),
+        wired=wired,
     )

@@ -3,6 +3,7 @@
 import os
 
 from bayplan.sandbox.options import PATIENCE
+from chaos import cards, links
 from chaos.containers import running_containers
 from chaos.stage import CPU_KINDS, DEPLOYED_KINDS, EVICT_AFTER, PODS, is_deployed, new_pod
 from chaos.sticks import EACH
@@ -45,7 +46,12 @@ def leaks(stage):
         wait_for(lambda: not _claim_specs(stage), within=75)
     except AssertionError:
         return [f"pods, or CDI specs of ended claims, are left: {_claim_specs(stage)}"]
+    try:
+        wait_for(lambda: _links(stage) == stage.links, within=75)
+    except AssertionError:
+        return [f"interfaces were lost or changed: {stage.links} became {_links(stage)}"]
     kinds = ["plugged"] * EACH + ["claimed"] * EACH + ["shared"]
+    kinds += ["wired"] * len(links.NUMBERS) + ["whole"] * len(cards.MINORS)
     try:
         _run(stage, [new_pod(kind, node.name) for node in stage.nodes for kind in kinds])
         if any(each.cpus != os.sched_getaffinity(0) for each in running_containers(*stage.nodes)):
@@ -60,6 +66,10 @@ def leaks(stage):
 def _run(stage, manifests):
     for name in [stage.cluster.create_pod(each)["metadata"]["name"] for each in manifests]:
         stage.cluster.wait_running(name, within=120)
+
+
+def _links(stage):
+    return {node.name: links.states(node) for node in stage.nodes}
 
 
 def _claim_specs(stage):

@@ -16,6 +16,7 @@ from bayplan.sandbox import nodes
 from bayplan.sandbox.errors import SandboxError, run
 from bayplan.sandbox.options import SERVICES
 from bayplan.sandbox.sandbox import CONTROL_PLANE_DAEMONS
+from chaos import links
 from chaos.containers import running_containers
 from chaos.stage import (
     EVICT_AFTER,
@@ -201,6 +202,7 @@ def cut_power(seconds, stage, node, random):
     time.sleep(seconds)
     nodes.power_on(node)
     mount_folders(node)
+    links.make(node)
     shutil.copytree(f"/proc/self/fd/{state}", node.path(STATE), dirs_exist_ok=True)
     os.close(state)
     nodes.resume(node, wait=False)

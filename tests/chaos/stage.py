@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import SERVICES
+from chaos import cards, links
 from chaos.sticks import SYSFS, Sticks
 from testkit import aligned
 from testkit.sandbox import pod, running_sandbox
@@ -34,7 +35,7 @@ resources:
     expose: dra
     paths: [{{path: /dev/chaos/by-id/claimed*, containerPath: /dev/stick, fileMode: "0666"}}]
     onLoss: {{action: evict, after: {EVICT_AFTER}s}}
-"""
+{links.RESOURCE}{cards.RESOURCE}"""
 RIVALS = """\
   - name: example.com/plugged-too
     paths: [{path: /dev/chaos/by-id/plugged*, containerPath: /dev/stick}]
@@ -53,8 +54,9 @@ spec:
     devices:
       requests: [{name: one, exactly: {deviceClassName: claimed.example.com}}]
 """
-KINDS = ("shared", "plugged", "claimed", "named", "pinned", "aligned")
-"""A named pod asks for a DRA device as an extended resource; an aligned one claims a CPU."""
+KINDS = ("shared", "plugged", "claimed", "named", "pinned", "aligned", "wired", *cards.GIB_OF)
+"""A named pod asks for a DRA device as an extended resource, and a wired one for an interface.
+An aligned one claims a CPU. The last ones ask for a card, or a share of one."""
 RESOURCE_OF = {"plugged": "plugged", "claimed": "claimed", "named": "claimed"}
 CPU_KINDS = ("pinned", "aligned")
 DEPLOYED_KINDS = ("plugged", "named", "pinned")
@@ -69,6 +71,8 @@ class Stage:
         self.logs = cluster.home / "logs"
         self.sticks = {n.name: Sticks(n, at, self.note) for at, n in enumerate(self.nodes, 1)}
         self.deployments = set()
+        self.links = {}
+        """By node: its interfaces as they were made."""
 
     def note(self, text):
         """Into chaos.log, which is kept beside the services' logs and has their clock."""
@@ -99,10 +103,17 @@ def staged_cluster():
         stage = Stage(cluster)
         instances = [(cluster, "informer"), *itertools.product(stage.nodes, NODE_SERVICES)]
         cluster.cluster.grant_rights(SERVICES)
-        for manifests in (TEMPLATE, aligned.template("cpu", cpus=1, vf=False)):
+        for manifests in (
+            TEMPLATE,
+            links.RIGHTS.read_text(),
+            aligned.template("cpu", cpus=1, vf=False),
+        ):
             cluster.apply(manifests)
         for node in stage.nodes:
             mount_folders(node)
+            cards.make(node)
+            links.make(node)
+            stage.links[node.name] = links.states(node)
         for node, service in instances:
             node.start_service(service, wait=False)
         for node, service in instances:
@@ -127,6 +138,8 @@ def new_pod(kind, node=""):
     limits = {
         "plugged": {"example.com/plugged": 1},
         "named": {"example.com/claimed": 1},
+        "wired": {"example.com/wired": 1},
+        **{kind: {resource: 1} for kind, resource in cards.NAME_OF.items()},
         "pinned": {"cpu": 1, "memory": "32Mi"},
     }
     manifest = pod(name, limits=limits.get(kind), **where)
@@ -152,7 +165,7 @@ def is_deployed(found_pod):
     return "ownerReferences" in found_pod["metadata"]
 
 
-def churn(stage, random, *, population=14):
+def churn(stage, random, *, population=18):
     """One step: delete a pod or make one. More are wanted than fit, so holders change hands.
 
     It leaves pods with labels alone: those are the Deployments' and the probes.
@@ -166,7 +179,8 @@ def churn(stage, random, *, population=14):
         if len(alive) >= population:
             stage.cluster.cluster.call("DELETE", f"{PODS}/{random.choice(alive)}")
         else:
-            manifest = new_pod(kind := random.choice(KINDS))
+            [kind] = random.choices(KINDS, [1 if each in cards.GIB_OF else 2 for each in KINDS])
+            manifest = new_pod(kind)
             if kind in RESOURCE_OF and random.random() < 0.4:
                 # Until it ends, at each start, the pod's status does not show the container.
                 hook = {"exec": {"command": ["sleep", str(HOOK_SECONDS)]}}

@@ -79,8 +79,11 @@ def _status_disagreements(checker, node, containers, reported):
     for container in containers:
         said = holdings.pop(container.pod, {"cpus": [], "devices": []})
         own = checker.own_stick.get(container.pod, checker.stage.sticks[node.name].names)
+        own = ["lent"] if container.wired else [f"card{n}" for n in container.cards] or own
         matches = [any(name in device["id"] for name in own) for device in said["devices"]]
-        expected = [True] * (container.kind in RESOURCE_OF)
+        expected = [True] * (
+            container.kind in RESOURCE_OF or container.wired or bool(container.cards)
+        )
         if (set(said["cpus"]), matches) != (container.exclusive, expected):
             yield f"status says {said}, but {container.pod} has {container.cpus} and one of {own}"
     # A pod that is admitted holds its hardware before its container starts.

@@ -3,11 +3,12 @@
 import os
 import signal
 import stat
+from dataclasses import replace
 from random import Random
 
 import pytest
 
-from chaos import schedule
+from chaos import cards, schedule
 from chaos.checker import LOOP_EVICTIONS, Checker, Evictions
 from chaos.containers import cgroup_of, running_containers
 from chaos.faults import FAULTS
@@ -43,6 +44,10 @@ def test_the_checker_catches_each_kind_of_harm(stage):
         for above in (group.parents[1], group.parent):
             (above / "cpuset.cpus").write_text((top / "cpuset.cpus").read_text())
         (group / "cpuset.cpus").write_text(",".join(map(str, cpus)))
+
+    halves = [replace(found["claimed"], pod=f"half-{n}", cards=frozenset([0])) for n in range(3)]
+    assert not list(cards.violations(halves[:2]))
+    assert "all have card 0" in "".join(cards.violations(halves))
 
     node.stop("orm")  # It would repair the damage.
     try:
