@@ -41,7 +41,7 @@ def test_the_checker_catches_each_kind_of_harm(stage):
         group = cgroup_of(found[kind].process, "cpuset")
         # On cgroup v1 a cpuset must lie inside those of its pod and its QoS class.
         *_, top = (each for each in group.parents if each.name.startswith("kubepods"))
-        for above in (group.parents[1], group.parent):
+        for above in reversed(group.parents[: group.parents.index(top)]):
             (above / "cpuset.cpus").write_text((top / "cpuset.cpus").read_text())
         (group / "cpuset.cpus").write_text(",".join(map(str, cpus)))
 

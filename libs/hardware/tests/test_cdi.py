@@ -8,7 +8,7 @@ import yaml
 
 from bayplan.hardware import cdi
 from bayplan.hardware.device import Device, DeviceNode, Mount
-from testkit.devices import mutated
+from testkit.devices import Sticks, mutated
 
 GPUS = "cdi: nvidia.com/gpu"
 SPEC = """\
@@ -116,3 +116,13 @@ def test_a_written_spec_resolves_links_and_asks_for_the_lowest_version(sysroot, 
     }
     written = [cdi.write_spec(tmp_path / "cdi/a.json", specs[n]) for n in (0, 0, 1)]
     assert written == [True, False, True]
+
+
+def test_a_spec_names_the_node_that_the_scan_saw_although_its_link_has_moved_since(sysroot):
+    """Udev gives a twin the link, while the first stick and its proofs are still there."""
+    sticks = Sticks(sysroot)
+    sticks.plug("stick", 0)
+    [device] = sysroot.scan("paths: [/dev/stick]").devices
+    sticks.plug("stick", 1)
+    [node] = cdi.container_edits([device], sysroot.root)["deviceNodes"]
+    assert node["hostPath"] == "/dev/ttyUSB0"

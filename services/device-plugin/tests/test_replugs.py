@@ -1,5 +1,6 @@
 """Sticks that are unplugged and come back under other numbers, while pods hold them."""
 
+import asyncio
 import json
 import os
 import time
@@ -12,7 +13,7 @@ from prometheus_client import REGISTRY
 from bayplan.common.reports.reader import read_report
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.cordons import Cordon
-from bayplan.node import holder_events, holder_watch
+from bayplan.node import holder_events, holder_watch, twins
 from bayplan.node.eviction import evictor
 from bayplan.node.ledger.ledger import door_ledger
 from bayplan.node.ledger.records import Use
@@ -796,3 +797,16 @@ async def test_through_cdi_a_replug_while_the_plugin_is_down_gave_no_container_t
         sticks.plug_usb(A, 2, "1-1", 4)
         sticks.plug_usb(B, 1, "1-2", 5)
         await kubelet.sees(NAME, {A: True, B: is_known})
+
+
+async def test_without_cdi_no_container_starts_on_a_twin_that_no_scan_has_seen_yet(
+    kubelet, sticks, service, monkeypatch
+):
+    sticks.plug_usb(A, 0, "1-1", 1)
+    service.edit(BY_ID)
+    async with service.running():
+        await kubelet.admit("hub", NAME, A)
+        assert not await kubelet.current(NAME).start_container(A)
+        monkeypatch.setattr(twins._Plugs, "apply", lambda *_: asyncio.Event().wait())
+        sticks.plug_usb(A, 1, "1-2", 2)
+        assert "has just moved" in await kubelet.current(NAME).start_container(A)

@@ -155,12 +155,15 @@ def _number(node: _Node) -> str:
 def container_edits(devices: Iterable[Device], sysroot: Path, *, env: bool = True) -> Json:
     """The nodes, mounts and variables of these devices; not their `cdi_names`. May be empty."""
     devices, host = list(devices), Host(sysroot)
+    # Runtimes do not follow a symlink here. They look up the numbers as each container starts.
+    real_paths = {
+        node: device.links.get(node.host_path) or host.resolve(node.host_path)
+        for device in devices
+        for node in device.nodes
+    }
     edits = {
         "env": [f"{name}={value}" for name, value in container_env(devices if env else ()).items()],
-        "deviceNodes": [
-            _node_edit(node, host)
-            for node in dict.fromkeys(node for device in devices for node in device.nodes)
-        ],
+        "deviceNodes": [_node_edit(node, real) for node, real in real_paths.items()],
         "mounts": [
             {
                 "hostPath": mount.host_path,
@@ -173,9 +176,7 @@ def container_edits(devices: Iterable[Device], sysroot: Path, *, env: bool = Tru
     return {key: value for key, value in edits.items() if value}
 
 
-def _node_edit(node: DeviceNode, host: Host) -> Json:
-    # Runtimes do not follow a symlink here. They look up the numbers as each container starts.
-    real = host.resolve(node.host_path)
+def _node_edit(node: DeviceNode, real: str) -> Json:
     edit = {
         "path": node.container_path,
         "hostPath": None if real == node.container_path else real,

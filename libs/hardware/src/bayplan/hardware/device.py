@@ -74,6 +74,8 @@ class Device:
     proofs: frozenset[str] = frozenset()
     """For each of its nodes that is a symlink: a file that is gone after a replug.
     The scan fills them in."""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """Where each node's symlink led at the scan, which fills them in. It may have moved since."""
     busy: str = ""
     """Why something else seems to be using it. It is withheld, unless a pod holds it."""
     nodes_by_cdi: str = ""

@@ -171,6 +171,7 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
         attributes={**device.attributes, **full_id, **own},
         hardware=hardware | slices_behind(host, hardware) or frozenset([f"{resource.name}={id_}"]),
         numbers=numbers or NO_NAMES,
+        links={path: real for path in paths if (real := host.resolve(path)) != path},
         proofs=frozenset(plug_proof(host, path) for path in links) - {""} or NO_NAMES,
         # Firmware often gives no NUMA node where there is only one.
         numa_node=host.numa_nodes[0]

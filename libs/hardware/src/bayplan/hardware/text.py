@@ -49,5 +49,6 @@ def with_valid_text(device: Device, host: Host) -> Device:
         },
         hardware=frozenset(map(as_text, device.hardware)),
         numbers=frozenset(map(as_text, device.numbers)),
+        links={as_text(link): as_text(real) for link, real in device.links.items()},
         fault=as_text(device.fault),
     )

@@ -5,7 +5,6 @@ have. So the spec also mounts files that go with the device. They give access to
 """
 
 from bayplan.hardware.device import Device, Mount
-from bayplan.hardware.host import Host
 
 FOLDER = "/dev/.bayplan"
 """In the container."""
@@ -16,10 +15,9 @@ def raw_usb_nodes(device: Device) -> set[str]:
     return {name for name in device.hardware | device.proofs if name.startswith("/dev/bus/usb/")}
 
 
-def proof_mounts(device: Device, name: str, host: Host) -> list[Mount]:
+def proof_mounts(device: Device, name: str) -> list[Mount]:
     """The runtime fails a start if one is missing, also of a container that it created earlier."""
-    links = {node.host_path for node in device.nodes} - device.hardware
-    paths = {path for path in links if host.resolve(path) != path}
+    paths = {node.host_path for node in device.nodes if node.host_path in device.links}
     return [
         Mount(path, f"{FOLDER}/{name}-{number}", read_only=True)
         for number, path in enumerate(sorted(paths | device.proofs | raw_usb_nodes(device)))

@@ -136,10 +136,9 @@ class HostFiles:
             for each in nodes_at(host, node.host_path)
             for below in [each.removeprefix(node.host_path)]
         )
-        mounts = tuple(proofs.proof_mounts(device, name, host))
-        edits = cdi.container_edits(
-            [Device(id=device.id, nodes=nodes, mounts=mounts)], self._sysroot
-        )
+        mounts = tuple(proofs.proof_mounts(device, name))
+        given = Device(id=device.id, nodes=nodes, mounts=mounts, links=device.links)
+        edits = cdi.container_edits([given], self._sysroot)
         try:
             cdi.write_spec(path, cdi.build_spec(CDI_KIND, {name: edits}))
         except OSError as error:

@@ -32,14 +32,17 @@ class RestartGuard:
 
     def refusal(self, holding: Holding) -> str:
         """Why the container must not start now; empty if it may."""
-        served = self.served.get(holding.given.resource)
+        served, host = self.served.get(holding.given.resource), Host(self.sysroot)
         for key in sorted(holding.given.keys):
             if served and (reason := served.withheld.get(key.id)):
                 return reason
             if self._last_paths(key) and not self._is_edited_away(key):
                 return UNPLUGGED
-            if holding.host_paths and self._has_twin(key):
-                return f"{TWIN}. Without CDI, the container starts once the second is unplugged"
+            if holding.host_paths and served and (device := served.found.get(key.id)):
+                if device.fault == TWIN:
+                    return f"{TWIN}. Without CDI, the container starts once the second is unplugged"
+                if any(host.resolve(link) != real for link, real in device.links.items()):
+                    return "its link has just moved"
         return self.stale_path(holding)
 
     def stale_path(self, holding: Holding) -> str:
@@ -77,10 +80,6 @@ class RestartGuard:
                         "longer follows it; the pod must be replaced"
                     )
         return ""
-
-    def _has_twin(self, key: DeviceKey) -> bool:
-        served = self.served.get(key.resource)
-        return bool(served and (device := served.found.get(key.id)) and device.fault == TWIN)
 
     def _is_edited_away(self, key: DeviceKey) -> bool:
         """Whether a held device is missing because of an edit, and so may well be plugged in."""

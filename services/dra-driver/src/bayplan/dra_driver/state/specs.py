@@ -17,7 +17,6 @@ from bayplan.dra_driver.offer import GROUP_SUFFIX, Offer, physical_name, share_s
 from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.hardware.cdi import build_spec, container_edits, write_spec
 from bayplan.hardware.device import Device, DeviceNode, Mount, container_env, kept_apart
-from bayplan.hardware.host import Host
 from bayplan.node.proofs import proof_mounts
 
 MAX_SPEC_BYTES = 16 << 20
@@ -176,7 +175,7 @@ class _Edits:
             path = f"{_NOWHERE}/{grant.device}-is-withheld"
             device = replace(device, nodes=(), mounts=(Mount(path, path),))
         else:
-            proofs = proof_mounts(device, grant.device, Host(self._sysroot))
+            proofs = proof_mounts(device, grant.device)
             device = replace(device, mounts=(*device.mounts, *proofs))
         prefix = _variable(f"BAYPLAN_DEVICE_{grant.device}")
         env = {prefix: device.id} | _shares_of(grant.shares_beside or (grant.device,))
