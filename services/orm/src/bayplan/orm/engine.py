@@ -1,6 +1,7 @@
 """Joins the ORM's parts: a decision is committed, reported, saved and enforced, in that order."""
 
 import asyncio
+import dataclasses
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.common.aio.latest import Latest
 from bayplan.common.kube.objects import Container, Pod, PodSpec, Resources
 from bayplan.common.reports.writer import Reporter
+from bayplan.dra.claims import ResourceClaim
 from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.topology import Machine
 from bayplan.orm import metrics
@@ -146,8 +148,8 @@ class Engine:
             return confinement
         return await self.enforcer.for_creation(uid, confinement)
 
-    async def place_claims(self, uid: str) -> None:
-        """Choose CPUs for a pod whose claims kubelet prepares. Raises PlacementRefusedError."""
+    async def place_claims(self, uid: str, claim: ResourceClaim) -> None:
+        """Choose CPUs for a pod, whose `claim` kubelet prepares. Raises PlacementRefusedError."""
         await self.reconciler.rebuilt.until(bool)
         self.config.apply()
         pod, now = self.workloads.pod(uid), asyncio.get_running_loop().time()
@@ -156,7 +158,7 @@ class Engine:
         try:
             if request := self._admission.request_for(uid, first, starting=starting, by_claim=True):
                 await self._admission.place(
-                    request,
+                    dataclasses.replace(request, claims={claim.metadata.name: claim}),
                     deadline=now + self._settings.handler_budget * LOOK_UP_SHARE,
                     claims_deadline=now + READ_CLAIMS_SECONDS,
                     make_room=self._make_room,

@@ -85,6 +85,8 @@ class CpuDriver:
             tasks.start("claim-guard", keep)
             tasks.start("claim-sentinel", self._sentinel.run)
             tasks.start("claim-retries", self._retry_on_reconnection)
+            pods = engine.workloads.pods
+            tasks.start("read-claims", partial(helper.claims.read_ahead, pods.value, pods))
             self._follow()
             # The helper gets a Readiness of its own, since pods without claims need the ORM too.
             # Slices wait for kubelet's registration: a pod that came sooner would wait a minute.
@@ -154,7 +156,7 @@ class CpuDriver:
             )
             if uid := next((uid for uid in known if workloads.presence(uid) not in ENDING), None):
                 try:
-                    await engine.place_claims(uid)
+                    await engine.place_claims(uid, claim)
                     return
                 except PlacementRefusedError as error:
                     refusal, seen = error, versions_of(self._state.changes)

@@ -162,10 +162,11 @@ class Admission:
         names = {claim for each in pod.all_containers for claim in requests_used(pod, each.name)}
         try:
             async with asyncio.timeout_at(deadline):
-                claims = await self._slices.claims(pod, sorted(names))
+                read = await self._slices.claims(pod, sorted(names - request.claims.keys()))
         except (ApiError, TimeoutError) as error:
             reason = f"the pod's claims cannot be read: {describe(error)}"
             raise PlacementRefusedError(reason) from None
+        claims = {n: each for n, each in sorted({**request.claims, **read}.items()) if n in names}
         grants = grants_of(pod, claims, self._slices.node_name)
         return replace(request, claims=claims, grants=grants)
 
