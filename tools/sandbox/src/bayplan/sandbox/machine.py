@@ -60,11 +60,11 @@ def wrap_runc(link: Path) -> None:
     runc = shlex.quote(str(link.readlink()))
     link.unlink()
     link.write_text(rf"""#!/bin/sh
-blank='s/("cpu":\{{[^}}]*"cpus":")[^"]*/\1/; s/("cpu":\{{[^}}]*"mems":")[^"]*/\1/'
+blank='s/("cpu": *\{{[^}}]*"cpus": *")[^"]*/\1/; s/("cpu": *\{{[^}}]*"mems": *")[^"]*/\1/'
 for word; do
   case "$before $word" in
-    "--bundle "*) sed -E -i "$blank" "$word/config.json" ;;
-    "--resources -" | *" --resources=-") sed -E "$blank" | {runc} "$@"; exit ;;
+    "--bundle "*) sed -zE -i "$blank" "$word/config.json" ;;
+    "--resources -" | *" --resources=-") sed -zE "$blank" | {runc} "$@"; exit ;;
   esac
   before=$word
 done
