@@ -134,6 +134,16 @@ def test_a_bad_choice_is_named_before_anything_is_built(variable, message):
     assert message in done.stderr
 
 
+def test_docker_is_asked_for_plain_images_that_a_release_can_list(tmp_path):
+    (docker := tmp_path / "docker").write_text(
+        f'#!/bin/sh\necho "$1 $BUILDX_NO_DEFAULT_ATTESTATIONS" >>{tmp_path}/calls\n'
+    )
+    docker.chmod(0o755)
+    done = run("env", f"ENGINE={docker}", "SERVICES=orm", "build-support/images", "build")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "calls").read_text().splitlines() == ["build 1", "build 1"]
+
+
 def test_pushing_renames_the_pushed_images_however_the_file_was_edited(deploy):
     file = deploy / "images/kustomization.yaml"
     pinned = "- name: bayplan-orm\r\n  digest: sha256:00\r\n"

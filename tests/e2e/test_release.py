@@ -1,7 +1,6 @@
 """`make release` to a registry on loopback, and what it made put to use."""
 
 import json
-import os
 import shutil
 import zipfile
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from bayplan.sandbox import toolchain
 from bayplan.sandbox.errors import run
 from bayplan.sandbox.options import DEMO, NAMESPACE, SERVICES
 from testkit.deployment import deploying
-from testkit.images import DEBIAN_IMAGES, PYTHON_BASE, ROOT, image_store
+from testkit.images import DEBIAN_IMAGES, PYTHON_BASE, ROOT, ImageStore, image_store
 from testkit.manifests import by_kind_and_name, images_of
 from testkit.processes import accepts, free_port, running
 from testkit.sandbox import pod
@@ -58,10 +57,11 @@ def registry():
     (folder / "registries.conf").write_text(f'[[registry]]\nlocation = "{host}"\ninsecure = true\n')
     command = [toolchain.program("docker-registry"), "serve", folder / "config.yml"]
     # Not every command of buildah's reads $CONTAINERS_REGISTRIES_CONF.
-    configured = f'{shutil.which("buildah")} --registries-conf={folder}/registries.conf "$@"'
+    store = ImageStore()
+    configured = f'{store.folder}/bin/buildah --registries-conf={folder}/registries.conf "$@"'
     (folder / "buildah").write_text(f"#!/bin/sh\nexec {configured}\n")
     (folder / "buildah").chmod(0o755)
-    variables = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    variables = {"PATH": f"{folder}:{store.environment['PATH']}"}
     with running(command, log=folder / "log"):
         wait_for(lambda: accepts(port))
         with image_store() as store:

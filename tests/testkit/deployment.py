@@ -13,7 +13,7 @@ from bayplan.api.informer.v1 import informer_pb2, informer_pb2_grpc
 from bayplan.common.cpulist import parse_cpulist
 from bayplan.sandbox.errors import run
 from bayplan.sandbox.options import DEMO, INFORMER_PORT, NAMESPACE, PATIENCE, SERVICES
-from testkit.images import ImageStore, build_images
+from testkit.images import build_images
 from testkit.laptop import on_laptop
 from testkit.manifests import DEPLOY, copy_of_deploy, helm, render
 from testkit.processes import short_folder
@@ -258,8 +258,3 @@ def deploying(*, more_images=(), **options):
         for each in (archive, *more_images):
             node.import_image(each)
         yield Deployment(node, copy_of_deploy(folder))
-
-
-if __name__ == "__main__":
-    build_images()
-    print(ImageStore().run("buildah", "images"))

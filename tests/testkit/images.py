@@ -3,12 +3,10 @@
 import fcntl
 import hashlib
 import os
-import shutil
+import shlex
 import subprocess
 import tempfile
 from contextlib import contextmanager
-
-import pytest
 
 from bayplan.sandbox import toolchain
 from bayplan.sandbox.errors import run
@@ -35,6 +33,7 @@ class ImageStore:
         self.environment = os.environ | {
             "CONTAINERS_STORAGE_CONF": str(config),
             "BUILDAH_ISOLATION": "chroot",
+            "PATH": f"{self.folder}/bin:{os.environ['PATH']}",
         }
         # Overlays cannot be stacked, and the cache may itself be in a container.
         stacked = "overlay" in run(["stat", "--file-system", "--format=%T", self.folder])
@@ -42,6 +41,17 @@ class ImageStore:
             f'[storage]\ndriver = "{"vfs" if stacked else "overlay"}"\n'
             f'graphroot = "{self.folder}/layers"\nrunroot = "{self.folder}/run"\n'
         )
+
+    def fetch_programs(self):
+        """A buildah that is not installed has no policy in /etc, and looks for one in its home."""
+        policy = self.folder / ".config/containers/policy.json"
+        for folder in (policy.parent, self.folder / "bin"):
+            folder.mkdir(parents=True, exist_ok=True)
+        policy.write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
+        for name in ("buildah", "mmdebstrap"):
+            home, program = shlex.quote(str(self.folder)), shlex.quote(str(toolchain.program(name)))
+            (self.folder / "bin" / name).write_text(f'#!/bin/sh\nHOME={home} exec {program} "$@"\n')
+            (self.folder / "bin" / name).chmod(0o755)
 
     def run(self, *command, **variables):
         environment = self.environment | variables
@@ -82,11 +92,10 @@ class ImageStore:
 def image_store():
     """The store, for this process alone."""
     require_sandbox()
-    if missing := [name for name in ("buildah", "mmdebstrap") if not shutil.which(name)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"install {' and '.join(missing)}")
     store = ImageStore()
     with (store.folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        store.fetch_programs()
         store.run("buildah", "rm", "--all")  # A build that was killed leaves its containers.
         # Unnamed images are the build's cache, so they go only once there are many.
         if len(store.run("buildah", "images", "--all", "--quiet").split()) > KEPT_IMAGES:

@@ -124,6 +124,8 @@ def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) 
         _Bundle("crun", ("crun",), (_apt("crun"),), suitable=r"version 1\."),
         _Bundle("cri-o", ("crio", "pinns"), (), suitable=r"version 1\."),
         _Bundle("conmon", ("conmon",), (_apt("conmon"),), suitable=r"version 2\."),
+        _Bundle("buildah", ("buildah",), (_apt("buildah"),), suitable=r"version \d"),
+        _Bundle("mmdebstrap", ("mmdebstrap",), (_apt("mmdebstrap"),), suitable=r"mmdebstrap \d"),
         _Bundle("skopeo", ("skopeo",), (_apt("skopeo"),), suitable=r"version 1\."),
         _Bundle(
             "cni",
