@@ -3,10 +3,13 @@
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 from bayplan.hardware.inventory import load_inventory
+from bayplan.sandbox import toolchain
+from bayplan.sandbox.errors import run
 from bayplan.sandbox.options import SERVICES
 from testkit.manifests import (
     DEPLOY,
@@ -80,3 +83,18 @@ def test_the_table_of_resources_is_the_manifests():
 def test_every_component_is_described():
     names = {each.name for each in (DEPLOY / "components").iterdir()} - {"kubelet-dir"}
     assert {name for name in names if f"`{name}`" not in DEPLOYING} == set()
+
+
+def test_the_edit_for_microk8s_and_k3s_turns_on_cdi_and_nri_and_loses_nothing(tmp_path):
+    """Their files already have the CRI plugin's table, and one below it."""
+    cri = '[plugins."io.containerd.grpc.v1.cri"'
+    (file := tmp_path / "config.toml").write_text(
+        f'version = 2\n{cri}]\n  sandbox_image = "theirs"\n  {cri}.cni]\n    bin_dir = "/theirs"'
+    )
+    [commands] = re.findall(r"```sh\n(sed .*?)```", DEPLOYING, re.DOTALL)
+    run(["sh", "-ec", f"file={file}\n{commands}"])
+    dump = run([toolchain.program("containerd"), f"--config={file}", "config", "dump"])
+    plugins = tomllib.loads(dump)["plugins"]
+    assert not plugins["io.containerd.nri.v1.nri"]["disable"]
+    assert "enable_cdi = true" in dump
+    assert dump.count("theirs") == 2

@@ -1,5 +1,6 @@
 """`doctor --node` on machines that are laid out as k0s and MicroK8s lay them out."""
 
+import re
 import socket
 from contextlib import ExitStack
 
@@ -15,7 +16,7 @@ from bayplan.common.kube.objects import AnyObject
 from bayplan.common.rpc.server import serve_unix
 from bayplan.wire import cri_v1_pb2 as cri
 from testkit.holdings import node_reports, placements
-from testkit.manifests import copy_of_deploy, pod_specs, render, write_overlay
+from testkit.manifests import DEPLOY, copy_of_deploy, pod_specs, render, write_overlay
 
 SNAP = "var/snap/microk8s/common"
 ROOTS = {"k0s": "var/lib/k0s/kubelet", "microk8s": f"{SNAP}/var/lib/kubelet"}
@@ -87,12 +88,8 @@ async def test_k0s_without_its_component_is_told_of_the_folder(short_tmp, listen
 async def test_cri_o_can_be_set_to_wait_for_the_orm(version, level, short_tmp):
     (short_tmp / "run/crio").mkdir(parents=True)
     (folder := short_tmp / "etc/crio/crio.conf.d").mkdir(parents=True)
-    (folder / "20-bayplan.conf").write_text(
-        "[crio.nri.default_validator]\n"
-        "nri_enable_default_validator = true\n"
-        'nri_validator_required_plugins = ["bayplan-orm"]\n'
-        f'nri_validator_tolerate_missing_plugins_annotation = "{host.TOLERATION}"\n'
-    )
+    manual = (DEPLOY.parent / "docs/orm.md").read_text()
+    (folder / "20-bayplan.conf").write_text(re.search(r"\[crio\.nri[^`]*", manual)[0])
     async with serve_unix(short_tmp / "run/crio/crio.sock", {}):
         facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
     node = node_reports(placements=placements())
