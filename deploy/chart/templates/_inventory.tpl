@@ -1,4 +1,8 @@
 {{- define "bayplan.setInventory" }}
+  {{- /* Such as the output of a command that failed. It would withdraw every device. */}}
+  {{- if eq (toJson .root.Values.inventory) `""` }}
+    {{- fail "inventory: the file is empty; to offer nothing, leave the value out" }}
+  {{- end }}
   {{- with $inventory := .root.Values.inventory }}
     {{- if kindIs "map" . }}
       {{- include "bayplan.checkIds" (dict "value" . "path" "inventory") }}
@@ -60,7 +64,7 @@
       {{- fail (printf "%s needs a source; add one of %s" .path (join ", " $rule.sources)) }}
     {{- end }}
     {{- range $rule.required }}
-      {{- if not (hasKey $.value .) }}{{ fail (printf "%s: add the key %q" $.path .) }}{{ end }}
+      {{- if kindIs "invalid" (index $.value .) }}{{ fail (printf "%s: add the key %q" $.path .) }}{{ end }}
     {{- end }}
   {{- else if and (kindIs "string" .value) $rule.enum (not (has .value $rule.enum)) }}
     {{- fail (printf "%s: %q is not known; use one of %s" .path .value (join ", " $rule.enum)) }}
