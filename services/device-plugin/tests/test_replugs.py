@@ -11,6 +11,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from bayplan.common.reports.reader import read_report
+from bayplan.device_plugin import controller
 from bayplan.hardware.host import Host
 from bayplan.hardware.inventory.cordons import Cordon
 from bayplan.node import holder_events, holder_watch, twins
@@ -224,6 +225,26 @@ async def test_a_pod_that_was_deleted_by_force_holds_until_its_processes_end(
         cgroups.remove_pod(uid)
         await kubelet.sees(NAME, {A: True, B: True})
         assert not await kubelet.current(NAME).start_container(A)
+
+
+@pytest.mark.parametrize("stops", [True, False])
+async def test_a_fixed_device_is_given_once_the_pod_that_was_deleted_by_force_has_stopped(
+    node, kubelet, cgroups, sticks, service, monkeypatch, stops
+):
+    """Kubelet admits no other pod meanwhile, so the wait has an end."""
+    monkeypatch.setattr(controller, "HAND_OVER_SECONDS", 60 if stops else 0.6)
+    sticks.plug(A, 0)
+    service.edit(f"name: {NAME}, paths: [/dev/ttyUSB0]")
+    async with service.running(*node.flags):
+        await kubelet.admit("first", NAME, "ttyUSB0", uid=(uid := node.add_pod("first")))
+        cgroups.start(uid)
+        node.remove_pod("first")
+        kubelet.end_pod("first")
+        second = asyncio.create_task(kubelet.current(NAME).allocate("ttyUSB0"))
+        await stays_async(lambda: not second.done(), during=0.3)
+        if stops:
+            cgroups.remove_pod(uid)
+        await asyncio.wait_for(second, 20)
 
 
 async def test_without_cgroups_old_numbers_stay_with_the_pod_which_is_told_and_not_evicted(

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,6 +42,8 @@ REFRESH_SECONDS = 60.0
 """How often files are checked, and a failed write tried again."""
 LAST_LIST_SECONDS = 1.0
 POLL_SECONDS = 1.0
+HAND_OVER_SECONDS = 5.0
+"""Kubelet admits no other pod during an Allocate. It kills a pod deleted by force after 2 s."""
 
 
 @dataclass(kw_only=True)
@@ -130,6 +132,9 @@ class Controller:
     async def _allocate(self, name: str, devices: Mapping[str, Device]) -> None:
         """Has the last word on one container's ids, which kubelet's list may no longer allow."""
         began, ids = time.time_ns(), [device.id for device in devices.values()]
+        given = GivenIds(name, frozenset(devices))
+        if name not in self._movable:  # Otherwise it is the container that waits, at its start.
+            await self._wait_for_hand_over(given)
         if served := self._served.get(name):
             for id_ in served.entry.cordons.keys() & ids:
                 raise AllocationError(f"{id_} of {name} is cordoned")
@@ -142,7 +147,7 @@ class Controller:
             await self.ledger.check([DeviceKey(name, id_) for id_ in ids])
         except DoorClosedError as error:
             raise AllocationError(str(error)) from None
-        self.holders.allocated(GivenIds(name, frozenset(devices)), began)
+        self.holders.allocated(given, began)
         self.files.write_infos(name, {i: d for i, d in devices.items() if i != d.id})
         metrics.ALLOCATIONS.labels(name).inc()
 
@@ -160,14 +165,23 @@ class Controller:
                 self.watch.containers.expect_start(holding.pod_uid)
 
     def _predecessor(self, holding: Holding) -> str:
+        earlier = (h for h in self.holders if h.pruned and h.pod_uid != holding.pod_uid)
+        is_taken = self._still_runs(earlier, holding.given)
+        return "the pod that had it before is still being stopped" if is_taken else ""
+
+    async def _wait_for_hand_over(self, given: GivenIds) -> None:
+        deadline = time.monotonic() + HAND_OVER_SECONDS
+        listing = self.ledger.containers.listing
+        while self._still_runs(self.holders, given) and time.monotonic() < deadline:
+            await listing.changed(listing.version, within=0.05)
+
+    def _still_runs(self, holdings: Iterable[Holding], given: GivenIds) -> bool:
         """Kubelet passes on the ids of a pod that was deleted by force before it has stopped it."""
-        resource, ids = holding.given
-        for each in self.holders:
-            if each.pruned and each.given.resource == resource and each.given.ids & ids:
-                is_other = each.pod_uid != holding.pod_uid
-                if is_other and self.ledger.containers.running(each.pod_uid, afresh=True):
-                    return "the pod that had it before is still being stopped"
-        return ""
+        return any(
+            each.pod_uid and self.ledger.containers.running(each.pod_uid, afresh=True)
+            for each in holdings
+            if each.given.resource == given.resource and not each.given.ids.isdisjoint(given.ids)
+        )
 
     def tell_ledger(self) -> dict[str, HeldIds]:
         """Returns the ids that are held, by resource; it has a value for any name."""
