@@ -273,6 +273,6 @@ def test_an_upgrade_and_an_edit_that_are_under_way_are_shown(cluster, shown):
         [node] = status_data(overview)["nodes"]
         assert node["awaiting_inventory"] == late
         text = shown(cluster_view(overview, wide=False))
-        assert (f"on its way to {cluster.name};" in text) == bool(late)
+        assert (f"on its way to {cluster.name}\n" in text) == bool(late)
     assert node["versions"] == {"device-plugin": "0.1.0", "dra-driver": "0.2.0"}
     assert f"Version 0.1.0: device-plugin on {cluster.name}\n" in text
