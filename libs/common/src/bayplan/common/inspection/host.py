@@ -70,6 +70,8 @@ class _Command(Host):
 
 
 class KubeletFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """Whether kubelet uses the folder that was given, and its managers' policies."""
+
     root: str
     in_use: bool
     other_root: str = ""
@@ -80,6 +82,8 @@ class KubeletFacts(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RuntimeFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """What the container runtime says of its CDI settings, or why it did not answer."""
+
     socket: str = ""
     error: str = ""
     is_containerd: bool = False
@@ -96,6 +100,8 @@ class NriValidator(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class HostFacts(msgspec.Struct, frozen=True, kw_only=True):
+    """All that `examine_host` finds out about a node."""
+
     kubelet: KubeletFacts
     runtime: RuntimeFacts
     nri_socket: str

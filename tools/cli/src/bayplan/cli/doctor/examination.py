@@ -43,6 +43,8 @@ _WHY_SKIPPED: dict[Check, str] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Patient:
+    """What `bayplan doctor` is to examine, and how it may reach each part."""
+
     access: Access
     host: Host
     visits: frozenset[str] = frozenset()

@@ -33,6 +33,8 @@ class NoAnswerError(CommandError):
 
 @dataclass(frozen=True)
 class ServicePod:
+    """The pod of one of bayplan's node services, and what its status says of it."""
+
     pod: AnyObject
 
     @property
