@@ -407,6 +407,16 @@ def test_a_sidecar_gets_its_own_claim_and_an_init_container_shares_the_device(al
     assert (sidecar["claims"], len(templates)) == ([{"name": "side-aligned"}], 2)
 
 
+def test_an_app_container_that_always_restarts_is_no_sidecar(align):
+    original = pod(limits={"example.com/vf": 1})
+    [main] = original["spec"]["containers"]
+    original["spec"]["initContainers"] = [main | {"name": "init"}]
+    main["restartPolicy"] = "Always"
+    *_, changed = documents(align([original]))
+    [init] = changed["spec"]["initContainers"]
+    assert init["resources"].get("claims") == [{"name": "main-aligned", "request": "vf"}]
+
+
 def test_json_stays_json_and_a_list_gains_an_item(align):
     listed = json.loads(align(json.dumps({"kind": "List", "items": [pod()]})))
     assert [each["kind"] for each in listed["items"]] == ["ResourceClaimTemplate", "Pod"]

@@ -444,6 +444,12 @@ def test_a_pod_with_pod_level_resources_is_not_promised_cpus_at_its_restart():
     assert "pod-level resources" in story.decision
 
 
+@pytest.mark.parametrize(("policy", "init"), [("", True), ("Never", True), ("Always", False)])
+def test_only_an_init_container_that_always_restarts_is_a_sidecar(policy, init):
+    pod = api_pod(node="n1", initContainers=[{"name": "first", "restartPolicy": policy}])
+    assert [each.init for each in explain_pod(facts_of(pod), []).containers] == [init, False]
+
+
 def test_an_annotation_with_the_wrong_value_is_pointed_out():
     wish = {"bayplan.dev/exclusive-cpus": "yes"}
     pod = api_pod({"cpu": 1, "memory": "1Gi"}, node="n1", annotations=wish)

@@ -23,7 +23,7 @@ from bayplan.placement import (
 from bayplan.placement.device_choice import order_numa_nodes
 from bayplan.placement.grants import CLAIMS_DRIVER, resource_name
 from bayplan.placement.request import CPU
-from bayplan.scheduling.inputs import NewPod, Node, ends_early
+from bayplan.scheduling.inputs import NewPod, Node
 from bayplan.scheduling.scheduler import Scheduler
 from bayplan.scheduling.verdict import Lack, Pick, Verdict
 
@@ -130,7 +130,7 @@ class SimulatedNode:
                 if "/" in name and (count := units(quantity)):
                     spare[name] += self._choose(name, count - len(spare[name]), free)
                     given += spare[name][:count]
-                    if not ends_early(new.pod, container):
+                    if not new.pod.ends_early(container):
                         del spare[name][:count]
             picks = (pick for _, pick in _claimed(container, allocations))
             given += (
@@ -169,7 +169,7 @@ class SimulatedNode:
                     sharers[container.name] = first_users[key]
                 elif _grants([pick]):
                     grants.setdefault(container.name, []).extend(_grants([pick]))
-                    first_users |= {} if ends_early(pod, container) else {key: container.name}
+                    first_users |= {} if pod.ends_early(container) else {key: container.name}
         localities = {name: [each.locality for each in own] for name, own in devices.items()}
         mode = "claims" if grants else self.mode
         request = pod_request(pod, mode=mode, devices=localities, grants=grants)

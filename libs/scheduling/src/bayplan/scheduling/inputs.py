@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from bayplan.common.kube.objects import Container, Fields, Pod
+from bayplan.common.kube.objects import Fields, Pod
 from bayplan.dra.claims import Request, ResourceClaim
 from bayplan.dra.selection import NodeSelector, Taint, Toleration
 from bayplan.dra.slices import Amount, amount_of
@@ -79,11 +79,6 @@ class Node:
     """What is not known of it."""
 
 
-def ends_early(pod: Pod, container: Container) -> bool:
-    """Whether it is an init container that ends before the next one starts, unlike a sidecar."""
-    return container.restart_policy != "Always" and container in pod.spec.init_containers
-
-
 def pod_requests(pod: Pod) -> dict[str, Amount]:
     """The most that its containers use at once, or its pod-level request; plus its overhead."""
     peak: dict[str, Amount] = {"pods": 1}
@@ -92,7 +87,7 @@ def pod_requests(pod: Pod) -> dict[str, Amount]:
         for name, quantity in container.resources.requested.items():
             now = lasting.get(name, 0) + amount_of(quantity)
             peak[name] = max(peak.get(name, 0), now)
-            if not ends_early(pod, container):
+            if not pod.ends_early(container):
                 lasting[name] = now
     if whole := pod.spec.resources:
         # The API server takes a pod-level limit as the request only if no container has one.

@@ -15,7 +15,7 @@ from bayplan.placement.grants import CLAIMS_DRIVER, resource_name
 from bayplan.placement.request import CPU
 from bayplan.scheduling import filters
 from bayplan.scheduling.diagnosis import Diagnosis
-from bayplan.scheduling.inputs import NewPod, Node, ends_early
+from bayplan.scheduling.inputs import NewPod, Node
 from bayplan.scheduling.search import MAX_RESULTS, GiveUpError, Option, Search
 from bayplan.scheduling.selectors import Selectors, quoted, what_they_have
 from bayplan.scheduling.usage import Usage
@@ -275,10 +275,9 @@ def _absence(new: NewPod, entry: str, key: Key | None) -> str:
 
 def _claim_for_limits(new: NewPod, by_dra: Mapping[str, DeviceClass]) -> ResourceClaim:
     """A request for each lasting container, and one for what init containers need beyond those."""
-    lasting = [each for each in new.pod.all_containers if not ends_early(new.pod, each)]
     counts = [
         (name, int(amount_of(container.resources.requested.get(name, 0))))
-        for container in lasting
+        for container in new.pod.lasting_containers
         for name in sorted(by_dra)
     ]
     for name in sorted(by_dra):

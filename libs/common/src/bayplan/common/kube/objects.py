@@ -260,6 +260,10 @@ class Pod(PodObject, frozen=True):
         sidecars = (each for each in self.spec.init_containers if each.restart_policy == "Always")
         return (*sidecars, *self.spec.containers)
 
+    def ends_early(self, container: Container) -> bool:
+        """Whether it is an init container that ends before the next starts, unlike a sidecar."""
+        return container.restart_policy != "Always" and container in self.spec.init_containers
+
     @property
     def qos_class(self) -> str:
         """Guaranteed, Burstable or BestEffort; worked out where the status doesn't say."""

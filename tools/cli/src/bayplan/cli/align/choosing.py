@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from bayplan.cli.align.claims import Draft, LeftAloneError, Subject, draft
-from bayplan.cli.align.fleet import TrialNode
+from bayplan.cli.align.fleet import TrialNode, with_pods
 from bayplan.cli.align.scaling import Scale
 from bayplan.cli.output import counted, some
 from bayplan.common.quantity import units
@@ -52,7 +52,7 @@ def on_nodes(
     original, replicas = as_pod(Draft(subject.template)), scale.replicas
     before = [node for node in nodes if node.room_for(original, 1)[0]]
     wanted = len(before) if replicas is None else _room(before, original, max(replicas, 1))
-    wanted_beside = _count(shared, original, replicas)
+    wanted_beside = _room(shared, original, replicas)
     second_best, why = None, ""
     for parts in _ways_to_spread(subject, max(node.numa_nodes for node in nodes)):
         new = as_pod(candidate := draft(subject, parts))
@@ -62,7 +62,7 @@ def on_nodes(
         lost = [(node, cause) for node, room, cause in verdicts if not room]
         room = len(fitting) if replicas is None else _room(fitting, new, wanted)
         if fitting and room >= wanted:
-            if (beside := _count(shared, new, replicas)) < wanted_beside:
+            if (beside := _room(shared, new, replicas)) < wanted_beside:
                 why = why or f"beside the workloads before it, {_less_room(wanted_beside, beside)}"
                 continue
             if scale.surges and replicas:
@@ -105,17 +105,10 @@ def _check_rollout(
         )
 
 
-def _count(nodes: Sequence[TrialNode], new: NewPod, replicas: int | None) -> int:
-    if replicas is None:
-        return sum(node.room_for(new, 1)[0] for node in nodes)
-    return _room(nodes, new, replicas)
-
-
-def _room(nodes: Sequence[TrialNode], new: NewPod, most: int) -> int:
-    found = 0
-    for node in nodes:
-        found += node.room_for(new, most - found)[0] if found < most else 0
-    return found
+def _room(nodes: Sequence[TrialNode], new: NewPod, replicas: int | None) -> int:
+    """How many of these pods the nodes take. With `replicas` None, one is for each node."""
+    fuller = with_pods(nodes, new, replicas)
+    return sum(len(node.pods) for node in fuller) - sum(len(node.pods) for node in nodes)
 
 
 def _ways_to_spread(subject: Subject, numa_nodes: int) -> Iterator[dict[str, int]]:

@@ -58,9 +58,8 @@ def draft(subject: Subject, parts: Mapping[str, int]) -> Draft:
     drafter = _Drafter(subject, Draft(deepcopy(subject.template)))
     for container in subject.containers:
         drafter.add_claim(container, parts.get(container.name, 1))
-    for container in subject.pod.spec.init_containers:
-        if container.restart_policy != "Always":
-            drafter.hand_devices_on(container)
+    for container in filter(subject.pod.ends_early, subject.pod.all_containers):
+        drafter.hand_devices_on(container)
     return drafter.draft
 
 
@@ -104,6 +103,7 @@ class _Drafter:
 
     def hand_devices_on(self, init: Container) -> None:
         """Unaligned, it has devices that later containers reuse. Aligned, it must share theirs."""
+        apps = {each.name for each in self._subject.pod.spec.containers}
         for name, wanted in _device_limits(init):
             if not (resource := self._resource(name)):
                 continue
@@ -116,7 +116,7 @@ class _Drafter:
                 continue
             self._remove_limit(init, name)
             for container, entry, request in same:
-                if wanted > 0 and container.restart_policy != "Always":
+                if wanted > 0 and container.name in apps:
                     use = {"name": entry, "request": request["name"]}
                     _add(self._written[init.name]["resources"], "claims", use)
                     wanted -= request["exactly"].get("count", 1)

@@ -27,7 +27,6 @@ from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.common.quantity import millis
 from bayplan.scheduling import NewPod
-from bayplan.scheduling.inputs import ends_early
 
 TEMPLATE_KIND = "ResourceClaimTemplate"
 _NOT_FOR_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
@@ -191,7 +190,7 @@ class _Aligner:
 
 def _lasting_containers(pod: Pod) -> list[Container]:
     """A pod's only container may use all that the pod asks for."""
-    lasting = [each for each in pod.all_containers if not ends_early(pod, each)]
+    lasting = list(pod.lasting_containers)
     if len(lasting) > 1 or not (whole := pod.spec.resources):
         return lasting
     own = lasting[0].resources

@@ -276,7 +276,7 @@ def _containers(
 ) -> Iterator[ExplainedContainer]:
     pod = facts.pod
     holdings = next((p for p in node.holdings.pods if _is(pod, p.pod)), PodHoldings())
-    specs = {each.name: each for each in (*pod.spec.init_containers, *pod.spec.containers)}
+    specs = {each.name: each for each in pod.all_containers}
     plans = {each.name: each for each in placement.containers}
     held = {each.name: each for each in holdings.containers}
     known = {(device.resource, device.id): device for device in physical_devices(node)}
@@ -304,7 +304,7 @@ def _containers(
         entries += [claim for claim in requests_used(pod, name) if claim not in named]
         yield ExplainedContainer(
             name=name,
-            init=plan.init or (asked in pod.spec.init_containers and not asked.restart_policy),
+            init=plan.init or pod.ends_early(asked),
             requests={resource: str(amount) for resource, amount in sorted(requests.items())},
             claims=_once(
                 _describe_claim(entry, facts.new.claims.get(entry, facts.made_claim))

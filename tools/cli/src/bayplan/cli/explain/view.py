@@ -1,7 +1,7 @@
 """An explanation, for people."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rich.console import RenderableType
@@ -12,7 +12,7 @@ from bayplan.cli.cluster.fits import NodeFit, by_answer
 from bayplan.cli.explain.obstacles import NumaFigures
 from bayplan.cli.explain.story import ExplainedContainer, ExplainedDevice, Explanation
 from bayplan.cli.output import counted, printable, some, table
-from bayplan.common.cpulist import format_cpulist
+from bayplan.placement.wording import numbered
 from bayplan.scheduling import figure
 
 LABEL_WIDTH = 10
@@ -106,7 +106,9 @@ def _container(container: ExplainedContainer, *, started: bool) -> Iterator[Rend
             "Asked for": [*asked, *(f"claim {claim}" for claim in container.claims)],
             "Got": _got(container, started=started),
             "Because": container.reasons,
-            "Not chosen": [f"{_nodes(a.numa_nodes)}: {a.reason}" for a in container.alternatives],
+            "Not chosen": [
+                f"{numbered('NUMA node', a.numa_nodes)}: {a.reason}" for a in container.alternatives
+            ],
         }
     )
 
@@ -125,13 +127,13 @@ def _got(container: ExplainedContainer, *, started: bool) -> list[str]:
     got = []
     if cpus := container.cpus:
         through = f", through claim {some(container.cpu_claims)}" * bool(container.cpu_claims)
-        got.append(f"exclusive CPU{'s' * (len(cpus) > 1)} {format_cpulist(cpus)}{through}")
+        got.append(f"exclusive {numbered('CPU', cpus)}{through}")
     elif container.cpu_driver:
         got.append(f"CPUs that {container.cpu_driver} chooses; which ones is not known")
     elif started:
         got.append("shared CPUs")
     if container.memory_nodes:
-        got.append(f"memory on {_nodes(container.memory_nodes)}")
+        got.append(f"memory on {numbered('NUMA node', container.memory_nodes)}")
     replicas = Counter(map(_device, container.devices))
     got += [line + f" ({count} replicas)" * (count > 1) for line, count in replicas.items()]
     return got or ["nothing of its own"]
@@ -140,12 +142,7 @@ def _got(container: ExplainedContainer, *, started: bool) -> list[str]:
 def _device(device: ExplainedDevice) -> str:
     text = f"{device.resource} {device.physical_id}"
     text += f" ({device.full_id})" * bool(device.full_id)
-    text += f" on {_nodes(device.numa_nodes)}" * bool(device.numa_nodes)
+    text += f" on {numbered('NUMA node', device.numa_nodes)}" * bool(device.numa_nodes)
     text += f", through claim {device.claim}" * bool(device.claim)
     text += ", unless that is another container's" * device.container_unknown
     return text + f"; UNHEALTHY: {device.problem}" * bool(device.problem)
-
-
-def _nodes(ids: Iterable[int]) -> str:
-    listed = list(ids)
-    return f"NUMA node{'s' * (len(listed) > 1)} {format_cpulist(listed)}"

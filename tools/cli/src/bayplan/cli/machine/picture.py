@@ -16,6 +16,7 @@ from bayplan.cli.output import counted, printable
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.quantity import format_bytes
 from bayplan.node.holdings.counting import cpu_nodes
+from bayplan.placement.wording import numbered
 
 COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "bright_green", "bright_cyan")
 MAX_WIDTH = 100
@@ -71,8 +72,7 @@ def machine_picture(
         elif node:
             empty.append(node.id)
     if empty:  # Some machines have dozens, set aside for GPU partitions or hot-plugged memory.
-        subject = f"NUMA node{'s' * (len(empty) > 1)} {format_cpulist(empty)}"
-        boxes.append(Text(f"{subject}: no CPUs, memory or devices"))
+        boxes.append(Text(f"{numbered('NUMA node', empty)}: no CPUs, memory or devices"))
     heading = [_heading(machine)] if machine.cpus else []  # The device services do not tell it.
     return Group(*heading, *boxes, *_legend(machine, marks))
 
@@ -174,8 +174,7 @@ def _distances(node: NumaNode) -> str:
         if other != node.id:
             by_distance[distance].append(other)
     return "; ".join(
-        f"{distance} to node{'s' * (len(ids) > 1)} {format_cpulist(ids)}"
-        for distance, ids in sorted(by_distance.items())
+        f"{distance} to {numbered('node', ids)}" for distance, ids in sorted(by_distance.items())
     )
 
 
