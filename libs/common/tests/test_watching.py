@@ -82,3 +82,15 @@ async def test_a_folder_is_followed_through_its_replacement(tmp_path):
                     (folder / file).touch()
                     await eventually(lambda file=file: file in seen)
                 folder.parent.rename(tmp_path / name)
+
+
+async def test_news_tells_of_a_change_before_the_event_loop_has_heard_of_it(tmp_path):
+    with FolderWatch([tmp_path / "later"], backstop=3600) as watch:
+        seen = [watch.news()]
+        assert watch.news() == seen[0]
+        for folder in ("later", "later/inside"):
+            (tmp_path / folder).mkdir()
+            seen.append(watch.news())
+    assert None not in seen
+    assert len(set(seen)) == 3
+    assert watch.news() is None

@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 MAX_LENGTH = 64
 _BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", start=1)}
@@ -17,7 +18,11 @@ _QUANTITY = re.compile(
 
 def parse_quantity(value: str | int | float) -> Fraction:
     """The exact amount. Accepts what the API server accepts; raises ValueError otherwise."""
-    text = str(value).strip()
+    return _parse(str(value).strip())
+
+
+@lru_cache(1024)  # A cluster's pods repeat a few amounts, and fractions are slow to make.
+def _parse(text: str) -> Fraction:
     match = _QUANTITY.fullmatch(text) if len(text) <= MAX_LENGTH else None
     if not match:
         raise ValueError(

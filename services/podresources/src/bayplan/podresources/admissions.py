@@ -13,6 +13,7 @@ import os
 import time
 from pathlib import Path
 
+from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.files import identify
 from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.node.claims import claim_names
@@ -28,7 +29,11 @@ CLOCK_TICK_NS = 20_000_000
 class Admissions:
     """Makes stamps. While a settled stamp stays the same, kubelet has given no pod anything."""
 
-    def __init__(self, layout: KubeletLayout, cgroup_root: Path, pods: NodePods | None) -> None:
+    def __init__(
+        self, layout: KubeletLayout, cgroup_root: Path, pods: NodePods | None, watch: FolderWatch
+    ) -> None:
+        """It has `watch` follow the folders in which a change may alter kubelet's answer."""
+        self._watch = watch
         self.cgroups = Cgroups(cgroup_root)
         self._files = layout.device_checkpoint, layout.pod_resources_socket
         self._pods = pods
@@ -38,14 +43,10 @@ class Admissions:
         """The cgroups of pods whose claims kubelet may be preparing."""
         self._settled: Stamp | None = None
 
-    @property
-    def folders(self) -> list[Path]:
-        """Those in which a change may mean that kubelet's answer has changed."""
-        cgroups = map(Path, (*self._tiers, *self._starting))
-        return [*(file.parent for file in self._files), *cgroups]
-
     def stamp(self) -> Stamp:
-        return [*map(identify, self._files), *map(_names_in, self._tiers)]
+        news = self._watch.news()
+        tiers = [*map(_names_in, self._tiers)] if news is None else [news, self._tiers]
+        return [*map(identify, self._files), tiers]
 
     def settled_stamp(self) -> Stamp | None:
         """None if an equal stamp later would not prove that nothing was allocated meanwhile."""
@@ -70,6 +71,8 @@ class Admissions:
             for uid, pod in pods.items()
             if not pod.containers and self._may_await_claims(uid)
         ]
+        cgroups = map(Path, (*self._tiers, *self._starting))
+        self._watch.follow([*(file.parent for file in self._files), *cgroups])
 
     def _may_await_claims(self, uid: str) -> bool:
         pod = self._pods.get(uid) if self._pods else None

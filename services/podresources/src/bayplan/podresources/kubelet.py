@@ -123,7 +123,6 @@ class Kubelet:
     """The calls that podresources makes. They share one budget."""
 
     def __init__(self, layout: KubeletLayout, admissions: Admissions, *, max_age: float) -> None:
-        self.admissions = admissions
         budget, socket = CallBudget(), layout.pod_resources_socket
 
         def shared(method: str, parse: Callable[[bytes], T]) -> FreshCall[T]:

@@ -65,7 +65,6 @@ class Publisher:
         shortest = self._poll_interval
         async for _ in folders.changes():
             await self._ask_kubelet()
-            folders.follow(self._kubelet.admissions.folders)
             requests = await self._device_requests()
             leading, neighbours = self._reporter.leading.value, self._neighbours.version
             inputs = self._listed, self._totals, self._error, requests, neighbours, leading

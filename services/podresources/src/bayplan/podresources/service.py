@@ -63,7 +63,8 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         )
         pods = NodePods(client, settings.node_name) if client else None
         cgroup_root = settings.cgroup_root or settings.sysroot / "sys/fs/cgroup"
-        admissions = Admissions(layout, cgroup_root, pods)
+        folders = stack.enter_context(FolderWatch(backstop=settings.poll_interval))
+        admissions = Admissions(layout, cgroup_root, pods, folders)
         kubelet = Kubelet(layout, admissions, max_age=settings.max_age)
         stack.push_async_callback(kubelet.close)
         if not admissions.cgroups.list():
@@ -84,8 +85,6 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         REGISTRY.register(collector)
         stack.callback(REGISTRY.unregister, collector)
 
-        folders = FolderWatch(admissions.folders, backstop=settings.poll_interval)
-        stack.enter_context(folders)
         tasks = await stack.enter_async_context(Supervisor())
         neighbours.start(tasks, on_change=folders.wake)
         # Answers given sooner would show pinned CPUs as free, and finished pods as holders.

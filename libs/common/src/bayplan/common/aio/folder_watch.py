@@ -1,6 +1,7 @@
 """Notices changes in folders, including folders that do not exist yet."""
 
 import asyncio
+import os
 import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
@@ -34,6 +35,8 @@ class FolderWatch:
         self.backstop = backstop
         self._writes = writes
         self._events = Latest(None)
+        self._batches = 0
+        self._is_complete = False
         self._inotify: Inotify | None = None
         # The names that matter in each watched folder; None stands for all of them.
         self._names: dict[Watch, set[str | None]] = {}
@@ -69,6 +72,16 @@ class FolderWatch:
         """Report a change that was learnt some other way."""
         self._events.touch()
 
+    def news(self) -> int | None:
+        """A number that differs from the last one given if a folder has changed before this call.
+
+        None where inotify does not watch them all.
+        """
+        if not self._inotify:
+            return None
+        self._drain(self._inotify)
+        return self._batches if self._is_complete else None
+
     async def changes(self) -> AsyncIterator[None]:
         """Yields at once, then after every change. A change during the loop's body is kept."""
         while True:
@@ -82,6 +95,7 @@ class FolderWatch:
         if any(map(self._moves_a_folder, events)):
             self._arm()
         if events:
+            self._batches += 1
             self.wake()
 
     def _moves_a_folder(self, event: "Event") -> bool:
@@ -102,9 +116,13 @@ class FolderWatch:
         if self._writes:
             mask |= Mask.CLOSE_WRITE
         names: defaultdict[Watch, set[str | None]] = defaultdict(set)
+        self._is_complete = True
         for level, below in self._levels.items():
-            with suppress(OSError):
+            try:
                 names[self._inotify.add_watch(level, mask)] |= below
+            except OSError:
+                # The arrival of a folder that is missing is an event in the one above.
+                self._is_complete &= not os.path.isdir(level)
         for unused in self._names.keys() - names.keys():
             with suppress(OSError):
                 self._inotify.rm_watch(unused)
