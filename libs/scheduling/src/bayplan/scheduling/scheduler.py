@@ -33,11 +33,12 @@ EXTENDED = "for its limits"
 class Scheduler:
     """Answers as kube-scheduler would. Only `bind` changes what it holds to be allocated."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, selectors: Selectors | None = None) -> None:
+        """Schedulers of the same devices can share `selectors`, and so their answers."""
         self.snapshot = snapshot
         self.usage = Usage(snapshot.pools)
         self._diagnosis = Diagnosis(self.usage, snapshot.pools)
-        self._selectors = Selectors()
+        self._selectors = selectors or Selectors()
         self._spare_steps = STEPS_SPARE
         self._near: dict[str, set[int]] = defaultdict(set)
         """Positions of pools, by the node that their devices name; "" for those that name none."""

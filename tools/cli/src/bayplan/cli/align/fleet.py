@@ -27,6 +27,7 @@ from bayplan.placement import Settings
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.scheduling import NewPod, Node, NodeRules, Scheduler, Verdict
 from bayplan.scheduling.filters import objections, unchecked
+from bayplan.scheduling.selectors import Selectors
 
 _PASSING_TAINTS = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler")
 _ADVICE = "pass --config with the inventory and --sysroot with a capture instead"
@@ -49,6 +50,7 @@ class TrialNode:
     is_capture: bool = False
     """It stands for the nodes that a pod's selectors mean, whichever those are."""
     pods: Sequence[tuple[NewPod, Verdict]] = ()
+    selectors: Selectors = field(default_factory=Selectors)
 
     @cached_property
     def numa_nodes(self) -> int:
@@ -68,7 +70,7 @@ class TrialNode:
         new = replace(new, rules=NodeRules() if self.is_capture else rules)
         if barred := next(objections(new.rules, self.node), ""):
             return self, barred
-        scheduler, node = Scheduler(self.snapshot), replace(self.node, pods=[])
+        scheduler, node = Scheduler(self.snapshot, self.selectors), replace(self.node, pods=[])
         for pod, verdict in (pods := [*self.pods]):
             scheduler.bind(pod, node, verdict)
         # Volumes, ports and the like are the same for the pod with claims and without.
