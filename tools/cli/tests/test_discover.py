@@ -319,3 +319,8 @@ def test_a_folder_that_cannot_be_read_is_named(machine):
 def test_bad_usage_is_named(flags, message):
     with pytest.raises(ConfigError, match=message):
         bayplan("discover", *flags)
+
+
+def test_this_machine_itself_is_discovered():
+    """Only here is the kernel asked for its routes: a capture has no netlink."""
+    assert yaml.safe_load(bayplan("discover"))["kind"] == "Inventory"

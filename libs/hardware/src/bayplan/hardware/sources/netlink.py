@@ -1,8 +1,9 @@
 """What only netlink says about the node's network. A capture of a machine gets no answers."""
 
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from bayplan.hardware.host import Host
@@ -10,20 +11,24 @@ from bayplan.hardware.host import Host
 _UNICAST, _GLOBAL = 1, 0
 
 
-@contextmanager
-def _kernel() -> Iterator[Any]:
+def _ask(question: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """In a thread, since pyroute2 runs an event loop and the caller may be inside one."""
     from pyroute2 import IPRoute  # It is large, and most inventories have no interface.
 
-    with IPRoute(groups=0) as netlink:
-        yield netlink
+    def ask() -> list[Any]:
+        with IPRoute(groups=0) as netlink:
+            return list(question(netlink))
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(ask).result()
 
 
 def default_route_interfaces(host: Host) -> set[str]:
     """Every next hop of every default route, in every table, for IPv4 and IPv6."""
     if not host.shares_network:
         return set()
-    with _kernel() as netlink:
-        routes = [each for each in netlink.get_default_routes() if each["type"] == _UNICAST]
+    found = _ask(lambda netlink: netlink.get_default_routes())
+    routes = [each for each in found if each["type"] == _UNICAST]
     indices = {route.get_attr("RTA_OIF") for route in routes}
     indices |= {hop["oif"] for route in routes for hop in route.get_attr("RTA_MULTIPATH") or ()}
     return {name for index, name in socket.if_nameindex() if index in indices}
@@ -35,8 +40,9 @@ def main_name(host: Host, name: str) -> str:
         return ""
     from pyroute2 import NetlinkError
 
-    with suppress(NetlinkError), _kernel() as netlink:
-        return str(netlink.link("get", altname=name)[0].get_attr("IFLA_IFNAME"))
+    with suppress(NetlinkError):
+        [link] = _ask(lambda netlink: netlink.link("get", altname=name))
+        return str(link.get_attr("IFLA_IFNAME"))
     return ""
 
 
@@ -44,7 +50,7 @@ def has_address(host: Host, name: str) -> bool:
     """Whether the interface has more than the link-local address that it gives itself."""
     if not host.shares_network:
         return False
-    with suppress(OSError), _kernel() as netlink:
-        found = netlink.get_addr(index=socket.if_nametoindex(name))
-        return any(each["scope"] == _GLOBAL for each in list(found))
+    with suppress(OSError):
+        found = _ask(lambda netlink: netlink.get_addr(index=socket.if_nametoindex(name)))
+        return any(each["scope"] == _GLOBAL for each in found)
     return False
