@@ -13,12 +13,13 @@ NEVER = "1h"
 @pytest.fixture(scope="module")
 def node():
     """Its kubelet has no periodic sync to speak of, so whatever relied on one would time out."""
-    with waits.sandbox(["dra-driver", "orm"], kubelet_config={"syncFrequency": NEVER}) as node:
+    with waits.sandbox(kubelet_config={"syncFrequency": NEVER}) as node:
         yield node
 
 
-def test_a_replacement_follows_a_holder_that_was_deleted_by_force(node):
-    waits.replacement_after_forced_deletion(node, "dra")
+@pytest.mark.parametrize("door", waits.DOORS)
+def test_a_replacement_follows_a_holder_that_was_deleted_by_force(node, door):
+    waits.replacement_after_forced_deletion(node, door)
     assert "PrepareRefused" not in node.kubectl("get", "events")
 
 

@@ -35,14 +35,11 @@ def inventory(**more):
 
 
 @contextmanager
-def sandbox(services=("device-plugin", "dra-driver", "orm"), **options):
-    with running_sandbox(
-        inventory=inventory(), services=list(services), logs="waits", **options
-    ) as node:
-        # Known by links, as sticks are. For those the device plugin too waits for the last holder.
+def sandbox(**options):
+    services = ["device-plugin", "dra-driver", "orm"]
+    with running_sandbox(inventory=inventory(), services=services, logs="waits", **options) as node:
         for minor, door in enumerate(DOORS):
-            os.mknod(node.path(f"/dev/ttyWAIT{minor}"), stat.S_IFCHR, os.makedev(240, minor))
-            node.path(f"/dev/{door}").symlink_to(f"ttyWAIT{minor}")
+            os.mknod(node.path(f"/dev/{door}"), stat.S_IFCHR, os.makedev(240, minor))
         node.apply(aligned.template(TEMPLATES["orm"], cpus=1, vf=False))
         device = json.loads(aligned.template(TEMPLATES["dra-driver"]))
         request = {"name": "r", "exactly": {"deviceClassName": "claimed.example.com"}}

@@ -370,11 +370,11 @@ def within(stored, read):
     return stored == read
 
 
-async def test_a_fault_in_the_orm_stops_no_container_and_is_made_good(lone_node, monkeypatch):
+async def test_a_fault_in_the_orm_stops_no_system_pod_and_is_made_good(lone_node, monkeypatch):
     await lone_node.start()
     with monkeypatch.context() as patched:
         patched.setattr("bayplan.orm.decide.planning.plan_pod", lambda *_, **__: 1 / 0)
-        pod = await lone_node.run(2)
+        pod = await lone_node.run(2, namespace="kube-system")
     assert pod["main"].cpus == EVERY
     await lone_node.manager.update_allocated_resources()
     assert len(pod["main"].cpus) == 2
