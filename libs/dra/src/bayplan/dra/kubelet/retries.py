@@ -1,12 +1,10 @@
 """Has kubelet try again to start a pod as soon as that can succeed."""
 
-from functools import partial
-
 import structlog
 
 from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.retry import retrying
-from bayplan.common.kube.client import ApiError, KubeClient, has_status, is_transient
+from bayplan.common.kube.client import ApiError, KubeClient, Listing, is_transient
 from bayplan.common.kube.objects import Key, Pod
 from bayplan.common.kube.resources import PODS
 from bayplan.common.kubelet.pod_sync import request_sync
@@ -51,33 +49,31 @@ class Retries:
             refused, self._refused = self._refused, set()
             everyone, handled = returns.version != handled, returns.version
             if everyone or refused:
-                sync = partial(self._sync, None if everyone else refused)
-                try:
-                    await retrying("have kubelet retry pods", when=is_transient)(sync)
-                except ApiError as error:
-                    log.warning("kubelet will retry pods only in its own time", error=str(error))
+                await self._sync_waiting(None if everyone else refused)
 
-    async def _sync(self, only: set[str] | None) -> None:
-        """Syncs each waiting pod that has a claim of this driver's, or one of `only`, by UID."""
+    async def _sync_waiting(self, only: set[str] | None) -> None:
         # A watch could be behind kubelet's, and miss a pod that kubelet has just given up on.
-        pods = await self._kube.list_all(PODS, Pod, fields=f"spec.nodeName={self._node_name}")
+        pods: Listing[Pod] = await retrying("list pods", when=is_transient)(
+            self._kube.list_all, PODS, Pod, fields=f"spec.nodeName={self._node_name}"
+        )
         for pod in filter(_is_waiting, pods.items):
-            keys = [Key(pod.metadata.namespace, name) for name in claim_names(pod)]
-            for claim in (await self._claims.find(keys)).values():
-                if isinstance(claim, ApiError):
-                    raise claim
-                if not (isinstance(claim, ResourceClaim) and claim.allocated_devices(self._driver)):
-                    continue
-                if only is None or claim.ref.uid in only:
-                    await self._request(pod)
-                    break
+            try:
+                await retrying("sync a pod", when=is_transient, attempts=3)(self._sync, pod, only)
+            except ApiError as error:
+                if error.status != 404:
+                    log.warning("a pod waits for kubelet", pod_uid=pod.node_uid, error=str(error))
 
-    async def _request(self, pod: Pod) -> None:
-        try:
-            await request_sync(self._kube, pod.key)
-        except ApiError as error:
-            if not has_status(error, 404):
-                raise
+    async def _sync(self, pod: Pod, only: set[str] | None) -> None:
+        """Requests a sync if the pod has a claim of this driver's that is in `only`, if given."""
+        keys = [Key(pod.metadata.namespace, name) for name in claim_names(pod)]
+        for claim in (await self._claims.find(keys)).values():
+            if isinstance(claim, ApiError):
+                raise claim
+            if not (isinstance(claim, ResourceClaim) and claim.allocated_devices(self._driver)):
+                continue
+            if only is None or claim.ref.uid in only:
+                await request_sync(self._kube, pod.key)
+                return
 
 
 def _is_waiting(pod: Pod) -> bool:
