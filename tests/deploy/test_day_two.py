@@ -5,13 +5,14 @@ import os
 import time
 
 import pytest
+import yaml
 
 from bayplan.dra.publish.classes import NAMED_LABEL
 from bayplan.sandbox import toolchain
 from bayplan.sandbox.errors import SandboxError, run
 from testkit.api_server import running_api_server
 from testkit.controllers import running_controllers
-from testkit.manifests import DEPLOY, helm, write_overlay
+from testkit.manifests import DEPLOY, helm, render, write_overlay
 from testkit.sandbox import pod
 from testkit.waiting import wait_for
 
@@ -218,7 +219,7 @@ def test_a_node_service_is_admitted_where_critical_pods_need_a_quota(operator, s
 
 
 def test_the_script_turns_off_a_service_that_was_dropped_from_an_overlay(operator):
-    """Last, since what kubectl applies here stays, and Helm would not take it over."""
+    """After Helm's tests, since what kubectl applies here stays, and Helm would not own it."""
     operator.apply()
     operator.publish_classes()
     operator.hold(DEVICES)
@@ -235,3 +236,18 @@ def test_the_script_turns_off_a_service_that_was_dropped_from_an_overlay(operato
     assert (operator.running(), operator.controllers.cleaned) == (ALL[:2], ["orm"])
     assert operator.classes() == [DEVICES]
     assert "bayplan-orm" not in operator.kubectl("get", "daemonsets,serviceaccounts,clusterroles")
+
+
+@pytest.mark.slow
+def test_the_script_removes_all_but_the_policy_that_must_stay(operator):
+    overlay = operator.apply()
+    operator.publish_classes()
+    keeper = "validatingadmissionpolicybindings/bayplan-keep-watching-configmaps"
+    operator.kubectl("delete", "--ignore-not-found", keeper)
+    # With no controller to empty it, the namespace would never go.
+    objects = [each for (kind, _), each in render(overlay).items() if kind != "Namespace"]
+    (manifest := overlay / "manifest.yaml").write_text(yaml.safe_dump_all(objects))
+    operator.uninstall(manifest)
+    assert (operator.running(), operator.classes()) == ([], [])
+    assert operator.controllers.cleaned == ALL
+    assert operator.kubectl("get", keeper)

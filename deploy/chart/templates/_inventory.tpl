@@ -56,6 +56,8 @@
         {{- include "bayplan.checkKeys" (dict "value" $inner "rule" (get $rule.keys $key) "path" (print $.path "." $key)) }}
       {{- else }}
         {{- $unknown = append $unknown (quote $key) }}
+        {{- /* `path` or `USB` is no such source. */}}
+        {{- if pick $rule.keys (lower $key) (print (lower $key) "s") }}{{ $lacksSource = false }}{{ end }}
       {{- end }}
     {{- end }}
     {{- if gt (len $unknown) (ternary 1 0 $lacksSource) }}
