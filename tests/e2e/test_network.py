@@ -29,9 +29,11 @@ INVENTORY = inventory_text(
     },
     {"name": PAIR, "net": {"name": ["lent1", "lent2"]}, "network": {}},
 )
-# Its first act is to ping, and it says so in a file that outlives it if that fails.
+PING_ONCE = "ping -I data -c 1 198.18.0.1"
+# Its first act is to ping, and it says so in a file that outlives it if that fails. The node would
+# answer through eth0 too, so the interface is named.
 PING = """
-ping -c 1 -W 5 198.18.0.1 >/dev/null && echo answered || { echo alone; touch /dev/shm/alone; }
+ping -I data -c 1 -W 5 198.18.0.1 >/dev/null && echo answered || echo alone | tee /dev/shm/alone
 until rm /dev/shm/stop 2>/dev/null; do sleep 0.1; done
 """
 
@@ -110,6 +112,11 @@ def warnings(node, name):
     return "\n".join(each["message"] for each in said if each["type"] == "Warning")
 
 
+def was_checked(said):
+    """Whether the runtime found no interface `data`, in runc's words or in crun's."""
+    return "data-is-not-in-this-pod" in said or "/net/data" in said
+
+
 def kill_sandbox(node, name):
     """As the kernel's OOM killer might. Kubelet then makes the pod another."""
     listing = ["ctr", "--namespace=k8s.io", "containers", "list", "--quiet"]
@@ -131,7 +138,7 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
     mac = veths.state("lent0")["address"]
     manifest = pod("pinger", limits={ONE: 1}, command=PING)
     [main] = manifest["spec"]["containers"]
-    first = {"name": "first", "image": main["image"], "command": ["ping", "-c1", "198.18.0.1"]}
+    first = {"name": "first", "image": main["image"], "command": PING_ONCE.split()}
     manifest["spec"]["initContainers"] = [first]
     running = node.run_pod(manifest)
     container = answered(node, "pinger")
@@ -156,7 +163,7 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
         answered(node, "pinger", after=container)
         [loan] = node.path("/var/lib/bayplan/lent-interfaces").glob("*.json")
         loan.write_text("damaged")
-    assert node.pod_exec("pinger", "ping -c 1 198.18.0.1")
+    assert node.pod_exec("pinger", PING_ONCE)
     assert "lent0" in loan.read_text()
     assert not warnings(node, "pinger")
 
@@ -164,7 +171,8 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
 @pytest.mark.slow
 def test_several_interfaces_are_numbered_and_outlive_a_pod_that_ends_with_no_driver(node, veths):
     node.run_pod(pod("two", limits={PAIR: 2}))
-    node.pod_exec("two", "ping -c 1 -W 5 198.18.1.1 && ping -c 1 -W 5 198.18.2.1")
+    for far in ("198.18.1.1", "198.18.2.1"):
+        node.pod_exec("two", f"ip route get {far} | grep 'dev net' && ping -c 1 -W 5 {far}")
     assert node.pod_exec("two", "echo $BAYPLAN_INTERFACES") == "net1,net2"
     with driver_killed(node):
         node.cluster.call("DELETE", "/api/v1/namespaces/default/pods/two")
@@ -179,15 +187,36 @@ def test_a_claim_chooses_addresses_only_within_the_inventorys_ranges(node, veths
     wait_for(lambda: outside in warnings(node, "greedy"))
     node.delete_pods("greedy")
 
-    claim(node, "modest", ["198.18.0.200/24"])
+    claim(node, "modest", ["198.18.0.200/24"] * 2)
     node.run_pod(pod("modest", claims=["modest"], command=PING))
     answered(node, "modest")
     listed = node.pod_exec("modest", "ip -o -4 address show data")
     assert [line.split()[3] for line in listed.splitlines()] == ["198.18.0.200/24"]
+    [device] = wait_for(lambda: node.cluster.read(f"{CLAIMS}/modest")["status"].get("devices"))
+    assert device["networkData"]["ips"] == ["198.18.0.200/24"]
 
     node.create_pod(pod("second", claims=["modest"], command=PING))
     wait_for(lambda: "another pod that shares claim default/modest" in warnings(node, "second"))
-    assert node.pod_exec("modest", "ping -c 1 198.18.0.1")
+    assert node.pod_exec("modest", PING_ONCE)
+
+
+@pytest.mark.slow
+def test_a_second_pod_of_a_claim_does_not_run_while_the_driver_is_away_either(node, veths):
+    claim(node, "common")
+    node.run_pod(pod("first", claims=["common"], command=PING))
+    with driver_killed(node):
+        node.create_pod(pod("other", claims=["common"], command=PING))
+        wait_for(lambda: log_of(node, "other") or was_checked(warnings(node, "other")))
+        assert not log_of(node, "other")
+    assert node.pod_exec("first", PING_ONCE)
+
+
+def test_a_pod_may_mount_the_hosts_sys_which_hides_its_interface(node, veths):
+    volumes = [{"name": "sys", "hostPath": {"path": "/sys"}}]
+    manifest = pod("own-sys", limits={ONE: 1}, command=PING, volumes=volumes)
+    manifest["spec"]["containers"][0]["volumeMounts"] = [{"name": "sys", "mountPath": "/sys"}]
+    node.run_pod(manifest)
+    answered(node, "own-sys")
 
 
 def test_a_pod_on_the_hosts_network_is_refused_with_the_reason(node, veths):
@@ -205,10 +234,42 @@ def test_a_replaced_sandbox_gets_the_interface_and_nothing_runs_in_it_before(nod
 
     with driver_killed(node):
         kill_sandbox(node, "moved")
-        wait_for(lambda: "-sandbox" in json.dumps(status_of(node, "moved")), within=90)
+        wait_for(lambda: was_checked(json.dumps(status_of(node, "moved"))), within=90)
         assert "running" not in status_of(node, "moved")["state"]
     answered(node, "moved", after=container)
     node.pod_exec("moved", "test ! -e /dev/shm/alone")
+
+
+@pytest.mark.slow
+def test_a_container_that_does_not_name_the_resource_waits_for_a_stopped_driver(node, veths):
+    manifest = pod("pair", command=PING)
+    manifest["spec"]["containers"] += pod("", limits={ONE: 1})["spec"]["containers"]
+    manifest["spec"]["containers"][1]["name"] = "z-holder"
+    node.run_pod(manifest)
+    node.stop("dra-driver")
+    try:
+        kill_sandbox(node, "pair")
+        wait_for(lambda: "Failed to prepare dynamic resources" in warnings(node, "pair"))
+        assert not os.listdir(node.path("/run/netns"))
+    finally:
+        node.start("dra-driver")
+        node.wait_ready("dra-driver")
+
+
+@pytest.mark.slow
+def test_an_init_container_that_names_the_resource_holds_the_whole_pod_back(node, veths):
+    manifest = pod("guarded", command=PING)
+    manifest["spec"]["initContainers"] = [
+        pod("", limits={ONE: 1}, command="true")["spec"]["containers"][0] | {"name": "first"}
+    ]
+    node.run_pod(manifest)
+    container = answered(node, "guarded")
+    with driver_killed(node):
+        kill_sandbox(node, "guarded")
+        wait_for(lambda: was_checked(json.dumps(node.read_pod("guarded")["status"])), within=90)
+        assert "running" not in status_of(node, "guarded")["state"]
+    answered(node, "guarded", after=container)
+    node.pod_exec("guarded", "test ! -e /dev/shm/alone")
 
 
 @pytest.mark.slow

@@ -1,5 +1,8 @@
 """What keeps an interface from being offered. tests/e2e/test_network.py moves real ones."""
 
+import subprocess
+import sys
+
 import pytest
 
 from bayplan.common.errors import ConfigError
@@ -64,11 +67,13 @@ def test_a_card_whose_vf_is_the_uplink_is_not_moved(tmp_path):
     for address, name, parent in (("00.0", "pf", ""), ("10.0", "vf", "0000:3b:00.0")):
         folder = machine.pci(f"0000:3b:{address}", physfn=parent, net={name: "up"})
         machine.link(f"{folder}/net/{name}/device", folder)
-    attachments = Attachments(tmp_path / "run", tmp_path)
+    attachments = Attachments(tmp_path / "run", tmp_path, tmp_path / "state")
     attachments._check_movable("pf")
     machine.default_route("vf")
-    with pytest.raises(RefusedError, match="pf has the VF vf, which carries the node's default"):
-        attachments._check_movable("pf")
+    for _ in range(2):
+        with pytest.raises(RefusedError, match="pf has the VF vf, which carries the node's def"):
+            attachments._check_movable("pf")
+        machine.default_route()  # As while its lease is renewed.
 
 
 def test_cleanup_goes_on_past_an_interface_that_cannot_be_given_back(tmp_path, monkeypatch):
@@ -89,3 +94,8 @@ def test_cleanup_goes_on_past_an_interface_that_cannot_be_given_back(tmp_path, m
         f"cannot give {name} back: its name is taken" for name in ("eth1", "eth3")
     ]
     assert {each.host.name for each in attachments.all()} == {"eth1", "eth3"}
+
+
+def test_the_driver_starts_without_pyroute2():
+    script = "import sys, bayplan.dra_driver.service; sys.exit('pyroute2' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -4,16 +4,24 @@ An attachment is a folder under /run, which is lost at a reboot just as the chan
 are. Its entries are made in this order, so that a killed driver's successor can carry on:
 
     dev               a link to /dev
+    check/            holds a link to a file that sysfs has only where the interface is
+    checked/          holds a plain file of the same name
     attachment.json   what the pod gets, and how the host had the interface
     sandbox           a link to the runtime's file for the pod's network namespace
     namespace         a mount of that namespace, without which the kernel would destroy a virtual
                       interface if the pod ended while the driver was away
     ready             a link to the folder, once the interface is in the pod and configured
 
-Containers are given the device node ready/dev/null and a mount of ready/sandbox. So with no help
-from the driver, the runtime starts none before the move, or after that sandbox has gone. The node
-fails a container's creation, which kubelet retries even in a pod that never restarts. But the
-runtime remembers a node that it has once found, so from then on it is the mount that fails.
+With no help from the driver, the runtime starts no container of the claim without the interface:
+
+- A container is given the device node ready/dev/null. Before the move that fails its creation,
+  which kubelet retries even in a pod that never restarts. But the runtime looks it up only once.
+- It is also given ready/check, with /dev/null mounted on the link in that. The runtime follows the
+  link into the container's own sysfs, where it can create nothing. So that fails in any other
+  network namespace, be it a later sandbox's or another pod's.
+
+The second would also stop a pod that mounts the host's /sys or renames its interface. So when the
+driver is there to look for itself, it puts checked/ in the place of check/.
 """
 
 import fcntl
@@ -41,6 +49,7 @@ from bayplan.hardware.sources.uplink import uplinks
 
 log = structlog.get_logger()
 IN_CONTAINER = "/dev/.bayplan"
+READ_ONLY = ["bind", "ro"]
 RETURN_SECONDS = 5.0
 """The kernel empties a namespace that has ended in the background."""
 _MS_BIND, _MNT_DETACH = 0x1000, 2
@@ -70,9 +79,10 @@ def tag_of(grant: Grant) -> str:
 class Attachments:
     """The node's attachments. The methods block, and exclude other instances of the driver."""
 
-    def __init__(self, folder: Path, sysroot: Path) -> None:
+    def __init__(self, folder: Path, sysroot: Path, state_dir: Path | None = None) -> None:
         self._folder = folder
         self._sysroot = sysroot
+        self._state_dir = state_dir
 
     def all(self) -> list[Attachment]:
         return list(filter(None, (self.get(each.name) for each in self._folder.glob("bp-*"))))
@@ -84,13 +94,23 @@ class Attachments:
             return None
         return msgspec.json.decode(content, type=Attachment)
 
-    def container_edits(self, tag: str) -> dict[str, list[object]]:
-        folder, inside = self._folder / tag, f"{IN_CONTAINER}/{tag}"
-        sandbox = {"hostPath": f"{folder}/ready/sandbox", "containerPath": f"{inside}-sandbox"}
+    def container_edits(self, attachment: Attachment) -> dict[str, list[object]]:
+        folder, inside = self._folder / attachment.tag, f"{IN_CONTAINER}/{attachment.tag}"
+        mounts = {
+            f"{inside}-check": f"{folder}/ready/check",
+            f"{inside}-check/{_complaint(attachment)}": os.devnull,
+        }
         return {
             "deviceNodes": [{"hostPath": f"{folder}/ready/dev/null", "path": inside}],
-            "mounts": [sandbox | {"options": ["bind"]}],
+            "mounts": [
+                {"hostPath": source, "containerPath": path, "options": READ_ONLY}
+                for path, source in mounts.items()
+            ],
         }
+
+    def waiver(self, tag: str) -> tuple[str, str]:
+        """The path in a container, and the folder to mount there, that turn its check off."""
+        return f"{IN_CONTAINER}/{tag}-check", f"{self._folder / tag}/checked"
 
     def sandbox_of(self, tag: str) -> str:
         """The network namespace that the interface was last given to; empty if none."""
@@ -116,11 +136,18 @@ class Attachments:
         return link, host.resolve(device) if host.stat(device) else ""
 
     def add(self, attachment: Attachment) -> None:
+        """Files an attachment whose tag has none."""
         with self._locked():
             folder = self._folder / attachment.tag
-            folder.mkdir(exist_ok=True)
-            with suppress(FileExistsError):
-                (folder / "dev").symlink_to("/dev")
+            shutil.rmtree(folder, ignore_errors=True)  # What a killed driver had begun.
+            (folder / "check").mkdir(parents=True)
+            (folder / "checked").mkdir()
+            (folder / "dev").symlink_to("/dev")
+            # Hardly anything uses an alias, and that of most interfaces is as empty as /dev/null.
+            parent = attachment.parent or "/sys/devices/virtual"
+            alias = f"{parent}/net/{attachment.pod.name}/ifalias"
+            (folder / "check" / _complaint(attachment)).symlink_to(alias)
+            (folder / "checked" / _complaint(attachment)).touch()
             write_atomically(
                 folder / "attachment.json", msgspec.json.encode(attachment), durable=False
             )
@@ -188,7 +215,7 @@ class Attachments:
             raise RefusedError(use)
 
     def _use_on_host(self, name: str) -> str:
-        host = Host(self._sysroot)
+        host = Host(self._sysroot, state_dir=self._state_dir)
         if name in uplinks(host):
             return f"{name} carries the node's default route"
         card = host.resolve(f"{INTERFACES}/{name}/device")
@@ -254,6 +281,11 @@ class Attachments:
             refused = links.configure(index, attachment.host)
             links.set_tag(index, attachment.tag, present=False)
         log.info("gave an interface back", interface=name, routes_left_out=refused)
+
+
+def _complaint(attachment: Attachment) -> str:
+    """A file's name, which is all that the runtime's error can be made to say."""
+    return f"{attachment.pod.name}-is-not-in-this-pod"
 
 
 def _is_namespace(file: Path) -> bool:

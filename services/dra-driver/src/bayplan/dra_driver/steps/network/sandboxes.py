@@ -12,7 +12,12 @@ from bayplan.common.aio.threads import in_own_thread
 from bayplan.common.errors import describe
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.dra.claims import RefusedError
-from bayplan.dra_driver.steps.network.attachments import IN_CONTAINER, Attachment, Attachments
+from bayplan.dra_driver.steps.network.attachments import (
+    IN_CONTAINER,
+    READ_ONLY,
+    Attachment,
+    Attachments,
+)
 from bayplan.node.claims import claim_names
 from bayplan.node.nri import CallError, Plugin, network_namespace
 from bayplan.node.pods import NodePods
@@ -47,15 +52,20 @@ class Sandboxes(Plugin):
             self._running[pod.id] = _bare(pod)
         await self._attach(pod, self._claimed_by(pod, self._attachments.all()))
 
-    async def create_container(self, pod: nri.PodSandbox, container: nri.Container) -> None:
+    async def create_container(
+        self, pod: nri.PodSandbox, container: nri.Container
+    ) -> nri.ContainerAdjustment | None:
         every = self._attachments.all()
         await self._attach(pod, self._claimed_by(pod, every))
         # The pod may be so new that the API server has yet to tell which claims it names.
         given = {device.path for device in container.linux.devices}
-        for each in every:
-            arrived = self._attachments.is_ready_in(each.tag, network_namespace(pod))
-            if f"{IN_CONTAINER}/{each.tag}" in given and not arrived:
+        waivers = []
+        for each in (each for each in every if f"{IN_CONTAINER}/{each.tag}" in given):
+            if not self._attachments.is_ready_in(each.tag, network_namespace(pod)):
                 raise CallError(f"{each.host.name} is not in this pod yet")
+            path, source = self._attachments.waiver(each.tag)
+            waivers.append(nri.Mount(destination=path, source=source, options=READ_ONLY))
+        return nri.ContainerAdjustment(mounts=waivers) if waivers else None
 
     async def stop_pod_sandbox(self, pod: nri.PodSandbox) -> None:
         # By now the runtime may no longer say which namespace the sandbox had.

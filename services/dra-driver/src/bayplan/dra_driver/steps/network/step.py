@@ -63,6 +63,8 @@ class MoveInterface(Step):
         self._has_nri = self._socket.exists()
         self._planned: dict[str, tuple[str, str]] = {}
         """By tag: the pod's UID and the interface's name in it."""
+        self._read_in_plan: dict[str, tuple[Link, str]] = {}
+        """By tag: what `apply` would otherwise ask the kernel again, while the pod waits."""
 
     async def run(self) -> None:
         """Joins the runtime, once an inventory or an earlier instance has given a reason to."""
@@ -103,10 +105,12 @@ class MoveInterface(Step):
             return msgspec.to_builtins(known.pod)
         # Before the first wait, so that a pod's interfaces are numbered in its claims' order.
         name = self._free_name(tag, network, target.pod.node_uid if target.pod else "")
-        host, _ = await self._read_host(target)
+        host, _ = self._read_in_plan[tag] = await self._read_host(target)
         addresses, routes = for_a_pod(host)
         if chosen := getattr(target.parameters, "addresses", ()):
-            addresses, routes = tuple(address_message(_allowed(a, network)) for a in chosen), ()
+            # The API server refuses a status that has an address twice.
+            distinct = dict.fromkeys(_allowed(each, network) for each in chosen)
+            addresses, routes = tuple(map(address_message, distinct)), ()
         planned = Link(
             name=name,
             index=host.index,
@@ -120,10 +124,12 @@ class MoveInterface(Step):
 
     async def apply(self, target: Target, saved: Any) -> Additions:
         tag, device = tag_of(target.grant), target.offered.device
-        attachment = self._attachments.get(tag)
+        attachment, read = self._attachments.get(tag), self._read_in_plan.pop(tag, None)
         if not attachment or attachment.claim != target.claim:
             await self._remove(tag)
-            host, parent = await self._read_host(target)
+            host, parent = read or await self._read_host(target)
+            # Not from the catalog, which may not have seen it come back from its last pod.
+            rdma = Host(self._settings.sysroot).names(f"{parent}/infiniband") if parent else []
             attachment = Attachment(
                 tag=tag,
                 claim=target.claim,
@@ -133,7 +139,7 @@ class MoveInterface(Step):
                 host=host,
                 pod=msgspec.convert(saved, Link),
                 parent=parent,
-                rdma=str(device.attributes.get("rdma", "")),
+                rdma="".join(rdma[:1]),
             )
             lend = partial(loans.lend, self._settings.state_dir, attachment.resource, device)
             await in_own_thread(lend)
@@ -152,12 +158,13 @@ class MoveInterface(Step):
         }
         return Additions(
             env={"BAYPLAN_INTERFACES": attachment.pod.name},
-            edits=self._attachments.container_edits(tag),
+            edits=self._attachments.container_edits(attachment),
             status={"networkData": {key: value for key, value in data.items() if value}},
         )
 
     async def undo(self, grant: Grant, saved: Any, offer: Offer) -> None:
         self._planned.pop(tag_of(grant), None)
+        self._read_in_plan.pop(tag_of(grant), None)
         await self._remove(tag_of(grant))
         state_dir = self._settings.state_dir
         await in_own_thread(partial(loans.returned, state_dir, grant.resource, grant.physical_id))
@@ -207,7 +214,8 @@ def give_all_back(settings: Settings) -> list[str]:
 
 
 def _attachments(settings: Settings) -> Attachments:
-    return Attachments(settings.run_dir / "network" / settings.driver_name, settings.sysroot)
+    folder = settings.run_dir / "network" / settings.driver_name
+    return Attachments(folder, settings.sysroot, settings.state_dir)
 
 
 def _has_capabilities(*numbers: int) -> bool:
