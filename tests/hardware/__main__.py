@@ -14,6 +14,7 @@ PYTEST = (
     *("-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "hardware.fixtures"),
     *("-o", "asyncio_mode=auto", "-o", "asyncio_default_fixture_loop_scope=function"),
     *("-o", "python_files=check_*.py", "--import-mode=importlib", "--tb=short"),
+    *("-o", "markers=slow: left out of CI"),
 )
 
 

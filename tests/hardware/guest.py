@@ -15,10 +15,13 @@ import platform
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import bayplan  # pants: no-infer-dep
@@ -32,16 +35,16 @@ from testkit.sandbox import one_at_a_time
 TIME_LIMIT = float(os.environ.get("BAYPLAN_GUEST_SECONDS") or 3600)
 SILENCE_SECONDS = 300
 """A guest that has printed nothing for so long has hung, and others are waiting."""
-BOOT_SECONDS = 90
-BOOTS = 3
-"""Now and then the emulator hangs before the command's first line, for a reason that is unknown."""
 SUITE = "trixie"
+QEMU_SUITE = f"{SUITE}-backports"
+"""The suite's own QEMU 10.0 has a race. While one CPU changes the memory map, as enabling a PCI
+device does, another's access can reach the wrong device. The guest then hangs, or QEMU aborts."""
 VERDICT = "guest command exited with status"
 LOGS = toolchain.cache_dir() / "test-logs/hardware"
 PROGRAM_FILES = (
     *("bin/udevadm", "lib/systemd/systemd-udevd", "lib/systemd/network/*.link"),
     *("lib/udev/rules.d/*", "lib/udev/*_id", "bin/kmod", "sbin/modprobe", "bin/ip"),
-    "lib/*-linux-gnu/*.so*",
+    *("bin/rdma", "lib/*-linux-gnu/*.so*"),
 )
 
 INIT = """\
@@ -91,7 +94,8 @@ def fetched(name, packages, **options):
 def emulator():
     """It needs a newer C library than the host may have, so it runs through its own loader."""
     packages = ["qemu-system-x86", "seabios"]
-    root = fetched(f"qemu-{SUITE}", packages, debian_suite=SUITE, self_contained=True) / "usr"
+    root = fetched(f"qemu-{QEMU_SUITE}", packages, debian_suite=QEMU_SUITE, self_contained=True)
+    root /= "usr"
     libraries = root / "lib/x86_64-linux-gnu"
     return [
         *("env", f"QEMU_MODULE_DIR={libraries}/qemu", libraries / "ld-linux-x86-64.so.2"),
@@ -195,7 +199,7 @@ def run_in_guest(command):
     with short_folder() as folder:
         add_drivers(folder / "root", modules, unpacked)
         arguments = [
-            *(*qemu, *machine.qemu_arguments(LOGS, folder / "qmp"), "-kernel", image),
+            *(*qemu, *machine.qemu_arguments(LOGS, folder), "-kernel", image),
             *("-initrd", write_initramfs(folder / "root", command)),
             *("-append", " ".join(machine.KERNEL_ARGUMENTS)),
         ]
@@ -205,40 +209,50 @@ def run_in_guest(command):
         with one_at_a_time():
             shutil.rmtree(LOGS, ignore_errors=True)
             LOGS.mkdir(parents=True)
-            for _ in range(BOOTS):
-                if (status := watch(arguments)) is not None:
-                    return status
-                print(f"The guest printed nothing in its first {BOOT_SECONDS} s", flush=True)
-    raise SandboxError(f"the guest did not start the command in {BOOTS} boots")
+            return watch(arguments, folder / "monitor")
 
 
-def watch(arguments):
-    """The command's exit status, or None if the guest never printed a line."""
+def watch(arguments, monitor):
+    """Gives the command's exit status."""
     print(f"Booting the guest. Its logs will be in {LOGS}", flush=True)
-    status = line = None
+    status = None
     with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as guest:
-        limit = threading.Timer(TIME_LIMIT, guest.kill)
-        silence = threading.Timer(BOOT_SECONDS, guest.kill)
-        limit.start()
-        silence.start()
+
+        def limit(seconds):
+            timer = threading.Timer(seconds, end, [guest, monitor])
+            timer.daemon = True
+            timer.start()
+            return timer
+
+        whole, silence = limit(TIME_LIMIT), limit(SILENCE_SECONDS)
         try:
             for raw in guest.stdout:
                 silence.cancel()
-                (silence := threading.Timer(SILENCE_SECONDS, guest.kill)).start()
+                silence = limit(SILENCE_SECONDS)
                 line = raw.decode(errors="replace").rstrip()
                 print(line, flush=True)
                 if verdict := re.search(f"{VERDICT} ([0-9]+)", line):
                     status = int(verdict[1])
         finally:
-            limit.cancel()
+            whole.cancel()
             silence.cancel()
             guest.kill()
-    if status is None and line is not None:
+    if status is None:
         raise SandboxError(
             f"the guest stopped, printed nothing for {SILENCE_SECONDS} s, "
             f"or passed BAYPLAN_GUEST_SECONDS={TIME_LIMIT:g}"
         )
     return status
+
+
+def end(guest, monitor):
+    """Has the kernel panic first, which shows what each of its tasks was waiting for."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as qemu:
+        qemu.settimeout(5)
+        qemu.connect(str(monitor))
+        qemu.sendall(b"nmi\n")
+        time.sleep(20)  # The panic ends the guest sooner, unless the emulator itself has hung.
+    guest.kill()
 
 
 if __name__ == "__main__":

@@ -13,12 +13,15 @@ BOOT_MODULES = (
 MODULES = (
     *("xhci_pci", "ftdi_sio", "usbhid", "hid_generic", "evdev"),
     *("igb", "igbvf", "e1000e", "vfio_pci", "vfio_iommu_type1", "kvaser_pci", "can_raw", "vcan"),
+    *("rdma_rxe", "crc32_generic"),
 )
 """What udev or a case can load, with all that these depend on. The guest has no others."""
 KERNEL_ARGUMENTS = (
     *("console=ttyS0", "loglevel=1", "intel_iommu=on", "iommu=pt"),
     # A kernel fault would otherwise hang the guest until its time limit.
     *("oops=panic", "panic=-1"),
+    # An NMI makes a guest that has hung print its log, and the stacks of its CPUs and its tasks.
+    *("unknown_nmi_panic", "panic_print=0x61"),
     # The kernel must not move pages by itself, or it would do the ORM's work.
     "numa_balancing=disable",
     # Emulated CPUs stall on a busy host, and the kernel would then fall back on a very slow clock.
@@ -27,7 +30,9 @@ KERNEL_ARGUMENTS = (
 )
 
 
-def qemu_arguments(logs, qmp_socket):
+def qemu_arguments(logs, folder):
+    """The socket `folder`/monitor takes commands as people type them."""
+    qmp_socket = folder / "qmp"
     arguments = [
         *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
         # Without RDRAND the kernel must gather entropy from timers, for Python's first read of it.
@@ -38,9 +43,10 @@ def qemu_arguments(logs, qmp_socket):
         *("-netdev", "hubport,id=igb,hubid=0", "-netdev", "hubport,id=e1000e,hubid=0"),
         *("-netdev", "hubport,id=igb2,hubid=1"),
         *("-object", "can-bus,id=can"),
+        *("-monitor", f"unix:{folder}/monitor,server=on,wait=off"),
         # QEMU's monitor is wired to a port of the guest, so that a case can plug devices.
         *("-chardev", f"socket,id=monitor,path={qmp_socket},server=on,wait=off"),
-        *("-mon", "chardev=monitor,mode=control"),
+        *("-qmp", "chardev:monitor"),
         *("-chardev", f"socket,id=to-monitor,path={qmp_socket},reconnect-ms=500"),
     ]
     for node, cpus in NODE_CPUS.items():

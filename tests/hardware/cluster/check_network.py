@@ -33,6 +33,12 @@ OTHERS = """
     net: {name: can*}
     network: {interface: can0, bitrate: 500000}
 """
+TEMPLATE = """
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata: {name: vf}
+spec: {spec: {devices: {requests: [{name: vf, exactly: {deviceClassName: vf.example.com}}]}}}
+"""
 CAN = """
 import socket, time
 bus = socket.socket(socket.AF_CAN, socket.SOCK_RAW, socket.CAN_RAW)
@@ -154,34 +160,42 @@ def test_all_of_it_works_again_after_a_reboot(node, peer):
 
 
 @pytest.mark.skipif(not shutil.which("multus"), reason="multus is not on PATH")
-def test_multus_attaches_a_claimed_vf(node, peer):
-    node.delete_pods("router", "vm", "left", "right")
-    node.inventory.write_text(re.sub(r" *network: .*net1.*\n", "", node.inventory.read_text()))
-    install_multus(node)
-    addresses = {"type": "static", "addresses": [{"address": "192.0.2.140/24"}]}
-    config = {"cniVersion": "0.4.0", "name": "card", "type": "host-device", "ipam": addresses}
+@pytest.mark.parametrize("how", ["limits", "template"])
+def test_multus_attaches_a_claimed_vf(node, peer, multus, how):
+    address = f"192.0.2.{140 + (how == 'template')}/24"
+    addresses = {"type": "static", "addresses": [{"address": address}]}
+    config = {"cniVersion": "0.4.0", "name": how, "type": "host-device", "ipam": addresses}
     chosen = {"k8s.v1.cni.cncf.io/resourceName": "example.com/vf"}
     definition = {
         "apiVersion": "k8s.cni.cncf.io/v1",
         "kind": "NetworkAttachmentDefinition",
-        "metadata": {"name": "card", "annotations": chosen},
+        "metadata": {"name": how, "annotations": chosen},
         "spec": {"config": json.dumps(config)},
     }
     node.apply(definition)
-    wanted = {"k8s.v1.cni.cncf.io/networks": "card"}
-    run_pods(node, pod("by-multus", limits={"example.com/vf": 1}, annotations=wanted))
-    node.pod_exec("by-multus", f'test -z "$BAYPLAN_INTERFACES" && ping -c 1 -w 60 {peer}')
-    told = node.read_pod("by-multus")["metadata"]["annotations"][
-        "k8s.v1.cni.cncf.io/network-status"
-    ]
+    manifest = pod(how, annotations={"k8s.v1.cni.cncf.io/networks": how})
+    resources = manifest["spec"]["containers"][0]["resources"]
+    if how == "limits":
+        resources["limits"] = {"example.com/vf": 1}
+    else:
+        node.apply(TEMPLATE)
+        manifest["spec"]["resourceClaims"] = [{"name": "vf", "resourceClaimTemplateName": "vf"}]
+        resources["claims"] = [{"name": "vf"}]
+    run_pods(node, manifest)
+    node.pod_exec(how, f'test -z "$BAYPLAN_INTERFACES" && ping -I net1 -c 1 -w 60 {peer}')
+    told = node.read_pod(how)["metadata"]["annotations"]["k8s.v1.cni.cncf.io/network-status"]
     assert json.loads(told)[1]["device-info"]["pci"] == {
-        "pci-address": node.pod_exec("by-multus", "echo $PCIDEVICE_EXAMPLE_COM_VF"),
+        "pci-address": node.pod_exec(how, "echo $PCIDEVICE_EXAMPLE_COM_VF"),
         "pf-pci-address": Card.driven_by("igb")[0].address,
     }
 
 
-def install_multus(node):
-    """As a thin plugin, in front of the sandbox's own network."""
+@pytest.fixture(scope="module")
+def multus(node):
+    """As a thin plugin, in front of the sandbox's own network. bayplan then moves no VF itself."""
+    node.delete_pods("router", "vm", "left", "right")
+    node.inventory.write_text(re.sub(r" *network: .*net1.*\n", "", node.inventory.read_text()))
+    wait_for(lambda: "the inventory was reloaded" in node.logs("dra-driver"), within=PATIENCE)
     kind, plural = "NetworkAttachmentDefinition", "network-attachment-definitions"
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
     version = {

@@ -1,5 +1,7 @@
 """Real cards' interfaces, moved into a network namespace and back as the DRA driver does it."""
 
+import errno
+import os
 import sys
 from pathlib import Path
 
@@ -7,9 +9,10 @@ import pytest
 from msgspec.structs import replace
 
 from bayplan.dra.claims import Ref
+from bayplan.dra_driver.steps.network import rdma
 from bayplan.dra_driver.steps.network.attachments import Attachment, Attachments
 from bayplan.hardware.device import Device
-from hardware.lab import PATIENCE, Card, sh
+from hardware.lab import PATIENCE, Card, load, sh
 from testkit.waiting import wait_for
 
 TAG, SANDBOX = "bp-test", "/run/netns/pod"
@@ -73,3 +76,21 @@ def test_a_can_card_gets_its_bit_rate_and_gives_it_back(attachments):
     attachments.remove(TAG)
     assert "bitrate 125000" in sh(f"ip -details link show {name}")
     sh(f"ip link set {far.interface} down")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["exclusive", "shared"])
+def test_the_kernel_understands_the_request_to_move_an_rdma_device(mode):
+    """Soft RoCE is the only RDMA here, and its driver cannot move. That must not fail a pod."""
+    load("crc32_generic", "rdma_rxe")
+    wait_for(lambda: sh(f"rdma system set netns {mode}; echo set"))  # Once old namespaces end.
+    sh("ip netns add pod; ip link add roce type veth; rdma link add soft type rxe netdev roce")
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.EINVAL)), open(os.devnull) as other:
+            rdma.move("soft", other.fileno())
+        with open(SANDBOX) as namespace:
+            rdma.move("soft", namespace.fileno())
+        assert "soft" in sh("rdma dev show")
+        assert ("soft" in sh("ip netns exec pod rdma dev show")) == (mode == "shared")
+    finally:
+        sh("rdma link delete soft; ip link delete roce; ip netns delete pod")
