@@ -13,7 +13,7 @@ from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.workloads import Workloads
 
 LINGER_SECONDS = 600.0
-"""Spares a series of Jobs its start. It does not stay for good, since it costs about 20 MiB."""
+"""Spares a series of Jobs its start. It does not stay for good, since it costs 26 MiB."""
 START_SECONDS = 5.0
 
 
