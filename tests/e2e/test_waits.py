@@ -17,13 +17,14 @@ def node():
         yield node
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("door", waits.DOORS)
 def test_a_replacement_follows_a_holder_that_was_deleted_by_force(node, door):
     waits.replacement_after_forced_deletion(node, door)
     assert "PrepareRefused" not in node.kubectl("get", "events")
 
 
-@pytest.mark.parametrize("service", ["dra-driver", "orm"])
+@pytest.mark.parametrize("service", [pytest.param("dra-driver", marks=pytest.mark.slow), "orm"])
 def test_a_pod_that_was_bound_while_its_driver_was_away_starts_at_its_return(node, service):
     waits.start_after_return(node, service)
 
