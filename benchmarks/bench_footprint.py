@@ -1,5 +1,7 @@
-"""The services as pods of the real images, with Redis and tracing on, and 30 pods."""
+"""The services as pods of the real images, with reports and tracing on, and 30 pods."""
 
+import json
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,30 +9,36 @@ from pathlib import Path
 from statistics import median
 
 from bayplan.common.reports.view import NODE_SERVICES
-from bayplan.sandbox.options import DEMO, SERVICES
+from bayplan.sandbox.options import DEMO, OTLP_PORT, SERVICES
 from bayplan.sandbox.services import http_port
 from benchmarks.harness import Options, Result, cpu_seconds, memory_mib
+from testkit import collector
 from testkit.deployment import Deployment, deploying
-from testkit.images import build_jaeger
 from testkit.manifests import write_overlay
 from testkit.sandbox import Node, pod, running_sandbox
 
-IDLE_SECONDS = 30
+SETTLING_SECONDS, IDLE_SECONDS = 20, 30
 CGROUPS = Path("/sys/fs/cgroup")
 MIB = 1 << 20
+_ENDPOINT = {"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": f"http://127.0.0.1:{OTLP_PORT}"}
+_ADD = {"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": _ENDPOINT}
+TRACING = {"target": {"kind": "DaemonSet"}, "patch": json.dumps([_ADD])}
 
 
 def measure(options: Options) -> Iterator[Result]:
     inventory = (DEMO / "inventory.yaml").read_text()
-    with deploying(more_images=[build_jaeger()], kubelet_config={}) as deployment:
+    with deploying(kubelet_config={}) as deployment:
         deployment.inventory.write_text(inventory)
-        write_overlay(deployment.deploy, "mine", resources=["overlays/full"], components=["jaeger"])
+        deployment.node.spawn("collector", [sys.executable, collector.__file__, str(OTLP_PORT)])
+        write_overlay(deployment.deploy, "mine", resources=["overlays/full"], patches=[TRACING])
         deployment.install("overlays/mine")
         deployment.run_the_demo()
         node = deployment.node
         node.apply([pod(f"shared-{number}") for number in range(1 if options.quick else 27)])
         node.kubectl("wait", "--for=condition=Ready", "pod", "--all", "--timeout=180s")
+        time.sleep(0 if options.quick else SETTLING_SECONDS)
         yield from _footprint(deployment, 1 if options.quick else IDLE_SECONDS)
+        assert "trace_id" in node.logs("collector"), "no span has arrived"
 
     with running_sandbox(inventory=inventory, services=NODE_SERVICES) as node:
         for service in NODE_SERVICES:
@@ -57,7 +65,7 @@ def _footprint(deployment: Deployment, idle: float) -> Iterator[Result]:
         name="four node services: idle CPU",
         measured=sum(busy[service] for service in NODE_SERVICES),
         unit="millicores",
-        at_most=5,
+        at_most=3,
     )
 
 

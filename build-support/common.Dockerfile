@@ -14,3 +14,5 @@ RUN ["python3.11", "/compile.py", "--with-python"]
 
 FROM --platform=linux/${ARCH} ${BASE}
 COPY --from=compiled /layer /
+# Tracebacks keep their lines and lose their columns, which take most of a MiB.
+ENV PYTHONNODEBUGRANGES=1

@@ -39,13 +39,16 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: boo
     scratch = scratch_name(path)
     descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        with open(descriptor, "wb") as file:
+        try:
             os.fchmod(descriptor, mode)
-            file.write(data)
+            left = memoryview(data)
+            while left:
+                left = left[os.write(descriptor, left) :]
             if durable:
-                file.flush()
                 os.fsync(descriptor)
-        scratch.replace(path)
+        finally:
+            os.close(descriptor)
+        os.replace(scratch, path)
     except BaseException:
         scratch.unlink(missing_ok=True)
         raise

@@ -47,8 +47,6 @@ class FolderWatch:
                 self._inotify = Inotify(sync_timeout=0)
             except OSError as error:
                 log.warning("no inotify; polling instead", error=str(error))
-            else:
-                asyncio.get_running_loop().add_reader(self._inotify.fd, self._drain, self._inotify)
         self._arm()
         return self
 
@@ -87,6 +85,8 @@ class FolderWatch:
         while True:
             seen = self._events.version
             yield
+            if self._inotify:
+                asyncio.get_running_loop().add_reader(self._inotify.fd, self._drain, self._inotify)
             if not await self._events.changed(seen, within=self.backstop):
                 self._arm()  # A mount over a folder makes no event.
 
@@ -95,6 +95,8 @@ class FolderWatch:
         if any(map(self._moves_a_folder, events)):
             self._arm()
         if events:
+            # The rest of a burst can lie in the queue until somebody waits again.
+            asyncio.get_running_loop().remove_reader(inotify.fd)
             self._batches += 1
             self.wake()
 
