@@ -6,24 +6,34 @@ import sys
 
 import pytest
 
+from bayplan.sandbox import toolchain
+
 ISOLATED = ["unshare", "--map-root-user", "--net"]
-RAISE_A_LINK = """
-import asyncio, fcntl, socket, struct
+LISTEN = """
+import asyncio, subprocess, sys
 from bayplan.hardware.catalog.kernel_events import kernel_events
 
 async def main():
-    heard, SIOCSIFFLAGS, IFF_UP = asyncio.Event(), 0x8914, 1
-    with kernel_events(heard.set), socket.socket() as control:
-        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-        await asyncio.wait_for(heard.wait(), 30)
-    print("heard")
+    heard = asyncio.Queue()
+    with kernel_events(heard.put_nowait):
+        subprocess.run(sys.argv[1:], check=True)
+        names = {await asyncio.wait_for(heard.get(), 30)}
+    print(sorted(names | {heard.get_nowait() for _ in range(heard.qsize())}))
 
 asyncio.run(main())
 """
 
 
-def test_a_link_change_is_heard():
+@pytest.mark.parametrize(
+    ("change", "heard"),
+    [
+        ("link set lo up", [""]),
+        ("link add bridge0 type bridge", [""]),
+        ("link add near type veth peer name far", ["far", "near"]),
+    ],
+)
+def test_a_link_change_is_heard_and_a_veths_is_told_apart(change, heard):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("cannot make a network namespace")
-    output = subprocess.check_output([*ISOLATED, sys.executable, "-c", RAISE_A_LINK], text=True)
-    assert output == "heard\n"
+    command = [*ISOLATED, sys.executable, "-c", LISTEN, toolchain.program("ip"), *change.split()]
+    assert subprocess.check_output(command, text=True) == f"{heard}\n"

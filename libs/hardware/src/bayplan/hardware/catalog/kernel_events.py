@@ -2,27 +2,40 @@
 
 import asyncio
 import socket
+import struct
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 import structlog
 
 log = structlog.get_logger()
 _NETLINK_ROUTE, _NETLINK_KOBJECT_UEVENT = 0, 15
 _FIRST_GROUP = 1  # RTMGRP_LINK for the first protocol, the kernel's uevents for the second.
+_LINK_HEADERS, _IFLA_IFNAME = 32, 3
+_KIND_IS_VETH = struct.pack("HH", 9, 1) + b"veth\0"
 
 
 @contextmanager
-def kernel_events(changed: Callable[[], None]) -> Iterator[None]:
-    """Calls `changed` after each burst. Where netlink is forbidden, it never does."""
+def kernel_events(changed: Callable[[str], None]) -> Iterator[None]:
+    """Calls `changed` after each burst. Where netlink is forbidden, it never does.
+
+    It is given the interface's name if the change was only to a veth, since every pod's start and
+    end makes several of those. For any other change it is given an empty string.
+    """
     loop = asyncio.get_running_loop()
 
     def drain(listener: socket.socket) -> None:
-        # It ends with an error: nothing is left, or the queue overflowed. Both mean a change.
-        with suppress(OSError):
-            while listener.recv(1):
-                pass
-        changed()
+        subjects: set[str | None] = set()
+        try:
+            while message := listener.recv(1 << 14):
+                subjects.add(_subject(listener.proto, message))
+        except BlockingIOError:
+            pass
+        except OSError:  # The queue overflowed, so anything may have changed.
+            subjects.add("")
+        for each in subjects:
+            if each is not None:
+                changed(each)
 
     with ExitStack() as stack:
         for protocol in (_NETLINK_ROUTE, _NETLINK_KOBJECT_UEVENT):
@@ -36,3 +49,15 @@ def kernel_events(changed: Callable[[], None]) -> Iterator[None]:
             loop.add_reader(listener, drain, listener)
             stack.callback(loop.remove_reader, listener)
         yield
+
+
+def _subject(protocol: int, message: bytes) -> str | None:
+    """A veth's name, or else empty. None for a uevent that a link message repeats."""
+    if protocol == _NETLINK_KOBJECT_UEVENT:
+        return None if b"@/devices/virtual/net/" in message else ""
+    if _KIND_IS_VETH in message:
+        length, kind = struct.unpack_from("HH", message, _LINK_HEADERS)
+        if kind == _IFLA_IFNAME:  # The kernel puts it first.
+            name = message[_LINK_HEADERS + 4 : _LINK_HEADERS + length - 1]
+            return name.decode(errors="replace")
+    return ""

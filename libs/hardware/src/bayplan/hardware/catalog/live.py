@@ -25,6 +25,7 @@ from bayplan.hardware.inventory.live import InForce
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.scan import Entry, overlaps, scan_inventory, unplaced_warning
 from bayplan.hardware.source import Surroundings
+from bayplan.hardware.sources.net import Net
 
 log = structlog.get_logger()
 BACKSTOP_SECONDS = 60.0
@@ -247,7 +248,9 @@ class _Followers:
             self._hears_kernel = True
             self.stack.enter_context(kernel_events(self._kernel_changed))
 
-    def _kernel_changed(self) -> None:
+    def _kernel_changed(self, veth: str) -> None:
         for follower, _ in self._running.values():
-            if follower.reads_sysfs:
+            source = follower.resource.source
+            concerned = not veth or (isinstance(source, Net) and source.wants(veth))
+            if follower.reads_sysfs and concerned:
                 follower.stale.touch()

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from bayplan.hardware.device import BINDING
@@ -67,6 +68,7 @@ class Interface:
         return [name.removeprefix("upper_") for name in names if name.startswith("upper_")]
 
 
-def interfaces(host: Host) -> list[Interface]:
-    found = (Interface(host, f"{INTERFACES}/{name}") for name in host.names(INTERFACES))
+def interfaces(host: Host, wanted: Callable[[str], bool] = bool) -> list[Interface]:
+    names = filter(wanted, host.names(INTERFACES))
+    found = (Interface(host, f"{INTERFACES}/{name}") for name in names)
     return [each for each in found if host.names(each.folder)]  # bonding_masters is a file.

@@ -37,7 +37,7 @@ class Net:
         devices = [
             device
             for device in away.values()
-            if self._wants(str(device.attributes.get("interface", "")))
+            if self.wants(str(device.attributes.get("interface", "")))
             and all(binding_of(host, folder_of(each)) == each for each in device.numbers)
         ]
         # One that the kernel has sent back still has the name that it had in the pod.
@@ -48,13 +48,11 @@ class Net:
             host.note(f"no interface is called {' or '.join(self.name)}; found: {there or 'none'}")
         return sorted(devices, key=lambda each: natural(each.id))
 
-    def _wants(self, name: str) -> bool:
+    def wants(self, name: str) -> bool:
         return name != "lo" and any(fnmatchcase(name, pattern) for pattern in self.name)
 
     def _on_the_host(self, host: Host) -> Iterator[Device]:
-        for interface in interfaces(host):
-            if not self._wants(interface.name):
-                continue
+        for interface in interfaces(host, self.wants):
             if interface.name in uplinks(host):
                 host.note(f"{interface.name} is left out: it carries the node's default route")
             elif host.stat(f"{interface.folder}/device/virtfn0"):

@@ -125,13 +125,12 @@ class Attachments:
         return _is_namespace(Host(self._sysroot).path(sandbox))
 
     def read_host(self, name: str) -> tuple[Link, str]:
-        """An interface that may be moved, and its `parent`. Raises RefusedError."""
+        """An interface of the host, and its `parent`. Raises RefusedError."""
         host = Host(self._sysroot)
         with links_of() as links:
             if not (index := links.index_of(name)):
                 raise RefusedError(f"the host has no interface {name}")
             link = links.read(index)
-        self._check_movable(link.name)
         device = f"{INTERFACES}/{link.name}/device"
         return link, host.resolve(device) if host.stat(device) else ""
 

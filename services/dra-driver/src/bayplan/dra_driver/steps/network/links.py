@@ -18,7 +18,8 @@ Message = dict[str, Any]
 
 _CLONE_NEWNET = 0x40000000
 _IFF_UP = 1
-_RTM_NEWADDR, _RTM_NEWROUTE = 20, 24
+_RTM_NEWADDR, _RTM_GETADDR, _RTM_NEWROUTE, _RTM_GETROUTE = 20, 22, 24, 26
+_DUMP = 0x301  # NLM_F_REQUEST and NLM_F_DUMP
 _CREATE = 0x605  # NLM_F_REQUEST, NLM_F_ACK, NLM_F_EXCL and NLM_F_CREATE
 _IFA_F_NODAD, _IFA_F_PERMANENT, _IFA_F_NOPREFIXROUTE = 0x02, 0x80, 0x200
 _ADDRESS_FLAGS = _IFA_F_NODAD | _IFA_F_NOPREFIXROUTE
@@ -72,8 +73,8 @@ class Links:
     def read(self, index: int) -> Link:
         addresses = (
             _kept(each, _ADDRESS_FIELDS, flags=each.get("IFA_FLAGS") & _ADDRESS_FLAGS)
-            for each in self._route.addr("dump", index=index)
-            if each["index"] == index and each["flags"] & _IFA_F_PERMANENT
+            for each in self._addresses_of(index)
+            if each["flags"] & _IFA_F_PERMANENT
             if each.get("IFA_PROTO") != _IFAPROT_KERNEL_LL
         )
         routes = (
@@ -101,15 +102,21 @@ class Links:
             bitrate=timing["bitrate"] if timing else 0,
         )
 
+    def _addresses_of(self, index: int) -> list[Any]:
+        from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
+
+        # The kernel filters. pyroute2 would first parse every address of the node.
+        request = ifaddrmsg()
+        request["index"] = index
+        return list(self._route.nlm_request(request, _RTM_GETADDR, _DUMP))
+
     def _routes_through(self, index: int, family: int) -> list[Any]:
-        from pyroute2.netlink import NLM_F_DUMP, NLM_F_REQUEST
-        from pyroute2.netlink.rtnl import RTM_GETROUTE
         from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
         # The kernel filters. pyroute2's own filter would drop a route with several next hops.
         request = rtmsg()
         request["family"], request["attrs"] = family, [("RTA_OIF", index)]
-        found = self._route.nlm_request(request, RTM_GETROUTE, NLM_F_REQUEST | NLM_F_DUMP)
+        found = self._route.nlm_request(request, _RTM_GETROUTE, _DUMP)
         return [each for each in found if each["family"] == family]
 
     def set_tag(self, index: int, tag: str, *, present: bool) -> None:
