@@ -206,7 +206,9 @@ def test_helm_removes_no_driver_under_claims_and_gives_the_cpus_back(deployment,
     assert_healthy(deployment)
     assert not deployment.holders().get("pinned-pod", {}).get("cpus")
     deployment.helm(*upgrade, "--set=orm.enabled=true")
-    wait_for(lambda: len(deployment.cpus_of("pinned-pod")) == 1, within=90)
+    deployment.wait_rolled_out("DaemonSet", "bayplan-orm")
+    node.delete_pods("pinned-pod")  # An install moves no running container.
+    deployment.run_the_demo()
 
     node.delete_pods("claim-pod")
     wait_for(lambda: not any(each.get("status") for each in node.get("resourceclaims")["items"]))
