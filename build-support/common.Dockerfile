@@ -16,3 +16,5 @@ FROM --platform=linux/${ARCH} ${BASE}
 COPY --from=compiled /layer /
 # Tracebacks keep their lines and lose their columns, which take most of a MiB.
 ENV PYTHONNODEBUGRANGES=1
+# gRPC's threads would otherwise each keep free memory of their own.
+ENV MALLOC_ARENA_MAX=1

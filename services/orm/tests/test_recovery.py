@@ -185,6 +185,22 @@ async def test_an_idle_node_has_its_drift_repaired_and_its_cpus_followed_by_ligh
     await eventually(lambda: pinned["main"].cpus == {1, 3})
 
 
+async def test_cgroups_that_nobody_has_written_are_not_read_again(lone_node, monkeypatch):
+    node, checks = lone_node, []
+    monkeypatch.setattr("bayplan.orm.reconciler.IDLE_PERIODS", 1_000_000)
+    await node.start(reconcile_period=0.02)
+    pinned = await node.run(2)
+    reconciler = node.manager._engine.reconciler
+    check = reconciler._may_have_drifted
+    monkeypatch.setattr(
+        reconciler, "_may_have_drifted", lambda: checks.append(check()) or checks[-1]
+    )
+    await eventually(lambda: checks[-3:] == [False] * 3)
+
+    node.cgroups.set_quota(pinned.path, 200_000)
+    await eventually(lambda: node.cgroups.quota(pinned.path) is None)
+
+
 async def test_options_that_conflict_leave_the_last_good_inventory_in_force(lone_node):
     node = lone_node
     await node.start()

@@ -4,13 +4,16 @@ Where there is no NRI it is the whole enforcement. Otherwise it mends what the h
 """
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 
 import structlog
 from msgspec import structs
 
+from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.aio.latest import Latest, Versions, any_changed, versions_of
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.tracing import pod_span
@@ -62,6 +65,9 @@ class Reconciler:
         self._broker = broker
         self._look_up_seconds = look_up_seconds
         self._wake = Latest(None)
+        self._writes = FolderWatch(backstop=math.inf, writes=True)
+        self._checked: object = None
+        """The writes to cgroups that had been made when drift was last looked for."""
         self._missed: set[str] = set()
         self._refused: dict[str, tuple[object, float]] = {}
 
@@ -94,6 +100,7 @@ class Reconciler:
         await state.changes.until(lambda _: state.narrowed or state.records)
         async with Supervisor() as tasks:
             tasks.start("cgroup-watch", containers.run)
+            tasks.start("cgroup-writes", lambda: self._follow_writes(containers))
             async for _ in containers.listing.watch():
                 if not workloads.runtime_connected.value or any(
                     workloads.presence(uid, static=record.static) is not Presence.PRESENT
@@ -104,13 +111,31 @@ class Reconciler:
                     await asyncio.sleep(SETTLE_SECONDS)
                     self.wake()
 
+    async def _follow_writes(self, containers: NodeContainers) -> None:
+        tree = self._enforcer.tree
+        roots = [tree.root / "cpuset", tree.root / "cpu"] if tree.is_v1 else [tree.root]
+        with self._writes:
+            async for listing in containers.listing.watch():
+                paths = set(listing.parents if listing else ())
+                for pod in listing.pods.values() if listing else ():
+                    paths.update(each.path for each in pod.containers.values())
+                self._writes.follow(Path(f"{root}{path}") for root in roots for path in paths)
+                self._checked = None
+
+    def _may_have_drifted(self) -> bool:
+        """False if no cgroup has been written since the last call, and nothing else is to do."""
+        before, self._checked = self._checked, self._writes.news()
+        outcome = self._enforcer.outcome.value
+        pending = self._state.steering or outcome.failures or outcome.faults
+        return bool(pending) or before is None or before != self._checked
+
     async def _idle(self, seen: Versions) -> bool:
         """If a whole pass would find nothing but drift in cgroups, repair that and return True."""
         with UPDATE_FAILURES.count_exceptions():
             await self._config.refresh()
             if versions_of(*seen) != seen or self._missed or self._refused:
                 return False
-            if self.enforcing:
+            if self.enforcing and self._may_have_drifted():
                 await self._enforce()
             return True
 

@@ -108,6 +108,8 @@ class Registration:
                     await asyncio.sleep(KUBELET_ROUND_SECONDS)
                     self._renewals.touch()
                 known = alive
+                # Only an instance that is killed leaves no trace in the folder.
+                folder.backstop = BACKSTOP_SECONDS if alive else 12 * BACKSTOP_SECONDS
 
     async def _kubelet_knows_drivers_by_name_only(self) -> bool:
         """Before 1.33, the departure of one instance deregisters them all."""

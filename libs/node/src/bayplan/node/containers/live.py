@@ -7,6 +7,8 @@ from bayplan.common.aio.latest import Latest
 from bayplan.node.containers.cgroups import Cgroups, Container, Listing
 
 BACKSTOP_SECONDS = 10.0
+WATCHED_BACKSTOP_SECONDS = 60.0
+"""While inotify watches every cgroup that a pod or a container could appear in."""
 
 
 class NodeContainers:
@@ -34,3 +36,5 @@ class NodeContainers:
                 listing = self.refresh()
                 parents = listing.parents if listing else ()
                 watch.follow(Path(self.cgroups.hierarchy + path) for path in ("", *parents))
+                is_watched = listing and watch.news() is not None
+                watch.backstop = WATCHED_BACKSTOP_SECONDS if is_watched else BACKSTOP_SECONDS

@@ -4,7 +4,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from statistics import fmean
 from typing import Any
 
 from bayplan.hardware.device import Device
@@ -62,7 +61,8 @@ class NvmlMeter:
         busy: dict[Container, float] = {}
         for pid, samples in percentages.items():
             if container := _container_of(pid, processes):
-                busy[container] = min(busy.get(container, 0.0) + fmean(samples) / 100, 1.0)
+                mean = sum(samples) / len(samples) / 100
+                busy[container] = min(busy.get(container, 0.0) + mean, 1.0)
         return busy
 
     def close(self) -> None:

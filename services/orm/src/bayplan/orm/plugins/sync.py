@@ -177,13 +177,17 @@ class PluginSyncs:
     async def run(self) -> None:
         running: dict[PluginClient, asyncio.Task[None]] = {}
         async with Supervisor() as tasks:
-            async for plugins in self._broker.registry.plugins.watch(repeat_after=self._period):
+            registered = self._broker.registry.plugins
+            while True:
+                seen, plugins = registered.version, registered.value
                 for new in set(plugins.values()) - running.keys():
                     running[new] = tasks.start("plugin-keeper", partial(self._keep, self.of(new)))
                 self._expect(plugins)
                 for old in running.keys() - plugins.values():
                     await cancel_all([running.pop(old)])
                     await old.channel.close()
+                has_any = self._state.plugins or self._missing_since
+                await registered.changed(seen, within=self._period if has_any else None)
 
     def of(self, plugin: PluginClient) -> PluginSync:
         sync = self.by_name.get(plugin.name)
