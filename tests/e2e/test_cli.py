@@ -13,6 +13,7 @@ from bayplan.sandbox import boot
 from bayplan.sandbox.options import NAMESPACE
 from bayplan.sandbox.pki import write_kubeconfig
 from testkit.laptop import laptop_command, on_laptop, publish_service
+from testkit.manifests import DEPLOY
 from testkit.sandbox import RUNTIME, pod, running_sandbox
 from testkit.waiting import wait_for
 from testkit.whole_node import EXCLUSIVE_CPU, INVENTORY, RESERVED_CPUS, WHOLE_CPU, run_holder
@@ -62,11 +63,9 @@ def publish_device_services(node):
         binding = [f"--clusterrole={role}", f"--serviceaccount={DEVICES_ONLY}:{account}"]
         node.kubectl("create", "clusterrolebinding", f"{DEVICES_ONLY}-{account}", *binding)
     for service in ("device-plugin", "dra-driver"):
-        name = f"bayplan-{service}-evictions"
-        rule = ["--verb=get,patch", "--resource=configmaps", f"--resource-name={name}"]
-        node.kubectl("create", "role", "-n", DEVICES_ONLY, name, *rule)
-        binding = [f"--role={name}", f"--serviceaccount={DEVICES_ONLY}:bayplan-{service}"]
-        node.kubectl("create", "rolebinding", "-n", DEVICES_ONLY, name, *binding)
+        for each in yaml.safe_load_all((DEPLOY / f"base/{service}/rbac.yaml").read_text()):
+            if each["kind"] in ("Role", "RoleBinding"):
+                node.apply(json.dumps(each).replace(NAMESPACE, DEVICES_ONLY))
         node.kubectl("create", "serviceaccount", "-n", DEVICES_ONLY, f"bayplan-{service}")
         publish_service(node, service, DEVICES_ONLY)
 

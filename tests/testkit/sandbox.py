@@ -169,7 +169,7 @@ class Node(Sandbox):
 
     def oci_spec(self, container_id):
         if self.runtime == "crio":
-            storage = self.path("/run/containers/storage")
+            storage = self.path("/var/lib/containers/storage")  # The sandbox edits the one in /run.
             [file] = storage.glob(f"*-containers/{container_id}/userdata/config.json")
             return json.loads(file.read_text())
         info = ["ctr", "--namespace=k8s.io", "containers", "info", "--spec", container_id]
