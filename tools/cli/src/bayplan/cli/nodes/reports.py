@@ -105,7 +105,7 @@ class NodeReports:
         """Whether asking the node itself could tell more."""
         return bool(self.unknown or (self.deployed and not self.knows_holders))
 
-    @property
+    @cached_property
     def caveats(self) -> list[str]:
         """Why what is shown of this node may be wrong or incomplete."""
         if self.ready is False:
