@@ -43,7 +43,12 @@ def node():
     with running_sandbox(inventory=INVENTORY, services=["dra-driver"], logs="network") as node:
         node.apply(list(yaml.safe_load_all(RIGHTS.read_text())))
         plug(Veths(node))
+        wait_for(lambda: offered(node) == 3)
         yield node
+
+
+def offered(node):
+    return sum(len(each["spec"].get("devices", ())) for each in node.get("resourceslices")["items"])
 
 
 def plug(veths):

@@ -11,13 +11,14 @@ from bayplan.sandbox import toolchain
 ISOLATED = ["unshare", "--map-root-user", "--net"]
 LISTEN = """
 import asyncio, subprocess, sys
-from bayplan.hardware.catalog.kernel_events import kernel_events
+from bayplan.hardware.catalog.kernel_events import LINK_SETTLE_SECONDS, kernel_events
 
 async def main():
     heard = asyncio.Queue()
     with kernel_events(heard.put_nowait):
         subprocess.run(sys.argv[1:], check=True)
         names = {await asyncio.wait_for(heard.get(), 30)}
+        await asyncio.sleep(LINK_SETTLE_SECONDS)  # Timers run in order, so the burst's are all due.
     print(sorted(names | {heard.get_nowait() for _ in range(heard.qsize())}))
 
 asyncio.run(main())

@@ -11,6 +11,8 @@ import structlog
 log = structlog.get_logger()
 _NETLINK_ROUTE, _NETLINK_KOBJECT_UEVENT = 0, 15
 _FIRST_GROUP = 1  # RTMGRP_LINK for the first protocol, the kernel's uevents for the second.
+LINK_SETTLE_SECONDS = 0.1
+"""An interface that moves into a pod changes several times, and a scan meanwhile would slow it."""
 _LINK_HEADERS, _IFLA_IFNAME = 32, 3
 _KIND_IS_VETH = struct.pack("HH", 9, 1) + b"veth\0"
 
@@ -23,6 +25,7 @@ def kernel_events(changed: Callable[[str], None]) -> Iterator[None]:
     end makes several of those. For any other change it is given an empty string.
     """
     loop = asyncio.get_running_loop()
+    settling: dict[str, asyncio.TimerHandle] = {}
 
     def drain(listener: socket.socket) -> None:
         subjects: set[str | None] = set()
@@ -34,8 +37,16 @@ def kernel_events(changed: Callable[[str], None]) -> Iterator[None]:
         except OSError:  # The queue overflowed, so anything may have changed.
             subjects.add("")
         for each in subjects:
-            if each is not None:
+            if each is None:
+                continue
+            if listener.proto == _NETLINK_KOBJECT_UEVENT:
                 changed(each)
+            elif each not in settling:
+                settling[each] = loop.call_later(LINK_SETTLE_SECONDS, settled, each)
+
+    def settled(subject: str) -> None:
+        del settling[subject]
+        changed(subject)
 
     with ExitStack() as stack:
         for protocol in (_NETLINK_ROUTE, _NETLINK_KOBJECT_UEVENT):
@@ -48,13 +59,17 @@ def kernel_events(changed: Callable[[str], None]) -> Iterator[None]:
             listener.setblocking(False)
             loop.add_reader(listener, drain, listener)
             stack.callback(loop.remove_reader, listener)
-        yield
+        try:
+            yield
+        finally:
+            for timer in settling.values():
+                timer.cancel()
 
 
 def _subject(protocol: int, message: bytes) -> str | None:
     """A veth's name, or else empty. None for a uevent that a link message repeats."""
     if protocol == _NETLINK_KOBJECT_UEVENT:
-        return None if b"@/devices/virtual/net/" in message else ""
+        return None if b"/net/" in message.partition(b"\0")[0] else ""
     if _KIND_IS_VETH in message:
         length, kind = struct.unpack_from("HH", message, _LINK_HEADERS)
         if kind == _IFLA_IFNAME:  # The kernel puts it first.
