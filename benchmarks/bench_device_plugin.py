@@ -95,7 +95,7 @@ async def _started(
 
 
 async def _beside_the_peer(options: Options, deployed: Sequence[str]) -> list[Result]:
-    rounds, calls, idle_seconds = (1, 20, 1) if options.quick else (5, 3000, 40)
+    rounds, calls, idle_seconds = (1, 300, 1) if options.quick else (5, 3000, 40)
     async with AsyncExitStack() as stack:
         alone = await stack.enter_async_context(_started())
         subjects = [await stack.enter_async_context(_started(deployed))]
@@ -106,8 +106,7 @@ async def _beside_the_peer(options: Options, deployed: Sequence[str]) -> list[Re
             return await asyncio.gather(*(trial(subject, rounds) for subject in subjects))
 
         plug = await each(_plug_ms)
-        allocate = await asyncio.to_thread(_allocate_ms, subjects, calls, 1)
-        back_to_back = await asyncio.to_thread(_allocate_ms, subjects, calls, min(calls, 300))
+        empty, *allocate = await asyncio.to_thread(_allocate_ms, subjects, calls)
         idle_alone, *idle = await _idle_cpu([alone, *subjects], idle_seconds)
         memory_alone, *memory = (memory_mib(subject.pid) for subject in (alone, *subjects))
         anonymous = [memory_mib(subject.pid, "Anonymous") for subject in subjects]
@@ -129,8 +128,15 @@ async def _beside_the_peer(options: Options, deployed: Sequence[str]) -> list[Re
     return [
         compared("listed again after a kubelet restart", "ms", restart, 1 / 50),
         compared("a plugged device advertised", "ms", plug, 1 / 30),
-        compared("Allocate p50", "ms", allocate, 1.5),
-        compared("Allocate p50, back to back", "ms", back_to_back, 1.5),
+        Result(
+            name="device-plugin: Allocate p50",
+            measured=allocate[0],
+            unit="ms",
+            baseline=empty,
+            baseline_name="an empty call",
+            at_most=1.5,
+        ),
+        compared("Allocate p50", "ms", allocate, None),
         compared("anonymous memory", "MiB", anonymous, None),
         compared("idle CPU", "ms/s", idle, 1),
         compared("idle CPU, alone", "ms/s", [idle_alone, *idle[1:]], 1),
@@ -173,8 +179,11 @@ async def _plug_ms(subject: Subject, rounds: int) -> float:
     return median(samples)
 
 
-def _allocate_ms(subjects: Sequence[Subject], calls: int, in_a_row: int) -> list[float]:
-    """One blocking client takes the subjects in turn, so that they share any noise."""
+def _allocate_ms(subjects: Sequence[Subject], calls: int) -> list[float]:
+    """An empty call to the first subject, and then Allocate to each.
+
+    One blocking client takes them in turn, so that they share any noise.
+    """
     plugins = [subject.kubelet.current(RESOURCE) for subject in subjects]
     options = [("grpc.default_authority", "localhost")]
     channels = [grpc.insecure_channel(f"unix:{each.socket}", options) for each in plugins]
@@ -183,14 +192,15 @@ def _allocate_ms(subjects: Sequence[Subject], calls: int, in_a_row: int) -> list
         wire.AllocateRequest(container_requests=[{"devices_ids": [each.lists[-1][0].ID]}])
         for each in plugins
     ]
-    samples: list[list[float]] = [[] for _ in subjects]
-    for _ in range(calls // in_a_row):
-        for stub, request, taken in zip(stubs, requests, samples, strict=True):
-            for _ in range(in_a_row):
-                began = time.perf_counter()
-                reply = stub.Allocate(request)
-                taken.append((time.perf_counter() - began) * 1000)
-                assert reply.container_responses[0].devices
+    allocations = [partial(s.Allocate, r) for s, r in zip(stubs, requests, strict=True)]
+    assert all(allocate().container_responses[0].devices for allocate in allocations)
+    turns = [partial(stubs[0].GetDevicePluginOptions, wire.Empty()), *allocations]
+    samples: list[list[float]] = [[] for _ in turns]
+    for _ in range(calls):
+        for call, taken in zip(turns, samples, strict=True):
+            began = time.perf_counter()
+            call()
+            taken.append((time.perf_counter() - began) * 1000)
     for channel in channels:
         channel.close()
     return [median(taken) for taken in samples]
