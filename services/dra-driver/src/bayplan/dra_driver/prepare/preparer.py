@@ -105,9 +105,10 @@ class Preparer:
                 async with self.prepared.locked():
                     found = filter(None, map(stored.get, call.claims))
                     held = {record.uid: record for record in found if not record.cleanup_error}
-                if not held:
-                    break
-                call.records |= held
+                    call.records |= held
+                    if not self.set_up.steps_of(held.values()):
+                        await self.prepared.remove(held)
+                        break
                 await self.release(held.values())
         return call
 
