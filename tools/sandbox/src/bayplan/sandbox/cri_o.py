@@ -13,6 +13,7 @@ from bayplan.sandbox.systemd import DROPPED_CAPABILITIES
 
 PROGRAMS = ("crio", "pinns", "conmon", "crun", "skopeo")
 _STORAGE, _RUN_STORAGE = "/var/lib/containers/storage", "/run/containers/storage"
+_NAME = "org.opencontainers.image.ref.name"
 _CRUN_WRAPPER = """#!/bin/sh
 edits={edits}
 for word; do
@@ -39,11 +40,23 @@ def start(sandbox: Sandbox, options: Options) -> None:
 
 
 def import_image(sandbox: Sandbox, archive: Path) -> None:
-    """From an archive of `docker save`'s, under each name that it has there."""
+    """From an OCI archive or one of `docker save`'s, under each name that it has there."""
     with tarfile.open(archive) as tar:
-        manifest = json.load(tar.extractfile("manifest.json"))  # type: ignore[arg-type]
-    for name in (name for image in manifest for name in image["RepoTags"]):
-        _copy(sandbox, f"docker-archive:{archive.absolute()}:{name}", name)
+        lists = {
+            name: json.load(file)
+            for each in tar
+            if (name := each.name.removeprefix("./")) in ("manifest.json", "index.json")
+            if (file := tar.extractfile(each))
+        }
+    if "manifest.json" in lists:
+        form, names = "docker", [n for image in lists["manifest.json"] for n in image["RepoTags"]]
+    else:
+        form, names = (
+            "oci",
+            [each["annotations"][_NAME] for each in lists["index.json"]["manifests"]],
+        )
+    for name in names:
+        _copy(sandbox, f"{form}-archive:{archive.absolute()}:{name}", name)
 
 
 def tag_image(sandbox: Sandbox, old: str, new: str) -> None:
