@@ -642,3 +642,43 @@ def test_a_high_priority_frees_a_plugins_device_but_none_of_dras():
     assert urgent.obstacles[1].startswith("its priority of 1000 frees nothing")
     assert len(with_dra(facts_of(api_pod({ACC: 2})), held=[0]).obstacles) == 1
     assert len(explained(facts_of(api_pod({GPU: 2}, priority=1000)), [FULL]).obstacles) == 1
+
+
+def test_waiting_is_not_said_to_help_a_pod_that_an_idle_node_would_not_take():
+    def while_held(*requests, **devices):
+        story = with_dra(claiming(*requests, **devices), held=[0, 1])
+        assert story.would_fit == []
+        return "".join(story.obstacles)
+
+    fails_on_one = request("acc.example.com", '$.model == "small" || $.extra')
+    assert "reads an attribute" in while_held(fails_on_one)
+    same_model = [{"matchAttribute": f"{DRIVER}/model"}]
+    assert "fits on no one" in while_held(request(count=2), constraints=same_model)
+
+
+def test_all_of_more_than_32_devices():
+    many = slice_of(DRIVER, "n1", [acc_slice("n1").spec["devices"][0] | {"name": "x"}])
+    many.spec["devices"] = [many.spec["devices"][0] | {"name": f"x{n}"} for n in range(31)]
+    many.spec["pool"]["name"] = "more"
+    story = with_dra(claiming(request(allocationMode="All")), held=[0], slices=[many])
+    assert "all 33 of" in story.obstacles[0]
+    assert "Kubernetes allows 32" in story.obstacles[0]
+    assert story.would_fit == []
+
+
+def test_a_pod_that_needs_a_held_device_under_a_taint_is_told_both_steps():
+    spec = {
+        "deviceSelector": {"device": "acc0-hash"},
+        "taint": {"key": "k", "effect": "NoSchedule"},
+    }
+    rule = msgspec.convert({"metadata": {"name": "repair"}, "spec": spec}, AnyObject)
+    assert with_dra(facts_of(api_pod({ACC: 2})), held=[0, 1], rules=[rule]).would_fit == [
+        "the same request, after `kubectl delete devicetaintrule repair`, once n1 has 2 free"
+    ]
+
+
+def test_alternatives_do_not_read_as_all_needed():
+    choices = [{"name": f"c{n}", "deviceClassName": "acc.example.com", "count": n} for n in (4, 3)]
+    story = with_dra(claiming({"name": "r", "firstAvailable": choices}))
+    assert story.obstacles[1].startswith("or else it needs 3 of")
+    assert "; or else needs 3 of" in story.nodes[0].lacking

@@ -7,7 +7,18 @@ import pytest
 import yaml
 
 from bayplan.common.errors import ConfigError
-from testkit.workloads import cpus, invoke, planned, pod, replicated, workload
+from testkit.devices import inventory_text
+from testkit.workloads import (
+    claim_template,
+    claiming,
+    cpus,
+    invoke,
+    planned,
+    pod,
+    replicated,
+    request,
+    workload,
+)
 
 TEMPLATE = {"spec": pod()["spec"]}
 
@@ -191,3 +202,44 @@ def test_the_work_grows_linearly_with_pods_and_devices(tmp_path):
 
     calls(1)  # Imports.
     assert calls(200) < 4.2 * calls(50)
+
+
+def claim_and_pod(**exactly):
+    asked = request("gpu", "gpu.example.com")
+    asked["exactly"] |= exactly
+    return [claim_template("t", asked), claiming("p", "t")]
+
+
+def plan_with(tmp_path, manifests, keys=""):
+    resource = f"name: example.com/gpu, expose: dra, count: 2{keys}"
+    (config := tmp_path / "inventory.yaml").write_text(inventory_text(resource))
+    options = "--sysroot", "example", "--config", config, "--strict"
+    return invoke("plan", "-f", "-", *options, stdin=yaml.safe_dump_all(manifests))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("count", "cuont"),
+        ("count", "counts"),
+        ("selectors", "selector"),
+        ("constraints", "constraint"),
+        ("exactly", "exatcly"),
+    ],
+)
+def test_a_near_miss_of_a_claims_key_is_an_error(tmp_path, right, wrong):
+    text = yaml.safe_dump_all(claim_and_pod(selectors=[])).replace(f"{right}:", f"{wrong}:")
+    with pytest.raises(ConfigError, match=f"there is no '{wrong}' here; did you mean {right}"):
+        plan_with(tmp_path, yaml.safe_load_all(text))
+
+
+def test_a_selector_that_cannot_be_tried_here_is_no_refusal(tmp_path):
+    selector = {"cel": {"expression": "cel.bind(a, device.driver, a != '')"}}
+    done = plan_with(tmp_path, claim_and_pod(selectors=[selector]))
+    assert (done.exit_code, "refused" in done.output) == (1, False)
+    assert "cannot tell" in done.output
+
+
+def test_a_resource_that_needs_a_claim_is_not_given_for_a_limit(tmp_path):
+    done = plan_with(tmp_path, [pod(limits={"example.com/gpu": 1})], ", extendedResource: false")
+    assert "refused: p" in done.output

@@ -51,4 +51,5 @@ def configure_logging(service: str, level: str = "info") -> None:
             processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
         )
     )
-    logging.basicConfig(handlers=[libraries], level=logging.WARNING, force=True)
+    least = logging.ERROR if level == "error" else logging.WARNING
+    logging.basicConfig(handlers=[libraries], level=least, force=True)

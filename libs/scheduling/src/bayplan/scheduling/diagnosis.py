@@ -1,5 +1,6 @@
 """Says, in figures, why requests cannot be met."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,8 @@ class Diagnosis:
             if len(options) == 1 and rivals and not wish.wants_all:
                 alike[repr(wish)].append(first)
             elif all(lacks := [self._lack(each, each.request.count, among) for each in options]):
-                yield from filter(None, lacks)
+                for place, unmet in enumerate(filter(None, lacks)):
+                    yield dataclasses.replace(unmet, is_fallback=place > 0)
         for same in alike.values():
             if lack := self._lack(same[0], sum(each.request.count for each in same), among):
                 yield lack

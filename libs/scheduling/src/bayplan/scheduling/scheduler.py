@@ -28,6 +28,7 @@ MOST_FREE = 1 << 14
 """Where counting stops, for a device that any number of claims may share."""
 EXTENDED = "for its limits"
 """Stands for the one claim that the scheduler makes for a pod's extended resources."""
+_LIMIT = f"Kubernetes allows {MAX_RESULTS} in one claim"
 
 
 class Scheduler:
@@ -209,8 +210,7 @@ class Scheduler:
                 yield Lack("class", f"DeviceClass {wanted} does not exist", wanted)
         least = sum(min(0 if r.wants_all else r.count for r in each) for each in claim.requests)
         if least > MAX_RESULTS:
-            limit = f"Kubernetes allows {MAX_RESULTS} in one claim"
-            message = f"the claim {name} asks for {least} devices, and {limit}"
+            message = f"the claim {name} asks for {least} devices, and {_LIMIT}"
             yield Lack("claim", message, needed=least, total=MAX_RESULTS)
 
     def _option(self, entry: str, request: Request, claim: ResourceClaim, node: Node) -> Option:
@@ -233,6 +233,9 @@ class Scheduler:
             if faults or option.broken:
                 cause = faults[0] if faults else "a selector reads an attribute that one lacks"
                 raise GiveUpError(f"it asks for all of {option.label}, and {cause}")
+        for [only] in (each for each in requests if len(each) == 1 and each[0].request.wants_all):
+            if (count := len(only.everything)) > MAX_RESULTS:
+                raise GiveUpError(f"it asks for all {count} of {only.label}, and {_LIMIT}")
         in_vain = [each for each in requests if not any(option.takes for option in each)]
         mismatches = [lack for each in in_vain for o in each if (lack := self._mismatch(o, node))]
         lacks = mismatches or self._diagnosis.evident(requests)

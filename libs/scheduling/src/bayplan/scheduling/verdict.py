@@ -41,6 +41,8 @@ class Lack:
     by_dra: bool = False
     notes: Sequence[str] = ()
     """The faults of the node's pools, which may be the cause."""
+    is_fallback: bool = False
+    """It is of a later entry of `firstAvailable`: meeting this or the one before would do."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,11 @@ class Verdict:
 
     @property
     def reason(self) -> str:
-        parts = [part for each in self.lacks for part in (each.message, *each.notes)]
+        parts = [
+            part
+            for each in self.lacks
+            for part in ("or else " * each.is_fallback + each.message, *each.notes)
+        ]
         return "; ".join(dict.fromkeys(parts or self.doubts))
 
 

@@ -34,7 +34,9 @@ def empty_machine(found: Survey, settings: Settings, *, with_cpus: bool = True) 
         classes={each.name: each for _, classes in drivers for each in classes},
         minor=EXTENDED_RESOURCES_SINCE,
     )
-    free, allocatable = Counter[GivenDevice](), dict[str, int]()
+    free = Counter[GivenDevice]()
+    # A limit gets none of a DRA resource, unless a class serves its name.
+    allocatable = {entry.resource.name: 0 for entry in by_dra}
     for entry in (each for each in entries if each.resource.expose != "dra"):
         name, replicas = entry.resource.name, entry.resource.replicas
         healthy = [GivenDevice(name, d.id, d.numa_node) for d in entry.devices or () if d.healthy]

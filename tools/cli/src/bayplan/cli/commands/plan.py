@@ -90,7 +90,8 @@ def plan(
         pods = list(on_machine(machine, manifests))
         screen.show(plan_data(pods), plan_view(found, pods, settings, wide))
     faults = {
-        "refused": [pod.manifest.name for pod in pods if not pod.decision.admitted],
+        "refused": [pod.manifest.name for pod in pods if pod.refused],
+        "cannot tell": [pod.manifest.name for pod in pods if pod.undecided],
         "unknown": list(dict.fromkeys(name for pod in pods for name in pod.unknown)),
         "left out": uncounted(objects),
     }

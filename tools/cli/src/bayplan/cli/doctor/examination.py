@@ -172,7 +172,7 @@ def _check_reading(look: Look, namespace: str, nodes: Sequence[_NodeFacts]) -> I
         yield Finding("informer", "ok", f"it knows {counted(len(look.informed), 'node')}")
         yield from backends.check_reports_arrive(look.informed, [node.reports for node in nodes])
     elif isinstance(look.informer_error, NotDeployedError):
-        yield Finding("informer", "skipped", "it is not deployed, so each node is asked directly")
+        yield Finding("informer", "skipped", "it has no pod, so each node is asked directly")
     else:
         fix = f"see why: kubectl -n {namespace} logs deployment/bayplan-informer"
         yield Finding("informer", "fault", str(look.informer_error), fix)

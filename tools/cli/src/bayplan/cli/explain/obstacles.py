@@ -63,7 +63,10 @@ def scheduling_obstacles(
         yield from passed_over
         return
     node = next(each for each in cluster.reports if each.name == best)
-    for lack in known[best]:
+    # A shortage can hide what no waiting would mend.
+    idle = Scheduler(cluster.scheduler.snapshot.emptied()).fit(new, cluster.nodes[best].node)
+    lasting = [each for each in idle.lacks if each.kind in ("error", "constraint")]
+    for lack in lasting or known[best]:
         rivals = [e for lacks in allowed.values() for e in lacks if e.resource == lack.resource]
         obstacle = _misnamed(lack, new, cluster)
         if not obstacle and lack.kind == "amount":
@@ -115,7 +118,7 @@ def _misnamed(lack: Lack, new: NewPod, cluster: LiveCluster) -> Obstacle | None:
     if lack.kind != "class":
         return None
     # People also write the resource's name, example.com/gpu, for the class gpu.example.com.
-    meant = get_close_matches(doors.default_class_name(lack.resource), dra.classes, 1, 0.7)
+    meant = get_close_matches(doors.default_class_name(lack.resource), dra.classes, 1, 0.8)
     names = some(meant or sorted(dra.classes))
     return Obstacle(lack.message, names and f"{'the class' if meant else 'one of'} {names}")
 
@@ -140,7 +143,7 @@ def _shortage(lack: Lack, node: NodeReports, *, everywhere: bool) -> Obstacle:
     total = max(lack.total, sum(each.replicas for each in devices))
     needed, free, of = (figure(lack.resource, n) for n in (lack.needed, lack.free, total))
     parts = [
-        f"it needs {needed} of {lack.resource}",
+        "or else " * lack.is_fallback + f"it needs {needed} of {lack.resource}",
         f"the most that is free is {free} of {of}, on {node.name}"
         if everywhere
         else f"{node.name}, which comes closest, has {free} of {of} free",
@@ -160,17 +163,25 @@ def _shortage(lack: Lack, node: NodeReports, *, everywhere: bool) -> Obstacle:
     if holders := Counter({**reported, **Counter(lack.holders)}).most_common():
         parts.append(f"held by {some(f'{pod} ({count})' for pod, count in holders)}")
     parts += lack.notes
-    advice = f"the same request, once {node.name} has {needed} free" * (lack.needed <= total)
-    # Putting a device back in service helps only if it is not broken or held too.
+    # Putting a device back in service helps at once only if it is not broken or held too.
     useless = {d.id for d in devices if d.fault or d.held + d.taken >= d.replicas}
-    spare = [each for each in cordoned if each.id not in useless]
-    if rule := next((t.rule for t, ids in taints.items() if t.rule and ids.keys() - useless), ""):
-        advice = f"the same request, after `kubectl delete devicetaintrule {rule}`"
+    remedies = [
+        (f"kubectl delete devicetaintrule {t.rule}", ids) for t, ids in taints.items() if t.rule
+    ]
+    remedies += [(uncordon_command(node.name, d.resource, d.id), {d.id: None}) for d in cordoned]
+    at_once = next((command for command, ids in remedies if ids.keys() - useless), "")
+    out_of_service = sum(d.replicas for d in devices if any(d.id in ids for _, ids in remedies))
+    waiting = f"once {node.name} has {needed} free"
+    if at_once and (taints or not lack.free):
+        advice = f"the same request, after `{at_once}`"
     elif lack.free:
         advice = f"{free} of {lack.resource}, on {node.name}"
-    elif spare:
-        command = uncordon_command(node.name, spare[0].resource, spare[0].id)
-        advice = f"the same request, after `{command}`"
+    elif lack.needed > total:
+        advice = ""
+    elif lack.needed > total - out_of_service:
+        advice = f"the same request, after `{remedies[0][0]}`, {waiting}"
+    else:
+        advice = f"the same request, {waiting}"
     return Obstacle("; ".join(parts), advice)
 
 

@@ -22,6 +22,12 @@ class PlannedPod:
     node: str = ""
     outcomes: Mapping[str, Outcome] = field(default_factory=dict)
     """On a cluster: by node, with the earlier pods of the plan in place."""
+    undecided: bool = False
+    """It is not admitted only because something could not be checked."""
+
+    @property
+    def refused(self) -> bool:
+        return not (self.decision.admitted or self.undecided)
 
 
 def on_machine(machine: SimulatedNode, manifests: Sequence[Manifest]) -> Iterator[PlannedPod]:
@@ -32,7 +38,8 @@ def on_machine(machine: SimulatedNode, manifests: Sequence[Manifest]) -> Iterato
             new, unknown = _known_part(manifest.new_pod, machine)
             outcome = machine.place(new, keep=True)
             decision = replace(outcome.decision, flags=(*outcome.decision.flags, *unknown.values()))
-            last = PlannedPod(manifest, decision, outcome.devices, [*unknown])
+            undecided = outcome.fits is None and not decision.admitted
+            last = PlannedPod(manifest, decision, outcome.devices, [*unknown], undecided=undecided)
         yield replace(last, manifest=manifest)
 
 

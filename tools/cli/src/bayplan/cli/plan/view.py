@@ -28,6 +28,7 @@ def plan_data(pods: Sequence[PlannedPod]) -> Any:
             "name": pod.manifest.name,
             "namespace": pod.manifest.pod.metadata.namespace,
             "admitted": decision.admitted,
+            "undecided": pod.undecided,
             "reason": decision.reason,
             "topology_policy": decision.topology_policy,
             "containers": [
@@ -98,7 +99,7 @@ def plan_view(
     yield table(headings, [row for pod in pods for row in _rows(pod)])
     for pod in pods:
         if lines := list(_explanation(pod, wide)):
-            verdict = ("", "bold") if pod.decision.admitted else (" is refused", "bold red")
+            verdict = (" is refused", "bold red") if pod.refused else ("", "bold")
             yield Text(f"\n{printable(pod.manifest.name)}{verdict[0]}", verdict[1])
             yield from (Padding(Text(printable(line)), (0, 2), expand=False) for line in lines)
 
@@ -113,7 +114,8 @@ def _named_apart(pods: Sequence[PlannedPod]) -> Iterator[PlannedPod]:
 
 def _rows(pod: PlannedPod) -> Iterator[tuple[str | Text, ...]]:
     if not pod.decision.admitted:
-        yield pod.manifest.name, "-", Text("refused", "bold red"), "-", "-"
+        verdict = Text("refused", "bold red") if pod.refused else "cannot tell"
+        yield pod.manifest.name, "-", verdict, "-", "-"
         return
     for container in pod.decision.containers:
         devices = Counter(f"{d.resource} {d.id}" for d in pod.devices.get(container.name, ()))

@@ -37,6 +37,8 @@ from bayplan.scheduling import NewPod, NodeRules
 
 MAX_PODS = 5000
 MAX_CONTAINERS = 100
+_REQUEST_KEYS = ["exactly", "firstAvailable", "deviceClassName", "count", "allocationMode"]
+_REQUEST_KEYS += ["selectors", "capacity", "tolerations", "adminAccess"]
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,7 @@ def _claim(
     if not (found := known.get(Identity(kind, namespace, name))):
         return None
     spec = get(found, "spec") if entry.resource_claim_name else get(found, "spec", "spec")
+    _check_claim(spec)
     try:
         claim = ResourceClaim.of(_plain(spec) if spec else {}, name, namespace)
         for request in claim.choices:
@@ -205,6 +208,16 @@ def _claim(
     except ValueError as error:
         raise found.error(f"{kind} {name}: {error}") from None
     return claim
+
+
+def _check_claim(spec: Value | None) -> None:
+    check_spelling(spec, "devices")
+    check_spelling(devices := get(spec, "devices"), "requests", "constraints")
+    for constraint in items(get(devices, "constraints")):
+        check_spelling(constraint, "requests", "matchAttribute", "distinctAttribute")
+    for request in items(get(devices, "requests")):
+        for part in (request, get(request, "exactly"), *items(get(request, "firstAvailable"))):
+            check_spelling(part, *_REQUEST_KEYS)
 
 
 def _rules(spec: Value) -> NodeRules:

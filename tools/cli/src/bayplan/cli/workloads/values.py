@@ -62,7 +62,9 @@ def check_spelling(value: Value | None, *keys: str) -> None:
     """Most keys mean nothing to a plan. A near miss of one that does would change it unseen."""
     spellings = {key.lower(): key for key in keys}
     for key, item in mapping(value).items():
-        if key not in keys and (near := get_close_matches(key[:40].lower(), spellings, 1, 0.87)):
+        near = get_close_matches(key[:40].lower(), spellings, 1, 0.87)
+        near += [each for each in spellings if sorted(each) == sorted(key)]
+        if near and key not in keys:
             raise item.error(f"there is no {key[:40]!r} here; did you mean {spellings[near[0]]}?")
 
 
