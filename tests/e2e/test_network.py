@@ -11,10 +11,11 @@ import yaml
 
 from bayplan.sandbox import nodes
 from bayplan.sandbox.errors import SandboxError
+from testkit import sandbox
 from testkit.checkout import run_from_checkout
 from testkit.dra import DRIVER, inventory_text
 from testkit.manifests import copy_of_deploy, render, write_overlay
-from testkit.sandbox import pod, running_sandbox
+from testkit.sandbox import running_sandbox
 from testkit.veths import Veths
 from testkit.waiting import stays, wait_for
 
@@ -36,6 +37,13 @@ PING = """
 ping -I data -c 1 -W 5 198.18.0.1 >/dev/null && echo answered || echo alone | tee /dev/shm/alone
 until rm /dev/shm/stop 2>/dev/null; do sleep 0.1; done
 """
+
+
+def pod(name, **more):
+    """CRI-O does not give a container the capability to ping unless it asks."""
+    manifest = sandbox.pod(name, **more)
+    manifest["spec"]["containers"][0]["securityContext"] = {"capabilities": {"add": ["NET_RAW"]}}
+    return manifest
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +151,7 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
     mac = veths.state("lent0")["address"]
     manifest = pod("pinger", limits={ONE: 1}, command=PING)
     [main] = manifest["spec"]["containers"]
-    first = {"name": "first", "image": main["image"], "command": PING_ONCE.split()}
+    first = main | {"name": "first", "command": PING_ONCE.split(), "resources": {}}
     manifest["spec"]["initContainers"] = [first]
     running = node.run_pod(manifest)
     container = answered(node, "pinger")

@@ -89,12 +89,17 @@ def cgroup(node, name, controller):
     return found[0]
 
 
+def leaf(folder):
+    """crun keeps a container's processes, and their limits, in a child of its cgroup."""
+    return child if (child := folder / "container").exists() else folder
+
+
 def read_either(folder, v1, v2):
     return (folder / (v1 if (folder / v1).exists() else v2)).read_text()
 
 
 def cpus(node, name):
-    folder = cgroup(node, name, "cpuset")
+    folder = leaf(cgroup(node, name, "cpuset"))
     return parse_cpulist(read_either(folder, "cpuset.effective_cpus", "cpuset.cpus.effective"))
 
 
@@ -106,8 +111,11 @@ def first_cpus(node, name):
 def throttled(node, name):
     """Whether there is a CFS quota on the container, and on its pod."""
     folder = cgroup(node, name, "cpu")
-    quotas = (read_either(each, "cpu.cfs_quota_us", "cpu.max") for each in (folder, folder.parent))
-    return [quota.split()[0] not in ("-1", "max") for quota in quotas]
+
+    def has_quota(group):
+        return read_either(group, "cpu.cfs_quota_us", "cpu.max").split()[0] not in ("-1", "max")
+
+    return [has_quota(folder) or has_quota(leaf(folder)), has_quota(folder.parent)]
 
 
 def report(node):
@@ -193,8 +201,11 @@ def test_a_placement_outlives_the_container_the_sandbox_the_runtime_and_the_chec
     run(node, "pinned", WHOLE)
     assert (decisions := node.logs("orm").count("a pod was admitted"))
     folder = cgroup(node, "pinned", "cpuset")
-    [pause] = (each for each in folder.parent.iterdir() if each.is_dir() and each != folder)
-    for victim, how in ((folder, "SIGTERM"), (pause, "SIGKILL")):
+    victims = [(folder, "SIGTERM")]
+    if node.runtime == "containerd":  # A sandbox of CRI-O's has no process.
+        [pause] = (each for each in folder.parent.iterdir() if each.is_dir() and each != folder)
+        victims.append((pause, "SIGKILL"))
+    for victim, how in victims:
         before = container_id(node, "pinned")
         kill(node, victim.stem.rpartition("-")[2], how)
         wait_for(lambda: container_id(node, "pinned") != before, within=60)  # noqa: B023
@@ -290,7 +301,7 @@ def test_what_starts_while_the_orm_is_stopped_keeps_off_exclusive_cpus(node):
 
 
 def test_a_device_that_a_hook_allowed_survives_a_change_of_the_pool(node):
-    folder = cgroup(node, "shared", "devices")
+    folder = leaf(cgroup(node, "shared", "devices"))
     if not (folder / "devices.allow").exists():
         pytest.skip("on cgroup v2 the rules are a BPF program")
     rule = "c 195:0 rw"  # As NVIDIA's hook adds it, behind the runtime's back.

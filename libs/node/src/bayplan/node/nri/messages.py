@@ -4,7 +4,7 @@ from bayplan.wire import nri_pb2 as nri
 
 
 def network_namespace(pod: nri.PodSandbox) -> str:
-    """The host's path of the pod's network namespace. Blank for a pod on the host's network."""
+    """The host's path of the pod's network namespace. It may be blank for the host's own."""
     return next((each.path for each in pod.linux.namespaces if each.type == "network"), "")
 
 

@@ -53,6 +53,7 @@ READ_ONLY = ["bind", "ro"]
 RETURN_SECONDS = 5.0
 """The kernel empties a namespace that has ended in the background."""
 _MS_BIND, _MNT_DETACH = 0x1000, 2
+_OWN_NAMESPACE = "/proc/thread-self/ns/net"
 
 
 class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -157,8 +158,11 @@ class Attachments:
         with self._locked():
             if not (attachment := self.get(tag)):
                 return
-            if not self.exists(sandbox):
+            if sandbox and not self.exists(sandbox):
                 raise RefusedError(f"the driver cannot see the network namespace {sandbox}")
+            # containerd names no namespace for such a pod. CRI-O names the host's.
+            if not sandbox or Host(self._sysroot).path(sandbox).samefile(_OWN_NAMESPACE):
+                raise RefusedError("the pod is on the host's network; remove hostNetwork")
             if (current := self.sandbox_of(tag)) != sandbox:
                 # Kubelet stops a pod's sandbox before it makes another, so this is another pod's.
                 if self.exists(current):
@@ -253,7 +257,7 @@ class Attachments:
             pin, name = self._pin(folder, sandbox), attachment.host.name
             with links_of() as links:
                 name = tag.replace("-", "_") if links.index_of(name) else name
-            with open("/proc/thread-self/ns/net", "rb") as home, links_of(pin) as links:
+            with open(_OWN_NAMESPACE, "rb") as home, links_of(pin) as links:
                 if attachment.rdma:
                     rdma.move(attachment.rdma, home.fileno())
                 if index := links.index_of(tag):

@@ -113,8 +113,6 @@ class Sandboxes(Plugin):
         sandbox = network_namespace(pod)
         for each in attachments:
             try:
-                if not sandbox:
-                    raise RefusedError("the pod is on the host's network; remove hostNetwork")
                 await in_own_thread(partial(self._attachments.attach, each.tag, sandbox))
             except (RefusedError, OSError) as error:
                 reason = f"{each.host.name} cannot be moved into the pod: {describe(error)}"
