@@ -464,7 +464,8 @@ def test_a_claims_pod_that_never_restarts_waits_for_the_orm(node, fault):
 def test_with_required_plugins_only_an_annotated_pod_starts_without_the_orm(node):
     if node.runtime != "containerd" or node.containerd != "2":
         pytest.skip("containerd has required plugins from 2.2")
-    [table] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/orm.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/orm.md").read_text()
+    [table] = re.findall(r"```toml\n(\[plugins.*?)```", page, re.DOTALL)
     config = node.node.folder / "containerd.toml"
     before, connections = config.read_text(), node.logs("orm").count('"connected"')
     config.write_text(f"{before}\n{table}")
