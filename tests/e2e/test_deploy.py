@@ -16,7 +16,7 @@ from bayplan.sandbox.options import DEMO, NAMESPACE, SERVICES
 from bayplan.wire.podresources_v1_pb2 import ListPodResourcesRequest
 from testkit.deployment import CPUS, Watcher, deploying, watching_churn
 from testkit.manifests import DEPLOY, write_overlay
-from testkit.sandbox import pod
+from testkit.sandbox import RUNTIME, pod
 from testkit.waiting import eventually, wait_for
 
 INVENTORY = (DEMO / "inventory.yaml").read_text()
@@ -106,6 +106,7 @@ def holdings(node):
     return {each.name: each.containers[0] for each in asyncio.run(ask())}
 
 
+@pytest.mark.skipif(RUNTIME != "containerd", reason="CRI-O stays ready without its network's file")
 def test_podresources_alone_lists_the_pods_before_there_is_a_pod_network(deployment, node, alone):
     network = node.home / "cni/sandbox.conflist"
     config = network.read_text()

@@ -13,7 +13,7 @@ from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import DEMO, IMAGE, NAMESPACE, SERVICES
 from testkit.deployment import DEMO_PODS, ROOT, deploying
 from testkit.manifests import DEPLOY, by_kind_and_name
-from testkit.sandbox import pod
+from testkit.sandbox import RUNTIME, pod
 from testkit.waiting import wait_for
 
 REGISTRY = "registry.example.com/you"
@@ -71,7 +71,7 @@ def assert_healthy(deployment):
     checked = [
         each["check"] for each in wait_for(findings, within=60)["findings"] if each["level"] == "ok"
     ]
-    assert "cdi" in checked
+    assert ("cdi" if RUNTIME == "containerd" else "nri") in checked  # CRI-O always has CDI.
 
 
 def cdi_specs(node):

@@ -84,7 +84,7 @@ def container_id(node, name):
 def cgroup(node, name, controller):
     root, id_ = node.path("/sys/fs/cgroup"), container_id(node, name)
     root = root if (root / "cgroup.controllers").exists() else root / controller
-    found = [*root.glob(f"kubepods.slice/**/*-{id_}.scope")]
+    found = [e for e in root.glob(f"kubepods.slice/**/*-{id_}.scope") if "conmon" not in e.name]
     assert found
     return found[0]
 

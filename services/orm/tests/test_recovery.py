@@ -62,6 +62,18 @@ async def test_a_lost_checkpoint_is_rebuilt_from_the_runtime_and_cgroups(node, d
     assert not (await node.run(3))["main"].cpus & (before[1][0] | before[2][0])
 
 
+async def test_the_cgroup_that_an_ended_container_left_is_not_taken_for_the_pool(node):
+    """On cgroup v1, crun leaves one behind, with the CPUs that its successor has."""
+    await node.start()
+    held = (pod := await node.run(2))["main"].cpus
+    await node.stop()
+    left = pod["main"].path.replace(pod["main"].id, "d" * 64)
+    node.cgroups.make(left, cpus=",".join(map(str, held)))
+    node.checkpoint.unlink()
+    await node.start()
+    assert pod["main"].cpus == held
+
+
 @pytest.mark.parametrize("lose", [Path.unlink, lambda file: file.write_text("")])
 async def test_a_lost_checkpoint_pins_no_container_that_predates_the_mode(node, lose):
     old = await node.run(2)

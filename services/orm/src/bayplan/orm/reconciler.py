@@ -223,7 +223,14 @@ class Reconciler:
         known = {id_: each for uid in scan for id_, each in workloads.instances(uid).items()}
         # The runtime has a cpuset for a guarded container only if the ORM verified its claim.
         claimed = {id_ for id_, each in known.items() if each.guarded and each.has_cpuset}
-        rest = [each for pod in scan.values() for each in pod.containers if each.id not in claimed]
+        # A cgroup that the runtime does not know was left by an ended container, and tells nothing.
+        live = known.keys() | {each.id for uid in scan for each in workloads.sandboxes(uid)}
+        rest = [
+            each
+            for pod in scan.values()
+            for each in pod.containers
+            if each.id not in claimed and (each.id in live or not workloads.runtime_connected.value)
+        ]
         # The shared pool, now or earlier, is a cpuset that has several users or a pod's sandbox.
         users = Counter(each.cpus for each in rest)
         pools = {each.cpus for each in rest if users[each.cpus] > 1 or each.id not in known}
