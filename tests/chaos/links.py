@@ -3,11 +3,9 @@
 from contextlib import suppress
 
 from bayplan.sandbox.errors import SandboxError
-from testkit.manifests import DEPLOY
 from testkit.veths import Veths
 
 NUMBERS = range(2)
-RIGHTS = DEPLOY / "components/network/rbac.yaml"
 RESOURCE = """\
   - name: example.com/wired
     expose: dra

@@ -102,12 +102,8 @@ def staged_cluster():
     with running_sandbox(inventory=INVENTORY, services=[], logs="chaos", **options) as cluster:
         stage = Stage(cluster)
         instances = [(cluster, "informer"), *itertools.product(stage.nodes, NODE_SERVICES)]
-        cluster.cluster.grant_rights(SERVICES)
-        for manifests in (
-            TEMPLATE,
-            links.RIGHTS.read_text(),
-            aligned.template("cpu", cpus=1, vf=False),
-        ):
+        cluster.cluster.grant_rights([*SERVICES, "network"])
+        for manifests in (TEMPLATE, aligned.template("cpu", cpus=1, vf=False)):
             cluster.apply(manifests)
         for node in stage.nodes:
             mount_folders(node)

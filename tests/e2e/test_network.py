@@ -4,10 +4,8 @@ import json
 import os
 import signal
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
-import yaml
 
 from bayplan.sandbox import nodes
 from bayplan.sandbox.errors import SandboxError
@@ -19,7 +17,6 @@ from testkit.sandbox import running_sandbox
 from testkit.veths import Veths
 from testkit.waiting import stays, wait_for
 
-RIGHTS = Path(__file__).parents[2] / "deploy/components/network/rbac.yaml"
 CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
 ONE, PAIR = "example.com/one", "example.com/pair"
 INVENTORY = inventory_text(
@@ -49,7 +46,6 @@ def pod(name, **more):
 @pytest.fixture(scope="module")
 def node():
     with running_sandbox(inventory=INVENTORY, services=["dra-driver"], logs="network") as node:
-        node.apply(list(yaml.safe_load_all(RIGHTS.read_text())))
         plug(Veths(node))
         wait_for(lambda: offered(node) == 3)
         yield node

@@ -46,4 +46,5 @@ class Veths:
             if each["scope"] == "global"
         ]
         fields = {key: link.get(key) for key in ("mtu", "address", "altnames")}
+        fields["modes"] = {"NOARP", "PROMISC", "ALLMULTI", "MULTICAST"} & set(link["flags"])
         return fields | {"up": "UP" in link["flags"], "ips": addresses, "routes": sorted(routes)}

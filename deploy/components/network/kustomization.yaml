@@ -1,7 +1,7 @@
 # For an inventory that moves interfaces into pods, makes or binds VFs, or steers interrupts.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
-resources: [rbac.yaml]
+resources: [../../base/network]
 patches:
   - target: {kind: DaemonSet, name: bayplan-dra-driver}
     patch: |-

@@ -265,3 +265,9 @@ async def test_cleanup_leaves_on_an_interface_that_has_come_into_use(kernel, sys
         kernel.make_vfs(3)
     assert await kernel.clean_up() == []
     assert kernel.read(f"{PF}/net/eth0/flags") == "0x1003"
+
+
+@pytest.mark.parametrize(("vfs", "outlook"), [(2, "makes 2"), (9, "cannot make 9: it can have at")])
+def test_a_scan_promises_only_vfs_that_can_be_made(kernel, sysroot, vfs, outlook):
+    entry = sysroot.scan(f"expose: dra, pci: {{physicalFunction: eth0, vfs: {vfs}}}")
+    assert f"has 0 VFs; the DRA driver {outlook}" in entry.notes[0]

@@ -85,6 +85,7 @@ def try_every_point(action):
         state = in_pod.state("net1")
         assert (state["mtu"], state["up"], len(state["routes"])) == (1300, True, 1)
         assert [address for address, *_ in state["ips"]] == ["198.18.0.2"]
+        in_pod.ip("link set net1 promisc on arp off multicast off")  # As a pod with NET_ADMIN may.
 
     sandbox = SECOND if action == "change-sandbox" else FIRST
     work = (lambda: attachments.remove(TAG)) if action == "leave" else lambda: arrive(sandbox)

@@ -71,7 +71,7 @@ def node(tmp_path_factory):
     inventory = (folder / "inventory.yaml").read_text() + OTHERS.lstrip("\n")
     patient = {"orm": ["--handler-budget=15", "--reconcile-period=10"]}
     with emulated_node(inventory, ["dra-driver", "orm"], service_arguments=patient) as node:
-        node.apply((ROOT / "deploy/components/network/rbac.yaml").read_text())
+        node.apply((ROOT / "deploy/base/network/rbac.yaml").read_text())
         yield node
 
 

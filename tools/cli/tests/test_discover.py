@@ -324,3 +324,9 @@ def test_bad_usage_is_named(flags, message):
 def test_this_machine_itself_is_discovered():
     """Only here is the kernel asked for its routes: a capture has no netlink."""
     assert yaml.safe_load(bayplan("discover"))["kind"] == "Inventory"
+
+
+def test_a_raw_usb_devices_other_nodes_are_named(machine):
+    plug(machine, 1, ids="051d:0002", name="UPS", below=["0003:051D:0002.0001/hidraw/hidraw0"])
+    text, _ = discover(machine)
+    assert "For /dev/hidraw0 too, add nodes: all" in text

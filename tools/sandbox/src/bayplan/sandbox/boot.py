@@ -205,7 +205,9 @@ def tag_image(sandbox: Sandbox, old: str, new: str) -> None:
 
 
 def _start_services(sandbox: Sandbox, options: Options) -> None:
-    sandbox.cluster.grant_rights(options.services)
+    # The sandbox's driver can move interfaces, as with the `network` component.
+    network = ["network"] if "dra-driver" in options.services else []
+    sandbox.cluster.grant_rights([*options.services, *network])
     inventory = inventory_path(sandbox, options)
     instances = [
         (node, service)

@@ -54,7 +54,7 @@ def suggest(host: Host) -> Iterator[Suggestion | LeftOut]:
             names = [posixpath.basename(each) for each in _interfaces(host, device, "net/*")]
             yield LeftOut(place, why, model, "".join(f"net:{name}" for name in names[:1]))
         else:
-            yield _stick(device, model, which)
+            yield _stick(device, model, which, device.nodes(host, "all")[:-1])
 
 
 def node_paths(host: Host) -> set[str]:
@@ -108,10 +108,14 @@ def _serial_ports(
     yield Suggestion(name, "A serial port", keys, model, advice if "port" in exactly else "")
 
 
-def _stick(device: UsbDevice, model: Model, which: Mapping[str, str]) -> Suggestion:
+def _stick(
+    device: UsbDevice, model: Model, which: Mapping[str, str], others: list[str]
+) -> Suggestion:
     if len(device.identities) == 1:
         name = slug(model.own_name, f"usb-{device.vendor}-{device.product}")
-        return Suggestion(name, "A USB device", _selecting(device, **which), model)
+        advice = f"A pod gets its raw node. For {', '.join(others)} too, add nodes: all."
+        keys = _selecting(device, **which)
+        return Suggestion(name, "A USB device", keys, model, advice if others else "")
     vendors, products = (list(dict.fromkeys(ids)) for ids in zip(*device.identities, strict=True))
     keys = {"usb": {"vendor": vendors, "product": products, **OPEN_TO_ALL}}
     advice = "Its first use gives it new ids and a new node, so its container must restart once."

@@ -173,6 +173,8 @@ def _resource(value: Value, path: str) -> Resource:
     source = bind(others[key], kind, f"{path}.{key}")
     if getattr(source, "changes_the_host", False) and keys.expose != "dra":
         raise problem(value, path, "vfs and bind need expose: dra, since the DRA driver does them")
+    if keys.network and getattr(source, "bind", "") == "vfio-pci":
+        raise problem(value, path, "a function on vfio-pci has no interface; remove network")
     return Resource(**vars(keys), source=source, place=value.place)
 
 

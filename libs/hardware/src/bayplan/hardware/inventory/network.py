@@ -6,6 +6,8 @@ from ipaddress import ip_network
 from typing import Annotated
 
 MAX_MTU = 65_535
+MIN_MTU = 16
+"""A CAN frame's."""
 MAX_BITRATE = 1_000_000
 
 
@@ -46,5 +48,7 @@ class Network:
     def __post_init__(self) -> None:
         if not 0 <= self.mtu <= MAX_MTU:
             raise ValueError(f"mtu must be at most {MAX_MTU:,} bytes, not {self.mtu:,}")
+        if 0 < self.mtu < MIN_MTU:
+            raise ValueError(f"mtu must be at least {MIN_MTU} bytes, not {self.mtu}")
         if not 0 <= self.bitrate <= MAX_BITRATE:
             raise ValueError(f"bitrate must be at most {MAX_BITRATE:,}, not {self.bitrate:,}")

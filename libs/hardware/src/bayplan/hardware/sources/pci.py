@@ -9,6 +9,7 @@ from typing import Annotated
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.pci_set_up.changes import made_its_vfs
+from bayplan.hardware.pci_set_up.obstacles import against_making_vfs
 from bayplan.hardware.source import Surroundings
 from bayplan.hardware.sources.fields import Access, HexId, hex_digits
 from bayplan.hardware.sources.interface import AWAY
@@ -100,7 +101,9 @@ class Pci(Access):
         host.problems += host.news if isinstance(host.news, tuple) else ()
         unsettled = self.with_other_count(host)
         for each in unsettled:
-            host.note(f"{each.address} has {len(each.vfs)} VFs; the DRA driver makes {self.vfs}")
+            why = against_making_vfs(each, self.vfs, in_use={})
+            outlook = f"cannot make {self.vfs}: {why}" if why else f"makes {self.vfs}"
+            host.note(f"{each.address} has {len(each.vfs)} VFs; the DRA driver {outlook}")
         remade = [each for each in unsettled if made_its_vfs(each)]
         for parts in self.cards(host):
             device = self._device(host, parts)

@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 _CLONE_NEWNET = 0x40000000
 _IFF_UP = 1
+_IFF_MODES = 0x1380  # IFF_NOARP, IFF_PROMISC, IFF_ALLMULTI and IFF_MULTICAST
 _RTM_NEWADDR, _RTM_GETADDR, _RTM_NEWROUTE, _RTM_GETROUTE = 20, 22, 24, 26
 _DUMP = 0x301  # NLM_F_REQUEST and NLM_F_DUMP
 _CREATE = 0x605  # NLM_F_REQUEST, NLM_F_ACK, NLM_F_EXCL and NLM_F_CREATE
@@ -44,6 +45,8 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
     up: bool
     mac: str = ""
     bitrate: int = 0
+    modes: int | None = None
+    """The flags that a pod can change, such as promiscuous mode. None leaves them as they are."""
     addresses: tuple[Message, ...] = ()
     routes: tuple[Message, ...] = ()
 
@@ -100,6 +103,7 @@ class Links:
             up=bool(link["flags"] & _IFF_UP),
             mac=link.get("address") or "",
             bitrate=timing["bitrate"] if timing else 0,
+            modes=link["flags"] & _IFF_MODES,
         )
 
     def _addresses_of(self, index: int) -> list[Any]:
@@ -150,6 +154,8 @@ class Links:
         if retime:
             timing = {"bitrate": wanted.bitrate}
             self._route.link("set", index=index, kind="can", can_bittiming=timing)
+        if wanted.modes not in (None, now.modes):
+            self._route.link("set", index=index, flags=wanted.modes, change=_IFF_MODES)
         if changes or wanted.up:
             state = "up" if wanted.up else "down"
             self._route.link("set", index=index, state=state, **changes)

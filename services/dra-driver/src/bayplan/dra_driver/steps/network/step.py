@@ -36,6 +36,7 @@ from bayplan.node.pods import NodePods
 MAX_ADDRESSES = 16
 """A claim's status holds no more."""
 _NET_ADMIN, _SYS_ADMIN = 12, 21
+_IPV6_MTU = 1280
 
 
 class Parameters(msgspec.Struct, frozen=True):
@@ -93,6 +94,8 @@ class MoveInterface(Step):
             return f"{device.id} is wireless, and can only move together with its radio"
         if known.get("driver") == "vfio-pci" or known.keys().isdisjoint(("interface", "pciBusID")):
             return f"{device.id} has no network interface to move"
+        if resource.network and resource.network.bitrate and known.get("kind", "can") != "can":
+            return f"{device.id} is no CAN interface, so it cannot be given a bitrate"
         return ""
 
     def parameters(self, resource: Resource) -> type:
@@ -111,6 +114,8 @@ class MoveInterface(Step):
             # The API server refuses a status that has an address twice.
             distinct = dict.fromkeys(_allowed(each, network) for each in chosen)
             addresses, routes = tuple(map(address_message, distinct)), ()
+        if 0 < network.mtu < _IPV6_MTU and any(":" in address_text(each) for each in addresses):
+            raise RefusedError(f"its IPv6 address needs an mtu of {_IPV6_MTU}, not {network.mtu}")
         planned = Link(
             name=name,
             index=host.index,
