@@ -133,6 +133,7 @@ def test_helm_turns_a_service_off_as_it_would_uninstall_it(operator):
     assert len(operator.controllers.logs) == 1, "an ordinary upgrade waits for no Job"
 
 
+@pytest.mark.slow
 def test_a_release_whose_uninstall_was_refused_can_be_upgraded(operator):
     operator.upgrade()
     operator.hold(CPUS)

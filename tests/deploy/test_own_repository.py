@@ -85,7 +85,9 @@ def test_a_job_is_renamed_whenever_it_would_have_to_change(overlay):
 
 
 @pytest.mark.parametrize(
-    "way", [["--server-side", "--force-conflicts"], []], ids=["server", "client"]
+    "way",
+    [["--server-side", "--force-conflicts"], pytest.param([], marks=pytest.mark.slow)],
+    ids=["server", "client"],
 )
 def test_applying_again_changes_nothing_and_blanks_no_secret(way, overlay, own_api_server):
     namespace = f"again-{len(way)}"

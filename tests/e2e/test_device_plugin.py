@@ -197,7 +197,8 @@ def test_two_containers_never_have_one_device_after_sticks_swap_ttys(node, stick
     node.delete_pods("early", "late")
 
 
-@pytest.mark.parametrize("plugin", ["running", pytest.param("stopped", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("plugin", ["running", "stopped"])
 def test_a_container_does_not_restart_on_a_strangers_tty(node, sticks, plugin):
     name, holder = f"example.com/own-{plugin}", f"own-{plugin}"
     sticks.plug(A, 50)

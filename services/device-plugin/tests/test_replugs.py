@@ -232,12 +232,17 @@ async def test_a_fixed_device_is_given_once_the_pod_that_was_deleted_by_force_ha
     node, kubelet, cgroups, sticks, service, monkeypatch, stops
 ):
     """Kubelet admits no other pod meanwhile, so the wait has an end."""
-    monkeypatch.setattr(controller, "HAND_OVER_SECONDS", 60 if stops else 0.6)
+    monkeypatch.setattr(controller, "HAND_OVER_SECONDS", 60 if stops else 2)
+    read_from_checkpoint = asyncio.Event()
+    monkeypatch.setattr(
+        "bayplan.device_plugin.holders._trace", lambda *_: read_from_checkpoint.set()
+    )
     sticks.plug(A, 0)
     service.edit(f"name: {NAME}, paths: [/dev/ttyUSB0]")
     async with service.running(*node.flags):
         await kubelet.admit("first", NAME, "ttyUSB0", uid=(uid := node.add_pod("first")))
         cgroups.start(uid)
+        await eventually(read_from_checkpoint.is_set)
         node.remove_pod("first")
         kubelet.end_pod("first")
         second = asyncio.create_task(kubelet.current(NAME).allocate("ttyUSB0"))

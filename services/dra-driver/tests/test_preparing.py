@@ -219,7 +219,8 @@ def container_paths(rig, *claims):
     return {node["path"]: node["hostPath"] for each in edits for node in each["deviceNodes"]}
 
 
-async def test_claims_of_one_container_stay_apart_though_one_was_refused_at_first(rig):
+async def test_claims_of_one_container_stay_apart_though_one_was_refused_at_first(rig, monkeypatch):
+    monkeypatch.setattr("bayplan.dra_driver.prepare.handover.PATIENCE_SECONDS", 0.1)
     rig.offer(SERIAL | {"paths": {"path": "/dev/ttyS*", "containerPath": "/dev/port"}})
     pod = await rig.pod("both", ["c0", "c1"])
     claims = [await rig.claim(serial(n), name=f"c{n}", pods=[pod]) for n in (0, 1)]
