@@ -88,21 +88,25 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         raise typer.Exit(130) from None
 
 
-def _with_options(names: Sequence[str], command: Callable[..., Any]) -> Callable[..., None]:
-    """Shows typer these fields of Access in place of `access`. The command may be a coroutine."""
+def asks_cluster_or_node(
+    command: Callable[..., Any], only: Sequence[str] = ()
+) -> Callable[..., None]:
+    """Shows typer the fields of `access` in place of that parameter. A coroutine is run."""
+    parameters = inspect.signature(command).parameters
+    kind = parameters["access"].annotation
+    options = inspect.signature(kind).parameters
 
     @wraps(command)
     def with_access(**given: Any) -> None:
-        access = Access(**{name: given.pop(name) for name in names})
+        access = kind(**{name: given.pop(name) for name in only or options})
         if work := command(**given, access=access):
             run(work)
 
-    options, shown = inspect.signature(Access).parameters, []
-    for each in inspect.signature(command).parameters.values():
-        shown += [options[name] for name in names] if each.name == "access" else [each]
+    shown = []
+    for each in parameters.values():
+        shown += [options[name] for name in only or options] if each.name == "access" else [each]
     with_access.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     return with_access
 
 
-asks_cluster = partial(_with_options, ["kubeconfig", "context"])
-asks_cluster_or_node = partial(_with_options, list(Access.__annotations__))
+asks_cluster = partial(asks_cluster_or_node, only=["kubeconfig", "context"])

@@ -4,15 +4,14 @@ import json
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, get_args
 
-from bayplan.cli.access import Access
 from bayplan.cli.cluster.facts import read_facts
 from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.doctor import backends, cluster, host, reports, rights
 from bayplan.cli.doctor.findings import Check, Finding, collate
+from bayplan.cli.doctor.patient import Patient
 from bayplan.cli.doctor.visit import visit
 from bayplan.cli.nodes.attention import OF_THE_CLUSTER
 from bayplan.cli.nodes.direct import all_of, with_silent_services
@@ -42,27 +41,6 @@ _WHY_SKIPPED: dict[Check, str] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patient:
-    """What `bayplan doctor` is to examine, and how it may reach each part."""
-
-    access: Access
-    host: Host
-    visits: frozenset[str] = frozenset()
-    """The nodes to run a pod on."""
-    visits_all: bool = False
-    redis_url: str | None = None
-    redis_password_file: Path | None = None
-    otlp_endpoint: str | None = None
-
-    @property
-    def on_a_node(self) -> bool:
-        """And with the rights to look at it."""
-        access = self.access
-        signs = has_sockets(access) or os.access(self.host.kubelet_dir, os.W_OK)
-        return access.local or (signs and not access.names_a_cluster)
-
-
-@dataclass(frozen=True, kw_only=True)
 class _NodeFacts:
     reports: NodeReports
     namespace: str = DEFAULT_NAMESPACE
@@ -75,23 +53,23 @@ class _NodeFacts:
 
 
 async def examine(patient: Patient) -> list[Finding]:
+    paths = Host(**{each.name: getattr(patient, each.name) for each in fields(Host)})
+    on_a_node = has_sockets(patient) or os.access(patient.kubelet_dir, os.W_OK)
     here = None
-    if patient.on_a_node:
-        here = _NodeFacts(
-            reports=await read_this_node(patient.access), host=await examine_host(patient.host)
-        )
+    if patient.local or (on_a_node and not patient.names_a_cluster):
+        here = _NodeFacts(reports=await read_this_node(patient), host=await examine_host(paths))
     findings: list[Finding] = []
     nodes = [here] if here else []
-    if credentials := patient.access.credentials():
+    if credentials := patient.credentials():
         async with KubeClient(credentials) as kube:
             findings.append(reachable := await cluster.check_api_server(kube))
             if reachable.level == "ok":
                 installation = await Installation.find(kube)
-                look = await look_at_cluster(installation, patient.access)
-                nodes = await _gather(installation, look, patient, here)
+                look = await look_at_cluster(installation, patient)
+                nodes = await _gather(installation, look, patient, paths, here)
                 findings += _check_reading(look, installation.namespace, nodes)
                 findings += [each async for each in _examine_cluster(installation, look, nodes)]
-    elif not here or patient.visits or patient.visits_all:
+    elif not here or patient.node or patient.all_nodes:
         advice = "no cluster is configured; pass --kubeconfig"
         raise CommandError(advice if here else f"this is no node, and {advice}")
     for node in nodes:
@@ -108,7 +86,7 @@ async def examine(patient: Patient) -> list[Finding]:
 
 
 async def _gather(
-    installation: Installation, look: Look, patient: Patient, here: _NodeFacts | None
+    installation: Installation, look: Look, patient: Patient, paths: Host, here: _NodeFacts | None
 ) -> list[_NodeFacts]:
     kube = installation.kube
     nodes = {node.name: node for node in look.nodes}
@@ -117,10 +95,11 @@ async def _gather(
         own = replace(here.reports, state=known.state, pods=known.pods)
         own = look.marked(own)
         nodes[known.name] = with_silent_services(own, look.service_pods.get(known.name, {}))
-    if unknown := patient.visits - nodes.keys():
+    visits = set(patient.node or ())
+    if unknown := visits - nodes.keys():
         raise CommandError(f"--node: no node named {min(unknown)} is known")
     service_pods = look.service_pods
-    if not service_pods and (here or patient.visits or patient.visits_all):
+    if not service_pods and (here or visits or patient.all_nodes):
         with suppress(ApiError):
             service_pods = await installation.service_pods()
 
@@ -132,8 +111,8 @@ async def _gather(
         facts = replace(facts, kubelet_config=await _kubelet_config(kube, node))
         if here and node.name == here.reports.name:
             facts = replace(facts, host=here.host)
-        elif node.name in patient.visits or (patient.visits_all and pods):
-            facts = await _visited(kube, facts, list(pods.values()), patient.host)
+        elif node.name in visits or (patient.all_nodes and pods):
+            facts = await _visited(kube, facts, list(pods.values()), paths)
         if facts.host:
             with suppress(ApiError):
                 info = (await kube.get(NODES, node.name, Node)).status.node_info
