@@ -17,7 +17,7 @@ TOPICS = ("node", "pods", "node_slo", "topology", "reports", "kubelet_config", "
 
 def outline(node: Node, replica: str, *, has_cache: bool) -> api.NodeState:
     """What any replica can say from the Node object alone."""
-    message = _node_message(node, replica)
+    message = node_message(node, replica)
     for service in NODE_SERVICES:
         message.reports.add(service=service, freshness=STALE if has_cache else None)
     return message
@@ -31,7 +31,7 @@ class StateEncoder:
         self._pods: dict[int, tuple[PodMeta, bytes]] = {}
 
     def encode(self, node: Node, state: PluginState) -> bytes:
-        message = _node_message(node, self._replica)
+        message = node_message(node, self._replica)
         message.has_synced = True
         message.node_slo_json = _json(state.node_slo)
         message.topology_json = _json(state.topology)
@@ -51,7 +51,7 @@ class StateEncoder:
         return b"".join([message.SerializeToString(deterministic=True), *pods])
 
 
-def _node_message(node: Node, replica: str) -> api.NodeState:
+def node_message(node: Node, replica: str = "") -> api.NodeState:
     return api.NodeState(
         name=node.metadata.name,
         uid=node.metadata.uid,

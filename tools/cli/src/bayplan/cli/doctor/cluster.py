@@ -11,19 +11,14 @@ from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import counted, some
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, Pod
-from bayplan.common.kube.resources import PODS, Resource
+from bayplan.common.kube.resources import PODS
 from bayplan.dra.api import GROUP, best_of
 from bayplan.dra.snapshot import read_snapshot
+from bayplan.informer.objects import DEVICES, NODE_METRICS, NODE_SLOS, TOPOLOGIES
 from bayplan.informer.topology.ownership import other_writers
 from bayplan.scheduling import pod_requests
 
-TOPOLOGIES = Resource("topology.node.k8s.io", "v1alpha2", "noderesourcetopologies")
-CUSTOM_RESOURCES = (
-    TOPOLOGIES,
-    Resource("scheduling.koordinator.sh", "v1alpha1", "devices"),
-    Resource("slo.koordinator.sh", "v1alpha1", "nodemetrics"),
-    Resource("slo.koordinator.sh", "v1alpha1", "nodeslos"),
-)
+CUSTOM_RESOURCES = (TOPOLOGIES, DEVICES, NODE_METRICS, NODE_SLOS)
 
 
 async def check_dra_api(kube: KubeClient, *, needed: bool) -> AsyncIterator[Finding]:

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import msgspec
 from google.protobuf.message import DecodeError
 
-from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.cli.nodes.installation import Installation, NoAnswerError, ServicePod
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.inspection.pages import KubeletAnswers
 from bayplan.common.kube.client import ApiError, KubeClient
-from bayplan.common.kube.objects import Node, Pod, Quantity
+from bayplan.common.kube.objects import Node, Pod
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.view import FRESH, STALE, ReportView
+from bayplan.informer.server.messages import node_message
 
 T = TypeVar("T")
 
@@ -36,14 +36,8 @@ class ClusterObjects:
         pods = (self.pods or {}).get(node.name, ())
         if node.state.name or not (found := self.nodes.get(node.name)):
             return replace(node, pods=pods)
-        state = api.NodeState(
-            name=node.name,
-            has_synced=self.pods is not None,
-            labels=found.metadata.labels,
-            capacity=_texts(found.status.capacity),
-            allocatable=_texts(found.status.allocatable),
-            ready=found.is_ready,
-        )
+        state = node_message(found)
+        state.has_synced = self.pods is not None
         return replace(node, state=state, pods=pods)
 
 
@@ -109,7 +103,3 @@ async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     finally:
         await cancel_all(tasks)
-
-
-def _texts(amounts: Mapping[str, Quantity]) -> dict[str, str]:
-    return {name: str(amount) for name, amount in amounts.items()}
