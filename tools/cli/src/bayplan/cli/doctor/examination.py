@@ -68,6 +68,8 @@ async def examine(patient: Patient) -> list[Finding]:
                 look = await look_at_cluster(installation, patient)
                 nodes = await _gather(installation, look, patient, paths, here)
                 findings += _check_reading(look, installation.namespace, nodes)
+                overview = Overview([node.reports for node in nodes], None, await read_facts(kube))
+                findings += reports.check_cluster_attention(overview, installation.namespace)
                 findings += [each async for each in _examine_cluster(installation, look, nodes)]
     elif not here or patient.node or patient.all_nodes:
         advice = "no cluster is configured; pass --kubeconfig"
@@ -172,13 +174,8 @@ async def _examine_cluster(
     needs_dra = "dra-driver" in deployed or any(node.orm.mode == "claims" for node in known)
     has_informer = not isinstance(look.informer_error, NotDeployedError)
     deployed |= {"informer"} if look.informer_error is None else set()
-    for each in reports.check_cluster_attention(
-        Overview(known, None, await read_facts(kube)), namespace
-    ):
-        yield each
-    async for each in cluster.check_daemon_sets(installation):
-        yield each
     groups: list[tuple[Sequence[Check], AsyncIterator[Finding]]] = [
+        (["services"], cluster.check_daemon_sets(installation)),
         (["dra-api"], cluster.check_dra_api(kube, needed=needs_dra)),
         (["doors"], cluster.check_doors(kube, known)),
         (["rbac"], rights.check_rbac(kube, namespace, deployed)),
@@ -222,5 +219,6 @@ def _examine_node(facts: _NodeFacts) -> Iterator[Finding]:
             reports.check_reserved_cpus(node, kubelet),
             *reports.check_enforcement(node, nri_listens=bool(own and not own.nri_error)),
         ]
+    # A check that has found trouble on this node does not also say ok.
     troubled = {each.check for each in found if each.level in ("warning", "fault")}
     yield from (each for each in found if each.level != "ok" or each.check not in troubled)

@@ -40,15 +40,12 @@ _SOURCES: dict[str, tuple[Check, str]] = {
 
 
 def check_attention(node: NodeReports, namespace: str) -> Iterator[Finding]:
-    """The list that `status` begins with, each item with its fix."""
-    found = [_finding(item, namespace) for item in needing_attention([node])]
-    yield from found
-    troubled = {finding.check for finding in found}
+    """The list that `status` begins with, each item with its fix, and then each check's ok."""
+    yield from (_finding(item, namespace) for item in needing_attention([node]))
     if node.ready:
         yield Finding("nodes", "ok", "Ready")
-    if node.fresh and not troubled & {"nodes", "services"}:
+    if node.fresh and node.ready is not False:
         yield Finding("services", "ok", f"reports are fresh: {', '.join(node.fresh)}")
-    if node.fresh and not troubled & {"nodes", "pods"}:
         yield Finding("pods", "ok", "no pod needs attention")
 
 
