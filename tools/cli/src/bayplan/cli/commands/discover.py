@@ -1,8 +1,7 @@
 """`bayplan discover`: a first inventory for a machine."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -12,13 +11,6 @@ from bayplan.common.errors import ConfigError, bad_input
 
 if TYPE_CHECKING:
     from bayplan.hardware.discover.suggestion import Survey
-
-
-class Expose(StrEnum):
-    """The values of --expose."""
-
-    DEVICE_PLUGIN = "device-plugin"
-    DRA = "dra"
 
 
 @asks_cluster
@@ -35,7 +27,7 @@ async def discover(
     ] = "",
     domain: Annotated[str, typer.Option(help="The domain of the resources.")] = "example.com",
     expose: Annotated[
-        Expose | None,
+        Literal["device-plugin", "dra"] | None,
         typer.Option(help="Default: dra with --node on Kubernetes 1.36+, else device-plugin."),
     ] = None,
     *,
@@ -62,7 +54,7 @@ async def discover(
         found,
         machine=f"the node {node}" if node else machine,
         domain=domain,
-        door=expose.value if expose else found.door,
+        door=expose or found.door,
         names=IdDatabases([root, Path("/")]),
     )
     print(text, end="")

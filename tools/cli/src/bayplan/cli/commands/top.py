@@ -1,8 +1,7 @@
 """`bayplan top`."""
 
 import sys
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,17 +11,12 @@ from bayplan.cli.output import Format, OutputOption
 from bayplan.cli.screen import Screen
 
 
-class Grouping(StrEnum):
-    """What a row of the table stands for."""
-
-    CONTAINER = "container"
-    NAMESPACE = "namespace"
-
-
 @asks_cluster_or_node
 async def top(
     node: NodeArgument = "",
-    by: Annotated[Grouping, typer.Option(help="What each row is.")] = Grouping.CONTAINER,
+    by: Annotated[
+        Literal["container", "namespace"], typer.Option(help="What each row is.")
+    ] = "container",
     namespace: NamespaceOption = None,
     output: OutputOption = Format.TABLE,
     watch: Annotated[
@@ -44,7 +38,7 @@ async def top(
 
     for_a_person = output in (Format.TABLE, Format.WIDE) and sys.stdout.isatty()
     follow = for_a_person if watch is None else watch
-    totals, wide = by is Grouping.NAMESPACE, output is Format.WIDE
+    totals, wide = by == "namespace", output is Format.WIDE
     screen = Screen(output, watch=follow)
     async for nodes in read_usage(access, node, watch=follow):
         data = top_data(nodes, namespace)
