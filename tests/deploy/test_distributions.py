@@ -12,7 +12,6 @@ from bayplan.cli.doctor import host, visit
 from bayplan.cli.nodes.installation import ServicePod
 from bayplan.common.flags import parse_flags
 from bayplan.common.inspection.host import Host, examine_host
-from bayplan.common.kube.objects import AnyObject
 from bayplan.common.rpc.server import serve_unix
 from bayplan.wire import cri_v1_pb2 as cri
 from testkit.holdings import node_reports, placements
@@ -68,7 +67,7 @@ async def test_a_sound_node_has_no_fault(distribution, components, short_tmp, tm
     async with serve_unix(runtime, services), serve_unix(dockers, {}):
         for service in ("device-plugin", "dra-driver", "orm", "podresources"):
             spec = pod_specs(render(overlay))[f"bayplan-{service}"]
-            beside = ServicePod(msgspec.convert({"metadata": {}, "spec": spec}, AnyObject))
+            beside = msgspec.convert({"metadata": {}, "spec": spec}, ServicePod)
             [container] = visit.visiting_pod(beside, Host())["spec"]["containers"]
             flags = [f.replace("/bayplan-host", str(short_tmp)) for f in container["args"][2:]]
             facts = await examine_host(parse_flags(Host, flags, program="examine-host"))

@@ -140,7 +140,7 @@ async def test_a_visit_runs_the_installed_image_once_and_leaves_no_pod(
     folder = {"path": "/var/lib/k0s/kubelet/pod-resources"}
     manifest["spec"]["volumes"] = [{"name": "pod-resources", "hostPath": folder}]
     manifest["spec"]["containers"][0]["image"] = "example.com/installed"
-    beside = ServicePod(msgspec.convert(await kube.create(PODS, manifest), AnyObject))
+    beside = msgspec.convert(await kube.create(PODS, manifest), ServicePod)
     facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
 
     async def visitors():

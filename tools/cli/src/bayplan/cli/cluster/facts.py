@@ -91,5 +91,5 @@ def _inventory_source(pod: ServicePod) -> tuple[str, str] | None:
     path = PurePosixPath(flags[-1].partition("=")[2])
     mounts = pod.container.get("volumeMounts", ())
     names = {each["name"] for each in mounts if PurePosixPath(each["mountPath"]) == path.parent}
-    volumes = (each for each in pod.pod.spec.get("volumes", ()) if each["name"] in names)
+    volumes = (each for each in pod.spec.get("volumes", ()) if each["name"] in names)
     return next(((v["configMap"]["name"], path.name) for v in volumes if "configMap" in v), None)

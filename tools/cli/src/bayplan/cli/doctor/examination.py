@@ -205,7 +205,7 @@ def _examine_node(facts: _NodeFacts) -> Iterator[Finding]:
     found = [*facts.findings, *reports.check_attention(node, facts.namespace)]
     if own:
         kubelet = kubelet | own.kubelet.policies
-        annotations = facts.orm_pod.pod.metadata.annotations if facts.orm_pod else None
+        annotations = facts.orm_pod.metadata.annotations if facts.orm_pod else None
         found += [
             *host.check_kubelet_folders(own.kubelet),
             host.check_nri_socket(own, node),

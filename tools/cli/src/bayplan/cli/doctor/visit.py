@@ -15,7 +15,6 @@ from bayplan.cli.nodes.installation import NAME_LABEL, ServicePod
 from bayplan.common.errors import CommandError
 from bayplan.common.inspection.host import Host, HostFacts
 from bayplan.common.kube.client import ApiError, Json, KubeClient
-from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.resources import PODS
 
 DEADLINE_SECONDS = 120
@@ -26,7 +25,7 @@ _INHERITED = ("serviceAccountName", "imagePullSecrets", "securityContext", "prio
 
 async def visit(kube: KubeClient, beside: ServicePod, host: Host) -> HostFacts:
     """Raises ApiError or CommandError. The pod is deleted whatever happens."""
-    namespace = beside.pod.metadata.namespace
+    namespace = beside.metadata.namespace
     name = (await kube.create(PODS, visiting_pod(beside, host)))["metadata"]["name"]
     try:
         ended = await _termination(kube, namespace, name)
@@ -42,10 +41,10 @@ async def visit(kube: KubeClient, beside: ServicePod, host: Host) -> HostFacts:
 
 
 def visiting_pod(beside: ServicePod, host: Host) -> Json:
-    metadata, container = beside.pod.metadata, beside.container
+    metadata, container = beside.metadata, beside.container
     kubelet_dir = host.kubelet_dir
     # Each service mounts this folder from the node's real path, wherever it sees it itself.
-    for volume in beside.pod.spec.get("volumes", ()) if kubelet_dir == Host().kubelet_dir else ():
+    for volume in beside.spec.get("volumes", ()) if kubelet_dir == Host().kubelet_dir else ():
         if (path := Path(volume.get("hostPath", {}).get("path", ""))).name == "pod-resources":
             kubelet_dir = path.parent
     paths = {
@@ -69,7 +68,7 @@ def visiting_pod(beside: ServicePod, host: Host) -> Json:
             "ownerReferences": [owner],
         },
         "spec": {
-            **{name: beside.pod.spec[name] for name in _INHERITED if name in beside.pod.spec},
+            **{name: beside.spec[name] for name in _INHERITED if name in beside.spec},
             "nodeName": beside.node,
             "restartPolicy": "Never",
             "activeDeadlineSeconds": DEADLINE_SECONDS,
@@ -111,12 +110,12 @@ async def _termination(kube: KubeClient, namespace: str, name: str) -> Json:
     with suppress(TimeoutError):
         async with asyncio.timeout(DEADLINE_SECONDS):
             while True:
-                status = (await kube.get(PODS, name, AnyObject, namespace=namespace)).status
-                state = (status.get("containerStatuses") or [{}])[0].get("state", {})
+                pod = await kube.get(PODS, name, ServicePod, namespace=namespace)
+                state = pod.container_status.get("state", {})
                 if "terminated" in state:
                     return dict(state["terminated"])
-                waiting = state.get("waiting") or status
-                if status.get("phase") == "Failed":
+                waiting = state.get("waiting") or pod.status
+                if pod.status.get("phase") == "Failed":
                     break
                 await asyncio.sleep(POLL_SECONDS)
     cause = waiting.get("message") or waiting.get("reason") or "kubelet has not taken it up"

@@ -6,7 +6,6 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import httpx2 as httpx
@@ -31,38 +30,35 @@ class NoAnswerError(CommandError):
     """One service on one node gave no page. The others still may."""
 
 
-@dataclass(frozen=True)
-class ServicePod:
+class ServicePod(AnyObject, frozen=True):
     """The pod of one of bayplan's node services, and what its status says of it."""
-
-    pod: AnyObject
 
     @property
     def service(self) -> str:
-        return self.pod.metadata.labels[NAME_LABEL].removeprefix("bayplan-")
+        return self.metadata.labels[NAME_LABEL].removeprefix("bayplan-")
 
     @property
     def node(self) -> str:
-        return str(self.pod.spec.get("nodeName", ""))
+        return str(self.spec.get("nodeName", ""))
 
     @property
     def container(self) -> dict[str, Any]:
-        return dict(self.pod.spec["containers"][0])
+        return dict(self.spec["containers"][0])
 
     @property
     def trouble(self) -> str:
         """Why its container does not run; empty if it does."""
-        state = self._container_status.get("state", {})
+        state = self.container_status.get("state", {})
         if "running" in state:
             return ""
         reason = next((each.get("reason") for each in state.values()), None)
-        reason = reason or self.pod.status.get("phase", "Pending")
-        return f"its pod {self.pod.metadata.name} is not running: {reason}{self.last_words}"
+        reason = reason or self.status.get("phase", "Pending")
+        return f"its pod {self.metadata.name} is not running: {reason}{self.last_words}"
 
     @property
     def last_words(self) -> str:
         """To append to a sentence: the last line of a container that failed and is not ready."""
-        status = self._container_status
+        status = self.container_status
         ends = (status.get(each, {}).get("terminated") for each in ("state", "lastState"))
         if status.get("ready") or not (end := next(filter(None, ends), None)):
             return ""
@@ -70,8 +66,8 @@ class ServicePod:
         return f"; it exited {end['exitCode']}: {line}" if end.get("exitCode") else ""
 
     @property
-    def _container_status(self) -> dict[str, Any]:
-        return dict((self.pod.status.get("containerStatuses") or [{}])[0])
+    def container_status(self) -> dict[str, Any]:
+        return dict((self.status.get("containerStatuses") or [{}])[0])
 
 
 class Installation:
@@ -91,13 +87,13 @@ class Installation:
         """By node, then by service. Of two that overlap in an update, one that runs."""
         listing = await self.kube.list_all(
             PODS,
-            AnyObject,
+            ServicePod,
             namespace=self.namespace,
             labels=_NODE_SERVICES,
             fields=f"spec.nodeName={node}" if node else "spec.nodeName!=",
         )
         found: dict[str, dict[str, ServicePod]] = {}
-        for pod in sorted(map(ServicePod, listing.items), key=_preference):
+        for pod in sorted(listing.items, key=_preference):
             found.setdefault(pod.node, {})[pod.service] = pod
         return found
 
@@ -121,12 +117,12 @@ class Installation:
         """Raises NoAnswerError for that service's trouble, else CommandError or ApiError."""
         if pod.trouble:
             raise NoAnswerError(pod.trouble)
-        if not (port := pod.pod.metadata.annotations.get(PORT_ANNOTATION, "")).isdecimal():
+        if not (port := pod.metadata.annotations.get(PORT_ANNOTATION, "")).isdecimal():
             raise NoAnswerError(f"its pod names no port in the annotation {PORT_ANNOTATION}")
         headers = {"Authorization": f"Bearer {await self._token(pod.node)}"}
         async with (
             self._forwards,
-            port_forward(self.kube.credentials, pod.pod.key, int(port)) as tunnel,
+            port_forward(self.kube.credentials, pod.key, int(port)) as tunnel,
             httpx.AsyncClient(trust_env=False, verify=False, timeout=within) as http,
         ):
             try:
@@ -164,4 +160,4 @@ class Installation:
 
 
 def _preference(pod: ServicePod) -> tuple[bool, bool]:
-    return not pod.trouble, not pod.pod.metadata.deletion_timestamp
+    return not pod.trouble, not pod.metadata.deletion_timestamp
