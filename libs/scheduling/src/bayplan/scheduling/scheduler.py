@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from bayplan.common.kube.objects import Key
 from bayplan.dra.claims import Request, ResourceClaim
@@ -57,6 +58,11 @@ class Scheduler:
                 self.usage.hold(picks[-1], holders, whole=not result.share_id)
             if allocation := claim.status.allocation:
                 self._allocated[claim.key] = allocation.node_selector, picks, bool(claim.pods)
+
+    @cached_property
+    def idle(self) -> "Scheduler":
+        """Answers for the same cluster with nothing held."""
+        return Scheduler(self.snapshot.emptied())
 
     def fit(self, new: NewPod, node: Node) -> Verdict:
         by_dra = {name: found for name in new.requests if (found := self.class_for(name, node))}

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
 
 import msgspec
 
@@ -128,7 +127,7 @@ class StuckPods:
                 continue
             if not (lacks := self._of_hardware(verdict.lacks)):
                 return None
-            idle = self._idle.fit(new, replace(node, pods=[])).lacks
+            idle = self._scheduler.idle.fit(new, replace(node, pods=[])).lacks
             is_busy |= not (lasting := self._of_hardware(idle))
             lacking.append((name, lasting or lacks))
         if is_busy:
@@ -145,7 +144,3 @@ class StuckPods:
             for each in lacks
             if each.by_dra or each.kind in ("class", "claim") or each.resource in self._resources
         ]
-
-    @cached_property
-    def _idle(self) -> Scheduler:
-        return Scheduler(self._facts.snapshot.emptied())

@@ -16,7 +16,7 @@ from bayplan.dra.selection import Taint, untolerated
 from bayplan.dra.slices import is_numa_attribute
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.placement.request import HUGE_PAGES
-from bayplan.scheduling import Lack, NewPod, Node, Scheduler, Verdict, figure
+from bayplan.scheduling import Lack, NewPod, Node, Verdict, figure
 from bayplan.scheduling.filters import CORDONED, NOT_READY
 
 NO_PREEMPTION_UNTIL = 37
@@ -64,7 +64,7 @@ def scheduling_obstacles(
         return
     node = next(each for each in cluster.reports if each.name == best)
     # A shortage can hide what no waiting would mend.
-    idle = Scheduler(cluster.scheduler.snapshot.emptied()).fit(new, cluster.nodes[best].node)
+    idle = cluster.scheduler.idle.fit(new, cluster.nodes[best].node)
     lasting = [each for each in idle.lacks if each.kind in ("error", "constraint")]
     for lack in lasting or known[best]:
         rivals = [e for lacks in allowed.values() for e in lacks if e.resource == lack.resource]
@@ -225,9 +225,9 @@ def numa_figures(new: NewPod, cluster: LiveCluster) -> list[NumaFigures]:
             for each in claim.spec.devices.constraints
         )
     ]
-    idle, figures = Scheduler(now.snapshot.emptied()), []
+    figures = []
     for node in (each.node for each in cluster.nodes.values() if requests):
-        free, total = (each.by_numa_node(node, requests) for each in (now, idle))
+        free, total = (each.by_numa_node(node, requests) for each in (now, now.idle))
         names = list(dict.fromkeys(name for _, name in total))
         figures += [
             NumaFigures(
