@@ -221,11 +221,11 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_data(dict(data) if isinstance(data, Inserted) else data)
 
 
-def _block(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=_NO_FOLDING, allow_unicode=True)
+def _block(data: Any, **options: Any) -> str:
+    options |= {"sort_keys": False, "width": _NO_FOLDING, "allow_unicode": True}
+    return str(yaml.dump(data, None, _Dumper, **options))
 
 
 def _flow(data: Any) -> str:
     """On one line. A scalar is dumped inside a list, since alone it would end the document."""
-    options: dict[str, Any] = {"sort_keys": False, "width": _NO_FOLDING, "allow_unicode": True}
-    return str(yaml.dump([data], None, _Dumper, default_flow_style=True, **options)).strip()[1:-1]
+    return _block([data], default_flow_style=True).strip()[1:-1]

@@ -4,8 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 from msgspec import structs
@@ -21,7 +20,7 @@ from bayplan.cli.workloads.manifests import read_pod
 from bayplan.cli.workloads.objects import Identity, Object, Warn, objects_in
 from bayplan.cli.workloads.templates import Template, workloads_in
 from bayplan.cli.workloads.values import from_json, get
-from bayplan.common.documents import Value, decode_text, json_documents, parse_values
+from bayplan.common.documents import decode_text, json_documents, parse_values
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Container, Pod
@@ -72,41 +71,32 @@ def _check(aligned: str, expected: list[Any], file: str) -> None:
         )
 
 
-@dataclass
 class _Aligner:
-    objects: list[Object]
-    data: list[Any]
-    """Of each document. It is changed in place."""
-    find_fleet: Callable[[], Fleet]
-    warn: Warn
-    _made: set[Identity] = field(default_factory=set)
-    _earlier: list[tuple[NewPod, int | None]] = field(default_factory=list)
-    """The pods of earlier workloads, with their number, that `_shared` does not have yet."""
-    _shared: Sequence[TrialNode] = ()
-
-    @cached_property
-    def _fleet(self) -> Fleet:
-        return self.find_fleet()
-
-    @cached_property
-    def _known(self) -> dict[Identity, Value]:
-        return {each.identity: each.value for each in self.objects}
-
-    @cached_property
-    def _others(self) -> list[Object]:
-        return [each for each in self.objects if each.kind in BEARING_KINDS]
+    def __init__(
+        self, objects: list[Object], data: list[Any], find_fleet: Callable[[], Fleet], warn: Warn
+    ) -> None:
+        """`data` is that of each document. It is changed in place."""
+        self._objects, self._data, self._warn = objects, data, warn
+        self._fleet = cache(find_fleet)
+        self._known = {each.identity: each.value for each in objects}
+        self._others = [each for each in objects if each.kind in BEARING_KINDS]
+        self._claim_templates = [each for each in objects if each.kind == TEMPLATE_KIND]
+        self._made: set[Identity] = set()
+        self._earlier: list[tuple[NewPod, int | None]] = []
+        """The pods of earlier workloads, with their number, that `_shared` does not have yet."""
+        self._shared: Sequence[TrialNode] = ()
 
     def align(self, kinds: Collection[str]) -> list[tuple[Object, list[Json]]]:
         """Changes the pod templates, and gives the claim templates that each workload needs."""
         made = []
-        for workload in workloads_in(self.objects):
+        for workload in workloads_in(self._objects):
             found = workload.object
             if why := against_workload(workload, self._others, kinds):
-                self.warn(f"{found.value.place}: {found} is left alone: {why}")
+                self._warn(f"{found.value.place}: {found} is left alone: {why}")
             else:
                 made.append((found, [c for t in workload.templates for c in self._one(found, t)]))
-        if self._made and self._fleet.nodes is None:
-            self.warn(
+        if self._made and self._fleet().nodes is None:
+            self._warn(
                 "no machine is known, so check that each container fits on one NUMA node; or let "
                 "align read the cluster, or a capture with --sysroot"
             )
@@ -118,14 +108,14 @@ class _Aligner:
         try:
             subject, chosen = self._choose(workload, template)
         except LeftAloneError as error:
-            self.warn(f"{name} is left alone: {error}")
+            self._warn(f"{name} is left alone: {error}")
             return []
         for note in chosen.notes + _notes_on_applying(workload):
-            self.warn(f"{name}: {note}")
-        _at(self.data, template.location).update(chosen.template)
+            self._warn(f"{name}: {note}")
+        _at(self._data, template.location).update(chosen.template)
         if workload.group == "ray.io" and template.location[-1] == "template":
             moved = chosen.moved.get(subject.pod.spec.containers[0].name, {})
-            tell_ray(_at(self.data, template.location[:-1]), moved)
+            tell_ray(_at(self._data, template.location[:-1]), moved)
         new = []
         for each in chosen.claim_templates:
             identity = _identity(workload, each)
@@ -144,20 +134,20 @@ class _Aligner:
         told = {name: f"container {name}: {why}" for name, why in reasons.items() if why}
         if len(told) == len(lasting):
             raise LeftAloneError("; ".join(told.values()))
-        if not self._fleet.offers_cpus:
+        if not self._fleet().offers_cpus:
             raise LeftAloneError("no node offers its CPUs to claims; set placement.mode: claims")
         subject = Subject(
             workload,
             template.role,
-            _at(self.data, template.location),
+            _at(self._data, template.location),
             original.pod,
             [each for each in lasting if each.name not in told],
             {
-                each.identity.name: _at(self.data, each.location)
+                each.identity.name: _at(self._data, each.location)
                 for each in self._claim_templates
                 if each.identity.namespace == workload.identity.namespace
             },
-            self._fleet.resources,
+            self._fleet().resources,
         )
 
         def as_pod(draft: Draft) -> NewPod:
@@ -165,7 +155,7 @@ class _Aligner:
             changed = from_json(draft.template, template.value.file)
             return read_pod(workload, changed, self._known | made)
 
-        if (nodes := self._fleet.nodes) is None:
+        if (nodes := self._fleet().nodes) is None:
             chosen = choosing.without_machines(subject, as_pod)
         else:
             self._shared = self._shared or nodes
@@ -182,10 +172,6 @@ class _Aligner:
             if each.name in told and _seems_to_matter(each)
         ]
         return subject, chosen
-
-    @cached_property
-    def _claim_templates(self) -> list[Object]:
-        return [each for each in self.objects if each.kind == TEMPLATE_KIND]
 
 
 def _lasting_containers(pod: Pod) -> list[Container]:
