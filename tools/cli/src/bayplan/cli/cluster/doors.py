@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import yaml
 
-from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, Door
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
 from bayplan.common.quantity import parse_quantity
@@ -40,7 +39,7 @@ def limit_at_the_wrong_door(
             return None
         cause = f"Kubernetes 1.{dra.minor} does not serve {resource} by default"
         return Obstacle(cause, "a claim", manifest=claim_to_use(named.name, count))
-    offering = [node for node in nodes if resource in _offered(node, DOOR_DRA)]
+    offering = [node for node in nodes if any(d.resource == resource for d in node.dra.devices)]
     by_plugin = any(parse_quantity(node.state.allocatable.get(resource, 0)) for node in nodes)
     if not offering or by_plugin:
         return None
@@ -71,8 +70,8 @@ def claim_at_the_wrong_door(
 ) -> Obstacle | None:
     """For a claim on a resource that only the device plugin offers."""
     found = dra.classes.get(class_name)
-    by_dra = {resource for node in nodes for resource in _offered(node, DOOR_DRA)}
-    for resource in sorted({r for n in nodes for r in _offered(n, DOOR_DEVICE_PLUGIN)} - by_dra):
+    by_dra = {device.resource for node in nodes for device in node.dra.devices}
+    for resource in sorted({d.resource for node in nodes for d in node.plugin.devices} - by_dra):
         if resource == found.resource if found else class_name == default_class_name(resource):
             return Obstacle(
                 f"it claims {resource} at the wrong door: the inventory offers it through the "
@@ -103,16 +102,6 @@ def claim_to_use(class_name: str, count: int) -> str:
         + f"resourceClaimTemplateName: {name}}}]\n"
         + f"# In the container, in place of the limit: resources: {{claims: [{{name: {name}}}]}}\n"
     )
-
-
-def _offered(node: NodeReports, door: Door.ValueType) -> set[str]:
-    """By bayplan's own service, and not by another vendor's."""
-    devices = (
-        node.report("dra-driver").claims.devices
-        if door == DOOR_DRA
-        else node.report("device-plugin").devices.devices
-    )
-    return {device.resource for device in devices}
 
 
 def _leftover_zero(resource: str, offering: Sequence[NodeReports]) -> Obstacle | None:

@@ -43,9 +43,8 @@ class StuckPods:
         self._scheduler, self._places, self._facts = scheduler, places, facts
         self._reports = {node.name: node for node in reports}
         self._resources = {each.resource for each in facts.snapshot.classes.values()} - {""}
-        for node in reports:
-            for door in (node.report("device-plugin").devices, node.report("dra-driver").claims):
-                self._resources.update(door.unmatched, (each.resource for each in door.devices))
+        for door in (door for node in reports for door in (node.plugin, node.dra)):
+            self._resources.update(door.unmatched, (each.resource for each in door.devices))
         self._claims = {claim.key: claim for claim in facts.snapshot.claims}
         self._obstacles: dict[bytes, str | None] = {}
         self.items: list[Item] = [*self._failed()]
@@ -100,7 +99,7 @@ class StuckPods:
         node = self._reports.get(new.pod.spec.node_name)
         if not node or node.ready is False or new.pod.started:
             return None
-        report = node.report("dra-driver").claims
+        report = node.dra
         prepared, namespace = {each.uid for each in report.claims}, new.pod.metadata.namespace
         claims = (self._claims.get(Key(namespace, name)) for name in claim_names(new.pod))
         for claim in filter(None, claims):

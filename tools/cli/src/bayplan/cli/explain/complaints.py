@@ -91,10 +91,7 @@ def _is_gone(driver: str, name: str, cluster: LiveCluster | None) -> bool:
     if not (cluster and name in cluster.nodes):
         return False
     node = next(each for each in cluster.reports if each.name == name)
-    ours = {
-        CLAIMS_DRIVER: "orm",
-        node.report("dra-driver").claims.driver or DEFAULT_DRIVER_NAME: "dra-driver",
-    }
+    ours = {CLAIMS_DRIVER: "orm", node.dra.driver or DEFAULT_DRIVER_NAME: "dra-driver"}
     if driver in ours and node.deployed:
         return node.view(ours[driver]).freshness in (STALE, NOT_DEPLOYED)
     snapshot = cluster.scheduler.snapshot

@@ -124,8 +124,7 @@ def resource_figures(node: NodeReports, full: Set[int] | None = None) -> list[Re
 
 def unmatched(node: NodeReports) -> dict[str, str]:
     """The inventory's resources that have no device on this node, each with the reason."""
-    doors = node.report("device-plugin").devices, node.report("dra-driver").claims
-    return {name: reason for door in doors for name, reason in door.unmatched.items()}
+    return {**node.plugin.unmatched, **node.dra.unmatched}
 
 
 def exclusive_cpus(node: NodeReports) -> tuple[set[int], set[int]]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from bayplan.api.informer.v1.informer_pb2 import NodeState
+from bayplan.api.report.v1.claims_pb2 import ClaimsReport
+from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.api.report.v1.report_pb2 import Report
@@ -44,6 +46,14 @@ class NodeReports:
 
     def report(self, service: str) -> Report:
         return self.view(service).report or Report()
+
+    @property
+    def plugin(self) -> DevicesReport:
+        return self.report("device-plugin").devices
+
+    @property
+    def dra(self) -> ClaimsReport:
+        return self.report("dra-driver").claims
 
     @property
     def orm(self) -> PlacementsReport:

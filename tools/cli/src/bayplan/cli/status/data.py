@@ -63,7 +63,7 @@ def _node(node: NodeReports, overview: Overview) -> Data:
         "resources": list(map(asdict, overview.figures[node.name])),
         "memory_limits": [
             {"resource": e.resource, "id": e.id, "enforced_by": e.enforced_by, "reason": e.reason}
-            for e in node.report("dra-driver").claims.memory_limits
+            for e in node.dra.memory_limits
         ],
         "pods": [
             {

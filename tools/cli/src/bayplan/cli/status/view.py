@@ -61,7 +61,7 @@ def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
     if node.orm.mode:
         settings = f"mode {node.orm.mode}, policy {node.orm.topology_policy}"
         yield Text(printable(f"Placement: {settings}, enforcement {node.orm.enforcement}"))
-    for limit in node.report("dra-driver").claims.memory_limits:
+    for limit in node.dra.memory_limits:
         how = _ENFORCEMENT.get(limit.enforced_by, limit.enforced_by)
         why = f" ({limit.reason})" * bool(limit.reason)
         yield Text(printable(f"{limit.resource} {limit.id}: shares are {how}{why}"))
