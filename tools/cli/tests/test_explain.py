@@ -373,7 +373,7 @@ def test_a_limit_at_the_wrong_door_gets_the_claim_to_use(minor, why):
 def test_a_device_plugins_leftover_zero_matters_only_on_1_34(minor, obstacles):
     story = with_dra(facts_of(api_pod({ACC: 1})), minor=minor, allocatable={ACC: "0"})
     assert len(story.obstacles) == obstacles
-    assert all("/status/allocatable/example.com~1acc" in each for each in story.would_fit)
+    assert all('"allocatable": {"example.com/acc": null}' in each for each in story.would_fit)
 
 
 def test_a_claim_at_the_wrong_door_gets_the_limit_to_use():

@@ -1,5 +1,6 @@
 """DeviceClasses as the scheduler reads them. No I/O."""
 
+import json
 import re
 from dataclasses import dataclass
 
@@ -9,6 +10,12 @@ IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
 """With a class's name after it, asks for its devices in a container's limits."""
 EXTENDED_RESOURCES_SINCE = 36
 """The minor version of Kubernetes from which DRA serves limits by default."""
+
+
+def zero_removal(node: str, resource: str) -> str:
+    """The command that takes a plugin's leftover zero off a Node, where it misleads 1.34."""
+    patch = json.dumps({"status": {"capacity": {resource: None}, "allocatable": {resource: None}}})
+    return f"kubectl patch node {node} --subresource=status --type=merge -p '{patch}'"
 
 
 @dataclass(frozen=True)

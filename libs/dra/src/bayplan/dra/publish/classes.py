@@ -11,7 +11,8 @@ from bayplan.common.kube.objects import AnyObject, Node
 from bayplan.common.kube.resources import NODES
 from bayplan.common.quantity import units
 from bayplan.dra.api import ResourceApi, minor_version
-from bayplan.dra.driver import DeviceClass, Driver
+from bayplan.dra.classes import DeviceClass, zero_removal
+from bayplan.dra.driver import Driver
 from bayplan.dra.problems import Problems
 
 log = structlog.get_logger()
@@ -140,11 +141,10 @@ class ClassPublisher:
         node = await self._kube.get(NODES, self._node_name, Node)
         if units(node.status.capacity.get(name, 1)):
             return ""
-        removal = json.dumps({"status": {"capacity": {name: None}, "allocatable": {name: None}}})
         return (
             f"Kubernetes 1.34 schedules no pod that asks for {name} while the node's status lists "
-            "it, even at 0. Five minutes after the device plugin gave it up, run: kubectl patch "
-            f"node {self._node_name} --subresource=status --type=merge -p '{removal}'"
+            "it, even at 0. Five minutes after the device plugin gave it up, run: "
+            + zero_removal(self._node_name, name)
         )
 
 

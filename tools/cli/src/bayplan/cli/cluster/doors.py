@@ -13,7 +13,7 @@ import yaml
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
 from bayplan.common.quantity import parse_quantity
-from bayplan.dra.classes import EXTENDED_RESOURCES_SINCE, IMPLICIT_RESOURCE
+from bayplan.dra.classes import EXTENDED_RESOURCES_SINCE, IMPLICIT_RESOURCE, zero_removal
 from bayplan.dra.snapshot import Snapshot
 
 
@@ -108,14 +108,9 @@ def _leftover_zero(resource: str, offering: Sequence[NodeReports]) -> Obstacle |
     """Kubernetes 1.34 sends a pod to the device plugin wherever the Node has the key at all."""
     if not all(resource in node.state.allocatable for node in offering):
         return None
-    key = resource.replace("~", "~0").replace("/", "~1")
-    patch = ", ".join(
-        f'{{"op": "remove", "path": "/status/{part}/{key}"}}'
-        for part in ("capacity", "allocatable")
-    )
     return Obstacle(
         f"a device plugin has left `{resource}: 0` on {some(node.name for node in offering)}, "
         "which keeps Kubernetes 1.34 from asking DRA for it",
-        "the same pod, after `kubectl patch node NODE --subresource=status --type=json "
-        f"-p '[{patch}]'`, five minutes or more after the plugin stopped offering it",
+        f"the same pod, after `{zero_removal('NODE', resource)}`, five minutes or more after the "
+        "plugin stopped offering it",
     )
