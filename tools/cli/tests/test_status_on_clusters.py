@@ -184,7 +184,7 @@ def test_a_queue_for_replicas(cluster, held):
     overview = cluster.overview()
     assert items(overview).keys() == {("pod-waiting", "five")}
     assert items(overview)["pod-waiting", "five"].endswith("it has 4 free")
-    assert [len(queue.pods) for queue in overview.queues] == [2]
+    assert [len(pods) for pods in overview.queues.values()] == [2]
 
     async def read():
         access = Access(kubeconfig=cluster.server.kubeconfig)

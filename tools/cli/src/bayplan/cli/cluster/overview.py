@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from bayplan.cli.cluster.facts import ClusterFacts
 from bayplan.cli.cluster.live import node_of
-from bayplan.cli.cluster.stuck import Queue, StuckPods
+from bayplan.cli.cluster.stuck import StuckPods
 from bayplan.cli.nodes.attention import Item, in_order, needing_attention
 from bayplan.cli.nodes.figures import ResourceFigures, full_numa_nodes, resource_figures
 from bayplan.cli.nodes.reports import NodeReports
@@ -44,8 +44,8 @@ class Overview:
         stuck = StuckPods(self._scheduler, self._places, nodes, facts)
         items = [*needing_attention(nodes), *self._taint_rules(), *stuck.items]
         self.attention = in_order(each for each in items if not each.pod or self._shows(each.pod))
-        queues = (Queue(q.resources, [*filter(self._shows, q.pods)]) for q in stuck.queues)
-        self.queues = [each for each in queues if each.pods]
+        queues = {wanted: [*filter(self._shows, pods)] for wanted, pods in stuck.queues.items()}
+        self.queues = {wanted: pods for wanted, pods in queues.items() if pods}
 
     @property
     def caveats(self) -> list[str]:

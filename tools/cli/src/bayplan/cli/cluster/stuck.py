@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 
 import msgspec
@@ -19,15 +19,6 @@ from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.scheduling import Lack, NewPod, Node, NodeRules, Scheduler, pod_requests
 
 PATIENCE_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Queue:
-    """Pods that wait only for other pods to let go of the same resources."""
-
-    resources: Sequence[str]
-    pods: Sequence[str]
-    """As namespace/name, the oldest first."""
 
 
 class StuckPods:
@@ -57,7 +48,8 @@ class StuckPods:
                 self.items.append(Item("pod-waiting", pod.spec.node_name, why, name))
             elif why is not None:
                 queues[wanted].append(name)
-        self.queues = [Queue(wanted, pods) for wanted, pods in sorted(queues.items())]
+        self.queues = dict(sorted(queues.items()))
+        """By resources: the pods that wait only for others to let go of them, the oldest first."""
 
     def _failed(self) -> Iterator[Item]:
         for pod in msgspec.convert(self._facts.failed_pods, list[Pod]):

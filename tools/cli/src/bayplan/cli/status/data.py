@@ -20,7 +20,7 @@ _FRESHNESS: dict[Freshness.ValueType, str] = {
 def status_data(overview: Overview) -> Data:
     return {
         "attention": list(map(_item, overview.attention)),
-        "queues": [{"resources": [*q.resources], "pods": [*q.pods]} for q in overview.queues],
+        "queues": [{"resources": [*key], "pods": pods} for key, pods in overview.queues.items()],
         "nodes": [_node(node, overview) for node in overview.nodes],
     }
 

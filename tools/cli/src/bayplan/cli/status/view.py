@@ -102,9 +102,9 @@ def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
 def _attention(overview: Overview, wide: bool) -> Iterator[RenderableType]:
     items = overview.attention
     yield _items(items, wide) if items else Text("Nothing needs attention.", "green")
-    for queue in overview.queues:
-        pods = some(queue.pods, None if wide else 3)
-        wanted = " and ".join("CPUs" if each == "cpu" else each for each in queue.resources)
+    for resources, waiting in overview.queues.items():
+        pods = some(waiting, None if wide else 3)
+        wanted = " and ".join("CPUs" if each == "cpu" else each for each in resources)
         yield Text(printable(f"In the queue for {wanted}, which other pods hold: {pods}"))
     for caveat in overview.caveats:
         yield Text(f"! {caveat}", "yellow")
@@ -185,11 +185,8 @@ def _reports(node: NodeReports, nowhere: Collection[str] = ()) -> Text:
     if node.ready is False:
         return Text("NotReady", "bold red")
     parts = [
-        Text(f"{state}: {printable(', '.join(names))}", style)
-        for state, names, style in (
-            ("STALE", node.stale, "bold red"),
-            ("UNKNOWN", node.unknown, "bold red"),
-        )
+        Text(f"{state}: {printable(', '.join(names))}", "bold red")
+        for state, names in (("STALE", node.stale), ("UNKNOWN", node.unknown))
         if names
     ] or [Text("fresh", "green")] * bool(node.deployed)
     if missing := [name for name in node.missing if name not in nowhere]:
