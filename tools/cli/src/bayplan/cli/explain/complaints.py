@@ -64,11 +64,11 @@ def as_quota(obstacle: Obstacle, namespace: str) -> Obstacle | None:
 
 
 def why_not_gone(
-    facts: PodFacts, node: NodeReports | None, cluster: LiveCluster | None
+    facts: PodFacts, node: NodeReports, cluster: LiveCluster | None
 ) -> Iterator[Obstacle]:
     """For a pod that is still there after its grace period."""
     name = facts.pod.spec.node_name
-    if node and node.ready is False:
+    if node.ready is False:
         yield Obstacle(f"{name} is NotReady, so its kubelet cannot confirm that the pod has ended")
         return
     claims = filter(None, [*facts.new.claims.values(), facts.made_claim])

@@ -146,8 +146,8 @@ async def find_rollout(kube: KubeClient, pod: Pod) -> Rollout | None:
             return None
         revision = pod.metadata.labels.get(_TEMPLATE_HASH)
         siblings = await _pods_of(kube, namespace, {owner.metadata.uid})
-        old = [each for each in siblings if each.metadata.labels.get(_TEMPLATE_HASH) != revision]
-        return Rollout(f"DaemonSet {name}", _names(old), "maxSurge: 0 and maxUnavailable: 1")
+        old = (n for n, p in siblings.items() if p.metadata.labels.get(_TEMPLATE_HASH) != revision)
+        return Rollout(f"DaemonSet {name}", frozenset(old), "maxSurge: 0 and maxUnavailable: 1")
     deployment = await _controller(kube, owner, "Deployment")
     if not deployment or not _waits_for_new_pods(deployment.spec, deployment.status):
         return None
@@ -159,10 +159,8 @@ async def find_rollout(kube: KubeClient, pod: Pod) -> Rollout | None:
         for each in replica_sets.items
         if _is_owned(each, {deployment.metadata.uid}) and each.metadata.uid != owner.metadata.uid
     }
-    old = await _pods_of(kube, namespace, earlier)
-    return Rollout(
-        f"Deployment {deployment.metadata.name}", _names(old), "strategy: {type: Recreate}"
-    )
+    old_pods = frozenset(await _pods_of(kube, namespace, earlier))
+    return Rollout(f"Deployment {deployment.metadata.name}", old_pods, "strategy: {type: Recreate}")
 
 
 def _need_of_explaining(pod: Pod) -> tuple[bool, int, str]:
@@ -228,14 +226,12 @@ def _scaled(amount: int | str, replicas: int, *, up: bool) -> int:
     return math.ceil(share) if up else math.floor(share)
 
 
-async def _pods_of(kube: KubeClient, namespace: str, owner_uids: set[str]) -> list[Pod]:
+async def _pods_of(kube: KubeClient, namespace: str, owner_uids: set[str]) -> dict[str, Pod]:
+    """Those that are not terminating, by namespace/name."""
     pods = (await kube.list_all(PODS, Pod, namespace=namespace)).items
-    return [p for p in pods if _is_owned(p, owner_uids) and not p.metadata.deletion_timestamp]
+    own = (pod for pod in pods if _is_owned(pod, owner_uids))
+    return {"/".join(pod.key): pod for pod in own if not pod.metadata.deletion_timestamp}
 
 
 def _is_owned(owned: KubeObject, owner_uids: set[str]) -> bool:
     return any(ref.uid in owner_uids for ref in owned.metadata.owner_references)
-
-
-def _names(pods: Sequence[Pod]) -> frozenset[str]:
-    return frozenset("/".join(pod.key) for pod in pods)

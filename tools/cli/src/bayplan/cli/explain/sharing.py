@@ -10,11 +10,11 @@ from bayplan.placement.kubernetes import asks_for_exclusive_cpus
 from bayplan.scheduling import pod_requests
 
 
-def why_not_placed(facts: PodFacts, node: NodeReports | None) -> str:
+def why_not_placed(facts: PodFacts, node: NodeReports) -> str:
     pod = facts.pod
     if pod.finished:
         return "it has finished, and holds nothing any more"
-    if node is None or node.unknown:
+    if not node.name or node.unknown:
         return ""
     named = ANNOTATION in pod.metadata.annotations | pod.metadata.labels
     if pod.spec.containers and not (named or "cpu" in pod_requests(pod)):

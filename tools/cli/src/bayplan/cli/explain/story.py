@@ -25,6 +25,8 @@ from bayplan.node.claims import requests_used
 from bayplan.placement import Alternative
 from bayplan.scheduling.admission import Outcome
 
+_NO_NODE = NodeReports("", {})
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExplainedDevice:
@@ -107,7 +109,7 @@ def explain_pod(
 ) -> Explanation:
     """With a `cluster`, the pod is tried on its nodes."""
     pod, workload = facts.pod, facts.workload
-    node = next((each for each in nodes if each.name == pod.spec.node_name), None)
+    node = next((each for each in nodes if each.name == pod.spec.node_name), _NO_NODE)
     placement, refused = _placement(pod, node), _is_refused(pod, node)
     waiting = waits_for_room(pod, nodes)
     unscheduled = waiting and not refused
@@ -122,7 +124,7 @@ def explain_pod(
     attention = _once(_attention(pod, node))
     troubled = obstacles or attention or pod.metadata.deletion_timestamp
     elsewhere = _way_to_another_node(pod, fits) if refused else ""
-    caveats = [*placement.flags, *(node.caveats if node else ())]
+    caveats = [*placement.flags, *node.caveats]
     caveats += [f"you may not read {kind}, which would tell more" for kind in facts.unreadable]
     if unscheduled:
         caveats += _blind_spots(nodes)
@@ -137,7 +139,7 @@ def explain_pod(
         missing_pods=workload.missing if workload else 0,
         topology_policy=placement.topology_policy,
         decision="" if troubled else placement.reason or why_not_placed(facts, node),
-        containers=list(_containers(facts, placement, node or NodeReports("", {}))),
+        containers=list(_containers(facts, placement, node)),
         attention=attention,
         obstacles=_once(obstacle.cause for obstacle in obstacles),
         would_fit=_once([elsewhere, *(o.would_fit for o in obstacles), *placement.would_fit]),
@@ -156,23 +158,20 @@ def waits_for_room(pod: Pod, nodes: Sequence[NodeReports]) -> bool:
     return any(_is_refused(pod, node) for node in nodes if node.name == pod.spec.node_name)
 
 
-def _is_refused(pod: Pod, node: NodeReports | None) -> bool:
+def _is_refused(pod: Pod, node: NodeReports) -> bool:
     placement = _placement(pod, node)
     ending = pod.finished or pod.metadata.deletion_timestamp
     return placement.HasField("pod") and not placement.admitted and not ending
 
 
 def _obstacles(
-    facts: PodFacts,
-    node: NodeReports | None,
-    cluster: LiveCluster | None,
-    outcomes: Mapping[str, Outcome],
+    facts: PodFacts, node: NodeReports, cluster: LiveCluster | None, outcomes: Mapping[str, Outcome]
 ) -> list[Obstacle]:
     """The one that is in the way comes first, and then what others have said of it."""
     pod, found = facts.pod, list[Obstacle]()
     if pod.metadata.deletion_timestamp:
         found += why_not_gone(facts, node, cluster) if facts.overdue else ()
-    elif node and _is_refused(pod, node):
+    elif _is_refused(pod, node):
         reason = _placement(pod, node).reason
         found += [Obstacle(reason), *_cpus_in_the_way(node)]
         # The runtime and the events repeat the ORM's refusal.
@@ -233,9 +232,8 @@ def _is(pod: Pod, ref: PodRef) -> bool:
     )
 
 
-def _placement(pod: Pod, node: NodeReports | None) -> PodPlacement:
-    placed = node.orm.pods if node else ()
-    return next((each for each in placed if _is(pod, each.pod)), PodPlacement())
+def _placement(pod: Pod, node: NodeReports) -> PodPlacement:
+    return next((each for each in node.orm.pods if _is(pod, each.pod)), PodPlacement())
 
 
 def _sibling(pod: Pod) -> Sibling:
@@ -258,9 +256,9 @@ def _state(pod: Pod, *, loops: bool = False) -> str:
     return pod.status.phase or "Admitted"
 
 
-def _attention(pod: Pod, node: NodeReports | None) -> Iterator[str]:
+def _attention(pod: Pod, node: NodeReports) -> Iterator[str]:
     """What `status` lists of the pod. A refusal is among the obstacles."""
-    for item in needing_attention([node] if node else []):
+    for item in needing_attention([node]):
         if item.pod == "/".join(pod.key) and item.kind != "pod-refused":
             yield f"{item.kind}: {replace(item, pod='').sentence}"
 
