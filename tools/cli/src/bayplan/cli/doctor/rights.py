@@ -103,20 +103,17 @@ def _shipped_rights(service: str, installed_in: str) -> Iterator[_Right]:
 
 async def _is_allowed(kube: KubeClient, namespace: str, right: _Right) -> bool:
     resource, _, subresource = right.resource.partition("/")
-    review = {
-        "apiVersion": ACCESS_REVIEWS.api_version,
-        "kind": "SubjectAccessReview",
-        "spec": {
-            "user": f"system:serviceaccount:{namespace}:{right.account}",
-            "groups": ["system:serviceaccounts", f"system:serviceaccounts:{namespace}"],
-            "resourceAttributes": {
-                "verb": right.verb,
-                "group": right.group,
-                "resource": resource,
-                "subresource": subresource,
-                "namespace": right.namespace,
-                "name": right.name,
-            },
-        },
+    attributes = {
+        "verb": right.verb,
+        "group": right.group,
+        "resource": resource,
+        "subresource": subresource,
+        "namespace": right.namespace,
+        "name": right.name,
     }
-    return bool((await kube.create(ACCESS_REVIEWS, review))["status"]["allowed"])
+    spec = {
+        "user": f"system:serviceaccount:{namespace}:{right.account}",
+        "groups": ["system:serviceaccounts", f"system:serviceaccounts:{namespace}"],
+        "resourceAttributes": attributes,
+    }
+    return bool((await kube.create(ACCESS_REVIEWS, {"spec": spec}))["status"]["allowed"])

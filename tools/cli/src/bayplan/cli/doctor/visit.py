@@ -6,6 +6,7 @@ hands its answer back as its termination message.
 
 import asyncio
 from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import msgspec
@@ -47,14 +48,8 @@ def visiting_pod(beside: ServicePod, host: Host) -> Json:
     for volume in beside.spec.get("volumes", ()) if kubelet_dir == Host().kubelet_dir else ():
         if (path := Path(volume.get("hostPath", {}).get("path", ""))).name == "pod-resources":
             kubelet_dir = path.parent
-    paths = {
-        "sysroot": "/",
-        "kubelet-dir": kubelet_dir,
-        "runtime-socket": host.runtime_socket,
-        "runtime-config": host.runtime_config,
-        "nri-socket": host.nri_socket,
-    }
-    flags = [f"--{flag}={_ROOT}{path}" for flag, path in paths.items() if path]
+    paths = asdict(replace(host, sysroot=Path("/"), kubelet_dir=kubelet_dir))
+    flags = [f"--{name.replace('_', '-')}={_ROOT}{path}" for name, path in paths.items() if path]
     owner = {"apiVersion": "v1", "kind": "Pod", "name": metadata.name, "uid": metadata.uid}
     return {
         "apiVersion": "v1",
