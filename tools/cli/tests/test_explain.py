@@ -17,7 +17,7 @@ from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA
 from bayplan.cli.explain.lookup import Crash, PodFacts, bad_end, find_pod
-from bayplan.cli.explain.owners import Rollout, Workload
+from bayplan.cli.explain.owners import Owner, Rollout
 from bayplan.cli.explain.story import explain_pod
 from bayplan.cli.explain.view import explanation_view
 from bayplan.cli.nodes.reports import NodeReports
@@ -542,7 +542,7 @@ def test_more_than_32_devices_in_a_claim():
 
 def test_a_workload_that_lacks_pods_is_not_explained_by_a_healthy_one(capsys):
     pod = api_pod({"cpu": 1}, node="n1", status={"phase": "Running"})
-    workload = Workload("Deployment", "web", [pod, pod], 4, OVER_QUOTA)
+    workload = Owner("Deployment", "web", [pod, pod], 4, OVER_QUOTA)
     text = shown(explain_pod(facts_of(pod, workload=workload), [dra_node()]), capsys)
     assert text.startswith("Deployment default/web has 2 pods, and lacks 2\n")
     assert f"In the way Deployment web cannot make its pods: {OVER_QUOTA}" in text

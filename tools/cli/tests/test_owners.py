@@ -8,7 +8,7 @@ from bayplan.api.informer.v1.informer_pb2 import NodeState
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.explain.gathering import explain_among, look_up
-from bayplan.cli.explain.owners import Target
+from bayplan.cli.explain.owners import Reference
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.resources import EVENTS, NODES, PODS, Resource
 from testkit.holdings import node_reports, placement, placements
@@ -45,7 +45,7 @@ class Namespace:
             holdings=HoldingsReport(devices=[stick | {"healthy": True}], pods=[old]),
             state=node_state(allocatable={STICK: "1"}, pods=[asking]),
         )
-        facts = await look_up(self.kube, self.name, Target.parse(target))
+        facts = await look_up(self.kube, self.name, Reference.parse(target))
         return await explain_among(self.kube, facts, [node])
 
     def _metadata(self, name, owner):
@@ -134,7 +134,7 @@ async def waiting_pod(namespace, **spec):
     manifest = pod("new", limits={"cpu": 4, "memory": "1Gi"}, **spec)
     manifest["metadata"]["namespace"] = namespace.name
     await namespace.kube.create(PODS, manifest)
-    return await look_up(namespace.kube, namespace.name, Target.parse("new"))
+    return await look_up(namespace.kube, namespace.name, Reference.parse("new"))
 
 
 async def test_a_refused_pod_is_told_the_nodes_that_have_room(namespace):

@@ -6,7 +6,7 @@ import pytest
 
 from bayplan.cli.cluster.live import read_cluster
 from bayplan.cli.explain.gathering import explain_among, look_up
-from bayplan.cli.explain.owners import Target
+from bayplan.cli.explain.owners import Reference
 from bayplan.cli.plan.cluster import on_cluster
 from bayplan.cli.plan.view import cluster_data
 from bayplan.cli.workloads.manifests import manifests_of
@@ -43,7 +43,7 @@ async def compare(kube, seeds):
                 cases.remove(case)  # What its later pods find is not known either.
                 continue
             assert plan[name]["node"] == node, (plan[name], pod["status"])
-            facts = await look_up(kube, "cases", Target.parse(name))
+            facts = await look_up(kube, "cases", Reference.parse(name))
             story = await explain_among(kube, facts, [])
             tally[bool(node)] += 1
             if node:

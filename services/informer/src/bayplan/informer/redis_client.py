@@ -31,7 +31,7 @@ _NAMESPACE = "$(POD_NAMESPACE)"
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
-class _Target(NamedTuple):
+class _Servers(NamedTuple):
     kind: str
     hosts: list[tuple[str, int]]
     master: str
@@ -49,7 +49,7 @@ def check_redis_url(url: str) -> str:
     return url
 
 
-def _parse(url: str) -> _Target:
+def _parse(url: str) -> _Servers:
     namespace = os.environ.get("POD_NAMESPACE", "")
     if _NAMESPACE in url and not namespace:
         raise ValueError(f"it has {_NAMESPACE}, but that variable is not set")
@@ -63,7 +63,7 @@ def _parse(url: str) -> _Target:
     options["username"] = unquote(parts.username or "") or None
     options["password"] = unquote(parts.password or "") or None
     if scheme == "unix":
-        return _Target("unix", [], "", {**options, "unix_socket_path": unquote(parts.path)})
+        return _Servers("unix", [], "", {**options, "unix_socket_path": unquote(parts.path)})
     options["ssl"] = scheme == "rediss"
     default_port = 26379 if kind == "sentinel" else 6379
     hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
@@ -81,7 +81,7 @@ def _parse(url: str) -> _Target:
         addresses = [(host.hostname or "", host.port or default_port) for host in hosts]
     except ValueError:
         raise ValueError("a port is not a number from 0 to 65535") from None
-    return _Target(kind, addresses, master, options)
+    return _Servers(kind, addresses, master, options)
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import convert, structs
 
 from bayplan.cli.cluster.empty import empty_machine
-from bayplan.cli.machine.survey import Survey
+from bayplan.cli.machine.survey import ScannedMachine
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.credentials import Credentials
@@ -122,7 +122,7 @@ def _is_placed(resource: Resource) -> bool:
     return not (resource.together or isinstance(resource.source, Count | Paths | Usb))
 
 
-def from_capture(found: Survey) -> Fleet:
+def from_capture(found: ScannedMachine) -> Fleet:
     simulated = empty_machine(found, Settings.from_config(found.inventory.placement))
     machine = found.machine
     whole = {

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from bayplan.cli.machine.survey import Survey
+from bayplan.cli.machine.survey import ScannedMachine
 from bayplan.common.kube.objects import AnyObject
 from bayplan.dra.classes import EXTENDED_RESOURCES_SINCE, DeviceClass
 from bayplan.dra.driver import Features, SliceDevice
@@ -23,7 +23,9 @@ _FEATURES = Features(taints=True, consumable_capacity=True, shared_counters=True
 Published = tuple[list[AnyObject], list[DeviceClass]]
 
 
-def empty_machine(found: Survey, settings: Settings, *, with_cpus: bool = True) -> SimulatedNode:
+def empty_machine(
+    found: ScannedMachine, settings: Settings, *, with_cpus: bool = True
+) -> SimulatedNode:
     """As in mode all, unless the inventory has mode claims. `with_cpus` offers CPUs to claims."""
     entries = [entry for entry in found.entries if entry.devices is not None]
     by_dra = [each for each in entries if each.resource.expose == "dra"]
@@ -55,7 +57,7 @@ def empty_machine(found: Survey, settings: Settings, *, with_cpus: bool = True) 
 # The services are slow to import, so each is loaded only for a plan that needs it.
 
 
-def devices_behind(found: Survey) -> dict[tuple[str, str], list[tuple[str, str]]]:
+def devices_behind(found: ScannedMachine) -> dict[tuple[str, str], list[tuple[str, str]]]:
     """By the resource and id of each share and group: those of the devices that it stands for."""
     if not any(each.resource.shares or each.resource.together for each in found.entries):
         return {}
@@ -86,7 +88,7 @@ def _devices(entries: Sequence[Entry]) -> Published:
     return slices, classes
 
 
-def _cpus(found: Survey, settings: Settings) -> Published:
+def _cpus(found: ScannedMachine, settings: Settings) -> Published:
     from bayplan.orm.claims.driver import CPU_CLASS, numa_device
 
     step = cpu_step(found.machine, settings)

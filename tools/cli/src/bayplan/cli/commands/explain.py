@@ -40,10 +40,10 @@ async def explain(
 ) -> None:
     """Say what a pod asked for, what it got and why, or what stands in its way."""
     from bayplan.cli.explain.gathering import explanations
-    from bayplan.cli.explain.owners import Target
+    from bayplan.cli.explain.owners import Reference
     from bayplan.cli.explain.view import explanation_view
 
-    target = Target.parse(pod)
+    target = Reference.parse(pod)
     for given in (target.kind, target.name, namespace or "default"):
         if not re.fullmatch("[a-z0-9][-.a-z0-9]*", given):
             raise ConfigError(f"{given!r} is not a name; write POD or KIND/NAME, and -n NAMESPACE")

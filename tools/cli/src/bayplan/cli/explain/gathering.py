@@ -8,7 +8,7 @@ from dataclasses import replace
 from bayplan.cli.access import Access
 from bayplan.cli.cluster.live import read_cluster
 from bayplan.cli.explain.lookup import PodFacts, facts_about, find_pod, pod_in_reports
-from bayplan.cli.explain.owners import Target, find_workload
+from bayplan.cli.explain.owners import Reference, find_workload
 from bayplan.cli.explain.story import Explanation, explain_pod, waits_for_room
 from bayplan.cli.nodes.reading import read_nodes
 from bayplan.cli.nodes.reports import NodeReports
@@ -22,7 +22,7 @@ WATCH_PAUSE_SECONDS = 0.5
 
 
 async def explanations(
-    access: Access, target: Target, *, namespace: str | None, everywhere: bool, watch: bool
+    access: Access, target: Reference, *, namespace: str | None, everywhere: bool, watch: bool
 ) -> AsyncIterator[Explanation]:
     """With neither `namespace` nor `everywhere`: the context's namespace, or on a node, any."""
     if credentials := access.credentials():
@@ -45,7 +45,7 @@ async def explanations(
         yield explain_pod(pod_in_reports(nodes, wanted, target.name), nodes)
 
 
-async def look_up(kube: KubeClient, namespace: str | None, target: Target) -> PodFacts:
+async def look_up(kube: KubeClient, namespace: str | None, target: Reference) -> PodFacts:
     if target.is_a("Pod"):
         return await facts_about(kube, await find_pod(kube, namespace, target.name))
     workload = await find_workload(kube, namespace, target)
@@ -69,7 +69,7 @@ def _with_caveat(story: Explanation, caveat: str) -> Explanation:
 
 
 async def _with_cluster(
-    access: Access, kube: KubeClient, target: Target, facts: PodFacts, watch: bool
+    access: Access, kube: KubeClient, target: Reference, facts: PodFacts, watch: bool
 ) -> AsyncIterator[Explanation]:
     if not watch:
         try:

@@ -9,8 +9,8 @@ import msgspec
 
 from bayplan.cli.cluster.live import new_pod
 from bayplan.cli.explain.owners import (
+    Owner,
     Rollout,
-    Workload,
     find_rollout,
     warnings_about,
 )
@@ -64,7 +64,7 @@ class PodFacts:
     """It was deleted, and its grace period is over."""
     finalizers: Sequence[str] = ()
     rollout: Rollout | None = None
-    workload: Workload | None = None
+    workload: Owner | None = None
     """What the user named, if not the pod itself."""
     unreadable: Sequence[str] = ()
     """The kinds that would have told more, and that could not be read."""

@@ -32,14 +32,14 @@ _TEMPLATE_HASH = "controller-revision-hash"
 
 
 @dataclass(frozen=True)
-class Target:
+class Reference:
     """What the user named: `deploy/web` has the kind "deployment"."""
 
     kind: str
     name: str
 
     @classmethod
-    def parse(cls, text: str) -> "Target":
+    def parse(cls, text: str) -> "Reference":
         kind, _, name = text.rpartition("/")
         kind = kind.lower().partition(".")[0] or "pod"
         return cls(_SHORT_NAMES.get(kind, kind), name)
@@ -49,7 +49,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Workload:
+class Owner:
     """The controller that the user named, such as a Deployment, with its pods."""
 
     kind: str
@@ -84,7 +84,7 @@ class Event(KubeObject, frozen=True):
     last_timestamp: str | None = None
 
 
-async def find_workload(kube: KubeClient, namespace: str | None, target: Target) -> Workload:
+async def find_workload(kube: KubeClient, namespace: str | None, target: Reference) -> Owner:
     """Any kind will do, since the pods' owner references lead to it. Raises CommandError."""
     pods = (await kube.list_all(PODS, Pod, namespace=namespace or "")).items
     between: dict[str, KubeObject] = {}  # Such as a Deployment's ReplicaSets, by UID.
@@ -118,10 +118,10 @@ async def find_workload(kube: KubeClient, namespace: str | None, target: Target)
         with suppress(ApiError):
             whole = await kube.get(_KINDS[kind], target.name, AnyObject, namespace=namespaces[0])
             present = sum(not pod.finished for pod in own)
-            return Workload(
+            return Owner(
                 kind, target.name, own, _wanted(whole), await _failure(kube, whole, present)
             )
-    return Workload(kind, target.name, own)
+    return Owner(kind, target.name, own)
 
 
 async def warnings_about(kube: KubeClient, about: KubeObject) -> list[Event]:
@@ -171,7 +171,7 @@ def _need_of_explaining(pod: Pod) -> tuple[bool, int, str]:
     return not pod.metadata.deletion_timestamp, urgency, pod.metadata.creation_timestamp or ""
 
 
-async def _why_no_pod(kube: KubeClient, namespace: str | None, target: Target) -> str:
+async def _why_no_pod(kube: KubeClient, namespace: str | None, target: Reference) -> str:
     kind = next(filter(target.is_a, _KINDS), "")
     where = f"namespace {namespace}" if namespace else "any namespace"
     if not (kind and namespace):

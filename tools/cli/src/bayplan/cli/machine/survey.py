@@ -13,7 +13,7 @@ from bayplan.hardware.topology import Machine, read_machine
 
 
 @dataclass(frozen=True)
-class Survey:
+class ScannedMachine:
     """A machine's CPUs and NUMA nodes, and the devices that an inventory finds on it."""
 
     machine: Machine
@@ -50,10 +50,10 @@ class Survey:
         ]
 
 
-def survey(sysroot: Path, config: Path | None, labels: Mapping[str, str]) -> Survey:
+def survey(sysroot: Path, config: Path | None, labels: Mapping[str, str]) -> ScannedMachine:
     inventory = (load_inventory(config) if config else Inventory()).for_node(labels)
     with opened(sysroot) as root:
-        found = Survey(read_machine(root), inventory, scan_inventory(inventory, root))
+        found = ScannedMachine(read_machine(root), inventory, scan_inventory(inventory, root))
     for entry in found.entries:
         if entry.error:
             warn(entry.error)

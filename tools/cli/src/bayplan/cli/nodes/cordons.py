@@ -24,7 +24,7 @@ MAX_REASON_LENGTH = 500
 
 
 @dataclass(frozen=True)
-class Target:
+class NamedDevice:
     """A device as the command line names it. The resource may be left out."""
 
     node: str
@@ -59,16 +59,16 @@ class Target:
         return [each for each in named if not each.parts]
 
 
-def target_of(node: str, first: str, second: str | None) -> Target:
+def target_of(node: str, first: str, second: str | None) -> NamedDevice:
     """From the arguments NODE [RESOURCE] DEVICE."""
     if second is None:
-        return Target(node, "", first)
+        return NamedDevice(node, "", first)
     with bad_input("RESOURCE"):
         parse_resource_name(first)
-    return Target(node, first, second)
+    return NamedDevice(node, first, second)
 
 
-async def add_cordon(access: Access, target: Target, reason: str, *, force: bool) -> None:
+async def add_cordon(access: Access, target: NamedDevice, reason: str, *, force: bool) -> None:
     async with access.client() as kube:
         await cordons_of(kube, target.node)
         reports = await reports_of(kube, access, target.node)
@@ -94,7 +94,7 @@ async def put_cordon(kube: KubeClient, node: str, device: PhysicalDevice, reason
     await kube.patch(NODES, node, {"metadata": {"annotations": cordon.annotation}})
 
 
-async def remove_cordon(access: Access, target: Target) -> None:
+async def remove_cordon(access: Access, target: NamedDevice) -> None:
     async with access.client() as kube:
         cordons = await cordons_of(kube, target.node)
         # A cordon outlasts its device, so the reports may lack it.

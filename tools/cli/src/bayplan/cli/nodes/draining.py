@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from bayplan.cli.access import Access
 from bayplan.cli.nodes.attention import pod_name
 from bayplan.cli.nodes.cordons import (
-    Target,
+    NamedDevice,
     cordons_of,
     lists_its_devices,
     put_cordon,
@@ -32,7 +32,7 @@ class Drain:
 
     kube: KubeClient
     access: Access
-    target: Target
+    target: NamedDevice
     force: bool
     delete_emptydir_data: bool
     timeout: float

@@ -13,7 +13,7 @@ from rich.text import Text
 from bayplan.cli.cluster.empty import devices_behind
 from bayplan.cli.cluster.fits import by_answer, node_fits
 from bayplan.cli.machine.picture import machine_picture
-from bayplan.cli.machine.survey import Survey
+from bayplan.cli.machine.survey import ScannedMachine
 from bayplan.cli.output import counted, printable, some, table
 from bayplan.cli.plan.placing import PlannedPod
 from bayplan.common.cpulist import format_cpulist
@@ -78,7 +78,7 @@ def cluster_view(pods: Sequence[PlannedPod], wide: bool) -> Iterator[RenderableT
 
 
 def plan_view(
-    found: Survey, pods: Sequence[PlannedPod], settings: Settings, wide: bool
+    found: ScannedMachine, pods: Sequence[PlannedPod], settings: Settings, wide: bool
 ) -> Iterator[RenderableType]:
     pods = list(_named_apart(pods))
     cpu_holders, device_holders, behind = {}, defaultdict(list), devices_behind(found)

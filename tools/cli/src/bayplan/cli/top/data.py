@@ -3,12 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bayplan.cli.top.reading import NodeUsage
+from bayplan.common.kube.client import Json
 from bayplan.node.usage.records import CPU, HolderUsage
-
-Json = dict[str, Any]
 
 
 def top_data(nodes: Sequence[NodeUsage], namespace: str | None) -> Json:

@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from bayplan.cli.output import printable, table
-from bayplan.cli.top.data import Json
+from bayplan.common.kube.client import Json
 from bayplan.common.quantity import format_bytes
 from bayplan.node.usage.records import CPU
 
