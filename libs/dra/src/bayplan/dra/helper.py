@@ -72,23 +72,22 @@ class Helper:
         except OSError as error:
             raise ConfigError(f"cannot use the driver's folders: {error}") from None
         retries = Retries(self._kube, self.claims, driver=self.name, node_name=self.pool)
+        services = services_of(driver, retries, pool=self.pool)
         registration = Registration(
-            self._sockets,
-            services_of(driver, retries, pool=self.pool),
-            self.problems,
+            sockets=self._sockets,
+            problems=self.problems,
             registered=self.registered,
             on_accepted=self.returns.touch,
-            readiness=readiness,
             kube=self._kube,
             node_name=self.pool,
         )
         # The sockets have a supervisor of their own, so that they close first.
         async with Supervisor() as tasks, Supervisor() as sockets:
             tasks.start("dra-discovery", self.discovery.run)
-            tasks.start("dra-readiness", partial(self._report, readiness, driver, registration))
+            tasks.start("dra-readiness", partial(self._report, readiness, driver))
             tasks.start("dra-publish", partial(self._publish, driver, leading))
             tasks.start("dra-retries", partial(retries.run, self.returns))
-            sockets.start("dra-sockets", registration.serve)
+            sockets.start("dra-sockets", partial(registration.serve, services, readiness))
             sockets.start("dra-other-instances", registration.follow_other_instances)
             await registration.serving.until(bool)
             yield
@@ -125,12 +124,10 @@ class Helper:
                     tasks.start("device-classes", partial(classes.run, driver))
                 await self.discovery.api.changed(seen)
 
-    async def _report(
-        self, readiness: Readiness, driver: Driver, registration: Registration
-    ) -> None:
+    async def _report(self, readiness: Readiness, driver: Driver) -> None:
         before: set[str] = set()
         try:
-            topics, registered = self.problems.by_topic, registration.registered
+            topics, registered = self.problems.by_topic, self.registered
             async for _ in changes_of(driver.changed, topics, registered):
                 awaited = {*topics.value.get("cluster", ()), *topics.value.get("kubelet", ())}
                 # In a rolling update, the old instance must stay until kubelet knows this one.

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -37,12 +38,12 @@ MAX_HEALTH_MESSAGE = 1024
 
 
 def services_of(driver: Driver, retries: Retries, *, pool: str) -> Services:
-    adapters = [
-        _Plugin(driver, pool, dra_v1_pb2, retries),
-        _Plugin(driver, pool, dra_v1beta1_pb2, retries),
-        _Node130(driver, pool, dra_v1alpha3_pb2, retries),
-        _Health(driver, pool, dra_health_v1_pb2),
-        _Health(driver, pool, dra_health_v1alpha1_pb2),
+    adapters: list[_Plugin | _Health] = [
+        _Plugin(driver, dra_v1_pb2, retries),
+        _Plugin(driver, dra_v1beta1_pb2, retries),
+        _Node130(driver, dra_v1alpha3_pb2, retries),
+        _Health(driver, dra_health_v1_pb2, pool),
+        _Health(driver, dra_health_v1alpha1_pb2, pool),
     ]
     return {
         service: adapter
@@ -51,17 +52,11 @@ def services_of(driver: Driver, retries: Retries, *, pool: str) -> Services:
     }
 
 
-class _Adapter:
-    def __init__(self, driver: Driver, pool: str, wire: ModuleType) -> None:
-        self.driver = driver
-        self.pool = pool
-        self.wire = wire
-
-
-class _Plugin(_Adapter):
-    def __init__(self, driver: Driver, pool: str, wire: ModuleType, retries: Retries) -> None:
-        super().__init__(driver, pool, wire)
-        self._retries = retries
+@dataclass(frozen=True)
+class _Plugin:
+    driver: Driver
+    wire: ModuleType
+    retries: Retries
 
     async def NodePrepareResources(self, request: Any, context: Context) -> Any:
         reply = self.wire.NodePrepareResourcesResponse()
@@ -69,7 +64,7 @@ class _Plugin(_Adapter):
             entry = reply.claims[uid]
             if isinstance(outcome, RefusedError):
                 entry.error = str(outcome)
-                self._retries.note_refusal(uid)
+                self.retries.note_refusal(uid)
                 continue
             for device in outcome:
                 given = entry.devices.add(
@@ -86,7 +81,7 @@ class _Plugin(_Adapter):
         reply = self.wire.NodeUnprepareResourcesResponse()
         for uid, error in (await self.driver.unprepare(_refs(request.claims))).items():
             reply.claims[uid].error = str(error or "")
-        self._retries.note_release()
+        self.retries.note_release()
         return reply
 
 
@@ -117,7 +112,12 @@ class _Node130(_Plugin):
             yield self.wire.NodeListAndWatchResourcesResponse(resources=models)
 
 
-class _Health(_Adapter):
+@dataclass(frozen=True)
+class _Health:
+    driver: Driver
+    wire: ModuleType
+    pool: str
+
     async def NodeWatchResources(self, request: Any, context: Context) -> AsyncIterator[Any]:
         """Streams each device's health, and begins by calling the healthy ones unknown.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import structlog
 
@@ -27,37 +28,24 @@ KUBELET_ROUND_SECONDS = 1.5
 """Kubelet acts on changes in its registry once a second."""
 
 
+@dataclass(kw_only=True)
 class Registration:
     """Serves one instance's sockets, and answers kubelet's registration calls."""
 
-    def __init__(
-        self,
-        sockets: Sockets,
-        services: Services,
-        problems: Problems,
-        *,
-        registered: Latest[bool],
-        on_accepted: Callable[[], None],
-        readiness: Readiness,
-        kube: KubeClient,
-        node_name: str,
-    ) -> None:
-        self._sockets = sockets
-        self._services = services
-        self._problems = problems
-        self._readiness = readiness
-        self._kube = kube
-        self._node_name = node_name
-        self._renewals = Latest(None)
-        self.serving = Latest(False)
-        self.registered = registered
-        self._on_accepted = on_accepted
+    sockets: Sockets
+    problems: Problems
+    registered: Latest[bool]
+    on_accepted: Callable[[], None]
+    kube: KubeClient
+    node_name: str
+    serving: Latest[bool] = field(default_factory=lambda: Latest(False))
+    _renewals: Latest[None] = field(default_factory=lambda: Latest(None))
 
     async def GetInfo(self, request: wire.InfoRequest, context: Context) -> wire.PluginInfo:
         return wire.PluginInfo(
             type="DRAPlugin",
-            name=self._sockets.driver,
-            endpoint=str(self._sockets.endpoint),
+            name=self.sockets.driver,
+            endpoint=str(self.sockets.endpoint),
             supported_versions=VERSIONS,
         )
 
@@ -67,20 +55,20 @@ class Registration:
         self.registered.set(request.plugin_registered)
         if request.plugin_registered:
             log.info("registered with kubelet")
-            self._on_accepted()
-            self._problems.set("kubelet")
+            self.on_accepted()
+            self.problems.set("kubelet")
         else:
-            self._problems.set(
+            self.problems.set(
                 "kubelet",
                 f"kubelet refused the driver: {request.error}; before Kubernetes 1.34 it needs the "
                 "DynamicResourceAllocation feature gate",
             )
         return wire.RegistrationStatusResponse()
 
-    async def serve(self) -> None:
+    async def serve(self, services: Services, readiness: Readiness) -> None:
         """Serves both sockets. The endpoint comes first, since kubelet dials it at registration."""
         registration = {wire.DESCRIPTOR.services_by_name["Registration"]: self}
-        sockets, readiness = self._sockets, self._readiness
+        sockets = self.sockets
 
         async def until_renewal() -> None:
             self.serving.set(True)
@@ -91,16 +79,14 @@ class Registration:
                 sockets.registration, registration, readiness=readiness, while_served=until_renewal
             )
 
-        await keep_served(
-            sockets.endpoint, self._services, readiness=readiness, while_served=announce
-        )
+        await keep_served(sockets.endpoint, services, readiness=readiness, while_served=announce)
 
     async def follow_other_instances(self) -> None:
         """Removes killed instances' sockets, and registers again where kubelet needs that."""
         known: set[Sockets] = set()
-        with FolderWatch([self._sockets.endpoint.parent], backstop=BACKSTOP_SECONDS) as folder:
+        with FolderWatch([self.sockets.endpoint.parent], backstop=BACKSTOP_SECONDS) as folder:
             async for _ in folder.changes():
-                others = self._sockets.instances() - {self._sockets}
+                others = self.sockets.instances() - {self.sockets}
                 alive = {other for other in others if is_served(other.endpoint)}
                 for dead in others - alive:
                     dead.remove()
@@ -114,7 +100,7 @@ class Registration:
     async def _kubelet_knows_drivers_by_name_only(self) -> bool:
         """Before 1.33, the departure of one instance deregisters them all."""
         node: Node | None = await retrying("read the node", when=is_transient)(
-            self._kube.find, NODES, self._node_name, Node
+            self.kube.find, NODES, self.node_name, Node
         )
         version = str(node.status.node_info.get("kubeletVersion", "")) if node else ""
         return 0 < minor_of(version) < 33
