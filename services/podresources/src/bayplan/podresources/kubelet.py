@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import grpc
@@ -52,23 +51,11 @@ class _Outcome(Generic[T]):
 class FreshCall(Generic[T]):
     """One of kubelet's methods, with an empty request, shared by any number of callers."""
 
-    def __init__(
-        self,
-        method: str,
-        parse: Callable[[bytes], T],
-        *,
-        socket: Path,
-        admissions: Admissions,
-        budget: CallBudget,
-        max_age: float,
-    ) -> None:
+    def __init__(self, kubelet: "Kubelet", method: str, parse: Callable[[bytes], T]) -> None:
+        self._kubelet = kubelet
         self._method = method
         self._parse = parse
-        self._socket = socket
-        self._admissions = admissions
-        self._budget = budget
-        self._max_age = max_age
-        self._channel = unix_channel(socket)
+        self._channel = unix_channel(kubelet.socket)
         self._calling = asyncio.Lock()
         self._last: _Outcome[T] | None = None
 
@@ -91,14 +78,14 @@ class FreshCall(Generic[T]):
         last = self._last
         if last is None or last.began > asked:
             return last
-        young = cached and asked - last.began < self._max_age
-        return last if young and last.stamp == self._admissions.stamp() else None
+        young = cached and asked - last.began < self._kubelet.max_age
+        return last if young and last.stamp == self._kubelet.admissions.stamp() else None
 
     async def _call(self) -> _Outcome[T]:
         give_up = time.monotonic() + DEADLINE_SECONDS
         while True:
-            await self._budget.take()
-            began, stamp = time.monotonic(), self._admissions.settled_stamp()
+            await self._kubelet.budget.take()
+            began, stamp = time.monotonic(), self._kubelet.admissions.settled_stamp()
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
             call = self._channel.unary_unary(f"/{self._method}")
             try:
@@ -109,7 +96,7 @@ class FreshCall(Generic[T]):
                     continue
                 if error.code() is grpc.StatusCode.UNAVAILABLE:
                     # The old channel would go on failing, during its back-off, with kubelet back.
-                    old, self._channel = self._channel, unix_channel(self._socket)
+                    old, self._channel = self._channel, unix_channel(self._kubelet.socket)
                     await old.close()
                 # UNKNOWN is kubelet's considered answer, and keeps as well as any other.
                 return _Outcome(began, stamp if _is_refusal(error) else None, error)
@@ -123,18 +110,17 @@ class Kubelet:
     """The calls that podresources makes. They share one budget."""
 
     def __init__(self, layout: KubeletLayout, admissions: Admissions, *, max_age: float) -> None:
-        budget, socket = CallBudget(), layout.pod_resources_socket
-
-        def shared(method: str, parse: Callable[[bytes], T]) -> FreshCall[T]:
-            return FreshCall(
-                method, parse, socket=socket, admissions=admissions, budget=budget, max_age=max_age
-            )
-
-        self.pods = shared("v1.PodResourcesLister/List", _parse_pods)
+        self.socket = layout.pod_resources_socket
+        self.admissions = admissions
+        self.max_age = max_age
+        self.budget = CallBudget()
+        self.pods = FreshCall(self, "v1.PodResourcesLister/List", _parse_pods)
         # On the wire, the old version's answer is a subset of the new one's.
-        self.v1alpha1_pods = shared("v1alpha1.PodResourcesLister/List", _parse_pods)
-        self.allocatable = shared("v1.PodResourcesLister/GetAllocatableResources", _parse_totals)
-        self._nameless_get = shared("v1.PodResourcesLister/Get", bytes)
+        self.v1alpha1_pods = FreshCall(self, "v1alpha1.PodResourcesLister/List", _parse_pods)
+        self.allocatable = FreshCall(
+            self, "v1.PodResourcesLister/GetAllocatableResources", _parse_totals
+        )
+        self._nameless_get = FreshCall(self, "v1.PodResourcesLister/Get", bytes)
 
     async def check_get_is_served(self) -> None:
         """Raises kubelet's error if its Get is switched off, as it is by default before 1.34."""

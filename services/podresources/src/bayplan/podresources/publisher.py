@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import grpc
 import structlog
@@ -32,59 +32,51 @@ COALESCE_SECONDS = 0.1
 IDLE_INTERVALS = 5
 
 
+@dataclass(kw_only=True)
 class Publisher:
     """Asks kubelet whenever something may have changed, and publishes the merged answer."""
 
-    def __init__(
-        self,
-        *,
-        kubelet: Kubelet,
-        neighbours: Neighbours,
-        snapshots: Snapshots,
-        requests: DeviceRequests | None,
-        reporter: Reporter,
-        readiness: Readiness,
-        poll_interval: float,
-    ) -> None:
-        self._poll_interval = poll_interval
-        self._kubelet = kubelet
-        self._neighbours = neighbours
-        self._snapshots = snapshots
-        self._requests = requests
-        self._reporter = reporter
-        self._readiness = readiness
+    kubelet: Kubelet
+    neighbours: Neighbours
+    snapshots: Snapshots
+    requests: DeviceRequests | None
+    reporter: Reporter
+    readiness: Readiness
+    poll_interval: float
+
+    def __post_init__(self) -> None:
         self._listed = v1.ListPodResourcesResponse()
         self._totals = v1.AllocatableResourcesResponse()
         self._error = ""
         self._published: object = None
         self._traced: dict[str, PodHoldings] = {}
-        readiness.set(KUBELET, met=False)
+        self.readiness.set(KUBELET, met=False)
 
     async def run(self, folders: FolderWatch) -> None:
         """Polls less and less often while kubelet's answers stay the same."""
-        shortest = self._poll_interval
+        shortest = self.poll_interval
         async for _ in folders.changes():
             await self._ask_kubelet()
             requests = await self._device_requests()
-            leading, neighbours = self._reporter.leading.value, self._neighbours.version
+            leading, neighbours = self.reporter.leading.value, self.neighbours.version
             inputs = self._listed, self._totals, self._error, requests, neighbours, leading
             if inputs != self._published:
                 report = self._report(requests)
                 if leading:
                     self._trace(report)
-                self._reporter.publish(report)
+                self.reporter.publish(report)
                 self._published = inputs
                 folders.backstop = shortest
             elif not self._error:
                 folders.backstop = min(folders.backstop * 1.5, shortest * IDLE_INTERVALS)
-            self._readiness.set(KUBELET, met=not self._error)
+            self.readiness.set(KUBELET, met=not self._error)
             await asyncio.sleep(COALESCE_SECONDS)
 
     async def _ask_kubelet(self) -> None:
         """While kubelet is away its last answers stand, as its containers do."""
         try:
-            self._totals = await self._kubelet.allocatable.answer()
-            self._listed = (await self._snapshots.now()).listed
+            self._totals = await self.kubelet.allocatable.answer()
+            self._listed = (await self.snapshots.now()).listed
         except grpc.aio.AioRpcError as error:
             if not self._error:
                 log.warning("kubelet does not answer", error=describe(error))
@@ -95,17 +87,17 @@ class Publisher:
             self._error = ""
 
     async def _device_requests(self) -> Mapping[ClaimDevice, list[str]]:
-        if not self._requests:
+        if not self.requests:
             return {}
-        if self._neighbours.freshness()["api-server"] == FRESH:
-            own = self._neighbours.report("dra-driver").claims.driver
-            await self._requests.update(self._listed.pod_resources, own_driver=own)
-        return self._requests.known
+        if self.neighbours.freshness()["api-server"] == FRESH:
+            own = self.neighbours.report("dra-driver").claims.driver
+            await self.requests.update(self._listed.pod_resources, own_driver=own)
+        return self.requests.known
 
     def _report(self, requests: Mapping[ClaimDevice, list[str]]) -> HoldingsReport:
-        knowledge = replace(self._neighbours.knowledge(), device_requests=requests)
+        knowledge = replace(self.neighbours.knowledge(), device_requests=requests)
         report = holdings_report(MergedNode(knowledge, self._listed.pod_resources, self._totals))
-        report.sources.update(self._neighbours.freshness())
+        report.sources.update(self.neighbours.freshness())
         report.sources["kubelet"] = STALE if self._error else FRESH
         return report
 
