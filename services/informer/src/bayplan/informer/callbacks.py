@@ -41,35 +41,25 @@ Callback = Callable[[RegisterType, Any, CallbackTarget], object]
 """A function or a coroutine function. Its arguments are its own copies."""
 
 
-@dataclass(frozen=True)
-class Registered:
-    """One callback, with what it is for."""
-
-    description: str
-    function: Callback
-
-
 async def deliver(
-    kind: RegisterType, callbacks: dict[str, Registered], context: PluginContext
+    kind: RegisterType, callbacks: dict[str, tuple[str, Callback]], context: PluginContext
 ) -> None:
     """The one worker of a type: calls its functions in the order in which they were registered."""
     state, about_pods = context.state, kind is RegisterType.ALL_PODS
     told: dict[str, object] = {}
     async for _ in context.changes(kind.value, *([POLLED] if about_pods else [])):
-        for name, callback in list(callbacks.items()):
+        for name, (description, function) in list(callbacks.items()):
             payload = None if about_pods else getattr(state, kind.value)
-            news = _news(kind, state)
-            if not about_pods and (payload is None or told.get(name) == news):
-                told[name] = news
+            before, told[name] = told.get(name), _news(kind, state)
+            if not about_pods and (payload is None or before == told[name]):
                 continue
-            told[name] = news
             target = CallbackTarget(state.pods, (state.node_slo or {}).get("hostApplications", []))
             try:
-                outcome = callback.function(kind, deepcopy(payload), deepcopy(target))
+                outcome = function(kind, deepcopy(payload), deepcopy(target))
                 if inspect.isawaitable(outcome):
                     await outcome
             except Exception:
-                log.exception("a callback failed", callback=name, purpose=callback.description)
+                log.exception("a callback failed", callback=name, purpose=description)
 
 
 def _news(kind: RegisterType, state: PluginState) -> object:

@@ -11,7 +11,7 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import Json
 from bayplan.common.kube.objects import Node
 from bayplan.common.reports.view import ReportView
-from bayplan.informer.callbacks import Callback, Registered, RegisterType, deliver
+from bayplan.informer.callbacks import Callback, RegisterType, deliver
 from bayplan.informer.cluster import Cluster
 from bayplan.informer.objects import PodMeta
 from bayplan.informer.plugin import Plugin, PluginContext, PluginState, Tenure
@@ -33,7 +33,7 @@ class StatesInformer:
             raise ValueError(f"node {node_name!r} is not one that this cluster follows")
         self._plugins = plugins
         self._unsynced = Latest(frozenset(plugins))
-        self._callbacks: dict[RegisterType, dict[str, Registered]] = {}
+        self._callbacks: dict[RegisterType, dict[str, tuple[str, Callback]]] = {}
         self._tasks: Supervisor | None = None
         self.context = PluginContext(
             cluster=cluster,
@@ -92,7 +92,7 @@ class StatesInformer:
         callbacks = self._callbacks.setdefault(kind, {})
         if name in callbacks:
             raise ValueError(f"{kind.name} already has a callback named {name!r}")
-        callbacks[name] = Registered(description, function)
+        callbacks[name] = description, function
         if self._tasks and len(callbacks) == 1:
             self._tasks.start("callbacks", partial(self._deliver, kind))
         self.context.cluster.signals.send(kind.value, self.context.node_name)
