@@ -20,6 +20,7 @@ from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, PodRef
 from bayplan.cli.access import Access
+from bayplan.cli.cluster import following
 from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.nodes.reading import from_informer, read_nodes
 from bayplan.cli.nodes.reports import NodeReports
@@ -429,3 +430,22 @@ async def test_a_slow_watch_skips_to_the_newest_state(short_tmp):
             await all_sent.wait()
     await server.stop(None)
     assert len(shown) < count / 2
+
+
+async def test_a_watch_loses_no_change_that_comes_while_it_is_busy(monkeypatch):
+    may_change, changed = asyncio.Event(), asyncio.Event()
+
+    async def read_nodes(access, name, *, watch):
+        yield ["before"]
+        await may_change.wait()
+        changed.set()
+        yield ["after"]
+        await asyncio.Future()
+
+    monkeypatch.setattr(following, "read_nodes", read_nodes)
+    monkeypatch.setattr(following, "POLL_SECONDS", 0.01)
+    async with aclosing(following.read_status(Access(local=True), "", watch=True)) as looks:
+        assert [(await anext(looks))[0] for _ in range(2)] == [["before"], ["before"]]
+        may_change.set()
+        await changed.wait()
+        assert (await anext(looks))[0] == ["after"]

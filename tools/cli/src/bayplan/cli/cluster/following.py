@@ -20,13 +20,13 @@ async def read_status(
     change = asyncio.ensure_future(anext(changes, None))
     try:
         facts = await _facts(access, name)
-        nodes = await change
+        nodes, is_taken = await change, True
         while nodes is not None:
             yield nodes, facts
-            if change.done():
+            if is_taken:
                 change = asyncio.ensure_future(anext(changes, None))
             # A pod's wait grows too long with no change on any node.
-            if (await asyncio.wait([change], timeout=POLL_SECONDS))[0]:
+            if is_taken := bool((await asyncio.wait([change], timeout=POLL_SECONDS))[0]):
                 nodes = change.result()
             if nodes is not None and time.time() - facts.time >= POLL_SECONDS:
                 facts = await _facts(access, name)
