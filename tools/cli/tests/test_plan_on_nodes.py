@@ -179,3 +179,12 @@ def test_a_selector_that_is_too_costly_places_nothing_and_says_why():
     (planned,) = on_cluster(cluster, manifests(costly, claiming("p", "t")))
     assert (planned.decision.admitted, planned.outcomes["a"].fits) == (False, None)
     assert planned.outcomes["a"].notes[0].endswith("is too costly to try here")
+
+
+def test_a_pod_that_cannot_be_judged_on_any_node_is_not_called_refused():
+    asked = request("cpus", CPUS)
+    asked["exactly"]["selectors"] = [{"cel": {"expression": "cel.bind(a, 1, a == 1)"}}]
+    cluster = live([node(mode="claims")], CPU_CLASS, slices=[cpu_slice("a", 3, 4)])
+    [planned] = on_cluster(cluster, manifests(claim_template("t", asked), claiming("p", "t")))
+    assert planned.outcomes["a"].fits is None
+    assert (planned.undecided, planned.refused) == (True, False)

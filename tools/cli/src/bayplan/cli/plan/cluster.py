@@ -43,7 +43,7 @@ def on_cluster(cluster: LiveCluster, manifests: Sequence[Manifest]) -> Iterator[
             unsure = any(each.fits is None for each in outcomes.values())
             reason = "whether it fits cannot be told" if unsure else "it fits on no node"
             refusal = Decision(admitted=False, reason=reason, topology_policy="")
-            yield PlannedPod(manifest, refusal, outcomes=outcomes)
+            yield PlannedPod(manifest, refusal, outcomes=outcomes, undecided=unsure)
 
 
 async def look_at(access: Access, namespaces: set[str]) -> tuple[LiveCluster, list[Object]]:
