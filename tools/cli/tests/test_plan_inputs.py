@@ -243,3 +243,34 @@ def test_a_selector_that_cannot_be_tried_here_is_no_refusal(tmp_path):
 def test_a_resource_that_needs_a_claim_is_not_given_for_a_limit(tmp_path):
     done = plan_with(tmp_path, [pod(limits={"example.com/gpu": 1})], ", extendedResource: false")
     assert "refused: p" in done.output
+
+
+GPU = request("gpu", "gpu.example.com")
+ALL = {"name": "gpu", "deviceClassName": "gpu.example.com", "allocationMode": "All"}
+SAME_ID = {"matchAttribute": "devices.bayplan.dev/id"}
+
+
+@pytest.mark.parametrize(
+    ("requests", "constraints", "why"),
+    [
+        ([GPU, GPU], [], "two requests are called gpu"),
+        ([{"name": "a", "firstAvailable": [ALL, ALL]}], [], "two requests are called a/gpu"),
+        ([GPU], [SAME_ID | {"requests": ["gpus"]}], "a constraint names gpus, which is no request"),
+        ([{"name": "a", "firstAvailable": [ALL | {"count": 1}]}], [], "takes no count"),
+        ([GPU | {"exactly": GPU["exactly"] | {"allocationMode": "All"}}], [], "takes no count"),
+        ([GPU | {"exactly": GPU["exactly"] | {"allocationMode": "all"}}], [], "ExactCount or All"),
+        ([request("gpu", "gpu.example.com", -1)], [], "count"),
+    ],
+)
+def test_a_claim_that_the_api_server_would_reject_is_an_error(tmp_path, requests, constraints, why):
+    template = claim_template("t", *requests, constraints=constraints)
+    with pytest.raises(ConfigError, match=f"ResourceClaimTemplate t: .*{why}"):
+        plan_with(tmp_path, [template, claiming("p", "t")])
+
+
+def test_a_constraint_may_name_a_request_or_one_of_its_choices(tmp_path):
+    one = {"name": "one", "deviceClassName": "gpu.example.com", "count": 0}  # 0 stands for 1.
+    constraints = [SAME_ID | {"requests": ["a", "a/one"]}]
+    asked = {"name": "a", "firstAvailable": [one, ALL]}
+    template = claim_template("t", asked, constraints=constraints)
+    assert plan_with(tmp_path, [template, claiming("p", "t")]).exit_code == 0

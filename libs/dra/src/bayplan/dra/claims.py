@@ -1,5 +1,6 @@
 """ResourceClaims: what they ask for, and what the scheduler has allocated to them. No I/O."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from msgspec import Meta, Struct, convert, field
 from msgspec.structs import replace
 
 from bayplan.common.kube.objects import Fields, Key, KubeObject, Metadata, Quantity
-from bayplan.common.quantity import units
+from bayplan.common.quantity import parse_quantity, units
 from bayplan.dra.selection import NodeSelector, Taint, Toleration
 from bayplan.dra.slices import DeviceId
 from bayplan.dra.versions import Json, ResourceHandle, exactly_of
@@ -196,6 +197,27 @@ class ResourceClaim(KubeObject, frozen=True):
     def choices(self) -> list[Request]:
         """Every choice of every request."""
         return [each for choices in self.requests for each in choices]
+
+    def check(self) -> None:
+        """Raises ValueError for the common faults for which the API server would reject it."""
+        names = Counter[str]()
+        for request in self.spec.devices.requests or ():
+            name, listed = str(request.get("name", "")), request.get("firstAvailable")
+            names.update([name, *(each.name for each in _choices(request) if listed)])
+            for written in listed or [exactly_of(request)]:
+                if written.get("allocationMode") == "All" and float(written.get("count", 0)):
+                    raise ValueError("allocationMode All takes no count")
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"two requests are called {twice[0]}")
+        named = {name for each in self.spec.devices.constraints for name in each.requests}
+        if unknown := named - names.keys():
+            raise ValueError(f"a constraint names {min(unknown)}, which is no request")
+        for choice in self.choices:
+            if (mode := choice.allocation_mode) not in ("", "ExactCount", "All"):
+                raise ValueError(f"allocationMode is ExactCount or All, not {mode}")
+            for amount in choice.capacity.requests.values():
+                if parse_quantity(amount) < 0:
+                    raise ValueError(f"{amount} is negative")
 
     def limited_to(self, classes: Collection[str]) -> "ResourceClaim":
         """The claim without its requests that name any other class."""

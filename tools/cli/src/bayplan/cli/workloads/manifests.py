@@ -201,10 +201,7 @@ def _claim(
     _check_claim(spec)
     try:
         claim = ResourceClaim.of(_plain(spec) if spec else {}, name, namespace)
-        for request in claim.choices:
-            for amount in request.capacity.requests.values():
-                if parse_quantity(amount) < 0:
-                    raise ValueError(f"{amount} is negative")
+        claim.check()
     except ValueError as error:
         raise found.error(f"{kind} {name}: {error}") from None
     return claim
