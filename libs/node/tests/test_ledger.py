@@ -3,12 +3,15 @@
 import random
 import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from bayplan.common.errors import ConfigError
 from bayplan.common.settings import ServiceSettings
+from bayplan.node.containers.live import NodeContainers
+from bayplan.node.holder_containers import HolderContainers
 from bayplan.node.kubelet_checkpoint import read_allocations
 from bayplan.node.ledger.ledger import DoorClosedError, Use, door_ledger
 from bayplan.node.ledger.records import Records
@@ -21,6 +24,8 @@ STORED = Path(__file__).parent / "stored/door-ledger-v1.json"
 OLD = Use("example.com/serial", "ttyUSB0", frozenset(["/dev/ttyUSB0"]))
 NEW = Use("example.com/stick", "1a86-7523-A1", frozenset(["/dev/ttyUSB0", "usb:1-2"]))
 FREE = Use("example.com/stick", "1a86-7523-B2", frozenset(["/dev/ttyUSB1"]))
+blind_view = partial(DoorView, witness=HolderContainers(NodeContainers(Path("/nowhere")), None))
+"""The view of a door that cannot read the cgroups."""
 
 
 @pytest.fixture
@@ -109,11 +114,8 @@ async def test_the_stored_ledger_is_read(door, book):
         assert plugin.withheld.value.keys() == {OLD.key}
 
 
-async def test_old_numbers_that_the_release_stored_stay_with_their_holder(
-    door, book, short_tmp, monkeypatch
-):
-    (short_tmp / "boot").write_text("a-boot")
-    monkeypatch.setattr("bayplan.node.ledger.ledger.BOOT_ID", short_tmp / "boot")
+async def test_old_numbers_that_the_release_stored_stay_with_their_holder(door, book, monkeypatch):
+    monkeypatch.setattr("bayplan.node.ledger.ledger.boot_id", lambda: "a-boot")
     shutil.copy(STORED.with_name("door-ledger-v1-replugged.json"), book)
     a, b = (
         Use("example.com/stick", id_, frozenset([f"/dev/{id_}"]), origin="o", numbers={number})
@@ -143,7 +145,7 @@ def test_no_order_of_events_opens_hardware_through_both_doors():
         held[door] = {k: u for k, u in (held[door] | usable[door]).items() if chance.random() < 0.5}
         offered = {use.key: use for use in uses[door] if chance.random() < 0.5}
         said = held[door] if chance.random() < 0.8 else None
-        stance = DoorView(door=door, offered=offered, held=said, alone=chance.random() < 0.8)
+        stance = blind_view(door=door, offered=offered, held=said, alone=chance.random() < 0.8)
         book, refused = settle(book, stance)
         usable[door] = {key: use for key, use in offered.items() if key not in refused}
         one, other = (
@@ -219,10 +221,10 @@ def test_what_a_held_device_loses_stays_with_its_holder_of_the_time(before, afte
     ]:
         held = uids and {after.key: held_by(after, *uids)}
         offered = {after.key: after} | ({} if second_door == "dra" else {wanted.key: wanted})
-        book, refused = settle(book, DoorView(door="device-plugin", offered=offered, held=held))
+        book, refused = settle(book, blind_view(door="device-plugin", offered=offered, held=held))
         if second_door == "dra":
             book, refused = settle(
-                book, DoorView(door="dra", offered={wanted.key: wanted}, held={})
+                book, blind_view(door="dra", offered={wanted.key: wanted}, held={})
             )
         assert refused.keys() == ({wanted.key} if closed else set()), uids
 
@@ -233,14 +235,14 @@ def test_a_held_function_that_is_rebound_stays_out_of_the_other_resource():
     )
     book, offered = Records({"dra": (held,)}), {other.key: other, held.key: held}
     for holders, closed in [(None, other), ({held.key: held}, other), ({}, held), (None, held)]:
-        book, refused = settle(book, DoorView(door="dra", offered=offered, held=holders))
+        book, refused = settle(book, blind_view(door="dra", offered=offered, held=holders))
         assert refused.keys() == {closed.key}
 
 
 def test_a_device_that_something_else_uses_is_withheld_unless_a_pod_holds_it():
     busy = Use("a.io/vf", "vf", frozenset(["pci:0000:01:10.0"]), busy="it is elsewhere")
     for held, expected in [(None, {}), ({busy.key: busy}, {}), ({}, {busy.key: busy.busy})]:
-        view = DoorView(door="dra", offered={busy.key: busy}, held=held)
+        view = blind_view(door="dra", offered={busy.key: busy}, held=held)
         assert settle(Records(), view)[1] == expected
 
 

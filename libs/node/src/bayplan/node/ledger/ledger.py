@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import grpc
 import structlog
@@ -27,6 +26,7 @@ from bayplan.common.kubelet.pod_resources import PodResourcesClient
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.device import Door, device_id_of
 from bayplan.hardware.host import Host
+from bayplan.hardware.this_boot import boot_id
 from bayplan.node.containers.live import NodeContainers
 from bayplan.node.departures import Departures
 from bayplan.node.holder_containers import HolderContainers
@@ -36,7 +36,6 @@ from bayplan.node.ledger.rules import DoorView, Witness, settle
 from bayplan.node.ledger.store import Store
 
 log = structlog.get_logger()
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 POLL_SECONDS = 1.0
 BACKSTOP_SECONDS = 60.0
 
@@ -53,8 +52,7 @@ async def door_ledger(
     settings: ServiceSettings, door: Door, *, live_pods: LivePods = frozenset
 ) -> AsyncIterator["Ledger"]:
     """Stop serving before leaving the block: leaving gives up whatever nobody holds."""
-    kubelet = KubeletLayout(settings.kubelet_dir)
-    ledger = Ledger(settings.state_dir / "doors", door, kubelet, live_pods, settings.sysroot)
+    ledger = Ledger(settings, door, live_pods)
     try:
         await ledger.reconcile()
         async with Supervisor() as tasks:
@@ -67,14 +65,7 @@ async def door_ledger(
 class Ledger:
     """One door's access to the ledger. `door_ledger` makes one, and keeps it current."""
 
-    def __init__(
-        self,
-        folder: Path,
-        door: Door,
-        kubelet: KubeletLayout,
-        live_pods: LivePods,
-        sysroot: Path = Path("/"),
-    ) -> None:
+    def __init__(self, settings: ServiceSettings, door: Door, live_pods: LivePods) -> None:
         self.withheld: Latest[Mapping[DeviceKey, str]] = Latest({})
         """The offered devices that are not open, each with the reason."""
         self.old_nodes: Latest[Mapping[DeviceKey, tuple[OldNodes, ...]]] = Latest({})
@@ -83,18 +74,17 @@ class Ledger:
         """The records of the devices that this door no longer offers, and that pods may hold."""
         self.at_other_door: Collection[str] = ()
         """The names of the resources that the other door offers, or whose devices it holds."""
-        self.containers = NodeContainers(sysroot / "sys/fs/cgroup")
+        self.containers = NodeContainers(settings.sysroot / "sys/fs/cgroup")
         self.witness: Witness = HolderContainers(self.containers, None)
         """One that knows the holders frees old nodes when their containers end, not their pods."""
         self._door = door
-        self._sysroot = sysroot
-        self._boot = BOOT_ID.read_text().strip()
+        self._sysroot = settings.sysroot
         self._stopping = False
-        self._kubelet = kubelet
+        self._kubelet = KubeletLayout(settings.kubelet_dir)
         self._live_pods = live_pods
         self._departures = Departures(self.containers)
         self._has_settled_offers = False
-        self._store = Store(folder, door)
+        self._store = Store(settings.state_dir / "doors", door)
         self._offered: dict[DeviceKey, Use] | None = None
         self._held: dict[DeviceKey, Use] | None = None
         self._open: set[DeviceKey] = set()
@@ -117,7 +107,7 @@ class Ledger:
 
     async def offer(self, uses: Iterable[Use]) -> None:
         """All that this door would hand out. `withheld` is up to date when this returns."""
-        offered = {use.key: replace(use, boot=self._boot) if use.numbers else use for use in uses}
+        offered = {use.key: replace(use, boot=boot_id()) if use.numbers else use for use in uses}
         # The order counts too: it decides between offers that share hardware.
         if offered != self._offered or list(offered) != list(self._offered):
             self._offered, self._open = offered, set()
@@ -256,7 +246,7 @@ class Ledger:
             other_held=in_kubelet if plugin_absent and undisturbed else None,
             stopping=self._stopping,
             now=time.time(),
-            boot=self._boot,
+            boot=boot_id(),
             witness=self.witness,
             watched=self._has_settled_offers,
             numbers_at=Host(self._sysroot).numbers,

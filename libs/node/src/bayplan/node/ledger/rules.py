@@ -72,7 +72,7 @@ class DoorView:
     """What pods hold through the other door, if that door is not running."""
     now: float = 0.0
     boot: str = ""
-    witness: Witness | None = None
+    witness: Witness
     watched: bool = True
     """It has followed the devices since the ledger last heard of them."""
     numbers_at: Callable[[Iterable[str]], frozenset[str]] = lambda hardware: frozenset()
@@ -188,7 +188,7 @@ def _numbers_kept(
     if numbers != record.numbers:
         is_edit = offer and offer.origin != record.origin
         edited = record.numbers - numbers if is_edit else frozenset()
-        alive = view.witness.alive(holders) if view.witness else None
+        alive = view.witness.alive(holders)
         exact = alive is not None and (view.watched or record.proven)
         history.append(OldNodes(record.numbers, view.now, holders, edited, alive, exact))
     if len(history) > MAX_OLD_NODES:
@@ -203,17 +203,17 @@ def _still_reached(
     history: Iterable[OldNodes],
     numbers: frozenset[str],
     holders: frozenset[str],
-    witness: Witness | None,
+    witness: Witness,
 ) -> Iterator[OldNodes]:
     """The old nodes that a running container may have."""
     older = frozenset[str]()
     """Containers that have still older nodes, and so not these."""
     for old in history:
         kept = replace(old, holders=old.holders or holders)
-        if witness and kept.containers is None:
+        if kept.containers is None:
             # A later list will do: it has every container of that time that is left.
             kept = replace(kept, containers=witness.alive(holders))
-        if not witness or kept.containers is None or kept.is_unbound(numbers):
+        if kept.containers is None or kept.is_unbound(numbers):
             yield kept
             continue
         reaching = witness.reaching(key, holders, kept.containers)
