@@ -93,9 +93,7 @@ class PretendNode:
         async with self.client() as client, Supervisor() as tasks:
             pods = NodePods(client, self.name)
             events = EventRecorder(client, component="test", node_name=self.name)
-            evictor = Evictor(
-                client, pods, events, reporter, service=SERVICE, state_dir=self.state_dir
-            )
+            evictor = Evictor(pods, events, reporter, self.state_dir)
             for work in (pods.run, events.run, evictor.run):
                 tasks.start("test", work)
             yield evictor, lambda: {a.pod.name: a.message for a in reporter.report.value.attention}

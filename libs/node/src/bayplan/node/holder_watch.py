@@ -16,6 +16,7 @@ from prometheus_client import Counter
 
 from bayplan.api.report.v1.types_pb2 import Attention, PodRef
 from bayplan.common.aio.latest import Latest, any_changed, versions_of
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.attention import attention
@@ -57,7 +58,7 @@ DOUBTS = {
 
 
 class HolderWatch:
-    """Reports holders' troubles while `run` runs. Without `pods` it finds no dead device nodes."""
+    """Reports and evicts while `run` runs. Without `pods` it finds no dead device nodes."""
 
     def __init__(
         self,
@@ -65,9 +66,6 @@ class HolderWatch:
         ledger: Ledger,
         events: EventRecorder,
         reporter: Reporter,
-        evictor: Evictor | None,
-        *,
-        service: str,
         state_dir: Path,
         failed_reason: str,
     ) -> None:
@@ -77,9 +75,11 @@ class HolderWatch:
         self._ledger = ledger
         self._events = HolderEvents(events)
         self._reporter = reporter
-        self._evictor = evictor
+        self._evictor = Evictor(pods, events, reporter, state_dir) if pods else None
         self._failed_reason = failed_reason
-        self._seen_healthy = SeenHealthy(state_dir / "evictions" / f"{service}-healthy.json")
+        self._seen_healthy = SeenHealthy(
+            state_dir / "evictions" / f"{reporter.service}-healthy.json"
+        )
         self._holders: Latest[dict[DeviceKey, list[Holder]]] = Latest({})
         self._entries: Latest[Mapping[str, Entry]] = Latest({})
         self._found: dict[str, dict[str, Device]] = {}
@@ -117,6 +117,12 @@ class HolderWatch:
         }
 
     async def run(self) -> None:
+        async with Supervisor() as tasks:
+            if self._evictor:
+                tasks.start("eviction", self._evictor.run)
+            await tasks.start("holder-watch", self._watch)
+
+    async def _watch(self) -> None:
         await self._reporter.leading.until(bool)
         await self._seen_healthy.load()
         ledger, pod_changes = self._ledger, [self._pods.changes] if self._pods else []

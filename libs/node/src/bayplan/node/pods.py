@@ -99,6 +99,7 @@ class NodePods(PodIndex):
         on_change: Callable[[Pod | None, Pod | None], None] = lambda old, new: None,
     ) -> None:
         super().__init__()
+        self.client = client
 
         def update(old: Pod | None, new: Pod | None) -> None:
             self.update(old, new)

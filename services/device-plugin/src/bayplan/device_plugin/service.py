@@ -20,7 +20,6 @@ from bayplan.device_plugin.settings import Settings
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.configuration import find_config, parse_configuration
 from bayplan.hardware.inventory.live import live_inventory
-from bayplan.node.eviction.evictor import Evictor
 from bayplan.node.holder_watch import HolderWatch
 from bayplan.node.ledger.ledger import door_ledger
 from bayplan.node.twins import without_twins
@@ -52,21 +51,9 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
     ):
         files.runtime = lambda: inventory.value.runtime
         holders = Holders(settings, client, ledger.containers)
-        pods, state_dir = holders.pods, settings.state_dir
+        pods = holders.pods
         events = EventRecorder(client, component=f"bayplan-{NAME}", node_name=settings.node_name)
-        evictor = None
-        if client and pods:
-            evictor = Evictor(client, pods, events, reporter, service=NAME, state_dir=state_dir)
-        watch = HolderWatch(
-            pods,
-            ledger,
-            events,
-            reporter,
-            evictor,
-            service=NAME,
-            state_dir=state_dir,
-            failed_reason="DeviceUnhealthy",
-        )
+        watch = HolderWatch(pods, ledger, events, reporter, settings.state_dir, "DeviceUnhealthy")
         cpu_room = CpuRoom(settings.run_dir, holders)
         controller = Controller(
             catalog=devices,
@@ -98,8 +85,6 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
                 if pods:
                     usage = settings, watch, ledger.containers, pods, reporter.leading
                     tasks.start("gpu-usage", partial(follow_gpu_usage, *usage))
-                if evictor:
-                    tasks.start("eviction", evictor.run)
                 yield
         finally:
             # The ledger gives up what is not held, so it must know of the very last Allocate.

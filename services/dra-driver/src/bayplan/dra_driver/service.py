@@ -38,7 +38,6 @@ from bayplan.dra_driver.steps.step import Step
 from bayplan.hardware.catalog import catalog
 from bayplan.hardware.inventory import Inventory
 from bayplan.hardware.inventory.live import live_inventory
-from bayplan.node.eviction.evictor import Evictor
 from bayplan.node.holder_watch import HolderWatch
 from bayplan.node.ledger.ledger import door_ledger
 from bayplan.node.twins import without_twins
@@ -102,19 +101,7 @@ async def node_server(
         )
         repair = Repair(preparer, reporter.leading, reclaim_after=settings.reclaim_after)
         events = ClaimEvents(recorder, helper, prepared, pods)
-        evictor = Evictor(
-            kube, pods.watched, recorder, reporter, service=SERVICE, state_dir=state_dir
-        )
-        watch = HolderWatch(
-            pods.watched,
-            ledger,
-            recorder,
-            reporter,
-            evictor,
-            service=SERVICE,
-            state_dir=state_dir,
-            failed_reason="DeviceFailed",
-        )
+        watch = HolderWatch(pods.watched, ledger, recorder, reporter, state_dir, "DeviceFailed")
         publication = Publication(helper, prepared, devices)
         server = NodeServer(preparer, publication, events)
 
@@ -132,7 +119,6 @@ async def node_server(
         tasks.start("repair-cluster", repair.follow_cluster)
         tasks.start("holders", partial(follow_holders, watch, prepared, devices, pods, events))
         tasks.start("holder-watch", watch.run)
-        tasks.start("eviction", evictor.run)
         tasks.start("gpus", partial(gpus.run, reporter.leading))
         # Last in, so first out: calls in flight finish with all the rest running.
         await enter(helper.serving(server, readiness, leading=reporter.leading))

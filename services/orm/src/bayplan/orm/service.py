@@ -91,9 +91,7 @@ async def running_manager(
             engine.workloads.api_configured = True
             engine.workloads.api_current = lambda: watch.connected.value
             tasks.start("pod-watch", pods.run)
-            evictor = Evictor(
-                client, pods, events, reporter, service="orm", state_dir=settings.state_dir
-            )
+            evictor = Evictor(pods, events, reporter, settings.state_dir)
             tasks.start("evictor", evictor.run)
             tasks.start("on-refusal", partial(_evict_stranded, engine, evictor))
         tasks.start("cpu-usage", partial(record_cpu_usage, reporter, settings.run_dir))

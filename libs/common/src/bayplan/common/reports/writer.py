@@ -41,7 +41,7 @@ class Reporter:
     """Holds a service's report. `reporting` makes one that is served."""
 
     def __init__(self, service: str, node: str) -> None:
-        self._service = service
+        self.service = service
         self._node = node
         self._epoch = 0
         self._counter = 0
@@ -83,7 +83,7 @@ class Reporter:
             return
         self._counter += 1
         revision = Revision(epoch=self._epoch, counter=self._counter)
-        report = Report(node=self._node, service=self._service, revision=revision)
+        report = Report(node=self._node, service=self.service, revision=revision)
         report.version, report.inventory_digest = VERSION, self._inventory_digest
         report.attention.extend(self._all_attention())
         report.update_time.GetCurrentTime()

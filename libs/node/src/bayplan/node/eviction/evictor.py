@@ -14,7 +14,7 @@ from prometheus_client import Counter
 from bayplan.api.report.v1.types_pb2 import PodRef
 from bayplan.common.aio.latest import Latest, any_changed, versions_of
 from bayplan.common.errors import describe
-from bayplan.common.kube.client import ApiError, KubeClient, has_status
+from bayplan.common.kube.client import ApiError, has_status
 from bayplan.common.kube.events import EventRecorder, Subject
 from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.attention import attention
@@ -61,21 +61,13 @@ class Evictor:
     """Evicts while `run` runs, and only in the instance that is `reporter.leading`."""
 
     def __init__(
-        self,
-        client: KubeClient,
-        pods: NodePods,
-        events: EventRecorder,
-        reporter: Reporter,
-        *,
-        service: str,
-        state_dir: Path,
+        self, pods: NodePods, events: EventRecorder, reporter: Reporter, state_dir: Path
     ) -> None:
         self._pods = pods
         self._events = events
         self._reporter = reporter
-        self._client = client
-        self._backoff = Backoff(state_dir / "evictions" / f"{service}.json")
-        self._limit = ClusterLimit(client, service)
+        self._backoff = Backoff(state_dir / "evictions" / f"{reporter.service}.json")
+        self._limit = ClusterLimit(pods.client, reporter.service)
         self._cases: Latest[dict[str, _Case]] = Latest({})
         self._working: Latest[frozenset[tuple[str, str]]] = Latest(frozenset())
         self._counted = frozenset[tuple[str, str]]()
@@ -153,7 +145,7 @@ class Evictor:
         if left:
             case.retry_at = time.monotonic() + left
             raise BlockedError(f"the pod before it was evicted too, so it waits {pause:g} s")
-        await evict(self._client, pod, dry_run=True)
+        await evict(self._pods.client, pod, dry_run=True)
         if eviction.resource:
             await self._limit.enter(eviction.resource, pod)
         siblings = [p.metadata.uid for p in self._pods if controller in p.metadata.owner_references]
@@ -162,7 +154,7 @@ class Evictor:
             await self._backoff.record(controller.uid, uid, siblings)
             if eviction.pod_uid not in self._cases.value:
                 return  # It has recovered during these calls.
-            await evict(self._client, pod)
+            await evict(self._pods.client, pod)
             is_evicted = True
         finally:
             if eviction.resource and not is_evicted:
