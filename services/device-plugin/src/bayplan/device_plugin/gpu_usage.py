@@ -1,7 +1,6 @@
 """Measures what the device plugin's holders use of their GPUs, for `bayplan top`."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
@@ -28,9 +27,12 @@ async def follow_gpu_usage(
     async with Supervisor() as tasks:
         tasks.start(
             "gpu-samples",
-            partial(
-                record_gpu_usage, holdings, containers, pods, sysroot=settings.sysroot, file=file
-            ),
+            record_gpu_usage,
+            holdings,
+            containers,
+            pods,
+            sysroot=settings.sysroot,
+            file=file,
         )
         async for held in watch.held.watch():
             host = Host(settings.sysroot)

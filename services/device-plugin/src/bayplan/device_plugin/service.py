@@ -84,7 +84,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
                 tasks.start("lists", controller.run)
                 if pods:
                     usage = settings, watch, ledger.containers, pods, reporter.leading
-                    tasks.start("gpu-usage", partial(follow_gpu_usage, *usage))
+                    tasks.start("gpu-usage", follow_gpu_usage, *usage)
                 yield
         finally:
             # The ledger gives up what is not held, so it must know of the very last Allocate.

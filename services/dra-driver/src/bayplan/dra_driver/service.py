@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
@@ -107,19 +106,18 @@ async def node_server(
 
         tasks = await enter(Supervisor())
         tasks.start("pod-watch", pods.watched.run)
-        read_ahead = partial(helper.claims.read_ahead, pods.watched, pods.watched.changes)
-        tasks.start("read-claims", read_ahead)
+        tasks.start("read-claims", helper.claims.read_ahead, pods.watched, pods.watched.changes)
         tasks.start("events", recorder.run)
         tasks.start("network", network.run)
         tasks.start("offer", prepared.keep_offer_current)
         tasks.start("publication", publication.run)
         tasks.start("report", report.run)
-        tasks.start("claim-status", partial(keep_claim_status, helper, prepared, reporter.leading))
+        tasks.start("claim-status", keep_claim_status, helper, prepared, reporter.leading)
         tasks.start("repair-files", repair.follow_files)
         tasks.start("repair-cluster", repair.follow_cluster)
-        tasks.start("holders", partial(follow_holders, watch, prepared, devices, pods, events))
+        tasks.start("holders", follow_holders, watch, prepared, devices, pods, events)
         tasks.start("holder-watch", watch.run)
-        tasks.start("gpus", partial(gpus.run, reporter.leading))
+        tasks.start("gpus", gpus.run, reporter.leading)
         # Last in, so first out: calls in flight finish with all the rest running.
         await enter(helper.serving(server, readiness, leading=reporter.leading))
         yield server

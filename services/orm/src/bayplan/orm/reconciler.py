@@ -100,7 +100,7 @@ class Reconciler:
         await state.changes.until(lambda _: state.narrowed or state.records)
         async with Supervisor() as tasks:
             tasks.start("cgroup-watch", containers.run)
-            tasks.start("cgroup-writes", lambda: self._follow_writes(containers))
+            tasks.start("cgroup-writes", self._follow_writes, containers)
             async for _ in containers.listing.watch():
                 if not workloads.runtime_connected.value or any(
                     workloads.presence(uid, static=record.static) is not Presence.PRESENT

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
 from typing import Any
 
 from bayplan.common.aio.latest import Latest, changes_of
@@ -69,7 +68,7 @@ async def running_manager(
         layout = KubeletLayout(settings.kubelet_dir)
         kubelet = await enter(PodResourcesClient(layout.pod_resources_socket))
         await (managers := KubeletManagers(kubelet)).ask()
-        helpers.start("kubelet-managers", partial(managers.run, layout.pod_resources_socket))
+        helpers.start("kubelet-managers", managers.run, layout.pod_resources_socket)
         engine = Engine(
             settings,
             machine=machine,
@@ -93,11 +92,9 @@ async def running_manager(
             tasks.start("pod-watch", pods.run)
             evictor = Evictor(pods, events, reporter, settings.state_dir)
             tasks.start("evictor", evictor.run)
-            tasks.start("on-refusal", partial(_evict_stranded, engine, evictor))
-        tasks.start("cpu-usage", partial(record_cpu_usage, reporter, settings.run_dir))
-        tasks.start(
-            "lead", partial(_lead, engine, settings, client, reporter, readiness, pods, slices)
-        )
+            tasks.start("on-refusal", _evict_stranded, engine, evictor)
+        tasks.start("cpu-usage", record_cpu_usage, reporter, settings.run_dir)
+        tasks.start("lead", _lead, engine, settings, client, reporter, readiness, pods, slices)
         yield Manager(engine)
 
 
@@ -126,19 +123,15 @@ async def _lead(
     registry, sysroot = engine.broker.registry, settings.sysroot
     nri = NriPlugin(settings, workloads, engine)
     async with Supervisor() as tasks:
-        tasks.start("checkpoint", partial(engine.store.run, state))
+        tasks.start("checkpoint", engine.store.run, state)
         tasks.start("nri", nri.run)
-        tasks.start("reconcile", partial(reconciler.run, settings.reconcile_period))
-        tasks.start("cgroups", partial(reconciler.follow_cgroups, NodeContainers(settings.cgroups)))
-        tasks.start("reloads", lambda: engine.enforcer.follow_reloads(lambda: reconciler.enforcing))
+        tasks.start("reconcile", reconciler.run, settings.reconcile_period)
+        tasks.start("cgroups", reconciler.follow_cgroups, NodeContainers(settings.cgroups))
+        tasks.start("reloads", engine.enforcer.follow_reloads, lambda: reconciler.enforcing)
         tasks.start("plugin-keepers", engine.syncs.run)
-        tasks.start(
-            "register", partial(serve_register, registry, settings.registration_socket, sysroot)
-        )
-        tasks.start(
-            "plugin-folder", partial(watch_folder, registry, settings.registration_folder, sysroot)
-        )
-        tasks.start("claims", partial(_serve_claims, engine, client, settings))
+        tasks.start("register", serve_register, registry, settings.registration_socket, sysroot)
+        tasks.start("plugin-folder", watch_folder, registry, settings.registration_folder, sysroot)
+        tasks.start("claims", _serve_claims, engine, client, settings)
         causes: list[Latest[Any]] = [
             workloads.runtime_connected,
             engine.config.inventory,
@@ -146,7 +139,7 @@ async def _lead(
             registry.plugins,
             engine.syncs.allocated,
         ]
-        tasks.start("wake", partial(_on_change, tuple(causes), reconciler.wake))
+        tasks.start("wake", _on_change, tuple(causes), reconciler.wake)
         causes += [
             state.changes,
             engine.config.changes,
@@ -157,7 +150,7 @@ async def _lead(
             engine.claims_obstacle,
             engine.annotated_pods,
         ]
-        tasks.start("publish", partial(_on_change, causes, engine.publish))
+        tasks.start("publish", _on_change, causes, engine.publish)
 
         with suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_SECONDS):

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar
 
 import structlog
 from prometheus_client import Counter
@@ -12,6 +13,7 @@ from prometheus_client import Counter
 from bayplan.common.aio.retry import backoff, is_worth_logging
 from bayplan.common.errors import describe
 
+P = ParamSpec("P")
 T = TypeVar("T")
 log = structlog.get_logger()
 RESTARTS = Counter("bayplan_task_restarts", "Background tasks restarted after an error.", ["task"])
@@ -31,9 +33,11 @@ class Supervisor:
         while self._tasks:
             await cancel_all(self._tasks)
 
-    def start(self, name: str, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-        """Run `work()`, and again after each error, until it returns. `name` labels a metric."""
-        task = asyncio.create_task(_keep_running(name, work), name=name)
+    def start(
+        self, name: str, work: Callable[P, Awaitable[object]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Task[None]:
+        """Run `work`, and again after each error, until it returns. `name` labels a metric."""
+        task = asyncio.create_task(_keep_running(name, partial(work, *args, **kwargs)), name=name)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

@@ -131,10 +131,8 @@ async def reporting(
             reporter.lead(_next_epoch(epoch_file(settings.run_dir, service)))
             log.info("this instance is the writer")
             if settings.informer_address:
-                duties.start("report-sender", lambda: send_reports(reporter.report, settings))
-            await duties.start(
-                "report-socket", lambda: keep_served(socket, services, readiness=readiness)
-            )
+                duties.start("report-sender", send_reports, reporter.report, settings)
+            await duties.start("report-socket", keep_served, socket, services, readiness=readiness)
 
     async with Supervisor() as tasks:
         tasks.start("report-writer", write)

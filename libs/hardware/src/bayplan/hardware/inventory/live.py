@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -89,9 +88,7 @@ async def live_inventory(
             tasks.start("inventory-reload", file.follow)
             loaded = file.loaded
             if client and settings.own_pod:
-                tasks.start(
-                    "inventory-edits", partial(hasten_edits, client, settings.own_pod, path)
-                )
+                tasks.start("inventory-edits", hasten_edits, client, settings.own_pod, path)
         else:
             loaded = Latest(InForce((parse or parse_native)(None)))
         if resources:

@@ -45,7 +45,7 @@ class OwnNode:
         self._started = True
         self.labels.set(await self._saved_labels.load())
         self.cordons.set(await self._saved_cordons.load() or ())
-        self._tasks.start("own-node", lambda: self._watch(client))
+        self._tasks.start("own-node", self._watch, client)
         await self._answered.changed(0, within=ANSWER_SECONDS)
 
     async def labels_to_select_by(self) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from bayplan.common.aio.latest import Latest, any_changed, changes_of, versions_of
@@ -79,14 +78,12 @@ class CpuDriver:
             self._settings.claims_marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._settings.claims_marker.touch()
         async with Supervisor() as tasks:
-            keep = partial(
-                guard.keep_spec, self._settings.cdi_folder, engine.workloads, self._guard_trouble
-            )
-            tasks.start("claim-guard", keep)
+            folder, trouble = self._settings.cdi_folder, self._guard_trouble
+            tasks.start("claim-guard", guard.keep_spec, folder, engine.workloads, trouble)
             tasks.start("claim-sentinel", self._sentinel.run)
             tasks.start("claim-retries", self._retry_on_reconnection)
             pods = engine.workloads.pods
-            tasks.start("read-claims", partial(helper.claims.read_ahead, pods.value, pods))
+            tasks.start("read-claims", helper.claims.read_ahead, pods.value, pods)
             self._follow()
             # The helper gets a Readiness of its own, since pods without claims need the ORM too.
             # Slices wait for kubelet's registration: a pod that came sooner would wait a minute.

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from functools import partial
 from pathlib import Path
 
 import grpc
@@ -80,7 +79,7 @@ async def watch_folder(registry: PluginRegistry, folder: Path, sysroot: Path) ->
                 watch.follow(folders)
                 await cancel_all([attended.pop(gone) for gone in attended.keys() - sockets])
                 for new in sockets - attended.keys():
-                    attended[new] = tasks.start("plugin-socket", partial(_attend, registry, new[0]))
+                    attended[new] = tasks.start("plugin-socket", _attend, registry, new[0])
 
 
 def _survey(root: Path) -> tuple[list[Path], set[tuple[Path, FileIdentity]]]:

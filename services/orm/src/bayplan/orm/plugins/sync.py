@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import structlog
 from msgspec.structs import replace
@@ -181,7 +180,7 @@ class PluginSyncs:
             while True:
                 seen, plugins = registered.version, registered.value
                 for new in set(plugins.values()) - running.keys():
-                    running[new] = tasks.start("plugin-keeper", partial(self._keep, self.of(new)))
+                    running[new] = tasks.start("plugin-keeper", self._keep, self.of(new))
                 self._expect(plugins)
                 for old in running.keys() - plugins.values():
                     await cancel_all([running.pop(old)])
