@@ -1,11 +1,9 @@
 """One resource: keeps a server registered with kubelet, whatever happens to either side."""
 
-import asyncio
 import re
 import secrets
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -15,7 +13,7 @@ import xxhash
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.retry import backoff, is_worth_logging
 from bayplan.common.aio.socket_watcher import SocketWatcher
-from bayplan.common.aio.tasks import first_of
+from bayplan.common.aio.tasks import first_of, wait_at_most
 from bayplan.common.errors import describe
 from bayplan.common.files import FileIdentity, identify, is_served
 from bayplan.common.rpc.channel import unix_channel
@@ -121,11 +119,9 @@ class Plugin:
             failures = 1 if time.monotonic() - began > STEADY_SECONDS else failures + 1
             if is_worth_logging(failures):
                 self._log.warning("registering again", because=ending)
-            with suppress(TimeoutError):
-                # A new kubelet starts afresh, and at once.
-                async with asyncio.timeout(backoff(failures, first=0.01)):
-                    await self.socket_watcher.changed(self._kubelet_socket, kubelet)
-                failures = 0
+            restart = self.socket_watcher.changed(self._kubelet_socket, kubelet)
+            if await wait_at_most(backoff(failures, first=0.01), restart):
+                failures = 0  # A new kubelet starts afresh, and at once.
 
     async def _attend(self, kubelet: FileIdentity) -> str:
         """Serve and register, then say why that no longer holds."""

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from bayplan.common.aio.latest import Latest, changes_of
-from bayplan.common.aio.tasks import Supervisor
+from bayplan.common.aio.tasks import Supervisor, wait_at_most
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.client import KubeClient, optional_client
 from bayplan.common.kube.events import EventRecorder
@@ -152,12 +152,10 @@ async def _lead(
         ]
         tasks.start("publish", _on_change, causes, engine.publish)
 
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                if settings.runtime_socket.exists():
-                    await reconciler.rebuilt.until(bool)
-                elif pods:
-                    await pods.synced.until(bool)
+        if settings.runtime_socket.exists():
+            await wait_at_most(PATIENCE_SECONDS, reconciler.rebuilt.until(bool))
+        elif pods:
+            await wait_at_most(PATIENCE_SECONDS, pods.synced.until(bool))
         if pods and not pods.synced.value and not workloads.informed:
             readiness.set(_FIRST_PASS, met=True)
             await pods.synced.until(bool)

@@ -84,11 +84,13 @@ async def first_of(*work: Coroutine[Any, Any, T]) -> T:
             each.close()
 
 
-async def wait_at_most(seconds: float | None, work: Awaitable[object]) -> None:
-    """Waits for the work. If it takes longer, it is cancelled, and that is no error."""
+async def wait_at_most(seconds: float | None, work: Awaitable[object]) -> bool:
+    """Says whether the work finished in time. If not, it is cancelled, and that is no error."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await work
+        return True
+    return False
 
 
 async def to_thread_whole(work: Callable[[], T]) -> T:

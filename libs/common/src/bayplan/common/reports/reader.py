@@ -1,6 +1,5 @@
 """The reading side, for neighbours on the node."""
 
-import asyncio
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from bayplan.api.report.v1.report_pb2 import GetReportRequest, WatchReportReques
 from bayplan.api.report.v1.report_pb2_grpc import ReportServiceStub
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.socket_watcher import SocketWatcher
-from bayplan.common.aio.tasks import first_of
+from bayplan.common.aio.tasks import first_of, wait_at_most
 from bayplan.common.files import identify
 from bayplan.common.reports.view import (
     FORGET_AFTER_SECONDS,
@@ -64,9 +63,7 @@ class ReportFollower:
                     self.view.set(ReportView())
                 # A socket that is gone says nothing yet: a restart looks the same at first.
                 pause = RECONNECT_SECONDS if self.view.value.freshness == STALE else None
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await sockets.changed(self._socket, known)
+                await wait_at_most(pause, sockets.changed(self._socket, known))
 
     @property
     def _has_cleaned_up(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from bayplan.common.aio.socket_watcher import SocketWatcher
-from bayplan.common.aio.tasks import first_of
+from bayplan.common.aio.tasks import first_of, wait_at_most
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import FileIdentity, identify, is_served, scratch_name
 from bayplan.common.readiness import Readiness
@@ -83,7 +83,7 @@ async def keep_served(
                 await first_of(sockets.changed(path, ours), while_served())
             # A successor that is killed leaves its socket behind, and so changes no file.
             while (theirs := identify(path)) and is_served(path):
-                await first_of(sockets.changed(path, theirs), asyncio.sleep(PROBE_SECONDS))
+                await wait_at_most(PROBE_SECONDS, sockets.changed(path, theirs))
 
 
 @asynccontextmanager

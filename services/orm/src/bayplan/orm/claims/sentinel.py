@@ -1,11 +1,10 @@
 """Keeps a sentinel behind the ORM while a failed start would end a pod with a CPU claim."""
 
 import asyncio
-from contextlib import suppress
 from pathlib import Path
 
 from bayplan.common.aio.latest import Latest, changes_of
-from bayplan.common.aio.tasks import first_of
+from bayplan.common.aio.tasks import first_of, wait_at_most
 from bayplan.node.nri.sentinel import sentinel_process
 from bayplan.orm.claims.guard import NOWHERE
 from bayplan.orm.nri.plugin import NAME
@@ -30,9 +29,7 @@ class SentinelKeeper:
     async def until_connected(self) -> None:
         """Waits for the sentinel if a pod needs it. One that is slow to come holds nobody up."""
         if self._is_needed():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(START_SECONDS):
-                    await self._connected.until(bool)
+            await wait_at_most(START_SECONDS, self._connected.until(bool))
 
     async def run(self) -> None:
         await first_of(self._follow_need(), self._keep())

@@ -1,13 +1,12 @@
 """Whether kubelet sets cpusets itself, in which case the ORM must write none."""
 
-import asyncio
-from contextlib import suppress
 from pathlib import Path
 
 import grpc
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.socket_watcher import SocketWatcher
+from bayplan.common.aio.tasks import wait_at_most
 from bayplan.common.kubelet.pod_resources import PodResourcesClient
 
 LONGEST_PAUSE_SECONDS = 60.0
@@ -39,9 +38,7 @@ class KubeletManagers:
         with SocketWatcher(stat_interval=LONGEST_PAUSE_SECONDS) as sockets:
             known, pause = await sockets.present(socket), 1.0
             while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await sockets.changed(socket, known)
+                await wait_at_most(pause, sockets.changed(socket, known))
                 now = await sockets.present(socket)
                 known, pause = now, min(2 * pause, LONGEST_PAUSE_SECONDS) if now == known else 1.0
                 await self.ask()
