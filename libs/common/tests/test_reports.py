@@ -32,8 +32,9 @@ async def tasks():
         yield supervisor
 
 
-async def test_a_reader_tells_not_deployed_from_empty_from_stale(settings, tasks):
-    follower = ReportFollower(settings.run_dir, SERVICE, forget_after=0.5)
+async def test_a_reader_tells_not_deployed_from_empty_from_stale(settings, tasks, monkeypatch):
+    monkeypatch.setattr("bayplan.common.reports.reader.FORGET_AFTER_SECONDS", 0.5)
+    follower = ReportFollower(settings.run_dir, SERVICE)
     tasks.start("follow", follower.run)
     assert follower.view.value.freshness == NOT_DEPLOYED
     async with reporting(SERVICE, settings) as reporter:

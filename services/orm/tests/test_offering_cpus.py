@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.kube.client import ApiError, Json, optional_client
+from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.quantity import units
 from bayplan.dra.driver import Features
 from bayplan.dra.publish.publisher import SlicePublisher
@@ -90,7 +91,7 @@ async def test_the_orms_account_can_offer_only_its_own_nodes_cpus(node):
     pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
     own = {"driver": DRIVER, "nodeName": node.name, "pool": pool}
     selector = {"selectors": [{"cel": {"expression": "true"}}]}
-    async with optional_client(node.kubeconfig, field_manager="test") as client:
+    async with KubeClient(load_credentials(node.kubeconfig)) as client:
 
         async def denied(resource, spec):
             try:

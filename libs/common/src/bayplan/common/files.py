@@ -39,15 +39,12 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: boo
     scratch = scratch_name(path)
     descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
-        try:
+        with open(descriptor, "wb") as file:
             os.fchmod(descriptor, mode)
-            left = memoryview(data)
-            while left:
-                left = left[os.write(descriptor, left) :]
+            file.write(data)
+            file.flush()
             if durable:
                 os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
         os.replace(scratch, path)
     except BaseException:
         scratch.unlink(missing_ok=True)

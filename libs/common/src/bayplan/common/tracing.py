@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -76,17 +76,10 @@ def pod_span(
 def request_span(name: str, metadata: Iterable[Any] | None) -> Iterator[trace.Span]:
     """A span for one incoming call, continuing the caller's trace if its metadata has one."""
     caller = _propagator.extract(dict(metadata or ()))
-    with (
-        _tracer.start_as_current_span(name, caller, trace.SpanKind.SERVER) as span,
-        _logged(span),
-    ):
-        yield span
-
-
-def _logged(span: trace.Span) -> AbstractContextManager[None]:
-    return structlog.contextvars.bound_contextvars(
-        trace_id=trace.format_trace_id(span.get_span_context().trace_id)
-    )
+    with _tracer.start_as_current_span(name, caller, trace.SpanKind.SERVER) as span:
+        trace_id = trace.format_trace_id(span.get_span_context().trace_id)
+        with structlog.contextvars.bound_contextvars(trace_id=trace_id):
+            yield span
 
 
 def outgoing_metadata() -> tuple[tuple[str, str], ...]:

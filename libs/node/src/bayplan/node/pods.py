@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 
 from bayplan.common.kube.client import KubeClient
-from bayplan.common.kube.list_watch import watch_pods
+from bayplan.common.kube.list_watch import ListWatch
 from bayplan.common.kube.objects import Key, Pod
+from bayplan.common.kube.resources import PODS
 
 
 class Presence(Enum):
@@ -105,7 +106,8 @@ class NodePods(PodIndex):
             self.update(old, new)
             on_change(old, new)
 
-        self._watch = watch_pods(client, node_name, on_change=update)
+        on_node = f"spec.nodeName={node_name}"
+        self._watch = ListWatch(client, PODS, Pod, fields=on_node, on_change=update)
         self.run = self._watch.run
         self.changes = self._watch.objects
         """Wait on this, but read pods through the index."""

@@ -40,9 +40,7 @@ async def device_plugin(settings: Settings, readiness: Readiness) -> AsyncIterat
     parse = partial(parse_configuration, devices=settings.device, domain=settings.domain)
     manager = PluginManager(socket_dir=settings.socket_dir, check_interval=settings.check_interval)
     async with (
-        optional_client(
-            settings.kubeconfig, field_manager="bayplan-device-plugin", as_node=settings.acts_as
-        ) as client,
+        optional_client(settings, NAME) as client,
         live_inventory("device-plugin", settings, client, parse=parse) as inventory,
         catalog(inventory, "device-plugin", settings, client) as found,
         reporting(NAME, settings, readiness) as reporter,

@@ -8,7 +8,7 @@ from bayplan.common.kube.client import optional_client
 from bayplan.common.readiness import Readiness
 from bayplan.common.service import run_service
 from bayplan.orm.enforce.cleanup import clean_up
-from bayplan.orm.service import COMPONENT, running_manager
+from bayplan.orm.service import running_manager
 from bayplan.orm.settings import Settings
 
 
@@ -17,19 +17,13 @@ async def _service(settings: Settings, readiness: Readiness) -> AsyncIterator[ob
     if settings.cleanup:
         await clean_up(settings)
         if settings.claims_marker.exists():
-            await _withdraw_claims(settings)
+            from bayplan.orm.claims.driver import withdraw
+
+            async with optional_client(settings, "orm") as client:
+                await withdraw(client, settings)
         sys.exit(0)
     async with running_manager(settings, readiness) as manager:
         yield manager
-
-
-async def _withdraw_claims(settings: Settings) -> None:
-    from bayplan.orm.claims.driver import withdraw
-
-    async with optional_client(
-        settings.kubeconfig, field_manager=COMPONENT, as_node=settings.acts_as
-    ) as client:
-        await withdraw(client, settings)
 
 
 def main() -> None:

@@ -53,9 +53,7 @@ async def running_manager(
     machine = await asyncio.to_thread(usable_machine, settings, CgroupTree(settings.cgroups))
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        client = await enter(
-            optional_client(settings.kubeconfig, field_manager=COMPONENT, as_node=settings.acts_as)
-        )
+        client = await enter(optional_client(settings, "orm"))
         inventory = await enter(live_inventory("orm", settings, client, resources=False))
         reporter = await enter(reporting("orm", settings, readiness))
         helpers = await enter(Supervisor())

@@ -56,11 +56,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         raise ConfigError("--run-dir is kubelet's folder: this would replace kubelet's own socket")
     async with AsyncExitStack() as stack:
         reporter = await stack.enter_async_context(reporting("podresources", settings, readiness))
-        client = await stack.enter_async_context(
-            optional_client(
-                settings.kubeconfig, field_manager="bayplan-podresources", as_node=settings.acts_as
-            )
-        )
+        client = await stack.enter_async_context(optional_client(settings, "podresources"))
         pods = NodePods(client, settings.node_name) if client else None
         cgroup_root = settings.cgroup_root or settings.sysroot / "sys/fs/cgroup"
         folders = stack.enter_context(FolderWatch(backstop=settings.poll_interval))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Coroutine
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,14 +18,13 @@ class SocketWatcher:
     def __init__(self, *, stat_interval: float = 5.0) -> None:
         self._folders = FolderWatch(backstop=stat_interval)
         self._waiters: Counter[Path] = Counter()
-        self._open = ExitStack()
 
     def __enter__(self) -> Self:
-        self._open.enter_context(self._folders)
+        self._folders.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._open.close()
+        self._folders.__exit__()
 
     def watch_socket(self, path: Path) -> Coroutine[Any, Any, None]:
         """Finishes when the socket that is there at this call is gone; at once if none is."""

@@ -32,8 +32,13 @@ class Inspection:
 
     async def answer(self, page: str, token: str) -> tuple[HTTPStatus, bytes]:
         try:
-            if refusal := await self._refusal(token):
-                return refusal[0], refusal[1].encode()
+            if not (token and (user := await self._readers.authenticate(token))):
+                advice = f"send a token for the audience {self._audience}"
+                return HTTPStatus.UNAUTHORIZED, advice.encode()
+            if not await self._readers.authorise(user, "get", self._settings.node_name):
+                lack = f"{user['username']} may not get nodestates.bayplan.dev"
+                advice = f"{lack}; the ClusterRole bayplan-reader allows it"
+                return HTTPStatus.FORBIDDEN, advice.encode()
         except (ApiError, ConfigError, TimeoutError) as error:
             log.warning("cannot check a caller", error=describe(error))
             return HTTPStatus.SERVICE_UNAVAILABLE, b"it cannot check your token; its log says why"
@@ -43,15 +48,6 @@ class Inspection:
             return HTTPStatus.OK, await self._pages[page](self._settings)
         except (PageError, ConfigError, OSError) as error:
             return HTTPStatus.SERVICE_UNAVAILABLE, describe(error).encode(errors="replace")
-
-    async def _refusal(self, token: str) -> tuple[HTTPStatus, str] | None:
-        user = await self._readers.authenticate(token) if token else None
-        if user is None:
-            return HTTPStatus.UNAUTHORIZED, f"send a token for the audience {self._audience}"
-        if not await self._readers.authorise(user, "get", self._settings.node_name):
-            lack = f"{user['username']} may not get nodestates.bayplan.dev"
-            return HTTPStatus.FORBIDDEN, f"{lack}; the ClusterRole bayplan-reader allows it"
-        return None
 
     async def may_scrape(self, token: str) -> bool:
         """Whether this token may read the metrics that name pods. In doubt, it may not."""

@@ -3,8 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from pathlib import Path
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, Generic, Literal, Self, TypeVar
 
 import httpx2 as httpx
@@ -14,6 +13,7 @@ from bayplan.common.aio.retry import retrying
 from bayplan.common.errors import describe
 from bayplan.common.kube.credentials import Credentials, NoClusterError, load_credentials
 from bayplan.common.kube.resources import Resource
+from bayplan.common.settings import NodeServiceSettings
 from bayplan.common.version import VERSION
 
 T = TypeVar("T")
@@ -280,20 +280,15 @@ class KubeClient:
         )
 
 
-@asynccontextmanager
-async def optional_client(
-    kubeconfig: Path | None, *, field_manager: str, as_node: str = ""
-) -> AsyncIterator[KubeClient | None]:
+def optional_client(
+    settings: NodeServiceSettings, service: str
+) -> AbstractAsyncContextManager[KubeClient | None]:
     """None where no cluster is configured. It does not wait for the API server."""
     try:
-        credentials = load_credentials(kubeconfig, as_node=as_node)
+        credentials = load_credentials(settings.kubeconfig, as_node=settings.acts_as)
     except NoClusterError:
-        credentials = None
-    if credentials is None:
-        yield None
-        return
-    async with KubeClient(credentials, field_manager=field_manager) as client:
-        yield client
+        return nullcontext()
+    return KubeClient(credentials, field_manager=f"bayplan-{service}")
 
 
 def _without_blanks(query: Mapping[str, str] | None) -> dict[str, str]:

@@ -12,8 +12,8 @@ import structlog
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.retry import retrying
 from bayplan.common.kube.client import ApiError, KubeClient
-from bayplan.common.kube.objects import Key, KubeObject, Node, Pod
-from bayplan.common.kube.resources import NODES, PODS, Resource
+from bayplan.common.kube.objects import Key, KubeObject
+from bayplan.common.kube.resources import Resource
 
 T = TypeVar("T", bound=KubeObject)
 log = structlog.get_logger()
@@ -174,16 +174,3 @@ class ListWatch(Generic[T]):
 
 def _idle_seconds() -> float:
     return time.monotonic() - time.thread_time()
-
-
-def watch_pods(
-    client: KubeClient,
-    node_name: str,
-    *,
-    on_change: Callable[[Pod | None, Pod | None], None] = lambda old, new: None,
-) -> ListWatch[Pod]:
-    return ListWatch(client, PODS, Pod, fields=f"spec.nodeName={node_name}", on_change=on_change)
-
-
-def watch_node(client: KubeClient, node_name: str) -> ListWatch[Node]:
-    return ListWatch(client, NODES, Node, fields=f"metadata.name={node_name}")

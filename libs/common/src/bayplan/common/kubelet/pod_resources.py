@@ -31,29 +31,24 @@ class PodResourcesClient:
         await self._channel.close()
 
     async def list_pods(self) -> v1.ListPodResourcesResponse:
-        request = v1.ListPodResourcesRequest()
-        return await _patiently(lambda: self._stub.List(request, timeout=self._deadline))
+        return await self._call(self._stub.List, v1.ListPodResourcesRequest())
 
     async def get_pod(self, namespace: str, name: str) -> v1.PodResources:
         """UNKNOWN for a pod that kubelet doesn't know, and before 1.34 usually for every pod."""
         request = v1.GetPodResourcesRequest(pod_namespace=namespace, pod_name=name)
-        reply = await _patiently(lambda: self._stub.Get(request, timeout=self._deadline))
-        return reply.pod_resources
+        return (await self._call(self._stub.Get, request)).pod_resources
 
     async def allocatable(self) -> v1.AllocatableResourcesResponse:
         request = v1.AllocatableResourcesRequest()
-        return await _patiently(
-            lambda: self._stub.GetAllocatableResources(request, timeout=self._deadline)
-        )
+        return await self._call(self._stub.GetAllocatableResources, request)
+
+    async def _call(self, method: Callable[..., Awaitable[T]], request: object) -> T:
+        async def attempt() -> T:
+            return await method(request, timeout=self._deadline)
+
+        operation = "ask kubelet's PodResources"
+        return await retrying(operation, when=_is_over_the_limit, attempts=6, first=0.01)(attempt)
 
 
-async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
-    async def attempt() -> T:
-        return await call()
-
-    return await retrying(
-        "ask kubelet's PodResources",
-        when=lambda error: has_code(error, grpc.StatusCode.RESOURCE_EXHAUSTED),
-        attempts=6,
-        first=0.01,
-    )(attempt)
+def _is_over_the_limit(error: BaseException) -> bool:
+    return has_code(error, grpc.StatusCode.RESOURCE_EXHAUSTED)

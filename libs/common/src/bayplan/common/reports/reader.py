@@ -43,12 +43,9 @@ async def read_report(run_dir: Path, service: str) -> ReportView:
 class ReportFollower:
     """Keeps `view` current while `run` runs, through the other service's restarts."""
 
-    def __init__(
-        self, run_dir: Path, service: str, *, forget_after: float = FORGET_AFTER_SECONDS
-    ) -> None:
+    def __init__(self, run_dir: Path, service: str) -> None:
         self._socket = report_socket(run_dir, service)
         self._epoch = epoch_file(run_dir, service)
-        self._forget_after = forget_after
         self.view = Latest(ReportView(STALE) if identify(self._socket) else ReportView())
 
     async def run(self) -> None:
@@ -59,7 +56,7 @@ class ReportFollower:
                     await first_of(self._follow(), sockets.changed(self._socket, known))
                     self.view.set(ReportView(STALE, self.view.value.report))
                     last_seen = time.monotonic()
-                elif self._has_cleaned_up or time.monotonic() - last_seen >= self._forget_after:
+                elif self._has_cleaned_up or time.monotonic() - last_seen >= FORGET_AFTER_SECONDS:
                     self.view.set(ReportView())
                 # A socket that is gone says nothing yet: a restart looks the same at first.
                 pause = RECONNECT_SECONDS if self.view.value.freshness == STALE else None

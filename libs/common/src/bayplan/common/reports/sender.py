@@ -34,19 +34,17 @@ async def send_reports(reports: Latest[Report | None], settings: NodeServiceSett
     connected = CONNECTED.labels(settings.informer_address)
 
     async def session() -> None:
-        async with _channel(settings) as channel:
-            call = ReportIntakeServiceStub(channel).SendReports(metadata=_bearer(settings))
-            await _stream(reports, call, connected)
+        try:
+            async with _channel(settings) as channel:
+                call = ReportIntakeServiceStub(channel).SendReports(metadata=_bearer(settings))
+                await _stream(reports, call, connected)
+        except BaseException:
+            connected.set(0)
+            raise
 
     await reports.until(bool)
     while True:
-        async for attempt in retrying("send the report", when=_is_outage, longest=3):
-            with attempt:
-                try:
-                    await session()
-                except BaseException:
-                    connected.set(0)
-                    raise
+        await retrying("send the report", when=_is_outage, longest=3)(session)
         await asyncio.sleep(random.uniform(0, RECONNECT_SECONDS))
 
 

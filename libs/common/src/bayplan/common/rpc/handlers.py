@@ -7,9 +7,9 @@ context, and reads and writes through it. A method that the object lacks is UNIM
 """
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -24,6 +24,7 @@ ServiceDescriptor = Any
 Context = grpc.aio.ServicerContext[Any, Any]
 _Unary = Callable[[Any, Context], Awaitable[Message | bytes]]
 _Streaming = Callable[[Any, Context], AsyncGenerator[Message | bytes, None]]
+_Conversing = Callable[[Context], Awaitable[object]]
 
 SECONDS = Histogram(
     "bayplan_rpc_seconds",
@@ -41,11 +42,21 @@ class Streams:
         self._deadlines: set[asyncio.Timeout] = set()
         self._ended_at: float | None = None
 
-    async def run(self, work: Awaitable[object]) -> None:
+    async def send(self, behaviour: _Streaming, request: Message, context: Context) -> None:
+        async with self._open(), aclosing(behaviour(request, context)) as replies:
+            async for reply in replies:
+                await context.write(reply)
+
+    async def converse(self, behaviour: _Conversing, requests: object, context: Context) -> None:
+        async with self._open():
+            await behaviour(context)
+
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout_at(self._ended_at) as deadline:
                 self._deadlines.add(deadline)
-                await work
+                yield
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -68,12 +79,12 @@ def bind(
         parse = GetMessageClass(method.input_type).FromString
         if method.client_streaming:
             handlers[method.name] = grpc.stream_stream_rpc_method_handler(
-                _conversing(streams, behaviour), parse, _serialise
+                partial(streams.converse, behaviour), parse, _serialise
             )
             continue
         if method.server_streaming:
             handlers[method.name] = grpc.unary_stream_rpc_method_handler(
-                _sending(streams, behaviour), parse, _serialise
+                partial(streams.send, behaviour), parse, _serialise
             )
             continue
         name = f"{service.full_name}/{method.name}"
@@ -93,14 +104,8 @@ def _measured(name: str, behaviour: _Unary) -> _Unary:
     seconds, errors = SECONDS.labels(name), ERRORS.labels(name)
 
     async def measured(request: Message, context: Context) -> Message | bytes:
-        began = time.perf_counter()
-        try:
+        with seconds.time(), errors.count_exceptions():
             return await behaviour(request, context)
-        except Exception:
-            errors.inc()
-            raise
-        finally:
-            seconds.observe(time.perf_counter() - began)
 
     return measured
 
@@ -111,24 +116,3 @@ def _traced(name: str, behaviour: _Unary) -> _Unary:
             return await behaviour(request, context)
 
     return traced
-
-
-def _sending(streams: Streams, behaviour: _Streaming) -> Callable[[Any, Context], Awaitable[None]]:
-    async def send(request: Message, context: Context) -> None:
-        async with aclosing(behaviour(request, context)) as replies:
-            async for reply in replies:
-                await context.write(reply)
-
-    async def stream(request: Message, context: Context) -> None:
-        await streams.run(send(request, context))
-
-    return stream
-
-
-def _conversing(
-    streams: Streams, behaviour: Callable[[Context], Awaitable[object]]
-) -> Callable[[object, Context], Awaitable[None]]:
-    async def converse(requests: object, context: Context) -> None:
-        await streams.run(behaviour(context))
-
-    return converse

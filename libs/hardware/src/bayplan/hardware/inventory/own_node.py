@@ -5,7 +5,9 @@ import structlog
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.kube.client import KubeClient
-from bayplan.common.kube.list_watch import watch_node
+from bayplan.common.kube.list_watch import ListWatch
+from bayplan.common.kube.objects import Node
+from bayplan.common.kube.resources import NODES
 from bayplan.common.reports.attention import NODE_NOT_READY
 from bayplan.common.settings import ServiceSettings
 from bayplan.hardware.inventory.cordons import Cordon, cordons_in
@@ -57,7 +59,7 @@ class OwnNode:
         return self.labels.value or {}
 
     async def _watch(self, client: KubeClient) -> None:
-        nodes = watch_node(client, self._name)
+        nodes = ListWatch(client, NODES, Node, fields=f"metadata.name={self._name}")
         async with Supervisor() as tasks:
             tasks.start("node-watch", nodes.run)
             async for _ in nodes.objects.watch():
