@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -237,11 +236,6 @@ class Engine:
         finally:
             await self.persist_and_enforce()
 
-    async def remove_pod(self, uid: str) -> None:
-        if self.workloads.introduced.pop(uid, None) and (record := self.state.records.get(uid)):
-            self.reconciler.release(record)
-            await self.persist_and_enforce()
-
     async def persist_and_enforce(self, *, wait_for_cgroups: bool = True) -> None:
         """Report the state, save it, and make every cgroup agree with it.
 
@@ -286,19 +280,20 @@ class Engine:
         enforcement = "nri" if self.workloads.runtime_connected.value else "cgroups"
         if rival or (mode == "observe" and not self.state.records):
             enforcement = "none"
-        absent = [
-            rival and f"only observing: {rival}",
-            enforcement == "cgroups"
-            and f"no runtime answers NRI at {self._settings.runtime_socket}, so containers are "
-            "pinned only after they have started, and none can be refused",
-        ]
-        # Those two need attention only on a node where something is to be pinned.
+        absent = rival and f"only observing: {rival}"
+        if enforcement == "cgroups":
+            absent = (
+                f"no runtime answers NRI at {self._settings.runtime_socket}, so containers are "
+                "pinned only after they have started, and none can be refused"
+            )
+        # Either needs attention only on a node where something is to be pinned.
         wanted = self.state.records or self.config.placement.mode in ("all", "claims")
         obstacle = self.claims_obstacle.value if mode == "claims" else ""
         faults = [
+            absent if wanted else "",
             obstacle and f"no CPUs are offered to claims: {obstacle}",
-            unenforced and not rival and f"not enforced: {min(unenforced.values())}",
-            self.state.steering and self.enforcer.interrupts.obstacle(),
+            f"not enforced: {min(unenforced.values())}" if unenforced and not rival else "",
+            self.enforcer.interrupts.obstacle() if self.state.steering else "",
             *outcome.faults,
             self.store.trouble.value,
             *settings_problems(self.state.machine, self.state.settings),
@@ -307,13 +302,9 @@ class Engine:
         return ServiceHealth(
             mode=mode,
             enforcement=enforcement,
-            faults=_sentences([*absent, *faults] if wanted else faults),
+            faults=list(filter(None, faults)),
             inventory_error=self.config.inventory.value.error,
             claims_obstacle=obstacle,
             unenforced=unenforced,
             flags=outcome.flags,
         )
-
-
-def _sentences(candidates: Iterable[object]) -> list[str]:
-    return [each for each in candidates if isinstance(each, str) and each]

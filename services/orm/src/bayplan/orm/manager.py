@@ -39,7 +39,10 @@ class Manager:
 
     async def remove_pod(self, uid: str) -> None:
         """Undo `allocate`."""
-        await self._engine.remove_pod(uid)
+        engine = self._engine
+        if engine.workloads.introduced.pop(uid, None) and (record := engine.state.records.get(uid)):
+            engine.reconciler.release(record)
+            await engine.persist_and_enforce()
 
     async def update_allocated_resources(self) -> None:
         """Release ended pods, place new ones, reconcile with plugins and mend cgroups, now."""

@@ -119,7 +119,7 @@ async def _lead(
     stored = await asyncio.to_thread(engine.store.load)
     state.restore(stored or StoredState())
     registry, sysroot = engine.broker.registry, settings.sysroot
-    nri = NriPlugin(settings, workloads, engine)
+    nri = NriPlugin(settings, engine)
     async with Supervisor() as tasks:
         tasks.start("checkpoint", engine.store.run, state)
         tasks.start("nri", nri.run)

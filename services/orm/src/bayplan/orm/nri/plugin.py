@@ -5,13 +5,14 @@ It never updates a container other than the one that it is asked about: see `cgr
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from google.protobuf.message import Message
 
 from bayplan.node.containers.cgroups import Cgroups
 from bayplan.node.nri import CallError, Plugin
 from bayplan.node.nri.liveness import own_pid
+from bayplan.orm.engine import Engine
 from bayplan.orm.metrics import HANDLER_FAILURES, HANDLER_SECONDS
 from bayplan.orm.nri.messages import (
     READ_ANNOTATIONS,
@@ -23,7 +24,7 @@ from bayplan.orm.nri.messages import (
 )
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.records import Confinement, PlacementRefusedError
-from bayplan.orm.state.workloads import Instance, Workloads
+from bayplan.orm.state.workloads import Instance
 from bayplan.wire import nri_pb2 as nri
 
 NAME = "bayplan-orm"
@@ -31,28 +32,19 @@ INDEX = "98"
 """Last but for its sentinel, to see if another has set a cpuset. Two would fail the container."""
 
 
-class Host(Protocol):
-    """What the plugin needs of the engine."""
-
-    async def admit(self, instance: Instance) -> Confinement: ...
-    async def enforce(self, pod_uid: str) -> None: ...
-    def notice(self, pod_uid: str) -> None: ...
-    def must_wait(self, instance: Instance) -> bool: ...
-
-
 class NriPlugin(Plugin):
     """Tells `Workloads` what the runtime does, and gives each container the engine's cpuset."""
 
     annotations = READ_ANNOTATIONS
 
-    def __init__(self, settings: Settings, workloads: Workloads, host: Host) -> None:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(
             settings.runtime_socket, name=NAME, index=INDEX, budget=settings.handler_budget
         )
         self._cgroups = Cgroups(settings.cgroups)
-        self.connected = workloads.runtime_connected
-        self._workloads = workloads
-        self._host = host
+        self.connected = engine.workloads.runtime_connected
+        self._workloads = engine.workloads
+        self._engine = engine
 
     async def answer(self, method: str, request: Any) -> Message:
         with HANDLER_SECONDS.labels(method).time():
@@ -65,7 +57,7 @@ class NriPlugin(Plugin):
             new = instance_of(request.container, request.pod.uid)
             # A guard would fail the start, whereas kubelet retries a creation in any pod.
             self._workloads.forget_instance(new)
-            if new.guarded or self._host.must_wait(new):
+            if new.guarded or self._engine.must_wait(new):
                 raise CallError("bayplan: the ORM could not pin this container")
             self._workloads.note_instance(new)
 
@@ -82,14 +74,14 @@ class NriPlugin(Plugin):
 
     async def run_pod_sandbox(self, pod: nri.PodSandbox) -> None:
         self._workloads.note_sandbox(sandbox_of(pod))
-        await self._host.enforce(pod.uid)
+        await self._engine.enforce(pod.uid)
 
     async def stop_pod_sandbox(self, pod: nri.PodSandbox) -> None:
-        self._host.notice(pod.uid)
+        self._engine.notice(pod.uid)
 
     async def remove_pod_sandbox(self, pod: nri.PodSandbox) -> None:
         self._workloads.forget_sandbox(sandbox_of(pod))
-        self._host.notice(pod.uid)
+        self._engine.notice(pod.uid)
 
     async def create_container(
         self, pod: nri.PodSandbox, container: nri.Container
@@ -110,7 +102,7 @@ class NriPlugin(Plugin):
     async def start_container(self, pod: nri.PodSandbox, container: nri.Container) -> None:
         # The cgroup exists by now, and the shared pool may have changed since creation.
         self._workloads.note_instance(instance_of(container, pod.uid))
-        await self._host.enforce(pod.uid)
+        await self._engine.enforce(pod.uid)
 
     async def update_container(
         self, pod: nri.PodSandbox, container: nri.Container, resources: nri.LinuxResources
@@ -129,13 +121,13 @@ class NriPlugin(Plugin):
 
     async def stop_container(self, pod: nri.PodSandbox, container: nri.Container) -> None:
         self._workloads.note_instance(replace(instance_of(container, pod.uid), running=False))
-        self._host.notice(pod.uid)
+        self._engine.notice(pod.uid)
 
     async def remove_container(self, pod: nri.PodSandbox, container: nri.Container) -> None:
         self._workloads.forget_instance(instance_of(container, pod.uid))
 
     async def _admit(self, instance: Instance) -> Confinement:
         try:
-            return await self._host.admit(instance)
+            return await self._engine.admit(instance)
         except PlacementRefusedError as refusal:
             raise CallError(f"bayplan: {refusal}") from None
