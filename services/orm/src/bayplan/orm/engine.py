@@ -19,7 +19,6 @@ from bayplan.orm.decide.announcer import Announcer
 from bayplan.orm.decide.live_config import LiveConfig
 from bayplan.orm.decide.locality import Locator
 from bayplan.orm.decide.slices import Slices
-from bayplan.orm.enforce.cgroups import CgroupTree
 from bayplan.orm.enforce.enforcer import Enforcer
 from bayplan.orm.plugins.broker import Broker
 from bayplan.orm.plugins.registry import PluginRegistry
@@ -66,15 +65,14 @@ class Engine:
         """Touched when a pod that asks for exclusive CPUs by annotation comes, changes or goes."""
         self.turned_away: Latest[frozenset[str]] = Latest(frozenset())
         """The UIDs of pods that a refusal has kept from starting. Some may have started since."""
-        tree = CgroupTree(settings.cgroups)
         self.state = state = NodeState(machine)
         self.workloads = workloads = Workloads()
         self.store = Store(settings.state_dir, settings.run_dir)
         self.broker = Broker(PluginRegistry(), state, dict(settings.resource_name_map))
         self.syncs = PluginSyncs(self.broker, state, workloads, settings.reconcile_period)
-        self.enforcer = Enforcer(settings, tree, state, workloads)
+        self.enforcer = Enforcer(settings, state, workloads)
         self.config = LiveConfig(
-            settings, inventory, state, workloads, tree, announcer, kubelet_manager
+            settings, inventory, state, workloads, self.enforcer.tree, announcer, kubelet_manager
         )
         self._admission = Admission(state, workloads, self.broker, locator, slices, announcer)
         self.reconciler = Reconciler(

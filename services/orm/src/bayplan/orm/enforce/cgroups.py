@@ -80,10 +80,10 @@ class CgroupTree:
     def is_v1(self) -> bool:
         return not self._unified and os.path.isdir(self._cpuset)
 
-    def scan(self) -> dict[str, PodCgroup]:
-        """Every pod's cgroups, by UID."""
+    def scan(self) -> dict[str, PodCgroup] | None:
+        """Every pod's cgroups, by UID. None without kubelet's, so that absence proves nothing."""
         listing = self._cgroups.list()
-        return {uid: self._load(pod) for uid, pod in listing.pods.items()} if listing else {}
+        return {uid: self._load(pod) for uid, pod in listing.pods.items()} if listing else None
 
     def scan_pod(self, path: str, uid: str) -> PodCgroup | None:
         """One pod, from the path in the runtime's terms. None if it is not there."""
@@ -118,9 +118,6 @@ class CgroupTree:
 
     def exists(self, cgroup: ContainerCgroup) -> bool:
         return os.path.isdir(self._cpuset + cgroup.path)
-
-    def has_kubelet(self) -> bool:
-        return self._cgroups.list() is not None
 
     def confine(self, cgroup: ContainerCgroup, cpus: frozenset[int], mems: frozenset[int]) -> None:
         """Both change, or neither. An empty set leaves that one alone. Raises OSError."""

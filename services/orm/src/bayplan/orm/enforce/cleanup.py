@@ -15,7 +15,6 @@ from bayplan.orm.enforce.cgroups import CgroupTree, OwnCgroupError
 from bayplan.orm.enforce.cpusets import Cpusets
 from bayplan.orm.enforce.interrupts import Interrupts
 from bayplan.orm.enforce.kubelet_managers import KubeletManagers
-from bayplan.orm.enforce.qos_slices import QosSlices
 from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.plugins.registration import remove_sockets
 from bayplan.orm.settings import Settings
@@ -28,9 +27,8 @@ log = structlog.get_logger()
 
 async def clean_up(settings: Settings) -> None:
     """Undo all that the ORM did. After a ConfigError the state is kept, for another try."""
-    async with PodResourcesClient(
-        KubeletLayout(settings.kubelet_dir).pod_resources_socket
-    ) as client:
+    layout = KubeletLayout(settings.kubelet_dir)
+    async with PodResourcesClient(layout.pod_resources_socket) as client:
         await (managers := KubeletManagers(client)).ask()
     folder = report_socket(settings.run_dir, "orm").parent
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -48,16 +46,15 @@ async def clean_up(settings: Settings) -> None:
 def _undo(settings: Settings, *, kubelet_pins: bool) -> None:
     store = Store(settings.state_dir, settings.run_dir)
     state = store.load()
-    tree, drop_ins = CgroupTree(settings.cgroups), DropIns(settings.transient_units)
     narrowed = state is None or state.narrowed
-    cpusets = Cpusets(tree, drop_ins, QosSlices(settings.systemd_socket))
+    cpusets = Cpusets(settings)
     try:
         for controller in (cpusets, Interrupts(settings)) if narrowed else ():
             controller.stand_down()
     except OSError as error:
         raise ConfigError(f"a change to the node cannot be undone: {error}") from None
     if narrowed and not kubelet_pins:
-        count = _give_back(tree, drop_ins, state or StoredState())
+        count = _give_back(cpusets.tree, cpusets.drop_ins, state or StoredState())
         log.info("containers have every CPU again", changed=count)
     try:
         store.remove()
@@ -78,7 +75,7 @@ def _give_back(tree: CgroupTree, drop_ins: DropIns, state: StoredState) -> int:
         return 0
     exclusive = {frozenset(c.cpus) for pod in state.pods for c in pod.decision.containers if c.cpus}
     changed, failures = 0, []
-    for cgroup in (each for pod in tree.scan().values() for each in pod.containers):
+    for cgroup in (each for pod in (tree.scan() or {}).values() for each in pod.containers):
         try:
             # The pod's quota stays lifted: each of its containers has one of its own.
             if quota := 1000 * len(cgroup.cpus) if cgroup.cpus in exclusive else 0:

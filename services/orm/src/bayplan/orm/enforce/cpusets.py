@@ -19,6 +19,7 @@ from bayplan.orm.enforce.controller import CpuLayout, PassOutcome
 from bayplan.orm.enforce.qos_slices import QosSlices
 from bayplan.orm.enforce.systemd import DropIns
 from bayplan.orm.metrics import CGROUP_DRIFT, CGROUP_ERRORS, CGROUP_WRITES, INTRUSIONS
+from bayplan.orm.settings import Settings
 from bayplan.orm.state.records import Confinement
 
 Pods = Mapping[str, PodCgroup]
@@ -27,17 +28,17 @@ Pods = Mapping[str, PodCgroup]
 class Cpusets:
     """The controller of containers' cpusets and CFS quotas, and of the fences around them."""
 
-    def __init__(self, tree: CgroupTree, drop_ins: DropIns, slices: QosSlices) -> None:
-        self._tree = tree
-        self._drop_ins = drop_ins
-        self._slices = slices
+    def __init__(self, settings: Settings) -> None:
+        self.tree = CgroupTree(settings.cgroups)
+        self.drop_ins = DropIns(settings.transient_units)
+        self._slices = QosSlices(settings.systemd_socket)
         self._applied: dict[str, Confinement] = {}
         """What each container's cgroup was last given, by its path."""
         self._exclusive: frozenset[int] | None = None
         """As of the last pass."""
 
     def apply(self, layout: CpuLayout) -> PassOutcome:
-        found = self._tree.scan()
+        found = self.tree.scan() or {}
         # The tree may also hold another kubelet's pods. A root with a known pod is this node's.
         roots = {found[uid].root for uid in found.keys() & layout.by_cpus.keys()} - {""}
         pods = {u: pod for u, pod in found.items() if u in layout.by_cpus or pod.root in roots}
@@ -46,30 +47,30 @@ class Cpusets:
         self._exclusive = layout.exclusive
         present = {cgroup.path for pod in pods.values() for cgroup in pod.containers}
         self._applied = {path: self._applied[path] for path in present & self._applied.keys()}
-        failures = self._apply(layout, pods, self._tree.qos_cgroups(roots))
-        self._drop_ins.remove_ended()
+        failures = self._apply(layout, pods, self.tree.qos_cgroups(roots))
+        self.drop_ins.remove_ended()
         return PassOutcome(failures=failures)
 
     def apply_to_pod(self, layout: CpuLayout, uid: str, path: str) -> None:
         """`apply` for one pod, whose cgroup the runtime calls `path`."""
-        if path and (pod := self._tree.scan_pod(path, uid)):
+        if path and (pod := self.tree.scan_pod(path, uid)):
             self._apply(layout, {uid: pod}, ())
         else:
             self.apply(layout)
 
     def stand_down(self) -> None:
         """Open every fence. Containers keep their cpusets."""
-        pods = [pod for pod in self._tree.scan().values() if pod.path]
-        if allowed := self._tree.allowed("cpus"):
-            above = self._tree.qos_cgroups({pod.root for pod in pods})
+        pods = [pod for pod in (self.tree.scan() or {}).values() if pod.path]
+        if allowed := self.tree.allowed("cpus"):
+            above = self.tree.qos_cgroups({pod.root for pod in pods})
             for path in (*above, *(pod.path for pod in pods)):
-                self._tree.widen(path, allowed)
-            for path in () if self._tree.is_v1 else above:
+                self.tree.widen(path, allowed)
+            for path in () if self.tree.is_v1 else above:
                 self._slices.allow(path, frozenset())
 
     def _apply(self, layout: CpuLayout, pods: Pods, qos_cgroups: Iterable[str]) -> dict[str, str]:
         """Gives the failures, by pod UID. Of the QoS cgroups, only those given are narrowed."""
-        tree, allowed = self._tree, self._tree.allowed("cpus")
+        tree, allowed = self.tree, self.tree.allowed("cpus")
         targets = [
             (uid, cgroup, _target(layout, uid, cgroup, allowed))
             for uid, pod in pods.items()
@@ -133,17 +134,17 @@ class Cpusets:
         cpus = target.cpus if target.cpus != (cgroup.cpus or allowed) else frozenset()
         mems = target.mems if target.mems != cgroup.mems else frozenset()
         if cpus or mems:
-            self._tree.confine(cgroup, cpus, mems)
+            self.tree.confine(cgroup, cpus, mems)
             CGROUP_WRITES.inc()
             CGROUP_DRIFT.inc(self._applied.get(cgroup.path) == target)
         self._applied[cgroup.path] = target
         if target.exclusive:
             for path in filter(None, (pod.path, cgroup.path)):
-                self._tree.limit(path, None)
-            self._drop_ins.record(pod.path, Confinement(exclusive=True))
+                self.tree.limit(path, None)
+            self.drop_ins.record(pod.path, Confinement(exclusive=True))
         elif target.quota_millis:
-            self._tree.limit(cgroup.path, target.quota_millis)
-        self._drop_ins.record(cgroup.path, target)
+            self.tree.limit(cgroup.path, target.quota_millis)
+        self.drop_ins.record(cgroup.path, target)
 
     def _count_intruders(self, layout: CpuLayout, pods: Pods) -> None:
         """Count the pods with a new container on CPUs that another pod held as it started."""
@@ -151,7 +152,7 @@ class Cpusets:
         for uid, pod in pods.items():
             others = held - layout.held.get(uid, frozenset())
             new = (each for each in pod.containers if each.path not in self._applied)
-            INTRUSIONS.inc(any(others & self._tree.effective_cpus(each.path) for each in new))
+            INTRUSIONS.inc(any(others & self.tree.effective_cpus(each.path) for each in new))
 
 
 def _target(

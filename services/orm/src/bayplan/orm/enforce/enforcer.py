@@ -10,12 +10,11 @@ from typing import TypeVar
 import structlog
 
 from bayplan.common.aio.latest import Latest
-from bayplan.orm.enforce.cgroups import CgroupTree, PodCgroup
+from bayplan.orm.enforce.cgroups import PodCgroup
 from bayplan.orm.enforce.controller import CpuLayout, HostController, PassOutcome
 from bayplan.orm.enforce.cpusets import Cpusets
 from bayplan.orm.enforce.interrupts import Interrupts
-from bayplan.orm.enforce.qos_slices import QosSlices
-from bayplan.orm.enforce.systemd import DropIns, reloads
+from bayplan.orm.enforce.systemd import reloads
 from bayplan.orm.settings import Settings
 from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.records import Confinement
@@ -33,16 +32,12 @@ class Enforcer:
     One thread does the work in order, so an older layout never overwrites a newer one.
     """
 
-    def __init__(
-        self, settings: Settings, tree: CgroupTree, state: NodeState, workloads: Workloads
-    ) -> None:
-        self.tree = tree
+    def __init__(self, settings: Settings, state: NodeState, workloads: Workloads) -> None:
         self.outcome = Latest(PassOutcome())
         """Of all the controllers, as of the last pass over every pod."""
         self.interrupts = Interrupts(settings)
-        self._cpusets = Cpusets(
-            tree, DropIns(settings.transient_units), QosSlices(settings.systemd_socket)
-        )
+        self._cpusets = Cpusets(settings)
+        self.tree = self._cpusets.tree
         self._controllers: Sequence[HostController] = (self._cpusets, self.interrupts)
         self._state = state
         self._workloads = workloads
@@ -55,10 +50,8 @@ class Enforcer:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def scan(self) -> dict[str, PodCgroup] | None:
-        """Every pod's cgroups. None where kubelet's are missing, so that absence proves nothing."""
-        return await self._run(
-            lambda: self.tree.scan() or ({} if self.tree.has_kubelet() else None)
-        )
+        """`CgroupTree.scan`, after the writes that have been asked for."""
+        return await self._run(self.tree.scan)
 
     async def enforce_all(self) -> None:
         await asyncio.shield(self.begin_all())
