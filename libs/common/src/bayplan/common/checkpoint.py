@@ -6,6 +6,7 @@ of the bytes of "data". This envelope never changes; "version" describes "data" 
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -39,26 +40,19 @@ class _Envelope(msgspec.Struct):
     data: msgspec.Raw
 
 
+@dataclass(eq=False)
 class Checkpoint(Generic[T]):
     """One file holding one `schema`. The methods block: call them through `asyncio.to_thread`.
 
     `migrations[n]` turns the plain data of version n into that of version n + 1.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        schema: type[T],
-        *,
-        kind: str,
-        version: int = 1,
-        migrations: Mapping[int, Migration] | None = None,
-    ) -> None:
-        self.path = path
-        self._schema = schema
-        self._kind = kind
-        self._version = version
-        self._migrations = migrations or {}
+    path: Path
+    schema: type[T]
+    _: KW_ONLY
+    kind: str
+    version: int = 1
+    migrations: Mapping[int, Migration] = field(default_factory=dict)
 
     def load(self) -> T | None:
         """None if nothing was ever saved."""
@@ -79,7 +73,7 @@ class Checkpoint(Generic[T]):
         data = msgspec.json.encode(value, order="deterministic")
         if len(data) > MAX_BYTES - 1024:
             raise OSError(f"{self.path} would pass the limit of {MAX_BYTES >> 20} MiB")
-        envelope = _Envelope(self._kind, self._version, _checksum(data), msgspec.Raw(data))
+        envelope = _Envelope(self.kind, self.version, _checksum(data), msgspec.Raw(data))
         write_atomically(self.path, msgspec.json.encode(envelope) + b"\n")
 
     def remove(self) -> None:
@@ -90,24 +84,24 @@ class Checkpoint(Generic[T]):
         if len(content) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
         version = msgspec.json.decode(content, type=_Header).version
-        if version > self._version:
+        if version > self.version:
             raise NewerCheckpointError(
-                f"{self.path} has format {version}, and this release reads up to {self._version}; "
+                f"{self.path} has format {version}, and this release reads up to {self.version}; "
                 "run the release that wrote it, or move the file away to rebuild the state"
             )
         envelope = msgspec.json.decode(content, type=_Envelope)
-        if envelope.kind != self._kind:
-            raise ValueError(f"it holds {envelope.kind!r}, not {self._kind!r}")
+        if envelope.kind != self.kind:
+            raise ValueError(f"it holds {envelope.kind!r}, not {self.kind!r}")
         if envelope.checksum != _checksum(bytes(envelope.data)):
             raise ValueError("its checksum does not match")
-        if version == self._version:
-            return msgspec.json.decode(envelope.data, type=self._schema)
+        if version == self.version:
+            return msgspec.json.decode(envelope.data, type=self.schema)
         data = msgspec.json.decode(envelope.data)
-        for step in range(version, self._version):
-            if step not in self._migrations:
+        for step in range(version, self.version):
+            if step not in self.migrations:
                 raise ValueError(f"no release wrote format {version}")
-            data = self._migrations[step](data)
-        return msgspec.convert(data, self._schema)
+            data = self.migrations[step](data)
+        return msgspec.convert(data, self.schema)
 
     def _set_aside(self) -> str:
         aside = self.path.with_name(f"{self.path.name}.damaged-{time.time_ns()}")

@@ -1,7 +1,7 @@
 """One try at placing all of a pod's containers, under fixed settings."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -29,35 +29,31 @@ from bayplan.placement.settings import CpuOption, Policy, Scope, Settings
 from bayplan.placement.taking import RefusedError, Taker
 
 
+@dataclass(eq=False)
 class Attempt:
     """Places a pod's containers one by one. `decide` gives the result, and can be called once."""
 
-    def __init__(
-        self,
-        machine: Machine,
-        holdings: Holdings,
-        containers: tuple[ContainerRequest, ...],
-        settings: Settings,
-    ) -> None:
-        self.machine = machine
-        self.holdings = holdings
-        self.containers = containers
-        self.settings = settings
+    machine: Machine
+    holdings: Holdings
+    containers: tuple[ContainerRequest, ...]
+    settings: Settings
+
+    def __post_init__(self) -> None:
         self.culprit: ContainerRequest | None = None
         """The container that could not be placed."""
         self.by_policy = False
         """The machine had enough for the culprit, but not where the topology policy wants it."""
-        self._search = Search(machine, prefer_closest=settings.prefer_closest_numa_nodes)
-        empty = Capacity.of(machine, settings)
-        self._chooser = Chooser(machine, settings.topology_policy, empty, self._search)
-        self._take = Taker(machine, settings, self._search, self._chooser)
-        self._free = empty.without(holdings.cpus, holdings.memory)
-        self._overreach = holdings.overreach
-        self._ordinary = ordinary_cpus(machine)
-        self._full_cores = CpuOption.FULL_CORES in settings.cpu_options
+        self._search = Search(self.machine, prefer_closest=self.settings.prefer_closest_numa_nodes)
+        empty = Capacity.of(self.machine, self.settings)
+        self._chooser = Chooser(self.machine, self.settings.topology_policy, empty, self._search)
+        self._take = Taker(self.machine, self.settings, self._search, self._chooser)
+        self._free = empty.without(self.holdings.cpus, self.holdings.memory)
+        self._overreach = self.holdings.overreach
+        self._ordinary = ordinary_cpus(self.machine)
+        self._full_cores = CpuOption.FULL_CORES in self.settings.cpu_options
         self._placed: dict[int, ContainerPlacement] = {}
         self._flags: list[str] = []
-        self._settled = frozenset(node for c in containers for node in c.sibling_nodes)
+        self._settled = frozenset(node for c in self.containers for node in c.sibling_nodes)
         """The nodes of the pod's containers that stay where they are."""
 
     def decide(self) -> Decision:

@@ -1,6 +1,7 @@
 """Takes a container's CPUs and memory, once its NUMA nodes have been chosen."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from bayplan.hardware.topology import Machine
 from bayplan.placement import wording
@@ -27,17 +28,17 @@ class RefusedError(Exception):
         self.alternatives = alternatives
 
 
+@dataclass(eq=False)
 class Taker:
     """Picks the CPUs, and the bytes on each node, that serve a container on its chosen nodes."""
 
-    def __init__(
-        self, machine: Machine, settings: Settings, search: Search, chooser: Chooser
-    ) -> None:
-        self._machine = machine
-        self._settings = settings
-        self._search = search
-        self._chooser = chooser
-        self._full_cores = CpuOption.FULL_CORES in settings.cpu_options
+    machine: Machine
+    settings: Settings
+    search: Search
+    chooser: Chooser
+
+    def __post_init__(self) -> None:
+        self._full_cores = CpuOption.FULL_CORES in self.settings.cpu_options
 
     def cpus(
         self,
@@ -47,13 +48,13 @@ class Taker:
         reusable: frozenset[int],
     ) -> frozenset[int]:
         """From the chosen nodes first, then from the others, and last those that are in none."""
-        count, options = container.cpus, self._settings.cpu_options
+        count, options = container.cpus, self.settings.cpu_options
         near = self._cpus_on(choice.alignment.nodes_of(CPU))
-        stray = self._machine.node_cpus.get(None, frozenset())
+        stray = self.machine.node_cpus.get(None, frozenset())
         pools = [near, available - near - stray, stray]
         # A container that is resized stays on its CPUs, and equal shares are the operator's choice.
         most = near & self._cpus_on(
-            self._chooser.nodes_with_most(container.devices or choice.beside)
+            self.chooser.nodes_with_most(container.devices or choice.beside)
         )
         spread = CpuOption.ACROSS_NUMA in options and len(most & available) < count
         if not (container.current_cpus or spread):
@@ -62,7 +63,7 @@ class Taker:
         for each in pools:
             pool = each & available - taken
             if wanted := min(count - len(taken), len(pool)):
-                taken |= take_reusing(self._machine, pool, wanted, options, reusable & pool)
+                taken |= take_reusing(self.machine, pool, wanted, options, reusable & pool)
         if self.whole(taken) != taken:
             raise RefusedError(
                 f"needs {wording.size_of(CPU, count)}",
@@ -76,7 +77,7 @@ class Taker:
         """On the chosen nodes and those of the CPUs, and on as few more as it takes."""
         if not amounts:
             return (), ()
-        search = self._search
+        search = self.search
         nodes = cpu_nodes | chosen & search.usable
         if any(amount.on(nodes) < amount.need for amount in amounts):
             width = search.narrowest_width(amounts, nodes) or len(search.usable)
@@ -94,13 +95,13 @@ class Taker:
 
     def whole(self, cpus: frozenset[int]) -> frozenset[int]:
         """Under full-pcpus-only, those of the CPUs that make whole cores; otherwise all of them."""
-        return whole_cores(self._machine, cpus) if self._full_cores else cpus
+        return whole_cores(self.machine, cpus) if self._full_cores else cpus
 
     def with_memory(self, nodes: Nodes) -> tuple[int, ...]:
-        return tuple(n.id for n in self._machine.numa_nodes if n.memory_bytes and n.id in nodes)
+        return tuple(n.id for n in self.machine.numa_nodes if n.memory_bytes and n.id in nodes)
 
     def _cpus_on(self, nodes: Nodes) -> frozenset[int]:
-        return frozenset[int]().union(*(self._machine.node_cpus.get(node, ()) for node in nodes))
+        return frozenset[int]().union(*(self.machine.node_cpus.get(node, ()) for node in nodes))
 
     def nodes_of(self, cpus: Iterable[int]) -> Nodes:
-        return self._search.usable & {self._machine.cpu_by_id[cpu].numa_node for cpu in cpus}
+        return self.search.usable & {self.machine.cpu_by_id[cpu].numa_node for cpu in cpus}

@@ -8,6 +8,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
@@ -39,31 +40,23 @@ IDLE_PERIODS = 10
 log = structlog.get_logger()
 
 
+@dataclass(eq=False, kw_only=True)
 class Reconciler:
     """Frees what ended pods held, places containers that started unaided, and mends cgroups."""
 
-    def __init__(
-        self,
-        *,
-        state: NodeState,
-        workloads: Workloads,
-        config: LiveConfig,
-        admission: Admission,
-        enforcer: Enforcer,
-        broker: Broker,
-        look_up_seconds: float,
-    ) -> None:
+    state: NodeState
+    workloads: Workloads
+    config: LiveConfig
+    admission: Admission
+    enforcer: Enforcer
+    broker: Broker
+    look_up_seconds: float
+
+    def __post_init__(self) -> None:
         self.rebuilt = Latest(False)
         """Until the state has been checked against what runs, nothing is planned or written."""
         self.unseen: Latest[frozenset[str]] = Latest(frozenset())
         """Pods that run, and whose cgroups were not found."""
-        self._state = state
-        self._workloads = workloads
-        self._config = config
-        self._admission = admission
-        self._enforcer = enforcer
-        self._broker = broker
-        self._look_up_seconds = look_up_seconds
         self._wake = Latest(None)
         self._writes = FolderWatch(backstop=math.inf, writes=True)
         self._checked: object = None
@@ -76,18 +69,18 @@ class Reconciler:
 
     @property
     def enforcing(self) -> bool:
-        return self.rebuilt.value and self._state.narrowed and not self._config.rival
+        return self.rebuilt.value and self.state.narrowed and not self.config.rival
 
     async def run(self, period: float) -> None:
         while True:
             woken = versions_of(self._wake)
-            seen = versions_of(self._state.changes, self._workloads.pods, self._config.changes)
+            seen = versions_of(self.state.changes, self.workloads.pods, self.config.changes)
             await self.once()
             await asyncio.sleep(0.02)  # Lets a burst of events share one pass.
-            if not (self._state.records or self._state.mode in ("all", "claims")):
+            if not (self.state.records or self.state.mode in ("all", "claims")):
                 # Nothing is pinned, and no CPU is on offer, so there is no drift to look for.
                 await any_changed(
-                    {**woken, **versions_of(self._state.changes)}, within=IDLE_PERIODS * period
+                    {**woken, **versions_of(self.state.changes)}, within=IDLE_PERIODS * period
                 )
                 continue
             for _ in range(IDLE_PERIODS):
@@ -96,7 +89,7 @@ class Reconciler:
 
     async def follow_cgroups(self, containers: NodeContainers) -> None:
         """Make a pass when a cgroup comes or goes, unless the runtime tells all that matters."""
-        state, workloads = self._state, self._workloads
+        state, workloads = self.state, self.workloads
         await state.changes.until(lambda _: state.narrowed or state.records)
         async with Supervisor() as tasks:
             tasks.start("cgroup-watch", containers.run)
@@ -112,7 +105,7 @@ class Reconciler:
                     self.wake()
 
     async def _follow_writes(self, containers: NodeContainers) -> None:
-        tree = self._enforcer.tree
+        tree = self.enforcer.tree
         roots = [tree.root / "cpuset", tree.root / "cpu"] if tree.is_v1 else [tree.root]
         with self._writes:
             async for listing in containers.listing.watch():
@@ -125,14 +118,14 @@ class Reconciler:
     def _may_have_drifted(self) -> bool:
         """False if no cgroup has been written since the last call, and nothing else is to do."""
         before, self._checked = self._checked, self._writes.news()
-        outcome = self._enforcer.outcome.value
-        pending = self._state.steering or outcome.failures or outcome.faults
+        outcome = self.enforcer.outcome.value
+        pending = self.state.steering or outcome.failures or outcome.faults
         return bool(pending) or before is None or before != self._checked
 
     async def _idle(self, seen: Versions) -> bool:
         """If a whole pass would find nothing but drift in cgroups, repair that and return True."""
         with UPDATE_FAILURES.count_exceptions():
-            await self._config.refresh()
+            await self.config.refresh()
             if versions_of(*seen) != seen or self._missed or self._refused:
                 return False
             if self.enforcing and self._may_have_drifted():
@@ -142,55 +135,55 @@ class Reconciler:
     async def once(self) -> None:
         """A whole pass: release ended pods, adopt or place running ones, and set every cgroup."""
         with UPDATE_FAILURES.count_exceptions():
-            await self._config.refresh()
-            informed = self._workloads.informed
+            await self.config.refresh()
+            informed = self.workloads.informed
             scan = await self.release_ended()
             self._note_unseen(scan)
             if not informed:
                 return
-            async with self._admission.turn:
-                self._config.apply(scan)
-                if scan and not self._config.rival:
+            async with self.admission.turn:
+                self.config.apply(scan)
+                if scan and not self.config.rival:
                     self._adopt(scan)
             self.rebuilt.set(True)
-            for uid in self._workloads.uids():
+            for uid in self.workloads.uids():
                 await self.place_running(uid)
             self._refused = {
                 uid: self._refused[uid]
-                for uid, record in self._state.records.items()
+                for uid, record in self.state.records.items()
                 if uid in self._refused and (record.refused_change or not record.decision.admitted)
             }
             if self.enforcing:
                 await self._enforce()
-            elif self._state.narrowed:
-                await self._enforcer.stand_down()
+            elif self.state.narrowed:
+                await self.enforcer.stand_down()
 
     async def _enforce(self) -> None:
-        state = self._state
+        state = self.state
         finishing = state.mode == "observe" and not state.records
-        await self._enforcer.enforce_all()
-        outcome = self._enforcer.outcome.value
+        await self.enforcer.enforce_all()
+        outcome = self.enforcer.outcome.value
         if finishing and state.mode == "observe" and not (outcome.failures or outcome.faults):
             state.note_widened()
 
     async def release_ended(self) -> Scan:
         # A record made during the scan may belong to a cgroup that the scan missed.
-        before = list(self._state.records.values())
-        scan = await self._enforcer.scan()
+        before = list(self.state.records.values())
+        scan = await self.enforcer.scan()
         for record in before:
-            if self._state.records.get(record.uid) is record and self._has_ended(record, scan):
+            if self.state.records.get(record.uid) is record and self._has_ended(record, scan):
                 self.release(record)
         return scan
 
     def release(self, record: PodRecord) -> None:
         with pod_span("orm.release", record.uid):
-            self._state.release(record.uid)
-            self._broker.owe_removal(record.uid, record.plugins)
+            self.state.release(record.uid)
+            self.broker.owe_removal(record.uid, record.plugins)
             log.info("a pod has ended", pod=f"{record.namespace}/{record.name}", pod_uid=record.uid)
 
     def _has_ended(self, record: PodRecord, scan: Scan) -> bool:
         """Whether the pod is over and nothing of it runs. The loss of a sandbox is not its end."""
-        uid, workloads = record.uid, self._workloads
+        uid, workloads = record.uid, self.workloads
         presence, instances = (
             workloads.presence(uid, static=record.static),
             workloads.instances(uid),
@@ -211,15 +204,15 @@ class Reconciler:
         """It takes two passes in a row, since a container is known before its cgroup is made."""
         missed = {
             uid
-            for uid in self._state.records
-            if not (scan and uid in scan and scan[uid].containers) and self._workloads.running(uid)
+            for uid in self.state.records
+            if not (scan and uid in scan and scan[uid].containers) and self.workloads.running(uid)
         }
         self.unseen.set(frozenset(missed & self._missed))
         self._missed = missed
 
     def _adopt(self, scan: Mapping[str, PodCgroup]) -> None:
         """Make records for pinned containers that have none, as after a lost checkpoint."""
-        state, workloads = self._state, self._workloads
+        state, workloads = self.state, self.workloads
         known = {id_: each for uid in scan for id_, each in workloads.instances(uid).items()}
         # The runtime has a cpuset for a guarded container only if the ORM verified its claim.
         claimed = {id_ for id_, each in known.items() if each.guarded and each.has_cpuset}
@@ -235,7 +228,7 @@ class Reconciler:
         users = Counter(each.cpus for each in rest)
         pools = {each.cpus for each in rest if users[each.cpus] > 1 or each.id not in known}
         # On v1 an unpinned container lists the nodes that have memory, which may not be all.
-        nodes = self._enforcer.tree.allowed("mems") or {n.id for n in state.machine.numa_nodes}
+        nodes = self.enforcer.tree.allowed("mems") or {n.id for n in state.machine.numa_nodes}
         reserved = state.reserved_cpus
         for uid in scan.keys() & workloads.uids():
             for cgroup in scan[uid].containers:
@@ -251,11 +244,11 @@ class Reconciler:
     def _adopt_container(
         self, uid: str, container_id: str, found: Confinement, *, by_claim: bool
     ) -> None:
-        state, running = self._state, {each.id: each.name for each in self._workloads.running(uid)}
+        state, running = self.state, {each.id: each.name for each in self.workloads.running(uid)}
         name = running.get(container_id)
-        if not name or state.placement(uid, name) or not (pod := self._workloads.pod(uid)):
+        if not name or state.placement(uid, name) or not (pod := self.workloads.pod(uid)):
             return
-        if self._broker.expected & {"cpu", "memory"} and not by_claim:
+        if self.broker.expected & {"cpu", "memory"} and not by_claim:
             return
         request = PlacementRequest(
             pod=pod,
@@ -280,18 +273,18 @@ class Reconciler:
 
         One that doesn't fit stays in the shared pool, and is tried again when there may be room.
         """
-        state, admission, version = self._state, self._admission, self._state.changes.version
-        for instance in self._workloads.running(uid) if self._worth_placing(uid) else ():
+        state, admission, version = self.state, self.admission, self.state.changes.version
+        for instance in self.workloads.running(uid) if self._worth_placing(uid) else ():
             if instance.id in state.exempt:
                 continue
-            deadline = asyncio.get_running_loop().time() + self._look_up_seconds
+            deadline = asyncio.get_running_loop().time() + self.look_up_seconds
             request = admission.request_for(uid, instance.name, starting=False)
             record = state.records.get(uid)
             if record and not (request or record.decision.admitted or record.by_claim):
                 self.release(record)  # It was refused what it no longer asks for.
             try:
                 # Last, since looking for a rival goes through every container on the node.
-                if request and not self._config.rival:
+                if request and not self.config.rival:
                     await admission.place(request, deadline=deadline)
             except PlacementRefusedError:
                 self._refused[uid] = self._circumstances(), time.monotonic() + RETRY_REFUSED_SECONDS
@@ -299,20 +292,20 @@ class Reconciler:
 
     def _worth_placing(self, uid: str) -> bool:
         """False for a pod that can get nothing, is ending, or would only be refused again."""
-        pod = self._workloads.pod(uid)
+        pod = self.workloads.pod(uid)
         if not pod or not (
             pod.qos_class == "Guaranteed"
-            or self._broker.expected
-            or any(each.guarded for each in self._workloads.running(uid))
+            or self.broker.expected
+            or any(each.guarded for each in self.workloads.running(uid))
         ):
             return False
         circumstances, retry_at = self._refused.get(uid, (None, 0))
         if time.monotonic() < retry_at and circumstances == self._circumstances():
             return False
-        return self._workloads.presence(uid, static=pod.is_mirror) not in ENDING
+        return self.workloads.presence(uid, static=pod.is_mirror) not in ENDING
 
     def _circumstances(self) -> object:
         """Whatever a refusal depends on, for comparing with a later time."""
-        state, plugins = self._state, self._broker.registry.plugins.version
-        api = self._workloads.api_current()
+        state, plugins = self.state, self.broker.registry.plugins.version
+        api = self.workloads.api_current()
         return state.holdings, state.settings, state.machine, state.mode, plugins, api

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
 
@@ -19,33 +20,33 @@ REMEMBER_SCRAPER_SECONDS = 300.0
 log = structlog.get_logger()
 
 
+@dataclass(eq=False)
 class Inspection:
     """Checks callers, and gives them pages. At the first one, `stack` gets a client to close."""
 
-    def __init__(
-        self, settings: ServiceSettings, pages: Mapping[str, Page], stack: AsyncExitStack
-    ) -> None:
-        self._settings = settings
-        self._pages = pages
-        self._stack = stack
-        self._audience = node_audience(settings.node_name)
+    settings: ServiceSettings
+    pages: Mapping[str, Page]
+    stack: AsyncExitStack
+
+    def __post_init__(self) -> None:
+        self._audience = node_audience(self.settings.node_name)
 
     async def answer(self, page: str, token: str) -> tuple[HTTPStatus, bytes]:
         try:
             if not (token and (user := await self._readers.authenticate(token))):
                 advice = f"send a token for the audience {self._audience}"
                 return HTTPStatus.UNAUTHORIZED, advice.encode()
-            if not await self._readers.authorise(user, "get", self._settings.node_name):
+            if not await self._readers.authorise(user, "get", self.settings.node_name):
                 lack = f"{user['username']} may not get nodestates.bayplan.dev"
                 advice = f"{lack}; the ClusterRole bayplan-reader allows it"
                 return HTTPStatus.FORBIDDEN, advice.encode()
         except (ApiError, ConfigError, TimeoutError) as error:
             log.warning("cannot check a caller", error=describe(error))
             return HTTPStatus.SERVICE_UNAVAILABLE, b"it cannot check your token; its log says why"
-        if page not in self._pages:
-            return HTTPStatus.NOT_FOUND, f"its pages are {', '.join(self._pages)}".encode()
+        if page not in self.pages:
+            return HTTPStatus.NOT_FOUND, f"its pages are {', '.join(self.pages)}".encode()
         try:
-            return HTTPStatus.OK, await self._pages[page](self._settings)
+            return HTTPStatus.OK, await self.pages[page](self.settings)
         except (PageError, ConfigError, OSError) as error:
             return HTTPStatus.SERVICE_UNAVAILABLE, describe(error).encode(errors="replace")
 
@@ -53,7 +54,7 @@ class Inspection:
         """Whether this token may read the metrics that name pods. In doubt, it may not."""
         try:
             user = await self._scrapers.authenticate(token)
-            node = self._settings.node_name
+            node = self.settings.node_name
             return bool(user and await self._scrapers.authorise(user, "get", node, "metrics"))
         except (ApiError, ConfigError, TimeoutError) as error:
             log.warning("cannot check a caller", error=describe(error))
@@ -70,4 +71,4 @@ class Inspection:
 
     @cached_property
     def _client(self) -> KubeClient:
-        return self._stack.push_async_exit(KubeClient(load_credentials(self._settings.kubeconfig)))
+        return self.stack.push_async_exit(KubeClient(load_credentials(self.settings.kubeconfig)))

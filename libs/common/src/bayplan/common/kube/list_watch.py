@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Generic, TypeVar
 
 import msgspec
@@ -32,6 +33,7 @@ class _Status(msgspec.Struct):
     message: str = ""
 
 
+@dataclass(eq=False)
 class ListWatch(Generic[T]):
     """Lists, watches, and lists again when the server has forgotten where the watch was.
 
@@ -41,30 +43,19 @@ class ListWatch(Generic[T]):
     With `gather`, changes are left to pile up for that many seconds: a busy watch then costs less.
     """
 
-    def __init__(
-        self,
-        client: KubeClient,
-        resource: Resource,
-        schema: type[T],
-        *,
-        namespace: str = "",
-        fields: str = "",
-        labels: str = "",
-        on_change: Callable[[T | None, T | None], None] = lambda old, new: None,
-        silence: float = SILENCE_SECONDS,
-        absent_poll: float = 10.0,
-        gather: float = 0.0,
-    ) -> None:
-        self._client = client
-        self._resource = resource
-        self._schema = schema
-        self._namespace = namespace
-        self._fields = fields
-        self._labels = labels
-        self._on_change = on_change
-        self._silence = silence
-        self._absent_poll = absent_poll
-        self._gather = gather
+    client: KubeClient
+    resource: Resource
+    schema: type[T]
+    _: KW_ONLY
+    namespace: str = ""
+    fields: str = ""
+    labels: str = ""
+    on_change: Callable[[T | None, T | None], None] = lambda old, new: None
+    silence: float = SILENCE_SECONDS
+    absent_poll: float = 10.0
+    gather: float = 0.0
+
+    def __post_init__(self) -> None:
         self._resource_version = ""
         self.objects: Latest[dict[Key, T]] = Latest({})
         self.synced = Latest(False)
@@ -77,7 +68,7 @@ class ListWatch(Generic[T]):
         return self.objects.value.get(Key(namespace, name))
 
     async def run(self) -> None:
-        operation = f"watch {self._resource.plural}"
+        operation = f"watch {self.resource.plural}"
         self._resource_version = ""
         while True:
             await retrying(operation, when=lambda e: isinstance(e, ApiError), first=0.2)(self._step)
@@ -91,7 +82,7 @@ class ListWatch(Generic[T]):
             if error.status == 404:
                 self._resource_version = ""
                 self._replace([], served=False)
-                await asyncio.sleep(self._absent_poll)
+                await asyncio.sleep(self.absent_poll)
                 return
             # 504 is a version from the future: the server was restored, or lags its peers.
             if error.status in (410, 504):
@@ -103,12 +94,12 @@ class ListWatch(Generic[T]):
             await asyncio.sleep(0.1)  # A server that ends every watch at once must not be hammered.
 
     async def _list(self) -> None:
-        listing = await self._client.list_all(
-            self._resource,
-            self._schema,
-            namespace=self._namespace,
-            fields=self._fields,
-            labels=self._labels,
+        listing = await self.client.list_all(
+            self.resource,
+            self.schema,
+            namespace=self.namespace,
+            fields=self.fields,
+            labels=self.labels,
         )
         self._resource_version = listing.resource_version
         self._replace(listing.items, served=True)
@@ -120,28 +111,28 @@ class ListWatch(Generic[T]):
             "allowWatchBookmarks": "true",
             "resourceVersion": self._resource_version,
             "timeoutSeconds": str(random.randint(300, 600)),
-            "fieldSelector": self._fields,
-            "labelSelector": self._labels,
+            "fieldSelector": self.fields,
+            "labelSelector": self.labels,
         }
-        path = self._resource.path(namespace=self._namespace)
-        async with self._client.stream(path, query=query, silence=self._silence) as lines:
+        path = self.resource.path(namespace=self.namespace)
+        async with self.client.stream(path, query=query, silence=self.silence) as lines:
             self.connected.set(True)
             asked = _idle_seconds()
             async for line in lines:
                 self._apply(msgspec.json.decode(line, type=_Event))
                 # A line that the thread sat idle for is the last of the pile.
-                if self._gather and _idle_seconds() - asked > self._gather / 100:
-                    await asyncio.sleep(self._gather)
+                if self.gather and _idle_seconds() - asked > self.gather / 100:
+                    await asyncio.sleep(self.gather)
                 asked = _idle_seconds()
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":
             status = msgspec.json.decode(event.object, type=_Status)
-            raise ApiError(status.code, f"watch {self._resource.plural}: {status.message}")
+            raise ApiError(status.code, f"watch {self.resource.plural}: {status.message}")
         if event.type == "BOOKMARK":
             seen = msgspec.json.decode(event.object, type=KubeObject)
         else:
-            seen = changed = msgspec.json.decode(event.object, type=self._schema)
+            seen = changed = msgspec.json.decode(event.object, type=self.schema)
             self._store(changed.key, None if event.type == "DELETED" else changed)
         self._resource_version = seen.metadata.resource_version
 
@@ -169,7 +160,7 @@ class ListWatch(Generic[T]):
         else:
             del objects[key]
         self.objects.touch()
-        self._on_change(old, new)
+        self.on_change(old, new)
 
 
 def _idle_seconds() -> float:

@@ -57,17 +57,18 @@ class _Case:
     blocked: str = ""
 
 
+@dataclass(eq=False)
 class Evictor:
     """Evicts while `run` runs, and only in the instance that is `reporter.leading`."""
 
-    def __init__(
-        self, pods: NodePods, events: EventRecorder, reporter: Reporter, state_dir: Path
-    ) -> None:
-        self._pods = pods
-        self._events = events
-        self._reporter = reporter
-        self._backoff = Backoff(state_dir / "evictions" / f"{reporter.service}.json")
-        self._limit = ClusterLimit(pods.client, reporter.service)
+    pods: NodePods
+    events: EventRecorder
+    reporter: Reporter
+    state_dir: Path
+
+    def __post_init__(self) -> None:
+        self._backoff = Backoff(self.state_dir / "evictions" / f"{self.reporter.service}.json")
+        self._limit = ClusterLimit(self.pods.client, self.reporter.service)
         self._cases: Latest[dict[str, _Case]] = Latest({})
         self._working: Latest[frozenset[tuple[str, str]]] = Latest(frozenset())
         self._counted = frozenset[tuple[str, str]]()
@@ -92,7 +93,7 @@ class Evictor:
         self._cases.set(cases)
 
     async def run(self) -> None:
-        await self._reporter.leading.until(bool)
+        await self.reporter.leading.until(bool)
         await self._backoff.load()
         while True:
             seen = versions_of(self._cases, self._working)
@@ -106,10 +107,10 @@ class Evictor:
 
     async def _count_started(self) -> None:
         self._counted &= self._working.value
-        new = {each for each in self._working.value - self._counted if self._pods.get(each[1])}
+        new = {each for each in self._working.value - self._counted if self.pods.get(each[1])}
         for resource in {resource for resource, _ in new}:
             told = {each for each in new if each[0] == resource}
-            pods = [pod for _, uid in told if (pod := self._pods.get(uid))]
+            pods = [pod for _, uid in told if (pod := self.pods.get(uid))]
             try:
                 await self._limit.count_started(resource, pods)
                 self._counted |= told
@@ -117,7 +118,7 @@ class Evictor:
                 log.debug("started pods were not counted", resource=resource, error=str(error))
 
     async def _attend(self, case: _Case) -> None:
-        now, pod = time.monotonic(), self._pods.get(case.eviction.pod_uid)
+        now, pod = time.monotonic(), self.pods.get(case.eviction.pod_uid)
         if not pod or pod.finished or pod.metadata.deletion_timestamp:
             case.blocked = ""
             return
@@ -133,7 +134,7 @@ class Evictor:
             elif (why := describe(error)) != case.blocked:
                 case.blocked = why
                 log.warning("a pod is not evicted", **_log_keys(pod), reason=why)
-                self._events.record(Subject.of(pod), "EvictionBlocked", f"Not evicted: {why}")
+                self.events.record(Subject.of(pod), "EvictionBlocked", f"Not evicted: {why}")
 
     async def _evict(self, pod: Pod, case: _Case) -> None:
         """Raises BlockedError, ApiError or OSError if the pod stays."""
@@ -145,16 +146,16 @@ class Evictor:
         if left:
             case.retry_at = time.monotonic() + left
             raise BlockedError(f"the pod before it was evicted too, so it waits {pause:g} s")
-        await evict(self._pods.client, pod, dry_run=True)
+        await evict(self.pods.client, pod, dry_run=True)
         if eviction.resource:
             await self._limit.enter(eviction.resource, pod)
-        siblings = [p.metadata.uid for p in self._pods if controller in p.metadata.owner_references]
+        siblings = [p.metadata.uid for p in self.pods if controller in p.metadata.owner_references]
         is_evicted = False
         try:
             await self._backoff.record(controller.uid, uid, siblings)
             if eviction.pod_uid not in self._cases.value:
                 return  # It has recovered during these calls.
-            await evict(self._pods.client, pod)
+            await evict(self.pods.client, pod)
             is_evicted = True
         finally:
             if eviction.resource and not is_evicted:
@@ -174,11 +175,11 @@ class Evictor:
         )
         for subject in (Subject.of(pod), owner):
             message = f"Evicted pod {pod.metadata.name}: {eviction.reason}"
-            self._events.record(subject, "Evicted", message, new=True)
+            self.events.record(subject, "Evicted", message, new=True)
         await asyncio.sleep(BUDGET_SECONDS)
 
     def _report(self) -> None:
-        self._reporter.set_attention(
+        self.reporter.set_attention(
             "eviction",
             (
                 attention(
@@ -188,7 +189,7 @@ class Evictor:
                     resource=case.eviction.resource,
                 )
                 for uid, case in self._cases.value.items()
-                if case.blocked and (pod := self._pods.get(uid))
+                if case.blocked and (pod := self.pods.get(uid))
             ),
         )
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from msgspec import structs
 
@@ -34,34 +34,28 @@ from bayplan.placement import pod_request
 from bayplan.placement.pages import overpromised
 
 
+@dataclass(eq=False)
 class Admission:
     """Decides one pod at a time, under the lock `turn`, and each within its deadline."""
 
-    def __init__(
-        self,
-        state: NodeState,
-        workloads: Workloads,
-        broker: Broker,
-        locator: Locator | None,
-        slices: Slices | None,
-        announcer: Announcer,
-    ) -> None:
+    state: NodeState
+    workloads: Workloads
+    broker: Broker
+    locator: Locator | None
+    slices: Slices | None
+    announcer: Announcer
+
+    def __post_init__(self) -> None:
         self.turn = asyncio.Lock()
-        self._state = state
-        self._workloads = workloads
-        self._broker = broker
-        self._locator = locator
-        self._slices = slices
-        self._announcer = announcer
-        self._adviser = Adviser(state, locator)
+        self._adviser = Adviser(self.state, self.locator)
 
     async def patient_request_for(
         self, uid: str, name: str, *, starting: bool, deadline: float
     ) -> PlacementRequest | None:
         """`request_for`, but if the pod watch is a moment behind kubelet's, this waits for it."""
         request = self.request_for(uid, name, starting=starting)
-        if (request or self._broker.expected) and not self._workloads.spec(uid):
-            await self._workloads.await_spec(uid, deadline=_halfway(deadline))
+        if (request or self.broker.expected) and not self.workloads.spec(uid):
+            await self.workloads.await_spec(uid, deadline=_halfway(deadline))
             return self.request_for(uid, name, starting=starting)
         return request
 
@@ -69,13 +63,13 @@ class Admission:
         self, uid: str, name: str, *, starting: bool, by_claim: bool = False
     ) -> PlacementRequest | None:
         """What to decide for a container. None if it gets no CPUs, or can keep those it has."""
-        state, pod = self._state, self._workloads.pod(uid)
+        state, pod = self.state, self.workloads.pod(uid)
         before = state.records.get(uid)
-        if pod and before and before.grants and not self._workloads.spec(uid):
+        if pod and before and before.grants and not self.workloads.spec(uid):
             pod = pod_as_recorded(pod, before)
         if not pod or not (container := {c.name: c for c in pod.all_containers}.get(name)):
             return None
-        running = self._workloads.running(uid)
+        running = self.workloads.running(uid)
         granted = before.grants if before else ()
         by_claim |= bool(granted) or any(each.guarded for each in running if each.name == name)
         if before and before.by_claim and not by_claim:
@@ -85,7 +79,7 @@ class Admission:
         if holds and not (starting and name in unlocated) and by_claim == bool(granted):
             return None
         # The runtime does not show what a pod asks of plugins.
-        awaits = before and before.refused_by and not self._workloads.spec(uid)
+        awaits = before and before.refused_by and not self.workloads.spec(uid)
         served = self._plugins_serve(pod) or (awaits and state.mode != "observe")
         if not (by_claim or served or pod.qos_class == "Guaranteed"):
             return None
@@ -126,7 +120,7 @@ class Admission:
         except PlacementRefusedError as error:
             unread = str(error)
         async with self.turn:
-            if self._state.records.get(uid) is not request.before:
+            if self.state.records.get(uid) is not request.before:
                 # The pod was decided while this request waited.
                 renewed = self.request_for(
                     uid, name, starting=request.starting, by_claim=request.by_claim
@@ -144,7 +138,7 @@ class Admission:
                     if not record.decision.admitted and make_room and await make_room():
                         request, record = await decide(request, deadline)
                 self._commit(record)
-                self._announcer.decided(request, record, span)
+                self.announcer.decided(request, record, span)
         if not (record.decision.admitted or request.optional):
             fits = " or ".join(await self._adviser.advise(request, record.decision, deadline))
             advice = f". It would fit with {fits}" if fits else ""
@@ -155,29 +149,29 @@ class Admission:
         pod = request.pod
         if not request.by_claim or request.grants:
             return request
-        if not (self._slices and self._workloads.spec(pod.node_uid)):
+        if not (self.slices and self.workloads.spec(pod.node_uid)):
             raise PlacementRefusedError(
                 "the pod's claims are not known, since the API server has not shown the pod"
             )
         names = {claim for each in pod.all_containers for claim in requests_used(pod, each.name)}
         try:
             async with asyncio.timeout_at(deadline):
-                read = await self._slices.claims(pod, sorted(names - request.claims.keys()))
+                read = await self.slices.claims(pod, sorted(names - request.claims.keys()))
         except (ApiError, TimeoutError) as error:
             reason = f"the pod's claims cannot be read: {describe(error)}"
             raise PlacementRefusedError(reason) from None
         claims = {n: each for n, each in sorted({**request.claims, **read}.items()) if n in names}
-        grants = grants_of(pod, claims, self._slices.node_name)
+        grants = grants_of(pod, claims, self.slices.node_name)
         return replace(request, claims=claims, grants=grants)
 
     async def _decide_by_claim(
         self, request: PlacementRequest, deadline: float
     ) -> tuple[PlacementRequest, PodRecord]:
         """The scheduler has chosen the NUMA nodes, so devices are looked up only to check it."""
-        state, uid = self._state, request.pod.node_uid
+        state, uid = self.state, request.pod.node_uid
         found = await self._locate(request, deadline)
         request, before = replace(request, devices=found.devices), state.records.get(uid)
-        ending = any(self._workloads.presence(other) in ENDING for other in state.records)
+        ending = any(self.workloads.presence(other) in ENDING for other in state.records)
         try:
             grants = choose_cpus(state, request, others_ending=ending)
         except PlacementRefusedError as error:
@@ -189,7 +183,7 @@ class Admission:
             return request, self._refusal(request, twice)
         decision = replace(decision, flags=(*decision.flags, *found.late, *found.unknown))
         record = record_of(request.pod, decision, before)
-        if self._workloads.spec(uid):
+        if self.workloads.spec(uid):
             record = structs.replace(record, mistakes=tuple(mistakes(request, grants)))
         return request, structs.replace(
             record,
@@ -200,16 +194,16 @@ class Admission:
         )
 
     def _refusal(self, request: PlacementRequest, reason: str) -> PodRecord:
-        before = self._state.records.get(request.pod.node_uid)
-        record = record_of(request.pod, refusal(self._state, reason), before)
+        before = self.state.records.get(request.pod.node_uid)
+        record = record_of(request.pod, refusal(self.state, reason), before)
         return structs.replace(record, by_claim=request.by_claim)
 
     async def _locate(self, request: PlacementRequest, deadline: float) -> Found:
         pod = request.pod
-        if not self._locator or (self._workloads.spec(pod.node_uid) and not may_have_devices(pod)):
+        if not self.locator or (self.workloads.spec(pod.node_uid) and not may_have_devices(pod)):
             return Found()
-        found = await self._locator.locate(pod, request.claims, deadline=deadline)
-        if len(self._state.machine.numa_nodes) > 1:
+        found = await self.locator.locate(pod, request.claims, deadline=deadline)
+        if len(self.state.machine.numa_nodes) > 1:
             found.unknown = [
                 f"the NUMA node of container {name}'s {resource} is unknown, so it may be far away"
                 for name, devices in found.devices.items()
@@ -219,20 +213,20 @@ class Admission:
 
     def wants_anything(self, pod: Pod) -> bool:
         """Whether the pod asks for CPUs, memory or a plugin's resource, whatever it holds now."""
-        wanted = pod_request(pod, mode=self._state.mode).containers
+        wanted = pod_request(pod, mode=self.state.mode).containers
         return self._plugins_serve(pod) or any(each.cpus or each.memory for each in wanted)
 
     def _plugins_serve(self, pod: Pod) -> bool:
-        if self._state.mode == "observe" or protocol.is_left_out(pod):
+        if self.state.mode == "observe" or protocol.is_left_out(pod):
             return False
-        return any(self._broker.serves(container) for container in pod.all_containers)
+        return any(self.broker.serves(container) for container in pod.all_containers)
 
     async def _decide(
         self, request: PlacementRequest, deadline: float
     ) -> tuple[PlacementRequest, PodRecord]:
         """Gives the request with what was learnt for it, and the pod's new record."""
         pod, flags = request.pod, list[str]()
-        whole = self._workloads.spec(pod.node_uid) is not None
+        whole = self.workloads.spec(pod.node_uid) is not None
         if not whole:
             flags.append("decided from what the runtime gave: the API server had not shown the pod")
         found = await self._locate(
@@ -241,13 +235,13 @@ class Admission:
         gaps = [*found.late, *found.unlisted]
         afresh = request.unlocated if not gaps and any(found.devices.values()) else ()
         located = replace(request, devices=found.devices, afresh=afresh)
-        exchange = Negotiation(self._state, self._broker, located, deadline)
+        exchange = Negotiation(self.state, self.broker, located, deadline)
         decision, request = await exchange.decide(whole=whole), exchange.request
         if found.late or exchange.late:
             metrics.ADD_POD_TIMEOUTS.inc()
         flags += (*gaps, *exchange.late, *found.unknown)
         decision = replace(decision, flags=(*dict.fromkeys(flags), *decision.flags))
-        record = record_of(pod, decision, self._state.records.get(pod.node_uid))
+        record = record_of(pod, decision, self.state.records.get(pod.node_uid))
         planned = {each.name for each in request.to_plan}
         unlocated = (
             record.unlocated | planned if gaps else record.unlocated - (request.unlocated & planned)
@@ -263,22 +257,22 @@ class Admission:
 
     def _commit(self, record: PodRecord) -> None:
         """Store a decision. A refusal never replaces an admission."""
-        before = self._state.records.get(record.uid)
+        before = self.state.records.get(record.uid)
         if record.decision.admitted:
-            self._state.commit(record)
+            self.state.commit(record)
         elif before and before.decision.admitted:
             # Its running containers keep what they have.
             kept = structs.replace(before, plugins=record.plugins, refused_by=record.refused_by)
-            self._state.commit(structs.replace(kept, refused_change=record.decision.reason))
+            self.state.commit(structs.replace(kept, refused_change=record.decision.reason))
         else:
-            self._broker.owe_removal(record.uid, record.plugins)
+            self.broker.owe_removal(record.uid, record.plugins)
             decision = record.decision
             if before and before.decision.reason == decision.reason:
                 decision = replace(decision, would_fit=before.decision.would_fit)
             refused = structs.replace(
                 record, decision=decision, allocations={}, plugins=frozenset()
             )
-            self._state.commit(refused)
+            self.state.commit(refused)
 
 
 def _halfway(deadline: float) -> float:

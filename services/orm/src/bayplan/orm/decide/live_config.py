@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -32,36 +32,29 @@ def usable_machine(settings: Settings, tree: CgroupTree) -> Machine:
     return replace(machine, cpus=cpus or machine.cpus)
 
 
+@dataclass(eq=False)
 class LiveConfig:
     """Keeps the state's machine, settings and mode in step with the node and its inventory."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        inventory: Latest[InForce],
-        state: NodeState,
-        workloads: Workloads,
-        tree: CgroupTree,
-        announcer: Announcer,
-        kubelet_manager: Latest[str],
-    ) -> None:
-        self.inventory = inventory
+    settings: Settings
+    inventory: Latest[InForce]
+    state: NodeState
+    workloads: Workloads
+    tree: CgroupTree
+    announcer: Announcer
+    kubelet_manager: Latest[str]
+
+    def __post_init__(self) -> None:
         self.changes = Latest("")
         """Holds `rival` as of the last pass."""
-        self._settings = settings
-        self._state = state
-        self._workloads = workloads
-        self._tree = tree
-        self._announcer = announcer
-        self.kubelet_manager = kubelet_manager
         self._cpus_seen: object = None
         self._reread_at = 0.0
-        self._configure(state.machine)
+        self._configure(self.state.machine)
 
     @property
     def rival(self) -> str:
         """Says who else sets cpusets on this node, so that the ORM must not; blank if nobody."""
-        if other := self._workloads.foreign_instance():
+        if other := self.workloads.foreign_instance():
             return self.kubelet_manager.value or (
                 f"kubelet or another NRI plugin chose the cpuset of container {other.id[:12]}"
             )
@@ -77,23 +70,23 @@ class LiveConfig:
 
     def _configure(self, machine: Machine) -> None:
         steering = self.placement.interrupts == "steer"
-        self._state.configure(
+        self.state.configure(
             machine, PlannerSettings.from_config(self.placement), steering=steering
         )
 
     async def refresh(self) -> None:
         machine = await asyncio.to_thread(self._read)
-        if machine and machine != self._state.machine:
+        if machine and machine != self.state.machine:
             log.info("the machine has changed", cpus=len(machine.cpus))
-        self._configure(machine or self._state.machine)
+        self._configure(machine or self.state.machine)
         if (rival := self.rival) and not self.changes.value:
-            self._announcer.observing(rival)
+            self.announcer.observing(rival)
         self.changes.set(rival)
 
     def apply(self, scan: Mapping[str, PodCgroup] | None = None) -> None:
         """Put the inventory in force. If the mode has changed, running containers become exempt."""
-        self._configure(self._state.machine)
-        state, workloads, mode = self._state, self._workloads, self.mode
+        self._configure(self.state.machine)
+        state, workloads, mode = self.state, self.workloads, self.mode
         exempt = state.exempt
         if scan is not None:
             exempt &= {cgroup.id for pod in scan.values() for cgroup in pod.containers}
@@ -113,10 +106,10 @@ class LiveConfig:
         """The machine, if its CPUs have changed or it has not been read for a while."""
         online, machine = None, None
         with suppress(OSError):
-            online = (self._settings.sysroot / "sys/devices/system/cpu/online").read_bytes()
-        cpus = online, self._tree.allowed("cpus")
+            online = (self.settings.sysroot / "sys/devices/system/cpu/online").read_bytes()
+        cpus = online, self.tree.allowed("cpus")
         if cpus != self._cpus_seen or time.monotonic() > self._reread_at:
             with suppress(ConfigError):  # A CPU may go offline in the middle of the reading.
-                machine = usable_machine(self._settings, self._tree)
+                machine = usable_machine(self.settings, self.tree)
                 self._cpus_seen, self._reread_at = cpus, time.monotonic() + REREAD_MACHINE_SECONDS
         return machine

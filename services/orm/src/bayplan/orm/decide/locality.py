@@ -41,15 +41,13 @@ class Found:
     """A sentence for each resource whose NUMA node nobody knows, where there are several."""
 
 
+@dataclass(eq=False)
 class Locator:
     """Asks kubelet and the API server which devices a pod has, and on which NUMA nodes."""
 
-    def __init__(
-        self, layout: KubeletLayout, kubelet: PodResourcesClient, slices: Slices | None
-    ) -> None:
-        self._layout = layout
-        self._kubelet = kubelet
-        self._slices = slices
+    layout: KubeletLayout
+    kubelet: PodResourcesClient
+    slices: Slices | None
 
     async def locate(
         self, pod: Pod, claims: Mapping[str, ResourceClaim], *, deadline: float
@@ -91,7 +89,7 @@ class Locator:
     async def spare(self, resources: Collection[str]) -> list[DeviceLocality]:
         """The devices of these device-plugin resources that no pod holds, if kubelet says."""
         try:
-            every, listed = await self._kubelet.allocatable(), await self._kubelet.list_pods()
+            every, listed = await self.kubelet.allocatable(), await self.kubelet.list_pods()
         except grpc.aio.AioRpcError:
             return []
         containers = (each for pod in listed.pod_resources for each in pod.containers)
@@ -101,19 +99,19 @@ class Locator:
 
     async def _ask_kubelet(self, pod: Pod) -> list[v1.ContainerResources]:
         try:
-            return list((await self._kubelet.get_pod(*pod.key)).containers)
+            return list((await self.kubelet.get_pod(*pod.key)).containers)
         except grpc.aio.AioRpcError as error:
             # Get is off by default before Kubernetes 1.34.
             if not has_code(error, grpc.StatusCode.UNKNOWN, grpc.StatusCode.UNIMPLEMENTED):
                 raise
-        listed = (await self._kubelet.list_pods()).pod_resources
+        listed = (await self.kubelet.list_pods()).pod_resources
         return [
             c for each in listed if (each.namespace, each.name) == pod.key for c in each.containers
         ]
 
     def _read_checkpoint(self, uid: str) -> Localities | None:
         with suppress(OSError, ValueError):
-            if (file := self._layout.device_checkpoint).exists():
+            if (file := self.layout.device_checkpoint).exists():
                 found: Localities = {}
                 for entry in (each for each in read_allocations(file) if each.pod_uid == uid):
                     rows = [(entry.resource, id_, node) for id_, node in entry.numa_nodes]
@@ -129,8 +127,8 @@ class Locator:
         claims: Mapping[str, ResourceClaim],
     ) -> list[DeviceId]:
         used, answer = requests_used(pod, container.name), answered.get(container.name)
-        if used and self._slices:
-            await self._slices.listed.until(bool)
+        if used and self.slices:
+            await self.slices.listed.until(bool)
         named = [
             DeviceId(each.driver_name, each.pool_name, each.device_name)
             for claim in (answer.dynamic_resources if answer else ())
@@ -139,9 +137,9 @@ class Locator:
         ]
         # Kubelet lists a claim's every device, even where the container uses only one request.
         partly = any(WHOLE_CLAIM not in requests for requests in used.values())
-        if not self._slices or not used or (named and not partly and not claims):
+        if not self.slices or not used or (named and not partly and not claims):
             return named
-        claims = claims or await self._slices.claims(pod, used)
+        claims = claims or await self.slices.claims(pod, used)
         return [
             result.device_id
             for name, claim in claims.items()
@@ -154,15 +152,15 @@ class Locator:
     ) -> tuple[str, ...]:
         """A device plugin tells an address only by putting it in a device's id."""
         texts = [each.id for each in devices]
-        texts += map(self._slices.pci_address, claimed) if self._slices else ()
+        texts += map(self.slices.pci_address, claimed) if self.slices else ()
         return tuple(sorted({each for text in texts for each in PCI_ADDRESS.findall(text.lower())}))
 
     def _place(self, devices: list[DeviceId], unlisted: list[str]) -> Iterator[DeviceLocality]:
         for device in devices:
-            nodes = self._slices.numa_nodes(device) if self._slices else None
+            nodes = self.slices.numa_nodes(device) if self.slices else None
             if nodes is None:
                 unlisted.append(f"no ResourceSlice of this node lists {'/'.join(device)}")
-            label = self._slices.label(device) if self._slices else f"{device.driver}/{device.name}"
+            label = self.slices.label(device) if self.slices else f"{device.driver}/{device.name}"
             yield DeviceLocality(label, tuple(sorted(nodes or ())))
 
 

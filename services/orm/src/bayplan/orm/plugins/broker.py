@@ -1,6 +1,7 @@
 """Asks plugins for hints and allocations on a container's behalf."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from bayplan.common.kube.objects import Container, Pod
 from bayplan.orm.plugins import protocol
@@ -21,23 +22,21 @@ def is_built_in(placed: ContainerPlacement, resource: str) -> bool:
     return bool({"cpu": placed.cpus, "memory": placed.memory}.get(resource))
 
 
+@dataclass(eq=False)
 class Broker:
     """Makes the calls to resource plugins that concern one container.
 
     A `deadline` means that the container is waiting, so an unresponsive plugin is passed over.
     """
 
-    def __init__(
-        self, registry: PluginRegistry, state: NodeState, name_map: Mapping[str, str]
-    ) -> None:
-        self.registry = registry
-        self.name_map = name_map
-        self._state = state
+    registry: PluginRegistry
+    state: NodeState
+    name_map: Mapping[str, str]
 
     @property
     def expected(self) -> set[str]:
         """The names of plugins that are registered, or are restarting and keep their resource."""
-        return self._state.plugins.keys() | self.registry.plugins.value.keys()
+        return self.state.plugins.keys() | self.registry.plugins.value.keys()
 
     def serves(self, container: Container) -> bool:
         requested = (self.name_map.get(name, name) for name in container.resources.requested)
@@ -52,7 +51,7 @@ class Broker:
         self, pod: Pod, container: str, name: str, ask: Ask, deadline: float | None
     ) -> Sequence[Hint] | None:
         """Raises PluginError."""
-        record = self._state.records.get(pod.node_uid)
+        record = self.state.records.get(pod.node_uid)
         held = record.allocations.get(container, {}).get(name) if record else None
         if held and protocol.satisfies(held, ask):
             return held.hints
@@ -84,17 +83,17 @@ class Broker:
     def owe_removal(self, uid: str, plugins: Iterable[str]) -> None:
         """`PluginSync` calls RemovePod later, so that a dead plugin holds up nothing."""
         for name in self.expected.intersection(plugins):
-            self._state.owe_removal(name, uid)
+            self.state.owe_removal(name, uid)
 
     async def remove(self, plugin: PluginClient, uid: str, deadline: float | None = None) -> None:
         await plugin.call("RemovePod", api.RemovePodRequest(pod_uid=uid), deadline=deadline)
-        self._state.settle_removal(plugin.name, uid)
+        self.state.settle_removal(plugin.name, uid)
 
     async def _reach(self, name: str, pod: Pod, deadline: float | None) -> PluginClient:
         plugin = self.registry.plugins.value.get(name)
         if not plugin or (deadline and not plugin.responsive):
             raise PluginUnavailableError(f"the {name} plugin is not answering")
         # Left for later, the removal after a refusal would undo this new try.
-        if pod.node_uid in self._state.plugins.get(name, ()):
+        if pod.node_uid in self.state.plugins.get(name, ()):
             await self.remove(plugin, pod.node_uid, deadline)
         return plugin

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import structlog
 from msgspec.structs import replace
@@ -28,21 +29,21 @@ FORGET_AFTER_SECONDS = 300.0
 log = structlog.get_logger()
 
 
+@dataclass(eq=False)
 class PluginSync:
     """Brings one registered plugin and the state into agreement, a round at a time."""
 
-    def __init__(
-        self, plugin: PluginClient, broker: Broker, state: NodeState, workloads: Workloads
-    ) -> None:
-        self.plugin = plugin
+    plugin: PluginClient
+    broker: Broker
+    state: NodeState
+    workloads: Workloads
+
+    def __post_init__(self) -> None:
         self.allocatable: list[PluginResource] = []
         self.held: dict[tuple[str, str], tuple[Allocations, list[PluginResource]]] = {}
         """By pod UID and container, each with the allocations for which it was asked."""
         self.trouble = ""
         self.answered_at = time.monotonic()
-        self._broker = broker
-        self._state = state
-        self._workloads = workloads
         self._compared = False
         self._turn = asyncio.Lock()
 
@@ -62,10 +63,10 @@ class PluginSync:
 
     async def _remove(self, errors: list[PluginError]) -> None:
         name = self.plugin.name
-        for uid in self._state.plugins.get(name, ()):
-            if uid in self._state.plugins.get(name, ()):
+        for uid in self.state.plugins.get(name, ()):
+            if uid in self.state.plugins.get(name, ()):
                 with _noting(errors, metrics.DELETE_POD_TIMEOUTS):
-                    await self._broker.remove(self.plugin, uid)
+                    await self.broker.remove(self.plugin, uid)
 
     async def _compare(self, errors: list[PluginError]) -> None:
         """Every plugin is asked once, for pods that ended while it or the ORM was away."""
@@ -78,10 +79,10 @@ class PluginSync:
             self._compared = True
             if reply is None:
                 return
-            for uid in reply.pod_resources.keys() - self._state.records.keys():
+            for uid in reply.pod_resources.keys() - self.state.records.keys():
                 if self._is_gone(uid):
-                    self._broker.owe_removal(uid, [self.plugin.name])
-            current = [each for each in asked if self._state.records.get(each[1].uid) is each[1]]
+                    self.broker.owe_removal(uid, [self.plugin.name])
+            current = [each for each in asked if self.state.records.get(each[1].uid) is each[1]]
             for _, record, placed, _ in current if self.plugin.options.need_reconcile else ():
                 pod = reply.pod_resources.get(record.uid)
                 given = pod and pod.container_resources.get(placed.name)
@@ -96,11 +97,11 @@ class PluginSync:
             if name in record.allocations.get(placed.name, {}):
                 continue
             with _noting(errors):
-                hints = await self._broker.hints(pod, placed.name, name, ask, None)
+                hints = await self.broker.hints(pod, placed.name, name, ask, None)
                 hint = _nearest(hints or (), placed, placed.hints.get(name))
-                given = await self._broker.allocate(pod, placed.name, name, ask, hint, None)
+                given = await self.broker.allocate(pod, placed.name, name, ask, hint, None)
                 if not self._store(record.uid, placed.name, given):
-                    self._broker.owe_removal(record.uid, [name])
+                    self.broker.owe_removal(record.uid, [name])
 
     async def _count(self, errors: list[PluginError]) -> None:
         with _noting(errors, metrics.TOPOLOGY_ALLOCATABLE_FAILURES):
@@ -110,7 +111,7 @@ class PluginSync:
             self.allocatable = [protocol.allocatable_resource(n, totals[n]) for n in sorted(totals)]
         current = {
             (record.uid, container): allocations
-            for record in self._state.records.values()
+            for record in self.state.records.values()
             for container, allocations in record.allocations.items()
             if self.plugin.name in allocations
         }
@@ -126,19 +127,19 @@ class PluginSync:
     def _containers(self) -> Iterator[tuple[Pod, PodRecord, ContainerPlacement, Ask]]:
         """Those that this plugin serves. One that a built-in resource already serves stays so."""
         name = self.plugin.name
-        for uid, record in self._state.records.items():
-            pod = self._workloads.spec(uid)
-            if not pod or protocol.is_left_out(pod) or self._state.mode == "observe":
+        for uid, record in self.state.records.items():
+            pod = self.workloads.spec(uid)
+            if not pod or protocol.is_left_out(pod) or self.state.mode == "observe":
                 continue
             for container in pod.all_containers:
                 placed = record.placement(container.name)
                 if placed and not placed.init and not is_built_in(placed, name):
                     with _noting([]):
-                        if ask := self._broker.asks(container).get(name):
+                        if ask := self.broker.asks(container).get(name):
                             yield pod, record, placed, ask
 
     def _is_gone(self, uid: str) -> bool:
-        workloads = self._workloads
+        workloads = self.workloads
         if workloads.running(uid) or uid in workloads.introduced:
             return False
         if workloads.runtime_connected.value and uid not in workloads.uids():
@@ -146,37 +147,35 @@ class PluginSync:
         return workloads.presence(uid) in ENDING
 
     def _store(self, uid: str, container: str, given: Allocations) -> bool:
-        if not (record := self._state.records.get(uid)) or not record.placement(container):
+        if not (record := self.state.records.get(uid)) or not record.placement(container):
             return False
         name, before = self.plugin.name, record.allocations.get(container, {})
         after = {key: each for key, each in before.items() if each.plugin != name} | given
         allocations = record.allocations | {container: after}
-        self._state.commit(
-            replace(record, allocations=allocations, plugins=record.plugins | {name})
-        )
+        self.state.commit(replace(record, allocations=allocations, plugins=record.plugins | {name}))
         return True
 
 
+@dataclass(eq=False)
 class PluginSyncs:
     """Runs a `PluginSync` for each plugin, each in its own task, so a slow one delays no other."""
 
-    def __init__(
-        self, broker: Broker, state: NodeState, workloads: Workloads, period: float
-    ) -> None:
+    broker: Broker
+    state: NodeState
+    workloads: Workloads
+    period: float
+
+    def __post_init__(self) -> None:
         self.by_name: dict[str, PluginSync] = {}
         self.rounds = Latest(None)
         self.allocated = Latest(None)
         """Touched when a round has changed the state, and so perhaps a cpuset."""
-        self._broker = broker
-        self._state = state
-        self._workloads = workloads
-        self._period = period
         self._missing_since: dict[str, float] = {}
 
     async def run(self) -> None:
         running: dict[PluginClient, asyncio.Task[None]] = {}
         async with Supervisor() as tasks:
-            registered = self._broker.registry.plugins
+            registered = self.broker.registry.plugins
             while True:
                 seen, plugins = registered.version, registered.value
                 for new in set(plugins.values()) - running.keys():
@@ -185,13 +184,13 @@ class PluginSyncs:
                 for old in running.keys() - plugins.values():
                     await cancel_all([running.pop(old)])
                     await old.channel.close()
-                has_any = self._state.plugins or self._missing_since
-                await registered.changed(seen, within=self._period if has_any else None)
+                has_any = self.state.plugins or self._missing_since
+                await registered.changed(seen, within=self.period if has_any else None)
 
     def of(self, plugin: PluginClient) -> PluginSync:
         sync = self.by_name.get(plugin.name)
         if not sync or sync.plugin is not plugin:
-            sync = PluginSync(plugin, self._broker, self._state, self._workloads)
+            sync = PluginSync(plugin, self.broker, self.state, self.workloads)
             self.by_name[plugin.name] = sync
         return sync
 
@@ -221,20 +220,20 @@ class PluginSyncs:
         return sorted([*absent, *filter(None, (each.trouble for each in self.by_name.values()))])
 
     async def _keep(self, sync: PluginSync) -> None:
-        async for _ in self._state.changes.watch(repeat_after=self._period):
-            version = self._state.changes.version
+        async for _ in self.state.changes.watch(repeat_after=self.period):
+            version = self.state.changes.version
             await sync.round()
-            if self._state.changes.version != version:
+            if self.state.changes.version != version:
                 self.allocated.touch()
             self.rounds.touch()
             if time.monotonic() - sync.answered_at > FORGET_AFTER_SECONDS:
-                self._broker.registry.deregister(sync.plugin.name, only=sync.plugin)
+                self.broker.registry.deregister(sync.plugin.name, only=sync.plugin)
             # A plugin whose every answer differs must not keep both sides spinning.
-            await asyncio.sleep(min(self._period, 0.25))
+            await asyncio.sleep(min(self.period, 0.25))
 
     def _expect(self, plugins: Mapping[str, PluginClient]) -> None:
         """One that has left is expected back for a while, or while a pod holds or awaits it."""
-        state, now = self._state, time.monotonic()
+        state, now = self.state, time.monotonic()
         self.by_name = {name: sync for name, sync in self.by_name.items() if name in plugins}
         absent = state.plugins.keys() - plugins.keys()
         self._missing_since = {name: self._missing_since.get(name, now) for name in absent}
