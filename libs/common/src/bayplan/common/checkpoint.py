@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import structlog
 import xxhash
 
 from bayplan.common.errors import ConfigError
@@ -19,6 +20,7 @@ from bayplan.common.files import sync_folder, write_atomically
 T = TypeVar("T")
 Migration = Callable[[Any], Any]
 MAX_BYTES = 64 << 20
+log = structlog.get_logger()
 
 
 class DamagedCheckpointError(Exception):
@@ -67,6 +69,14 @@ class Checkpoint(Generic[T]):
             raise DamagedCheckpointError(
                 f"{self.path} is damaged ({error}); {self._set_aside()}"
             ) from error
+
+    def load_if_sound(self, consequence: str) -> T | None:
+        """Like `load`, but None for a damaged file too. The log then gives the `consequence`."""
+        try:
+            return self.load()
+        except DamagedCheckpointError as error:
+            log.error(consequence, error=str(error))
+            return None
 
     def save(self, value: T) -> None:
         """Returns once the value is on disk."""

@@ -5,13 +5,11 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import structlog
 from msgspec import Struct
 
 from bayplan.common.aio.tasks import to_thread_whole
-from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
+from bayplan.common.checkpoint import Checkpoint
 
-log = structlog.get_logger()
 FIRST_SECONDS = 10.0
 LONGEST_SECONDS = 3600.0
 FORGET_SECONDS = 2 * LONGEST_SECONDS
@@ -34,11 +32,9 @@ class Backoff:
         self._rounds: dict[str, _Round] = {}
 
     async def load(self) -> None:
-        try:
-            stored = await asyncio.to_thread(self._file.load)
-            self._rounds = stored or {}
-        except DamagedCheckpointError as error:
-            log.error("the back-off of evictions starts afresh", error=str(error))
+        lost = "the back-off of evictions starts afresh"
+        stored = await asyncio.to_thread(self._file.load_if_sound, lost)
+        self._rounds = stored or {}
 
     def pause(self, controller: str, pod_uid: str) -> tuple[float, float]:
         """The pause that this pod must wait out, and how much of it is left."""

@@ -12,15 +12,12 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import get_args
 
-import structlog
-
 from bayplan.common.aio.tasks import to_thread_whole
-from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
+from bayplan.common.checkpoint import Checkpoint
 from bayplan.common.files import FileIdentity, file_lock, identify
 from bayplan.hardware.device import Door
 from bayplan.node.ledger.records import Records, Use
 
-log = structlog.get_logger()
 LOCK_SECONDS = 5.0
 
 
@@ -63,11 +60,8 @@ class Store:
 
     async def read_copy(self) -> tuple[Use, ...]:
         """If the ledger is lost, only this tells the hardware of what is held but not offered."""
-        try:
-            return await asyncio.to_thread(self._copy.load) or ()
-        except DamagedCheckpointError as error:
-            log.error("the copy of a door's records is damaged", error=str(error))
-            return ()
+        lost = "the copy of a door's records is damaged"
+        return await asyncio.to_thread(self._copy.load_if_sound, lost) or ()
 
     async def write(self, records: Records) -> None:
         ours = records.uses.get(self._door, ())
@@ -110,11 +104,8 @@ class Store:
             self._drop_marker()
 
     async def _load(self) -> Records:
-        try:
-            records = await asyncio.to_thread(self._file.load)
-        except DamagedCheckpointError as error:
-            log.error("the door ledger is being rebuilt", error=str(error))
-            records = None
+        lost = "the door ledger is being rebuilt"
+        records = await asyncio.to_thread(self._file.load_if_sound, lost)
         if records is not None:
             self.records, self._seen = records, identify(self._file.path)
             return records

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import structlog
 from msgspec import Struct, field
 
-from bayplan.common.checkpoint import Checkpoint, DamagedCheckpointError
+from bayplan.common.checkpoint import Checkpoint
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
 from bayplan.orm.enforce.controller import CpuLayout, PassOutcome
 from bayplan.orm.metrics import INTERRUPT_WRITES, UNMOVABLE_INTERRUPTS
@@ -23,7 +22,6 @@ DEFAULT = "default"
 MAX_NAMED = 4
 Masks = dict[str, frozenset[int]]
 """By an interrupt's number."""
-log = structlog.get_logger()
 
 
 class SavedMasks(Struct, frozen=True):
@@ -168,11 +166,8 @@ class Interrupts:
 
     def _load(self) -> SavedMasks:
         if self._saved is None:
-            try:
-                self._saved = self._file.load() or SavedMasks()
-            except DamagedCheckpointError as error:
-                log.error("interrupts' old masks are lost until a reboot", error=str(error))
-                self._saved = SavedMasks()
+            lost = "interrupts' old masks are lost until a reboot"
+            self._saved = self._file.load_if_sound(lost) or SavedMasks()
         return self._saved
 
     def _save(self, saved: SavedMasks) -> None:
