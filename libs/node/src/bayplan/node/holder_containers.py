@@ -148,5 +148,4 @@ class HolderContainers:
         pod = self._pods.get(pod_uid) if self._pods is not None else None
         if not pod or pod.is_mirror:  # Anyone can write a mirror pod, so its status frees nothing.
             return {}
-        statuses = pod.status.all_container_statuses
-        return {each.container_id.rpartition("/")[2][:ID_LENGTH]: each.name for each in statuses}
+        return {id_[:ID_LENGTH]: name for id_, name in pod.status.container_names.items()}

@@ -91,9 +91,9 @@ class Holdings:
         memory = _by_place(self.memory)
         for decision in decisions:
             memory.update(peak((c.init, _by_place(c.memory)) for c in decision.containers))
-        pages = _by_set(self.pages)
+        pages = by_set(self.pages)
         for decision in decisions:
-            pages.update(peak((c.init, _by_set(c.pages)) for c in decision.containers))
+            pages.update(peak((c.init, by_set(c.pages)) for c in decision.containers))
         return Holdings(
             cpus,
             tuple(MemoryShare(*key, size) for key, size in sorted(memory.items())),
@@ -107,7 +107,7 @@ class Holdings:
         return tuple(MemoryShare(*key, n) for key, n in (reach - _by_place(self.memory)).items())
 
 
-def _by_set(pages: Iterable[PagePromise]) -> Counter[tuple[str, Nodes]]:
+def by_set(pages: Iterable[PagePromise]) -> Counter[tuple[str, Nodes]]:
     totals: Counter[tuple[str, Nodes]] = Counter()
     for each in pages:
         totals[each.type, each.nodes] += each.bytes

@@ -8,14 +8,13 @@ The rule: the pages on each set of nodes suffice for the containers that are con
 even if every other container takes as many there as it can.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from bayplan.common.quantity import format_bytes
 from bayplan.hardware.topology import Machine
 from bayplan.placement import wording
 from bayplan.placement.capacity import Capacity
-from bayplan.placement.decision import Decision, Holdings, PagePromise
+from bayplan.placement.decision import Decision, Holdings, PagePromise, by_set
 from bayplan.placement.request import Nodes
 from bayplan.placement.settings import Settings
 
@@ -29,9 +28,7 @@ def overpromised(
 
 def conflict(empty: Capacity, held: Iterable[PagePromise], new: Sequence[PagePromise]) -> str:
     """Says where the new promises would break the rule; empty if nowhere."""
-    totals: Counter[tuple[str, Nodes]] = Counter()
-    for each in (*held, *new):
-        totals[each.type, each.nodes] += each.bytes
+    totals = by_set([*held, *new])
 
     def size(type_: str, nodes: Nodes) -> int:
         return sum(empty.memory.get(type_, {}).get(node, 0) for node in nodes)

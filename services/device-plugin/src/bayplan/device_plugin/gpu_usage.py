@@ -23,19 +23,11 @@ async def follow_gpu_usage(
 ) -> None:
     await leading.until(bool)
     holdings: Latest[Sequence[GpuHolding]] = Latest([])
-    file = usage_file(settings.run_dir, "device-plugin")
+    sysroot, file = settings.sysroot, usage_file(settings.run_dir, "device-plugin")
     async with Supervisor() as tasks:
-        tasks.start(
-            "gpu-samples",
-            record_gpu_usage,
-            holdings,
-            containers,
-            pods,
-            sysroot=settings.sysroot,
-            file=file,
-        )
+        tasks.start("gpu-samples", record_gpu_usage, holdings, containers, pods, sysroot, file)
         async for held in watch.held.watch():
-            host = Host(settings.sysroot)
+            host = Host(sysroot)
             holdings.set(
                 [
                     GpuHolding(key=h.key, device=device, pod_uid=h.pod_uid, containers=h.containers)

@@ -218,6 +218,11 @@ class PodStatus(Fields, frozen=True):
         """The init containers' come first."""
         return (*self.init_container_statuses, *self.container_statuses)
 
+    @property
+    def container_names(self) -> dict[str, str]:
+        """By the runtime's id, without its `containerd://` or `cri-o://`."""
+        return {c.container_id.rpartition("/")[2]: c.name for c in self.all_container_statuses}
+
 
 class PodObject(KubeObject, frozen=True):
     """A pod, whichever of its fields are decoded."""

@@ -56,10 +56,8 @@ def kubelet_tls(
     cluster = msgspec.structs.replace(config.cluster, insecure=False)
     if ca_file:
         cluster = msgspec.structs.replace(cluster, certificate_auth=str(ca_file.absolute()))
-    if config.user is None:
-        raise ConfigError("the kubeconfig's context names no user")
     try:
-        context = tls_context(cluster, config.user if as_user else User(), config)
+        context = tls_context(cluster, config.user if as_user and config.user else User(), config)
     except OSError as error:
         raise ConfigError(f"cannot read certificates from {ca_file}: {error}") from None
     if not verify:

@@ -78,15 +78,10 @@ def _of_function(function: Function) -> Suggestion | LeftOut | None:
     return None
 
 
-def interface_names(host: Host) -> set[str]:
-    """The interfaces of the PCI functions that have had their word."""
-    return {name for each in functions(host) if _of_function(each) for name in each.interfaces}
-
-
-def node_paths(host: Host) -> set[str]:
-    """The device nodes of the PCI functions that have had their word."""
-    judged = (each for each in functions(host) if _of_function(each))
-    return {path for function in judged for path in function.device_nodes().values()}
+def nodes_and_interfaces(host: Host) -> set[str]:
+    """The device nodes and interfaces of the PCI functions that have had their word."""
+    judged = filter(_of_function, functions(host))
+    return {name for each in judged for name in (*each.device_nodes().values(), *each.interfaces)}
 
 
 def _in_a_cdi_spec(kind: str, sysroot: Path) -> Iterator[Suggestion]:

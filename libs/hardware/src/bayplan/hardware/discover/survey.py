@@ -25,7 +25,7 @@ def survey(sysroot: Path, door: Door = "device-plugin") -> Survey:
     """Blocks. It only reads, and opens no device. Raises CommandError."""
     host = Host(sysroot)
     try:
-        judged = on_usb.node_paths(host) | on_pci.node_paths(host) | on_pci.interface_names(host)
+        judged = on_usb.node_paths(host) | on_pci.nodes_and_interfaces(host)
         found = [*on_usb.suggest(host), *on_pci.suggest(host, sysroot)]
         found += [*in_dev.suggest(host, judged), *leftovers.explain(host, judged)]
     except OSError as error:

@@ -18,7 +18,6 @@ async def record_gpu_usage(
     holdings: Latest[Sequence[GpuHolding]],
     containers: NodeContainers,
     pods: PodIndex,
-    *,
     sysroot: Path,
     file: Path,
 ) -> None:

@@ -109,13 +109,6 @@ def holdings_for(name: str, of_pod: Collection[GpuHolding]) -> tuple[GpuHolding,
     return tuple(each for each in of_pod if name in each.containers) or tuple(of_pod)
 
 
-def container_names(pod: Pod | None) -> dict[str, str]:
-    """By the runtime's id."""
-    status = (pod or Pod()).status
-    statuses = status.all_container_statuses
-    return {each.container_id.rpartition("/")[2]: each.name for each in statuses}
-
-
 class GpuMeters:
     """Keeps a meter open for each card that is held. A card that hangs delays no other."""
 
@@ -169,7 +162,7 @@ class GpuMeters:
             return []
         found = []
         for uid in {each.pod_uid for each in held} & listing.pods.keys():
-            names = container_names(self._pods.get(uid))
+            names = (self._pods.get(uid) or Pod()).status.container_names
             of_pod = [each for each in held if each.pod_uid == uid]
             for container in listing.pods[uid].containers.values():
                 name = names.get(container.id, "")

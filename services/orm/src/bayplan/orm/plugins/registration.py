@@ -98,9 +98,7 @@ async def _attend(registry: PluginRegistry, socket: Path) -> None:
     patiently = retrying(
         f"register {socket}", when=lambda e: isinstance(e, PluginError | grpc.aio.AioRpcError)
     )
-    async for attempt in patiently:
-        with attempt:
-            await _introduce(registry, socket)
+    await patiently(_introduce, registry, socket)
 
 
 async def _introduce(registry: PluginRegistry, socket: Path) -> None:
