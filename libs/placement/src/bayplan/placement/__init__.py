@@ -3,7 +3,7 @@
 Terms:
 
 - A *node*, in this package, is always a NUMA node.
-- *Capacity* is the CPUs and memory that a machine can give; *holdings* are what pods have of it.
+- *Supply* is the CPUs and memory that a machine can give; *holdings* are what pods have of it.
 - A *hint*, as in kubelet's topology manager, is a set of nodes that could serve one resource.
 - A *grant* is the CPUs and memory on one node that the scheduler has allocated to a claim.
 - The *shared pool* is where containers without exclusive CPUs run.

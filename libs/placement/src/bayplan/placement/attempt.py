@@ -8,7 +8,7 @@ from typing import Any
 from bayplan.hardware.topology import Machine
 from bayplan.placement import grants, pages, wording
 from bayplan.placement.alignment import nodes_near
-from bayplan.placement.capacity import Capacity, ordinary_cpus, why_no_memory
+from bayplan.placement.capacity import Supply, ordinary_cpus, why_no_memory
 from bayplan.placement.choice import Choice, Chooser, memory_amounts
 from bayplan.placement.cpus import threads_per_core
 from bayplan.placement.decision import (
@@ -44,7 +44,7 @@ class Attempt:
         self.by_policy = False
         """The machine had enough for the culprit, but not where the topology policy wants it."""
         self._search = Search(self.machine, prefer_closest=self.settings.prefer_closest_numa_nodes)
-        empty = Capacity.of(self.machine, self.settings)
+        empty = Supply.of(self.machine, self.settings)
         self._chooser = Chooser(self.machine, self.settings.topology_policy, empty, self._search)
         self._take = Taker(self.machine, self.settings, self._search, self._chooser)
         self._free = empty.without(self.holdings.cpus, self.holdings.memory)
@@ -141,7 +141,7 @@ class Attempt:
             return []
         return [f"the pod's other containers take {wording.size_of(CPU, taken)}"]
 
-    def _free_for(self, index: int) -> Capacity:
+    def _free_for(self, index: int) -> Supply:
         if not (rivals := self._rivals(index)):
             return self._free
         cpus = (cpu for rival in rivals for cpu in rival.cpus)
@@ -248,7 +248,7 @@ class Attempt:
             alternatives=choice.alternatives,
         )
 
-    def _beyond_reach(self, request: ContainerRequest, free: Capacity) -> Capacity:
+    def _beyond_reach(self, request: ContainerRequest, free: Supply) -> Supply:
         """Leaves out the huge pages that others could take, if enough are left without them."""
         safe = free.without((), self._overreach) if self._overreach else free
         amounts = memory_amounts(request.memory, safe)
@@ -317,7 +317,7 @@ class Attempt:
     def _choose(
         self,
         request: ContainerRequest,
-        free: Capacity,
+        free: Supply,
         reusable: frozenset[int],
         successors_devices: tuple[DeviceLocality, ...],
     ) -> Choice:
@@ -357,7 +357,7 @@ class Attempt:
         kind = "isolated" if ordinary else "ordinary"
         return [f"{len(others)} more are {kind}, and no cpuset mixes isolated and ordinary CPUs"]
 
-    def _check_totals(self, request: ContainerRequest, free: Capacity) -> None:
+    def _check_totals(self, request: ContainerRequest, free: Supply) -> None:
         """Refuse what no policy could place."""
         needs = f"needs {wording.size_of(CPU, request.cpus)}"
         if self._full_cores and request.cpus % (threads := threads_per_core(self.machine)):
@@ -374,7 +374,7 @@ class Attempt:
             if amount.on(self._search.usable) < amount.need:
                 raise RefusedError(*wording.shortage(amount, self._search))
 
-    def _check_shared_pool(self, cpus: frozenset[int], free: Capacity) -> None:
+    def _check_shared_pool(self, cpus: frozenset[int], free: Supply) -> None:
         left = self._ordinary - self.holdings.cpus - self._pod_cpus - cpus
         if cpus & self._ordinary and not left:
             raise RefusedError(

@@ -48,7 +48,7 @@ def allocatable_memory(machine: Machine, settings: Settings) -> tuple[MemoryShar
     """Each type of memory on each NUMA node, held or not, without what is reserved."""
     return tuple(
         MemoryShare(type_, node, size)
-        for type_, by_node in Capacity.of(machine, settings).memory.items()
+        for type_, by_node in Supply.of(machine, settings).memory.items()
         for node, size in by_node.items()
     )
 
@@ -74,7 +74,7 @@ def settings_problems(machine: Machine, settings: Settings) -> list[str]:
             f"{format_cpulist(machine.cpu_ids)}; "
             f"it reserves {format_cpulist(reserved_cpus(machine, settings))}"
         )
-    whole = Capacity.of(machine, Settings()).memory
+    whole = Supply.of(machine, Settings()).memory
     for share in settings.reserved_memory:
         if share.bytes > (size := whole.get(share.type, {}).get(share.numa_node, 0)):
             problems.append(
@@ -85,7 +85,7 @@ def settings_problems(machine: Machine, settings: Settings) -> list[str]:
 
 
 @dataclass(frozen=True, slots=True)
-class Capacity:
+class Supply:
     """CPUs and memory that can be given out."""
 
     cpus: frozenset[int]
@@ -93,7 +93,7 @@ class Capacity:
     """Bytes by type, then by NUMA node."""
 
     @classmethod
-    def of(cls, machine: Machine, settings: Settings) -> "Capacity":
+    def of(cls, machine: Machine, settings: Settings) -> "Supply":
         """What the machine can give while no pod holds anything."""
         memory: dict[str, dict[int, int]] = {MEMORY: {}}
         for node in machine.numa_nodes:
@@ -103,10 +103,10 @@ class Capacity:
         everything = cls(machine.cpu_ids, memory)
         return everything.without(reserved_cpus(machine, settings), settings.reserved_memory)
 
-    def without(self, cpus: Iterable[int], shares: Iterable[MemoryShare]) -> "Capacity":
+    def without(self, cpus: Iterable[int], shares: Iterable[MemoryShare]) -> "Supply":
         memory = {type_: dict(by_node) for type_, by_node in self.memory.items()}
         for share in shares:
             by_node = memory.get(share.type, {})
             if share.numa_node in by_node:
                 by_node[share.numa_node] = max(by_node[share.numa_node] - share.bytes, 0)
-        return Capacity(self.cpus.difference(cpus), memory)
+        return Supply(self.cpus.difference(cpus), memory)

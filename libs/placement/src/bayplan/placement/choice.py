@@ -15,7 +15,7 @@ from bayplan.placement.alignment import (
     nodes_near,
     sibling_hints,
 )
-from bayplan.placement.capacity import Capacity
+from bayplan.placement.capacity import Supply
 from bayplan.placement.decision import Alternative
 from bayplan.placement.merge import Listed
 from bayplan.placement.request import CPU, MEMORY, ContainerRequest, DeviceLocality, Nodes
@@ -45,17 +45,17 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Chooser:
-    """Applies one topology policy on one machine, whose whole capacity is `empty`."""
+    """Applies one topology policy on one machine, whose whole supply is `empty`."""
 
     machine: Machine
     policy: Policy
-    empty: Capacity
+    empty: Supply
     search: Search
 
     def choose(
         self,
         request: ContainerRequest,
-        free: Capacity,
+        free: Supply,
         homes: Sequence[int] = (),
         successors_devices: tuple[DeviceLocality, ...] = (),
         siblings: Nodes = frozenset(),
@@ -129,9 +129,7 @@ class Chooser:
         sizes = {node: len(self.machine.node_cpus[node]) for node in self.search.usable}
         return self.search.narrowest_width([Amount(CPU, count, sizes)])
 
-    def _demands(
-        self, request: ContainerRequest, free: Capacity, include: Nodes
-    ) -> Iterator[Demand]:
+    def _demands(self, request: ContainerRequest, free: Supply, include: Nodes) -> Iterator[Demand]:
         if request.cpus:
             width = self._cpu_width(request.cpus)
             yield Demand(CPU, (self.cpu_amount(request.cpus, free.cpus),), width, include)
@@ -161,5 +159,5 @@ def _cost(alignment: Alignment, demands: Sequence[Demand]) -> tuple[list[bool], 
     return [a.on(nodes) < a.need for demand in demands for a in demand.amounts], len(nodes)
 
 
-def memory_amounts(memory: Mapping[str, int], free: Capacity) -> tuple[Amount, ...]:
+def memory_amounts(memory: Mapping[str, int], free: Supply) -> tuple[Amount, ...]:
     return tuple(Amount(type_, size, free.memory.get(type_, {})) for type_, size in memory.items())

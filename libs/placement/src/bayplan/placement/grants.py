@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from bayplan.hardware.topology import Machine
 from bayplan.placement import wording
-from bayplan.placement.capacity import Capacity, ordinary_cpus, reserved_cpus, why_no_memory
+from bayplan.placement.capacity import Supply, ordinary_cpus, reserved_cpus, why_no_memory
 from bayplan.placement.cpus import take_reusing, whole_cores
 from bayplan.placement.decision import Holdings, MemoryShare
 from bayplan.placement.request import CPU, NumaGrant, memory_type
@@ -37,7 +37,7 @@ def claimable(
     `unclaimed` is what pods hold without a claim, as after a change of mode.
     """
     unclaimed = unclaimed or Holdings()
-    free = Capacity.of(machine, settings).without(
+    free = Supply.of(machine, settings).without(
         unclaimed.cpus, (*unclaimed.memory, *unclaimed.overreach)
     )
     cpus, step = claimable_cpus(machine, settings) & free.cpus, cpu_step(machine, settings)
@@ -96,7 +96,7 @@ def memory_shares(grants: Iterable[NumaGrant]) -> tuple[MemoryShare, ...]:
     )
 
 
-def shortages(machine: Machine, grants: Iterable[NumaGrant], free: Capacity) -> Iterator[str]:
+def shortages(machine: Machine, grants: Iterable[NumaGrant], free: Supply) -> Iterator[str]:
     """One phrase, with figures, for each granted amount that is not free."""
     for grant in grants:
         node = grant.numa_node

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from bayplan.common.quantity import format_bytes
 from bayplan.hardware.topology import Machine
 from bayplan.placement import wording
-from bayplan.placement.capacity import Capacity
+from bayplan.placement.capacity import Supply
 from bayplan.placement.decision import Decision, Holdings, PagePromise, by_set
 from bayplan.placement.request import Nodes
 from bayplan.placement.settings import Settings
@@ -23,10 +23,10 @@ def overpromised(
     machine: Machine, settings: Settings, holdings: Holdings, decision: Decision
 ) -> str:
     """Says which huge pages the decision would promise twice; empty if none."""
-    return conflict(Capacity.of(machine, settings), holdings.pages, Holdings.of([decision]).pages)
+    return conflict(Supply.of(machine, settings), holdings.pages, Holdings.of([decision]).pages)
 
 
-def conflict(empty: Capacity, held: Iterable[PagePromise], new: Sequence[PagePromise]) -> str:
+def conflict(empty: Supply, held: Iterable[PagePromise], new: Sequence[PagePromise]) -> str:
     """Says where the new promises would break the rule; empty if nowhere."""
     totals = by_set([*held, *new])
 
