@@ -52,7 +52,7 @@ class Holder:
 
 
 class HolderContainers:
-    """The ledger's `Witness` for one door. Its answers are as of the last `containers.refresh`."""
+    """Tells the ledger which of one door's containers exist, as of the last listing."""
 
     def __init__(self, containers: NodeContainers, pods: NodePods | None) -> None:
         self._containers = containers
@@ -84,6 +84,7 @@ class HolderContainers:
         return self._starting.pop(pod_uid, None) is not None
 
     def alive(self, holders: Collection[str]) -> frozenset[str] | None:
+        """Every container that can have been given a device of these holders; None if unknown."""
         if not (listing := self._containers.listing.value):
             return None
         for uid in self._starting.keys() & (holders or self._starting):
@@ -94,6 +95,7 @@ class HolderContainers:
     def reaching(
         self, key: DeviceKey, holders: Collection[str], among: Collection[str]
     ) -> frozenset[str] | None:
+        """Those of `among` that still run, and may have been given this device; None if unknown."""
         known = self._holders.get(key, {}).values()
         uids = {each.uid for each in known}
         is_known = holders and uids.issuperset(holders) and all(each.pod_uid for each in known)

@@ -32,7 +32,7 @@ from bayplan.node.departures import Departures
 from bayplan.node.holder_containers import HolderContainers
 from bayplan.node.kubelet_checkpoint import read_allocations
 from bayplan.node.ledger.records import DeviceKey, OldNodes, Use
-from bayplan.node.ledger.rules import DoorView, Witness, settle
+from bayplan.node.ledger.rules import DoorView, settle
 from bayplan.node.ledger.store import Store
 
 log = structlog.get_logger()
@@ -75,7 +75,7 @@ class Ledger:
         self.at_other_door: Collection[str] = ()
         """The names of the resources that the other door offers, or whose devices it holds."""
         self.containers = NodeContainers(settings.sysroot / "sys/fs/cgroup")
-        self.witness: Witness = HolderContainers(self.containers, None)
+        self.witness = HolderContainers(self.containers, None)
         """One that knows the holders frees old nodes when their containers end, not their pods."""
         self._door = door
         self._sysroot = settings.sysroot

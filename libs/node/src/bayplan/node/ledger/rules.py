@@ -30,29 +30,17 @@ tests/test_ledger_model.py checks the invariant over seeded histories.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from bayplan.hardware.device import Door
+from bayplan.node.holder_containers import HolderContainers
 from bayplan.node.ledger.records import DeviceKey, OldNodes, Records, Use
 
 MAX_OLD_NODES = 16
 """For one device. Only one that keeps moving while its containers are unknown comes near it."""
 
 _ByKey = dict[DeviceKey, Use]
-
-
-class Witness(Protocol):
-    """Says which containers exist. Each method gives their ids, or None if it cannot tell."""
-
-    def alive(self, holders: Collection[str]) -> frozenset[str] | None:
-        """Every container that can have been given a device of these holders until now."""
-
-    def reaching(
-        self, key: DeviceKey, holders: Collection[str], among: Collection[str]
-    ) -> frozenset[str] | None:
-        """Those of `among` that still run, and may have been given this device."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +60,7 @@ class DoorView:
     """What pods hold through the other door, if that door is not running."""
     now: float = 0.0
     boot: str = ""
-    witness: Witness
+    witness: HolderContainers
     watched: bool = True
     """It has followed the devices since the ledger last heard of them."""
     numbers_at: Callable[[Iterable[str]], frozenset[str]] = lambda hardware: frozenset()
@@ -203,7 +191,7 @@ def _still_reached(
     history: Iterable[OldNodes],
     numbers: frozenset[str],
     holders: frozenset[str],
-    witness: Witness,
+    witness: HolderContainers,
 ) -> Iterator[OldNodes]:
     """The old nodes that a running container may have."""
     older = frozenset[str]()
