@@ -11,7 +11,7 @@ from bayplan.api.report.v1.claims_pb2 import ClaimsReport
 from bayplan.cli.doctor import host, visit
 from bayplan.cli.nodes.installation import ServicePod
 from bayplan.common.flags import parse_flags
-from bayplan.common.inspection.host import Host, examine_host
+from bayplan.common.inspection.host import HostPaths, examine_host
 from bayplan.common.rpc.server import serve_unix
 from bayplan.wire import cri_v1_pb2 as cri
 from testkit.holdings import node_reports, placements
@@ -68,9 +68,9 @@ async def test_a_sound_node_has_no_fault(distribution, components, short_tmp, tm
         for service in ("device-plugin", "dra-driver", "orm", "podresources"):
             spec = pod_specs(render(overlay))[f"bayplan-{service}"]
             beside = msgspec.convert({"metadata": {}, "spec": spec}, ServicePod)
-            [container] = visit.visiting_pod(beside, Host())["spec"]["containers"]
+            [container] = visit.visiting_pod(beside, HostPaths())["spec"]["containers"]
             flags = [f.replace("/bayplan-host", str(short_tmp)) for f in container["args"][2:]]
-            facts = await examine_host(parse_flags(Host, flags, program="examine-host"))
+            facts = await examine_host(parse_flags(HostPaths, flags, program="examine-host"))
             findings = [*host.check_kubelet_folders(facts.kubelet)]
             findings.append(host.check_cdi(facts.runtime, node_reports(claims=ClaimsReport())))
             assert [each for each in findings if each.level != "ok"] == [], service
@@ -78,7 +78,9 @@ async def test_a_sound_node_has_no_fault(distribution, components, short_tmp, tm
 
 async def test_k0s_without_its_component_is_told_of_the_folder(short_tmp, listen):
     lay_out("k0s", short_tmp, listen)
-    facts = await examine_host(Host(kubelet_dir=short_tmp / "var/lib/kubelet", sysroot=short_tmp))
+    facts = await examine_host(
+        HostPaths(kubelet_dir=short_tmp / "var/lib/kubelet", sysroot=short_tmp)
+    )
     [finding] = host.check_kubelet_folders(facts.kubelet)
     assert f"--kubelet-dir {short_tmp}/{ROOTS['k0s']}" in finding.fix
 
@@ -90,7 +92,7 @@ async def test_cri_o_can_be_set_to_wait_for_the_orm(version, level, short_tmp):
     manual = (DEPLOY.parent / "docs/orm.md").read_text()
     (folder / "20-bayplan.conf").write_text(re.search(r"\[crio\.nri[^`]*", manual)[0])
     async with serve_unix(short_tmp / "run/crio/crio.sock", {}):
-        facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
+        facts = await examine_host(HostPaths(kubelet_dir=short_tmp, sysroot=short_tmp))
     node = node_reports(placements=placements())
     found = host.check_required_plugins(facts, node, f"cri-o://{version}", None)
     assert found.level == level

@@ -19,7 +19,7 @@ from bayplan.cli.nodes.direct import with_silent_services
 from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.errors import CommandError
-from bayplan.common.inspection.host import Host, examine_host
+from bayplan.common.inspection.host import HostPaths, examine_host
 from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.objects import AnyObject
@@ -73,14 +73,14 @@ async def test_cdi_is_judged_by_what_the_runtime_says(short_tmp, config, level):
             )
 
     socket = short_tmp / "runtime.sock"
-    machine = Host(kubelet_dir=short_tmp, sysroot=short_tmp, runtime_socket=socket)
+    machine = HostPaths(kubelet_dir=short_tmp, sysroot=short_tmp, runtime_socket=socket)
     async with serve_unix(socket, {cri.DESCRIPTOR.services_by_name["RuntimeService"]: Runtime()}):
         facts = await examine_host(machine)
     assert host.check_cdi(facts.runtime, node_reports(claims=ClaimsReport())).level == level
 
 
 async def test_nri_may_be_off_where_no_orm_runs(short_tmp):
-    facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
+    facts = await examine_host(HostPaths(kubelet_dir=short_tmp, sysroot=short_tmp))
     assert host.check_nri_socket(facts, node_reports(devices=DevicesReport())).level == "skipped"
     assert host.check_nri_socket(facts, node_reports(placements=placements())).level == "fault"
 
@@ -120,7 +120,7 @@ async def test_required_plugins_are_read_from_containerds_imports(
     }.items():
         (short_tmp / path).parent.mkdir(parents=True, exist_ok=True)
         (short_tmp / path).write_text(text)
-    facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
+    facts = await examine_host(HostPaths(kubelet_dir=short_tmp, sysroot=short_tmp))
     arguments = f"containerd://{version}", orm_pod
     found = host.check_required_plugins(facts, node_reports(placements=placements()), *arguments)
     assert (found.level, words in found.message) == (level, True)
@@ -141,14 +141,14 @@ async def test_a_visit_runs_the_installed_image_once_and_leaves_no_pod(
     manifest["spec"]["volumes"] = [{"name": "pod-resources", "hostPath": folder}]
     manifest["spec"]["containers"][0]["image"] = "example.com/installed"
     beside = msgspec.convert(await kube.create(PODS, manifest), ServicePod)
-    facts = await examine_host(Host(kubelet_dir=short_tmp, sysroot=short_tmp))
+    facts = await examine_host(HostPaths(kubelet_dir=short_tmp, sysroot=short_tmp))
 
     async def visitors():
         fields, labels = f"spec.nodeName={beside.node}", "app.kubernetes.io/name=bayplan-doctor"
         listed = await kube.list_all(PODS, AnyObject, fields=fields, labels=labels)
         return [each for each in listed.items if not each.metadata.deletion_timestamp]
 
-    visiting = asyncio.create_task(visit.visit(kube, beside, Host()))
+    visiting = asyncio.create_task(visit.visit(kube, beside, HostPaths()))
     (visitor,) = await eventually(visitors)
     (container,) = visitor.spec["containers"]
     assert container["image"] == "example.com/installed"

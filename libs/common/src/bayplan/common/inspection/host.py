@@ -54,8 +54,8 @@ _MAX_LINKS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
-class Host:
-    """Writes what `bayplan doctor` needs to know of this node, as JSON."""
+class HostPaths:
+    """Where kubelet and the runtime keep their files and sockets on a node."""
 
     kubelet_dir: Path = flag(Path("/var/lib/kubelet"), "Kubelet's root folder.")
     sysroot: Path = flag(Path("/"), "The runtime's sockets and files are under this folder.")
@@ -65,7 +65,9 @@ class Host:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Command(Host):
+class _Command(HostPaths):
+    """Writes what `bayplan doctor` needs to know of this node, as JSON."""
+
     output: Path = flag(Path("/dev/stdout"), "The file to write.")
 
 
@@ -110,7 +112,7 @@ class HostFacts(msgspec.Struct, frozen=True, kw_only=True):
     """None where the runtime's file was not found, or cannot be read."""
 
 
-async def examine_host(host: Host) -> HostFacts:
+async def examine_host(host: HostPaths) -> HostFacts:
     present = [host.sysroot / path for path in _RUNTIMES if os.path.exists(host.sysroot / path)]
     usual = min(present, key=lambda path: bool(_refusal(path)), default=None)
     runtime_socket = host.runtime_socket or usual
@@ -129,7 +131,7 @@ def main(arguments: Sequence[str]) -> None:
     command.output.write_bytes(msgspec.json.encode(asyncio.run(examine_host(command))))
 
 
-def _kubelet(host: Host) -> KubeletFacts:
+def _kubelet(host: HostPaths) -> KubeletFacts:
     layout = KubeletLayout(_followed(host.kubelet_dir, host.sysroot))
     registration = layout.device_plugins / "kubelet.sock"
     if not any(map(os.path.exists, [layout.pod_resources_socket, layout.plugins_registry])):
@@ -185,7 +187,7 @@ async def _runtime(path: Path | None) -> RuntimeFacts:
     )
 
 
-def _validator(host: Host, runtime_socket: Path | None) -> NriValidator | None:
+def _validator(host: HostPaths, runtime_socket: Path | None) -> NriValidator | None:
     """From the file, since the running containerd does not tell its NRI settings."""
     usual = [
         host.sysroot / file

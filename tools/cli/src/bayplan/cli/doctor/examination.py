@@ -21,7 +21,7 @@ from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import has_sockets, read_this_node
 from bayplan.cli.output import counted
 from bayplan.common.errors import CommandError
-from bayplan.common.inspection.host import Host, HostFacts, examine_host
+from bayplan.common.inspection.host import HostFacts, HostPaths, examine_host
 from bayplan.common.kube.accounts import DEFAULT_NAMESPACE
 from bayplan.common.kube.client import ApiError, KubeClient
 from bayplan.common.kube.objects import Node
@@ -53,7 +53,7 @@ class _NodeFacts:
 
 
 async def examine(patient: Patient) -> list[Finding]:
-    paths = Host(**{each.name: getattr(patient, each.name) for each in fields(Host)})
+    paths = HostPaths(**{each.name: getattr(patient, each.name) for each in fields(HostPaths)})
     on_a_node = has_sockets(patient) or os.access(patient.kubelet_dir, os.W_OK)
     here = None
     if patient.local or (on_a_node and not patient.names_a_cluster):
@@ -88,7 +88,11 @@ async def examine(patient: Patient) -> list[Finding]:
 
 
 async def _gather(
-    installation: Installation, look: Look, patient: Patient, paths: Host, here: _NodeFacts | None
+    installation: Installation,
+    look: Look,
+    patient: Patient,
+    paths: HostPaths,
+    here: _NodeFacts | None,
 ) -> list[_NodeFacts]:
     kube = installation.kube
     nodes = {node.name: node for node in look.nodes}
@@ -136,7 +140,7 @@ async def _kubelet_config(kube: KubeClient, node: NodeReports) -> dict[str, Any]
 
 
 async def _visited(
-    kube: KubeClient, facts: _NodeFacts, pods: Sequence[ServicePod], paths: Host
+    kube: KubeClient, facts: _NodeFacts, pods: Sequence[ServicePod], paths: HostPaths
 ) -> _NodeFacts:
     try:
         if not pods:

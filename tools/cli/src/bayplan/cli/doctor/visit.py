@@ -14,7 +14,7 @@ import msgspec
 from bayplan.cli.doctor.host import TOLERATION
 from bayplan.cli.nodes.installation import NAME_LABEL, ServicePod
 from bayplan.common.errors import CommandError
-from bayplan.common.inspection.host import Host, HostFacts
+from bayplan.common.inspection.host import HostFacts, HostPaths
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.resources import PODS
 
@@ -24,7 +24,7 @@ _ROOT = "/bayplan-host"
 _INHERITED = ("serviceAccountName", "imagePullSecrets", "securityContext", "priorityClassName")
 
 
-async def visit(kube: KubeClient, beside: ServicePod, host: Host) -> HostFacts:
+async def visit(kube: KubeClient, beside: ServicePod, host: HostPaths) -> HostFacts:
     """Raises ApiError or CommandError. The pod is deleted whatever happens."""
     namespace = beside.metadata.namespace
     name = (await kube.create(PODS, visiting_pod(beside, host)))["metadata"]["name"]
@@ -41,11 +41,11 @@ async def visit(kube: KubeClient, beside: ServicePod, host: Host) -> HostFacts:
         raise CommandError(f"its pod exited {ended.get('exitCode')}: {last_line}") from None
 
 
-def visiting_pod(beside: ServicePod, host: Host) -> Json:
+def visiting_pod(beside: ServicePod, host: HostPaths) -> Json:
     metadata, container = beside.metadata, beside.container
     kubelet_dir = host.kubelet_dir
     # Each service mounts this folder from the node's real path, wherever it sees it itself.
-    for volume in beside.spec.get("volumes", ()) if kubelet_dir == Host().kubelet_dir else ():
+    for volume in beside.spec.get("volumes", ()) if kubelet_dir == HostPaths().kubelet_dir else ():
         if (path := Path(volume.get("hostPath", {}).get("path", ""))).name == "pod-resources":
             kubelet_dir = path.parent
     paths = asdict(replace(host, sysroot=Path("/"), kubelet_dir=kubelet_dir))
