@@ -78,6 +78,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def print_data(data: object, output: Format) -> None:
     if output is Format.JSON:
-        print(json.dumps(data, indent=2), flush=True)
+        json.dump(data, sys.stdout, indent=2)
+        print(flush=True)
     else:
         print(yaml.safe_dump(data, sort_keys=False), end="", flush=True)

@@ -1,7 +1,6 @@
 """What an inventory would offer on a machine, as `bayplan devices` prints it."""
 
 import asyncio
-import json
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -50,11 +49,8 @@ def show_offers(whole: Inventory, labels: Mapping[str, str], sysroot: Path, outp
 
 def _print_rows(rows: list[dict[str, Any]], output: Format) -> None:
     """In pieces: there may be 250,000, and their text as a whole takes much memory."""
-    if not rows:
-        print_data({"devices": []}, output)
-    elif output is Format.JSON:
-        json.dump({"devices": rows}, sys.stdout, indent=2)
-        print(flush=True)
+    if output is Format.JSON or not rows:
+        print_data({"devices": rows}, output)
     else:
         print("devices:")
         for start in range(0, len(rows), ROWS_AT_ONCE):
