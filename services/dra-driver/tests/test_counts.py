@@ -10,7 +10,7 @@ from testkit.dra import SERIAL, serial
 
 async def counts(rig):
     node = NodeReports("n", {"dra-driver": ReportView(FRESH, Report(claims=await rig.report()))})
-    [figures] = resource_figures(node)
+    [figures] = resource_figures(node, full=set())
     assert sum(each.count for each in units(node.holdings)) == figures.total
     assert sum(each.count * each.free for each in units(node.holdings)) == figures.free
     return figures.total, figures.held, figures.free

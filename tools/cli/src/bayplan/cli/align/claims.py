@@ -55,7 +55,7 @@ class Draft:
 
 def draft(subject: Subject, parts: Mapping[str, int]) -> Draft:
     """`parts` has, by container, over how many NUMA nodes it may spread. Raises LeftAloneError."""
-    drafter = _Drafter(subject, Draft(deepcopy(subject.template)))
+    drafter = _Drafter(subject)
     for container in subject.containers:
         drafter.add_claim(container, parts.get(container.name, 1))
     for container in filter(subject.pod.ends_early, subject.pod.all_containers):
@@ -64,10 +64,10 @@ def draft(subject: Subject, parts: Mapping[str, int]) -> Draft:
 
 
 class _Drafter:
-    def __init__(self, subject: Subject, start: Draft) -> None:
+    def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self.draft = start
-        self._spec: Json = start.template["spec"]
+        self.draft = Draft(deepcopy(subject.template))
+        self._spec: Json = self.draft.template["spec"]
         written = [*(self._spec.get("initContainers") or ()), *self._spec["containers"]]
         names = (each.name for each in subject.pod.all_containers)
         self._written: dict[str, Json] = dict(zip(names, written, strict=True))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,10 +13,8 @@ from bayplan.cli.screen import Screen
 from bayplan.common.cpulist import format_cpulist
 from bayplan.common.errors import ConfigError, bad_input
 from bayplan.hardware.inventory.placement import parse_reserved_cpus
+from bayplan.hardware.topology import Machine
 from bayplan.placement import CpuOption, Policy, Scope, Settings
-
-if TYPE_CHECKING:
-    from bayplan.hardware.topology import Machine
 
 
 @asks_cluster
@@ -100,7 +98,7 @@ def plan(
         raise typer.Exit(1)
 
 
-def _reserved(text: str, machine: "Machine") -> frozenset[int]:
+def _reserved(text: str, machine: Machine) -> frozenset[int]:
     with bad_input("--reserved-cpus"):
         cpus = parse_reserved_cpus(text)
     if unknown := cpus - machine.cpu_ids - machine.offline_cpus:

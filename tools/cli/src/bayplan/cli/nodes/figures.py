@@ -109,9 +109,8 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
     return list(devices.values())
 
 
-def resource_figures(node: NodeReports, full: Set[int] | None = None) -> list[ResourceFigures]:
+def resource_figures(node: NodeReports, full: Set[int]) -> list[ResourceFigures]:
     """Exclusive CPUs first, then each device resource by name. `full` is `full_numa_nodes`."""
-    full = full_numa_nodes(node) if full is None else full
     by_resource: dict[str, list[PhysicalDevice]] = {}
     for device in physical_devices(node):
         by_resource.setdefault(device.resource, []).append(device)

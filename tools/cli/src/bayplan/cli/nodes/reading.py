@@ -85,10 +85,9 @@ async def look_at_cluster(installation: Installation, access: Access, name: str 
         look = Look(nodes=(), informer_error=error)
     try:
         look = replace(look, service_pods=await installation.service_pods(name))
+        look = replace(look, missing_pods=await installation.missing_pods())
     except ApiError as error:
         look = replace(look, error=error)
-    else:
-        look = replace(look, missing_pods=await installation.missing_pods())
     look = replace(look, nodes=[look.marked(node) for node in look.informed])
     if look.informer_error or any(
         node.is_incomplete or (node.name in look.service_pods and not node.knows_holders)
