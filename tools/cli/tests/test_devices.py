@@ -14,11 +14,6 @@ from bayplan.cli.main import app
 from testkit.devices import Sysroot, inventory_text
 
 
-@pytest.fixture(autouse=True)
-def _keep_the_tests_logging(monkeypatch):
-    monkeypatch.setattr("bayplan.common.logs.configure_logging", lambda *_: None)
-
-
 @pytest.fixture
 def devices(tmp_path):
     machine = Sysroot(tmp_path)
