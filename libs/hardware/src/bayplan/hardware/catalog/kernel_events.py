@@ -13,16 +13,19 @@ _NETLINK_ROUTE, _NETLINK_KOBJECT_UEVENT = 0, 15
 _FIRST_GROUP = 1  # RTMGRP_LINK for the first protocol, the kernel's uevents for the second.
 LINK_SETTLE_SECONDS = 0.1
 """An interface that moves into a pod changes several times, and a scan meanwhile would slow it."""
-_LINK_HEADERS, _IFLA_IFNAME = 32, 3
-_KIND_IS_VETH = struct.pack("HH", 9, 1) + b"veth\0"
+_FAMILY_AT, _LINK_HEADERS, _IFLA_IFNAME, _IFLA_INFO_KIND = 16, 32, 3, 1
+_KINDS_OF_POD_NETWORKS = [
+    struct.pack("HH", 4 + len(kind), _IFLA_INFO_KIND) + kind
+    for kind in (b"veth\0", b"netkit\0", b"bridge\0")
+]
 
 
 @contextmanager
 def kernel_events(changed: Callable[[str], None]) -> Iterator[None]:
     """Calls `changed` after each burst. Where netlink is forbidden, it never does.
 
-    It is given the interface's name if the change was only to a veth, since every pod's start and
-    end makes several of those. For any other change it is given an empty string.
+    It is given the interface's name if the change was only to a veth, a bridge or the like, since
+    every pod's start and end makes several of those. For any other change it is given "".
     """
     loop = asyncio.get_running_loop()
     settling: dict[str, asyncio.TimerHandle] = {}
@@ -67,10 +70,11 @@ def kernel_events(changed: Callable[[str], None]) -> Iterator[None]:
 
 
 def _subject(protocol: int, message: bytes) -> str | None:
-    """A veth's name, or else empty. None for a uevent that a link message repeats."""
+    """Such an interface's name, or else empty. None for a uevent that a link message repeats."""
     if protocol == _NETLINK_KOBJECT_UEVENT:
         return None if b"/net/" in message.partition(b"\0")[0] else ""
-    if _KIND_IS_VETH in message:
+    is_of_a_port = message[_FAMILY_AT] == socket.AF_BRIDGE
+    if is_of_a_port or any(kind in message for kind in _KINDS_OF_POD_NETWORKS):
         length, kind = struct.unpack_from("HH", message, _LINK_HEADERS)
         if kind == _IFLA_IFNAME:  # The kernel puts it first.
             name = message[_LINK_HEADERS + 4 : _LINK_HEADERS + length - 1]

@@ -248,9 +248,9 @@ class _Followers:
             self._hears_kernel = True
             self.stack.enter_context(kernel_events(self._kernel_changed))
 
-    def _kernel_changed(self, veth: str) -> None:
+    def _kernel_changed(self, interface: str) -> None:
         for follower, _ in self._running.values():
             source = follower.resource.source
-            concerned = not veth or (isinstance(source, Net) and source.wants(veth))
+            concerned = not interface or (isinstance(source, Net) and source.wants(interface))
             if follower.reads_sysfs and concerned:
                 follower.stale.touch()
