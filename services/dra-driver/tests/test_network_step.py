@@ -13,6 +13,7 @@ from bayplan.dra_driver.steps.network.links import Link
 from bayplan.dra_driver.steps.network.step import MoveInterface, give_all_back
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import load_inventory
+from bayplan.hardware.inventory.network import Network
 from testkit.devices import Sysroot
 from testkit.dra import SERIAL, inventory_text, serial
 from testkit.waiting import eventually
@@ -114,3 +115,9 @@ def test_only_a_can_interface_is_offered_with_a_bitrate(tmp_path):
     )
     assert step.obstacle(resource, can) == ""
     assert "is no CAN interface" in step.obstacle(resource, other)
+
+
+def test_a_network_key_with_nothing_after_it_takes_every_default(tmp_path):
+    (tmp_path / "inventory.json").write_text(inventory_text(NIC | {"network": None}))
+    [resource] = load_inventory(tmp_path / "inventory.json").resources
+    assert resource.network == Network()

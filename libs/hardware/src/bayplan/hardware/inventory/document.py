@@ -160,7 +160,10 @@ def _resource(value: Value, path: str) -> Resource:
         sources = {key: kind for key in others if (kind := find_source(key))}
     except ValueError as error:
         raise problem(value, path, str(error)) from None
-    keys = bind(_without(value, *others), ResourceKeys, path)
+    own = mapping(_without(value, *others), path)
+    if "network" in own and own["network"].is_null:  # Like a source, it needs no keys of its own.
+        own["network"] = dataclasses.replace(own["network"], content={})
+    keys = bind(dataclasses.replace(value, content=own), ResourceKeys, path)
     if keys.together:
         if extra := sorted(mapping(value, path).keys() - _KEYS_OF_A_GROUP):
             raise problem(value, path, f"with together, {extra[0]} belongs on the members")
