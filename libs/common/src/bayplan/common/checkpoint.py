@@ -78,13 +78,13 @@ class Checkpoint(Generic[T]):
             log.error(consequence, error=str(error))
             return None
 
-    def save(self, value: T) -> None:
-        """Returns once the value is on disk."""
+    def save(self, value: T, *, durable: bool = True) -> None:
+        """Returns once the value is on disk, unless it need not outlast a power cut."""
         data = msgspec.json.encode(value, order="deterministic")
         if len(data) > MAX_BYTES - 1024:
             raise OSError(f"{self.path} would pass the limit of {MAX_BYTES >> 20} MiB")
         envelope = _Envelope(self.kind, self.version, _checksum(data), msgspec.Raw(data))
-        write_atomically(self.path, msgspec.json.encode(envelope) + b"\n")
+        write_atomically(self.path, msgspec.json.encode(envelope) + b"\n", durable=durable)
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

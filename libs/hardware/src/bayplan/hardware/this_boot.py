@@ -51,7 +51,7 @@ class BootRecords(Generic[T]):
         """Raises OSError."""
         if path := self.path(key):
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file(path).save({boot_id(): value})
+            self._file(path).save({boot_id(): value}, durable=False)
 
     def remove(self, key: str) -> None:
         if path := self.path(key):

@@ -24,14 +24,16 @@ def _ask(question: Callable[[Any], Iterable[Any]]) -> list[Any]:
 
 
 def default_route_interfaces(host: Host) -> set[str]:
-    """Every next hop of every default route, in every table, for IPv4 and IPv6."""
-    if not host.shares_network:
-        return set()
+    """Every next hop of every default route, in every table, of this process's own network."""
     found = _ask(lambda netlink: netlink.get_default_routes())
     routes = [each for each in found if each["type"] == _UNICAST]
     indices = {route.get_attr("RTA_OIF") for route in routes}
     indices |= {hop["oif"] for route in routes for hop in route.get_attr("RTA_MULTIPATH") or ()}
-    return {name for index, name in socket.if_nameindex() if index in indices}
+    names = set()
+    for index in filter(None, indices):
+        with suppress(OSError):  # It has just gone, and its route with it.
+            names.add(socket.if_indextoname(index))
+    return names
 
 
 def main_name(host: Host, name: str) -> str:

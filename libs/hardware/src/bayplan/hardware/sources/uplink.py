@@ -24,7 +24,7 @@ def uplinks(host: Host) -> frozenset[str]:
 
 def _uplinks(host: Host) -> frozenset[str]:
     found: set[str] = set()
-    waiting = [*default_route_interfaces(host), *_with_default_route(host)]
+    waiting = [*(default_route_interfaces if host.shares_network else _with_default_route)(host)]
     while waiting:
         if (name := waiting.pop()) not in found:
             found.add(name)

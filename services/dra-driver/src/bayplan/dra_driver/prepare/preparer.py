@@ -241,9 +241,10 @@ class Preparer:
         """The store is unlocked while a step runs, so that a slow one delays no other device."""
         for step in self.set_up.steps_of(call.records.values()):
             call.take(step, await self.set_up.plan(step, call.records.values(), pod))
-            async with self.prepared.locked():
-                self._refuse_unprepared(call)
-                await self._save(call)
+            if not step.keeps_own_record:
+                async with self.prepared.locked():
+                    self._refuse_unprepared(call)
+                    await self._save(call)
             call.take(step, await self.set_up.apply(step, call.records.values(), pod))
         async with self.prepared.locked():
             self._refuse_unprepared(call)

@@ -18,6 +18,8 @@ from bayplan.dra_driver.state.records import Record
 
 log = structlog.get_logger()
 BACKSTOP_SECONDS = 60.0
+PREPARE_SECONDS = 0.03
+"""A Prepare with no slow step is over by then."""
 PAUSE_SECONDS = 0.1
 PAUSE_PER_CLAIM = 0.002
 ROUNDS_PER_GRACE = 4
@@ -47,10 +49,12 @@ class Repair:
             async with Supervisor() as tasks:
                 tasks.start("repair-wake", wake)
                 async for _ in watch.changes():
+                    # Prepare's own writes wake it too, and must not pay for a look at every claim.
+                    if self._preparer.under_way:
+                        await asyncio.sleep(PREPARE_SECONDS)
                     async with prepared.locked(verify=True):
                         if self._leading.value:
                             await self._mend_specs()
-                    # Prepare's own writes wake it too, and must not pay for a look at every claim.
                     await asyncio.sleep(PAUSE_SECONDS + PAUSE_PER_CLAIM * len(prepared.records))
 
     async def follow_cluster(self) -> None:

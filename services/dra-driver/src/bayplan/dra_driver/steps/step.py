@@ -32,6 +32,8 @@ class Step(Requirement):
 
     per_device = False
     """Whether claims that share a device share its set-up, which the last to leave then undoes."""
+    keeps_own_record = False
+    """Whether `undo` can do without the plan, which then need not be on disk before `apply`."""
 
     async def plan(self, target: Target) -> Any:
         """Gives what `undo` will need, as plain JSON data, and changes nothing.
