@@ -14,7 +14,7 @@ from benchmarks.harness import Options, Result
 from benchmarks.pod_start import timed_start
 from testkit.dra import inventory_text
 from testkit.sandbox import Node, pod, running_sandbox
-from testkit.veths import Veths
+from testkit.veths import Veths, start_guard
 from testkit.waiting import wait_for
 
 OURS, PEER, NEITHER = "bayplan", "dranet", "neither"
@@ -22,6 +22,8 @@ ORDERS = list(itertools.permutations((OURS, PEER, NEITHER)))
 """Each follows each as often."""
 RESOURCE = {"name": "example.com/link", "net": {"name": "lent*[02468]"}, "network": {}}
 CLASSES = {OURS: "link.example.com", PEER: "dra.net"}
+UPLINK = ("link add uplink up type veth", "route replace default dev uplink")
+"""As on a real node. The sandbox's own default route is on the pods' bridge."""
 COUNT_ADDRESSES = "ip -o address | grep -c 198.18; trap exit TERM; sleep 9999 & wait"
 
 
@@ -29,9 +31,11 @@ def measure(options: Options) -> Iterator[Result]:
     if not options.dranet:
         return
     starts, numbers = defaultdict(list), itertools.count()
-    rounds = [ORDERS[0], *(ORDERS[:1] if options.quick else ORDERS * 4)]
+    rounds = [ORDERS[0], *(ORDERS[:1] if options.quick else ORDERS * 5)]
     with running_sandbox(inventory=inventory_text(RESOURCE), services=["dra-driver"]) as node:
         Veths(node).make(*range(2 * len(rounds)))
+        Veths(node).ip(*UPLINK)
+        start_guard(node)
         _start_peer(node, options)
         _describe_claims(node)
         for kind in itertools.chain(*rounds):

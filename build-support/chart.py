@@ -59,9 +59,9 @@ def render(bases: tuple[str, ...], components: tuple[str, ...] = ()) -> Objects:
     for each in yaml.load_all(NAME_HASH.sub(r"\1", text), yaml.CSafeLoader):
         # Images are the chart's own business, and `make push` must not outdate these files.
         if pod := each.get("spec", {}).get("template"):
-            [container] = pod["spec"]["containers"]
-            if ours := re.search(r"bayplan-[a-z-]+(?=[:@][^/]*$)", container["image"]):
-                container["image"] = ours[0]
+            for container in [*pod["spec"]["containers"], *pod["spec"].get("initContainers", ())]:
+                if ours := re.search(r"bayplan-[a-z-]+(?=[:@][^/]*$)", container["image"]):
+                    container["image"] = ours[0]
         # The chart's hooks clean up, so its services may be pruned.
         annotations = each["metadata"].get("annotations", {})
         for key in NOT_PRUNED:

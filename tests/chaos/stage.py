@@ -10,6 +10,7 @@ from chaos import cards, links
 from chaos.sticks import SYSFS, Sticks
 from testkit import aligned
 from testkit.sandbox import pod, running_sandbox
+from testkit.veths import start_guard
 
 STATE = "/var/lib/bayplan"
 PODS = "/api/v1/namespaces/default/pods"
@@ -109,6 +110,7 @@ def staged_cluster():
             mount_folders(node)
             cards.make(node)
             links.make(node)
+            start_guard(node)
             stage.links[node.name] = links.states(node)
         for node, service in instances:
             node.start_service(service, wait=False)

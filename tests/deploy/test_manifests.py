@@ -298,6 +298,9 @@ def test_the_network_component_makes_only_the_dra_driver_privileged(deploy, vali
         name for name, each in containers.items() if each["securityContext"].get("privileged")
     }
     assert privileged == {"bayplan-dra-driver"}
+    [guard] = pod_specs(objects)["bayplan-dra-driver"]["initContainers"]
+    assert guard["image"] == containers["bayplan-dra-driver"]["image"]
+    assert guard["securityContext"]["capabilities"] == {"drop": ["ALL"]}
 
 
 @pytest.mark.parametrize("component", ["gpu", "open-devices"])

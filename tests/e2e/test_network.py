@@ -14,7 +14,7 @@ from testkit.checkout import run_from_checkout
 from testkit.dra import DRIVER, inventory_text
 from testkit.manifests import copy_of_deploy, render, write_overlay
 from testkit.sandbox import running_sandbox
-from testkit.veths import Veths
+from testkit.veths import GUARD, Veths, start_guard
 from testkit.waiting import stays, wait_for
 
 CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
@@ -47,6 +47,7 @@ def pod(name, **more):
 def node():
     with running_sandbox(inventory=INVENTORY, services=["dra-driver"], logs="network") as node:
         plug(Veths(node))
+        start_guard(node)
         wait_for(lambda: offered(node) == 3)
         yield node
 
@@ -95,8 +96,17 @@ def driver_killed(node):
         node.wait_ready("dra-driver")
 
 
+@contextmanager
+def no_guard(node):
+    node.stop(GUARD)
+    try:
+        yield
+    finally:
+        node.start(GUARD)
+
+
 def log_of(node, name):
-    return node.cluster.read(f"/api/v1/namespaces/default/pods/{name}/log") or ""
+    return node.cluster.read(f"/api/v1/namespaces/default/pods/{name}/log?container=main") or ""
 
 
 def status_of(node, name):
@@ -233,6 +243,14 @@ def test_a_pod_on_the_hosts_network_is_refused_with_the_reason(node, veths):
     wait_for(lambda: "the pod is on the host's network" in warnings(node, "on-host"))
     assert "lent0" in veths.names()
 
+    def listed():
+        status = json.loads(node.run(["bayplan", "status", "--local", "-o", "json"]))
+        return [(each["kind"], each["pod"]) for each in status["attention"] if each.get("pod")]
+
+    wait_for(lambda: listed() == [("interface-not-moved", "default/on-host")])
+    node.delete_pods("on-host")
+    wait_for(lambda: not listed())
+
 
 @pytest.mark.slow
 def test_a_replaced_sandbox_gets_the_interface_and_nothing_runs_in_it_before(node, veths):
@@ -241,7 +259,7 @@ def test_a_replaced_sandbox_gets_the_interface_and_nothing_runs_in_it_before(nod
     kill_sandbox(node, "moved")
     container = answered(node, "moved", after=container)
 
-    with driver_killed(node):
+    with no_guard(node), driver_killed(node):
         kill_sandbox(node, "moved")
         wait_for(lambda: was_checked(json.dumps(status_of(node, "moved"))), within=90)
         assert "running" not in status_of(node, "moved")["state"]
@@ -265,6 +283,49 @@ def test_a_container_that_does_not_name_the_resource_waits_for_a_stopped_driver(
         node.wait_ready("dra-driver")
 
 
+@contextmanager
+def driver_hung(node):
+    node.signal("dra-driver", signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        node.signal("dra-driver", signal.SIGCONT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("away", [driver_killed, driver_hung])
+def test_no_container_runs_in_a_new_sandbox_while_the_driver_is_dead_or_hung(node, veths, away):
+    manifest = pod("pair", command=PING)
+    manifest["spec"]["containers"] += pod("", limits={ONE: 1})["spec"]["containers"]
+    manifest["spec"]["containers"][1]["name"] = "z-holder"
+    node.run_pod(manifest)
+    container = status_of(node, "pair")["containerID"]
+
+    def refused_or_running():
+        status = status_of(node, "pair")
+        return "has yet to give" in json.dumps(status) or status["containerID"] != container
+
+    with away(node):
+        kill_sandbox(node, "pair")
+        wait_for(refused_or_running, within=90)
+        assert status_of(node, "pair")["containerID"] == container
+    answered(node, "pair", after=container)
+    node.pod_exec("pair", "test ! -e /dev/shm/alone")
+
+
+@pytest.mark.slow
+def test_a_pod_keeps_its_interface_from_one_that_waits_for_the_same_claim(node, veths):
+    claim(node, "wanted")
+    node.run_pod(pod("keeper", claims=["wanted"], command=PING))
+    container = answered(node, "keeper")
+    node.create_pod(pod("heir", claims=["wanted"], command=PING))
+    wait_for(lambda: "another pod that shares claim" in warnings(node, "heir"))
+    kill_sandbox(node, "keeper")
+    answered(node, "keeper", after=container)
+    node.delete_pods("keeper")
+    answered(node, "heir")
+
+
 @pytest.mark.slow
 def test_an_init_container_that_names_the_resource_holds_the_whole_pod_back(node, veths):
     manifest = pod("guarded", command=PING)
@@ -273,7 +334,7 @@ def test_an_init_container_that_names_the_resource_holds_the_whole_pod_back(node
     ]
     node.run_pod(manifest)
     container = answered(node, "guarded")
-    with driver_killed(node):
+    with no_guard(node), driver_killed(node):
         kill_sandbox(node, "guarded")
         wait_for(lambda: was_checked(json.dumps(node.read_pod("guarded")["status"])), within=90)
         assert "running" not in status_of(node, "guarded")["state"]
@@ -318,6 +379,7 @@ def test_the_components_rights_are_enough_and_its_mount_outlives_its_pod(node, v
             node.kubectl("rollout", "status", "--timeout=2m", *name)
             node.run_pod(pod("served", limits={ONE: 1}, command=PING), within=100)
             answered(node, "served")
+            assert "connected" in node.kubectl("logs", "--container=guard", *name)
         finally:
             node.kubectl("delete", "--cascade=foreground", *name)
         node.cluster.call("DELETE", "/api/v1/namespaces/default/pods/served")

@@ -9,14 +9,14 @@ ROOT = Path(__file__).parents[2]
 
 
 def mount_python(spec):
-    """Gives the pod's one container the host's interpreter, and this checkout."""
-    [container] = spec["containers"]
+    """Gives the pod's containers the host's interpreter, and this checkout."""
     folders = ["/lib", "/lib64", "/usr", sys.base_prefix, sys.prefix, str(ROOT)]
     for number, folder in enumerate(dict.fromkeys(folders)):
         name = f"host-{number}"
         spec.setdefault("volumes", []).append({"name": name, "hostPath": {"path": folder}})
         mount = {"name": name, "mountPath": folder, "readOnly": True}
-        container.setdefault("volumeMounts", []).append(mount)
+        for container in [*spec["containers"], *spec.get("initContainers", ())]:
+            container.setdefault("volumeMounts", []).append(mount)
 
 
 def run_from_checkout(spec, service):
@@ -29,4 +29,6 @@ def run_from_checkout(spec, service):
     container["env"] += [
         {"name": f"KUBERNETES_SERVICE_{name}", "value": value} for name, value in server.items()
     ]
+    for sidecar in spec.get("initContainers", ()):
+        sidecar["image"], sidecar["command"][0] = IMAGE, sys.executable
     mount_python(spec)

@@ -1,8 +1,17 @@
 """Pairs of veths inside a sandbox: one end to be moved into a pod, and one for it to ping."""
 
 import json
+import sys
 
 from bayplan.sandbox import toolchain
+
+GUARD = "network-guard"
+
+
+def start_guard(node):
+    """What the `network` component runs beside the DRA driver."""
+    module = "bayplan.node.nri.network_guard"
+    node.spawn(GUARD, [sys.executable, "-m", module, "/run/nri/nri.sock", "/run/bayplan/network"])
 
 
 class Veths:

@@ -21,6 +21,9 @@ objects:
     - {kind: ServiceAccount, name: bayplan-dra-driver, namespace: bayplan-system}
 edits:
   DaemonSet/bayplan-dra-driver:
+  - at: [spec, template, metadata, annotations]
+    key: kubectl.kubernetes.io/default-container
+    value: main
   - at: [spec, template, spec, containers, securityContext]
     key: allowPrivilegeEscalation
     value: true
@@ -36,6 +39,27 @@ edits:
     - {mountPath: /run/bayplan/network, mountPropagation: Bidirectional, name: attachments}
     remove:
     - {mountPath: /host/sys, name: sys, readOnly: true, recursiveReadOnly: IfPossible}
+  - at: [spec, template, spec]
+    key: initContainers
+    add:
+    - args: [/run/nri/nri.sock, /run/bayplan/network]
+      command: [/opt/bayplan/bin/python, -m, bayplan.node.nri.network_guard]
+      image: bayplan-dra-driver
+      name: guard
+      resources:
+        limits: {memory: 128Mi}
+        requests: {cpu: 1m, memory: 32Mi}
+      restartPolicy: Always
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop: [ALL]
+        readOnlyRootFilesystem: true
+      terminationMessagePolicy: FallbackToLogsOnError
+      volumeMounts:
+      - {mountPath: /run/nri, name: nri, readOnly: true}
+      - {mountPath: /run/bayplan/network, mountPropagation: HostToContainer, name: attachments, readOnly: true}
+    remove: []
   - at: [spec, template, spec]
     key: volumes
     add:

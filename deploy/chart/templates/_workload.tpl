@@ -29,6 +29,7 @@
     {{- $_ := set $container "image" $own.image }}
   {{- end }}
   {{- with $values.image.pullPolicy }}{{ $_ := set $container "imagePullPolicy" . }}{{ end }}
+  {{- range $pod.initContainers }}{{ $_ := mergeOverwrite . (pick $container "image" "imagePullPolicy") }}{{ end }}
   {{- range $values.image.pullSecrets }}
     {{- $_ := set $pod "imagePullSecrets" (append ($pod.imagePullSecrets | default list) (dict "name" .)) }}
   {{- end }}

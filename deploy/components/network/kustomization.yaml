@@ -11,7 +11,30 @@ patches:
         name: any
       spec:
         template:
+          metadata:
+            annotations: {kubectl.kubernetes.io/default-container: main}
           spec:
+            initContainers:
+              # Holds back a pod that lacks its interface while the driver is dead or hung.
+              - name: guard
+                restartPolicy: Always
+                command: [/opt/bayplan/bin/python, -m, bayplan.node.nri.network_guard]
+                args: [/run/nri/nri.sock, /run/bayplan/network]
+                resources:
+                  requests: {cpu: 1m, memory: 32Mi}
+                  limits: {memory: 128Mi}
+                terminationMessagePolicy: FallbackToLogsOnError
+                securityContext:
+                  allowPrivilegeEscalation: false
+                  capabilities: {drop: [ALL]}
+                  readOnlyRootFilesystem: true
+                volumeMounts:
+                  - {name: nri, mountPath: /run/nri, readOnly: true}
+                  - name: attachments
+                    mountPath: /run/bayplan/network
+                    readOnly: true
+                    # Otherwise it would keep every namespace that was mounted as it started.
+                    mountPropagation: HostToContainer
             containers:
               - name: main
                 # A move needs NET_ADMIN and SYS_ADMIN. But only a privileged container's mounts
@@ -34,6 +57,11 @@ patches:
               - {name: nri, hostPath: {path: /run/nri, type: DirectoryOrCreate}}
               - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
               - {name: attachments, hostPath: {path: /run/bayplan/network, type: DirectoryOrCreate}}
+  - target: {kind: DaemonSet, name: bayplan-dra-driver}
+    patch: |-
+      - op: copy
+        from: /spec/template/spec/containers/0/image
+        path: /spec/template/spec/initContainers/0/image
   - target: {kind: DaemonSet, name: bayplan-orm}
     patch: |-
       apiVersion: apps/v1

@@ -109,6 +109,7 @@ async def node_server(
         tasks.start("read-claims", helper.claims.read_ahead, pods.watched, pods.watched.changes)
         tasks.start("events", recorder.run)
         tasks.start("network", network.run)
+        tasks.start("network-refusals", network.report_refusals, reporter)
         tasks.start("offer", prepared.keep_offer_current)
         tasks.start("publication", publication.run)
         tasks.start("report", report.run)

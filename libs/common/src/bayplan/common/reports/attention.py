@@ -13,6 +13,7 @@ Kind = Literal[
     "pod-misaligned",
     "pod-not-enforced",
     "pod-misconfigured",
+    "interface-not-moved",
     "device-lost",
     "device-unhealthy",
     "device-cordoned",

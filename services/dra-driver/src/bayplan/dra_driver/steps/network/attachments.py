@@ -3,19 +3,21 @@
 An attachment is a folder under /run, which is lost at a reboot just as the changes that it records
 are. Its entries are made in this order, so that a killed driver's successor can carry on:
 
-    dev               a link to /dev
     check/            holds a link to a file that sysfs has only where the interface is
     checked/          holds a plain file of the same name
+    pod               a link whose target is the UID of the pod that the interface is for
     attachment.json   what the pod gets, and how the host had the interface
+    dev               a link to /dev, once the driver has heard of the pod's sandbox
     sandbox           a link to the runtime's file for the pod's network namespace
     namespace         a mount of that namespace, without which the kernel would destroy a virtual
                       interface if the pod ended while the driver was away
     ready             a link to the folder, once the interface is in the pod and configured
 
-With no help from the driver, the runtime starts no container of the claim without the interface:
+While the driver is away, `node.nri.network_guard` reads these and holds the whole pod back. Should
+that be away too, the runtime by itself starts no container of the claim without the interface:
 
-- A container is given the device node ready/dev/null. Before the move that fails its creation,
-  which kubelet retries even in a pod that never restarts. But the runtime looks it up only once.
+- A container is given the device node dev/null. Until that exists its creation fails, which kubelet
+  retries even in a pod that never restarts. But the runtime looks it up only once.
 - It is also given ready/check, with /dev/null mounted on the link in that. The runtime follows the
   link into the container's own sysfs, where it can create nothing. So that fails in any other
   network namespace, be it a later sandbox's or another pod's.
@@ -27,6 +29,7 @@ driver is there to look for itself, it puts checked/ in the place of check/.
 import fcntl
 import os
 import shutil
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -41,11 +44,19 @@ from bayplan.common.files import write_atomically
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.state.records import Grant
 from bayplan.dra_driver.steps.network import rdma
-from bayplan.dra_driver.steps.network.links import Link, Links, checked, libc, links_of
+from bayplan.dra_driver.steps.network.links import (
+    Link,
+    checked,
+    index_of,
+    inside_of,
+    libc,
+    links_of,
+)
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.interface import INTERFACES
 from bayplan.hardware.sources.uplink import uplinks
+from bayplan.node.nri.network_guard import is_ready_in, target_of
 
 log = structlog.get_logger()
 IN_CONTAINER = "/dev/.bayplan"
@@ -102,7 +113,7 @@ class Attachments:
             f"{inside}-check/{_complaint(attachment)}": os.devnull,
         }
         return {
-            "deviceNodes": [{"hostPath": f"{folder}/ready/dev/null", "path": inside}],
+            "deviceNodes": [{"hostPath": f"{folder}/dev/null", "path": inside}],
             "mounts": [
                 {"hostPath": source, "containerPath": path, "options": READ_ONLY}
                 for path, source in mounts.items()
@@ -115,12 +126,14 @@ class Attachments:
 
     def sandbox_of(self, tag: str) -> str:
         """The network namespace that the interface was last given to; empty if none."""
-        with suppress(FileNotFoundError):
-            return os.readlink(self._folder / tag / "sandbox")
-        return ""
+        return target_of(self._folder / tag / "sandbox")
+
+    def holder_of(self, tag: str) -> str:
+        """The UID of the pod that the interface was last given to; empty if none."""
+        return self.sandbox_of(tag) and target_of(self._folder / tag / "pod")
 
     def is_ready_in(self, tag: str, sandbox: str) -> bool:
-        return self.sandbox_of(tag) == sandbox and (self._folder / tag / "ready").is_symlink()
+        return is_ready_in(self._folder / tag, sandbox)
 
     def exists(self, sandbox: str) -> bool:
         return _is_namespace(Host(self._sysroot).path(sandbox))
@@ -129,7 +142,7 @@ class Attachments:
         """An interface of the host, and its `parent`. Raises RefusedError."""
         host = Host(self._sysroot)
         with links_of() as links:
-            if not (index := links.index_of(name)):
+            if not (index := index_of(name)):
                 raise RefusedError(f"the host has no interface {name}")
             link = links.read(index)
         device = f"{INTERFACES}/{link.name}/device"
@@ -142,17 +155,22 @@ class Attachments:
             shutil.rmtree(folder, ignore_errors=True)  # What a killed driver had begun.
             (folder / "check").mkdir(parents=True)
             (folder / "checked").mkdir()
-            (folder / "dev").symlink_to("/dev")
             # Hardly anything uses an alias, and that of most interfaces is as empty as /dev/null.
             parent = attachment.parent or "/sys/devices/virtual"
             alias = f"{parent}/net/{attachment.pod.name}/ifalias"
             (folder / "check" / _complaint(attachment)).symlink_to(alias)
             (folder / "checked" / _complaint(attachment)).touch()
+            _mark_pod(folder, attachment.pod_uid)
             write_atomically(
                 folder / "attachment.json", msgspec.json.encode(attachment), durable=False
             )
 
-    def attach(self, tag: str, sandbox: str) -> None:
+    def expect(self, tag: str) -> None:
+        """Lets the runtime go on to ask the driver about the claim's containers. Does not block."""
+        with suppress(FileExistsError, FileNotFoundError):
+            (self._folder / tag / "dev").symlink_to("/dev")
+
+    def attach(self, tag: str, sandbox: str, pod_uid: str = "") -> None:
         """Makes sure that the interface is in this namespace. Raises RefusedError, OSError."""
         folder = self._folder / tag
         with self._locked():
@@ -168,10 +186,11 @@ class Attachments:
                 if self.exists(current):
                     raise RefusedError(f"another pod that shares claim {attachment.claim} has it")
                 self._give_back(attachment)
+                _mark_pod(folder, pod_uid)
                 (folder / "sandbox").symlink_to(sandbox)
             pin = self._pin(folder, sandbox)
-            with links_of(pin) as links:
-                inside, taken = links.index_of(tag), links.index_of(attachment.pod.name)
+            with inside_of(pin):
+                inside, taken = index_of(tag), index_of(attachment.pod.name)
             if inside and self.is_ready_in(tag, sandbox):
                 return
             (folder / "ready").unlink(missing_ok=True)
@@ -180,7 +199,7 @@ class Attachments:
             if not inside:
                 self._move_in(attachment, pin)
             with links_of(pin) as links:
-                refused = links.configure(links.index_of(tag) or 0, attachment.pod)
+                refused = links.configure(index_of(tag) or 0, attachment.pod)
             (folder / "ready").symlink_to(".")
             names = {"interface": attachment.host.name, "claim": str(attachment.claim)}
             log.info("moved an interface into its pod", **names, routes_left_out=refused)
@@ -230,19 +249,19 @@ class Attachments:
                 return f"the host's {each.removeprefix('upper_')} depends on {name}"
         return ""
 
-    def _on_host(self, links: Links, attachment: Attachment) -> int | None:
+    def _on_host(self, attachment: Attachment) -> int | None:
         """A rebind makes a new interface, with no tag. So does making a virtual one again."""
         names = [attachment.host.name]
         if attachment.parent:
             ports = Host(self._sysroot).names(f"{attachment.parent}/net")
             names = ports if len(ports) == 1 else [name for name in names if name in ports]
-        return next(filter(None, map(links.index_of, [attachment.tag, *names])), None)
+        return next(filter(None, map(index_of, [attachment.tag, *names])), None)
 
     def _move_in(self, attachment: Attachment, pin: Path) -> None:
         with links_of() as links, pin.open("rb") as namespace:
-            if not (index := self._on_host(links, attachment)):
+            if not (index := self._on_host(attachment)):
                 raise RefusedError(f"{attachment.host.name} is neither on the host nor in the pod")
-            self._check_movable(links.name_of(index))
+            self._check_movable(socket.if_indextoname(index))
             links.set_tag(index, attachment.tag, present=True)
             if attachment.rdma:
                 rdma.move(attachment.rdma, namespace.fileno())
@@ -255,12 +274,11 @@ class Attachments:
         (folder / "ready").unlink(missing_ok=True)
         if _is_namespace(folder / "namespace") or self.exists(sandbox):
             pin, name = self._pin(folder, sandbox), attachment.host.name
-            with links_of() as links:
-                name = tag.replace("-", "_") if links.index_of(name) else name
+            name = tag.replace("-", "_") if index_of(name) else name
             with open(_OWN_NAMESPACE, "rb") as home, links_of(pin) as links:
                 if attachment.rdma:
                     rdma.move(attachment.rdma, home.fileno())
-                if index := links.index_of(tag):
+                if index := index_of(tag):
                     links.move(index, home.fileno(), name)
             checked(libc.umount2(bytes(pin), _MNT_DETACH))
         self._restore(attachment)
@@ -269,17 +287,17 @@ class Attachments:
     def _restore(self, attachment: Attachment) -> None:
         name, deadline = attachment.host.name, time.monotonic() + RETURN_SECONDS
         with links_of() as links:
-            while not (index := self._on_host(links, attachment)):
+            while not (index := self._on_host(attachment)):
                 exists = attachment.parent and Host(self._sysroot).stat(attachment.parent)
                 if not exists or time.monotonic() > deadline:
                     log.warning("an interface is gone, so it was not given back", interface=name)
                     return
                 time.sleep(0.05)
             # One without the tag never left, or is new. The host may have come to rely on it.
-            untouched = links.index_of(attachment.tag) != index
-            if untouched and (not attachment.parent or self._use_on_host(links.name_of(index))):
+            untouched, now = index_of(attachment.tag) != index, socket.if_indextoname(index)
+            if untouched and (not attachment.parent or self._use_on_host(now)):
                 return
-            if links.index_of(name) not in (None, index):
+            if index_of(name) not in (None, index):
                 raise RefusedError(f"another interface of the host has taken the name {name}")
             refused = links.configure(index, attachment.host)
             links.set_tag(index, attachment.tag, present=False)
@@ -289,6 +307,12 @@ class Attachments:
 def _complaint(attachment: Attachment) -> str:
     """A file's name, which is all that the runtime's error can be made to say."""
     return f"{attachment.pod.name}-is-not-in-this-pod"
+
+
+def _mark_pod(folder: Path, uid: str) -> None:
+    if uid and target_of(folder / "pod") != uid:
+        (folder / "pod").unlink(missing_ok=True)
+        (folder / "pod").symlink_to(uid)
 
 
 def _is_namespace(file: Path) -> bool:

@@ -5,7 +5,7 @@ import errno
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from ipaddress import ip_interface
 from pathlib import Path
 from typing import Any
@@ -57,21 +57,19 @@ def checked(result: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def index_of(name: str) -> int | None:
+    """An interface's index in this thread's network namespace, also by an alternative name."""
+    try:
+        return socket.if_nametoindex(name)
+    except OSError:
+        return None
+
+
 class Links:
     """The interfaces of one network namespace. A refusal by the kernel is an OSError."""
 
     def __init__(self, route: Any) -> None:
         self._route = route
-
-    def index_of(self, name: str) -> int | None:
-        """Also by an alternative name."""
-        try:
-            return socket.if_nametoindex(name)
-        except OSError:
-            return None
-
-    def name_of(self, index: int) -> str:
-        return socket.if_indextoname(index)
 
     def read(self, index: int) -> Link:
         addresses = (
@@ -125,7 +123,7 @@ class Links:
 
     def set_tag(self, index: int, tag: str, *, present: bool) -> None:
         """A tag is an alternative name, which stays with an interface wherever it goes."""
-        if (self.index_of(tag) == index) != present:
+        if (index_of(tag) == index) != present:
             self._route.link(
                 "property_add" if present else "property_del", index=index, altname=tag
             )
@@ -203,23 +201,30 @@ class Links:
 
 
 @contextmanager
+def inside_of(namespace: Path) -> Iterator[None]:
+    """Puts this thread in that network namespace for the block."""
+    with open("/proc/thread-self/ns/net", "rb") as own, namespace.open("rb") as other:
+        checked(libc.setns(other.fileno(), _CLONE_NEWNET))
+        try:
+            yield
+        finally:
+            checked(libc.setns(own.fileno(), _CLONE_NEWNET))
+
+
+@contextmanager
 def links_of(namespace: Path | None = None) -> Iterator[Links]:
-    """Puts this thread in that network namespace for the block. None is the thread's own."""
+    """As `inside_of`, with that namespace's interfaces. None is the thread's own."""
     from pyroute2 import IPRoute, NetlinkError
 
-    with open("/proc/thread-self/ns/net", "rb") as own:
-        if namespace:
-            with namespace.open("rb") as other:
-                checked(libc.setns(other.fileno(), _CLONE_NEWNET))
-        try:
-            with IPRoute(strict_check=True, ext_ack=True, groups=0) as route:
-                route.status["nlm_generator"] = False  # nlm_request fails if this is unset.
-                yield Links(route)
-        except NetlinkError as error:
-            raise OSError(error.code, error.args[1]) from None
-        finally:
-            if namespace:
-                checked(libc.setns(own.fileno(), _CLONE_NEWNET))
+    try:
+        with (
+            inside_of(namespace) if namespace else nullcontext(),
+            IPRoute(strict_check=True, ext_ack=True, groups=0) as route,
+        ):
+            route.status["nlm_generator"] = False  # nlm_request fails if this is unset.
+            yield Links(route)
+    except NetlinkError as error:
+        raise OSError(error.code, error.args[1]) from None
 
 
 def address_message(text: str) -> Message:

@@ -1,6 +1,6 @@
 """Hears of pods' network namespaces from the runtime, and has each one given its interfaces."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from bayplan.common.aio.latest import Latest, changes_of
 from bayplan.common.aio.threads import in_own_thread
 from bayplan.common.errors import describe
 from bayplan.common.kube.events import EventRecorder, Subject
-from bayplan.dra.claims import RefusedError
+from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.steps.network.attachments import (
     IN_CONTAINER,
     READ_ONLY,
@@ -41,16 +41,22 @@ class Sandboxes(Plugin):
         self._running: dict[str, nri.PodSandbox] = {}
         """By id: the sandboxes that have a network namespace of their own."""
         self._behind: Latest[object] = Latest(None)
+        self.refusals: Latest[Mapping[Ref, str]] = Latest({})
+        """By pod: why it cannot have an interface."""
 
     async def synchronize(
         self, pods: Sequence[nri.PodSandbox], containers: Sequence[nri.Container]
     ) -> None:
         self._running = {pod.id: _bare(pod) for pod in pods if network_namespace(pod)}
+        self.refusals.set({})
 
     async def run_pod_sandbox(self, pod: nri.PodSandbox) -> None:
+        """Only begins the move. The kernel makes it while kubelet gets a container ready."""
         if network_namespace(pod):
             self._running[pod.id] = _bare(pod)
-        await self._attach(pod, self._claimed_by(pod, self._attachments.all()))
+        for each in self._claimed_by(pod, self._attachments.all()):
+            self._attachments.expect(each.tag)
+            self._behind.touch()
 
     async def create_container(
         self, pod: nri.PodSandbox, container: nri.Container
@@ -68,6 +74,7 @@ class Sandboxes(Plugin):
         return nri.ContainerAdjustment(mounts=waivers) if waivers else None
 
     async def stop_pod_sandbox(self, pod: nri.PodSandbox) -> None:
+        self._note_refusal(pod, "")
         # By now the runtime may no longer say which namespace the sandbox had.
         if known := self._running.pop(pod.id, None):
             for each in self._attachments.all():
@@ -86,11 +93,11 @@ class Sandboxes(Plugin):
         self._behind.touch()
 
     async def catch_up(self) -> None:
-        """Serves sandboxes that began while the driver was away, late, or unaware of a claim."""
+        """Serves each sandbox that lacks an interface: new ones, and those that it had missed."""
         triggers = (self.connected, self._behind, self._pods.changes)
         async for _ in changes_of(*triggers, repeat_after=RETRY_SECONDS):
             every = self._attachments.all() if self.connected.value else []
-            for pod in list(self._running.values()) if every else ():
+            for pod in list(reversed(self._running.values())) if every else ():  # Newest first.
                 sandbox = network_namespace(pod)
                 missing = [
                     each
@@ -113,11 +120,27 @@ class Sandboxes(Plugin):
         sandbox = network_namespace(pod)
         for each in attachments:
             try:
-                await in_own_thread(partial(self._attachments.attach, each.tag, sandbox))
+                self._attachments.expect(each.tag)
+                self._check_unclaimed(each, pod)
+                await in_own_thread(partial(self._attachments.attach, each.tag, sandbox, pod.uid))
             except (RefusedError, OSError) as error:
                 reason = f"{each.host.name} cannot be moved into the pod: {describe(error)}"
-                log.warning("an interface was not moved", pod=pod.name, reason=reason)
+                self._note_refusal(pod, reason)
                 raise CallError(reason) from None
+        self._note_refusal(pod, "")
+
+    def _check_unclaimed(self, attachment: Attachment, pod: nri.PodSandbox) -> None:
+        """A pod keeps its interface between two sandboxes, though another may be waiting for it."""
+        uid = self._attachments.holder_of(attachment.tag)
+        if uid != pod.uid and (holder := self._pods.get(uid)) and not holder.finished:
+            raise RefusedError(f"another pod that shares claim {attachment.claim} has it")
+
+    def _note_refusal(self, pod: nri.PodSandbox, reason: str) -> None:
+        known, ref = self.refusals.value, Ref(pod.namespace, pod.name, pod.uid)
+        if reason != known.get(ref, ""):
+            self.refusals.set({each: why for each, why in {**known, ref: reason}.items() if why})
+            if reason:
+                log.warning("an interface was not moved", pod=pod.name, reason=reason)
 
 
 def _bare(pod: nri.PodSandbox) -> nri.PodSandbox:

@@ -13,11 +13,14 @@ from typing import Annotated, Any
 
 import msgspec
 
+from bayplan.api.report.v1.types_pb2 import PodRef
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.aio.threads import in_own_thread
 from bayplan.common.errors import describe
 from bayplan.common.kube.events import EventRecorder
+from bayplan.common.reports.attention import attention
+from bayplan.common.reports.writer import Reporter
 from bayplan.dra.claims import RefusedError
 from bayplan.dra_driver.offer import Offer
 from bayplan.dra_driver.settings import Settings
@@ -49,6 +52,7 @@ class MoveInterface(Step):
     """Gives a pod the interface of each device whose resource has `network`."""
 
     name = "network"
+    keeps_own_record = True
 
     def __init__(
         self, settings: Settings, pods: NodePods, events: EventRecorder, changed: Callable[[], None]
@@ -78,6 +82,14 @@ class MoveInterface(Step):
             self._has_nri = True
             self._changed()
             await asyncio.Future()
+
+    async def report_refusals(self, reporter: Reporter) -> None:
+        async for refusals in self._sandboxes.refusals.watch():
+            items = (
+                attention("interface-not-moved", reason, pod=PodRef(**msgspec.structs.asdict(pod)))
+                for pod, reason in refusals.items()
+            )
+            reporter.set_attention("network", items)
 
     def applies(self, resource: Resource) -> bool:
         if resource.network and self._has_rights:
@@ -146,9 +158,7 @@ class MoveInterface(Step):
                 parent=parent,
                 rdma="".join(rdma[:1]),
             )
-            lend = partial(loans.lend, self._settings.state_dir, attachment.resource, device)
-            await in_own_thread(lend)
-            await in_own_thread(partial(self._attachments.add, attachment))
+            await in_own_thread(partial(self._file, attachment))
         # A sandbox that began before this would wait for kubelet's next try, ten seconds later.
         try:
             async with asyncio.timeout(self._settings.hook_timeout / 2):
@@ -173,6 +183,10 @@ class MoveInterface(Step):
         await self._remove(tag_of(grant))
         state_dir = self._settings.state_dir
         await in_own_thread(partial(loans.returned, state_dir, grant.resource, grant.physical_id))
+
+    def _file(self, attachment: Attachment) -> None:
+        loans.lend(self._settings.state_dir, attachment.resource, attachment.device)
+        self._attachments.add(attachment)
 
     async def _remove(self, tag: str) -> None:
         if self._attachments.get(tag):
