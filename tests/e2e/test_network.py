@@ -320,6 +320,11 @@ def test_a_pod_keeps_its_interface_from_one_that_waits_for_the_same_claim(node, 
     container = answered(node, "keeper")
     node.create_pod(pod("heir", claims=["wanted"], command=PING))
     wait_for(lambda: "another pod that shares claim" in warnings(node, "heir"))
+    # As between two sandboxes, the runtime has no file for its namespace. Any change is a prompt.
+    forget = "file=$(readlink /run/bayplan/network/*/bp-*/sandbox); umount -l $file; rm $file"
+    node.run(["sh", "-ec", forget])
+    node.kubectl("label", "pod", "heir", "prompt=yes")
+    stays(lambda: "data" in node.pod_exec("keeper", "ls /sys/class/net"))
     kill_sandbox(node, "keeper")
     answered(node, "keeper", after=container)
     node.delete_pods("keeper")
