@@ -1,6 +1,7 @@
 """Hears of pods' network namespaces from the runtime, and has each one given its interfaces."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,9 +55,13 @@ class Sandboxes(Plugin):
         """Only begins the move. The kernel makes it while kubelet gets a container ready."""
         if network_namespace(pod):
             self._running[pod.id] = _bare(pod)
-        for each in self._claimed_by(pod, self._attachments.all()):
+        claimed = self._claimed_by(pod, self._attachments.all())
+        for each in claimed:
             self._attachments.expect(each.tag)
             self._behind.touch()
+        if len(claimed) > 1:  # Several cards may need this call's time as well as the next one's.
+            with suppress(CallError):
+                await self._attach(pod, claimed)
 
     async def create_container(
         self, pod: nri.PodSandbox, container: nri.Container
