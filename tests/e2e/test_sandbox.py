@@ -98,9 +98,9 @@ def test_a_session_from_up_to_down_leaves_the_host_as_it_was(before):
     )
     succeeds(*kubectl, "wait", "--for=condition=Ready", "pod/web", "--timeout=90s")
     for name in ("kubelet", "containerd", "apiserver", "redis"):
-        pid = Sandbox(HOME).pid(name)
+        pid = Node(HOME).pid(name)
         succeeds("restart", name)
-        assert Sandbox(HOME).pid(name) not in (0, pid)
+        assert Node(HOME).pid(name) not in (0, pid)
     fetch = "printf 'GET / HTTP/1.0\\r\\n\\r\\n' | nc -w 2 web.default.svc 80"
     wait_for(lambda: "hello" in sandbox(*kubectl, "exec", "web", "--", "sh", "-c", fetch).stdout)
     assert "there are etcd" in sandbox("restart", "nonsense").stderr
@@ -299,7 +299,7 @@ def test_an_interrupted_start_leaves_nothing(before, number):
         wait_for((HOME / "logs/containerd.log").exists, within=90)
         starting.send_signal(number)
     if number == signal.SIGKILL:
-        os.kill(Sandbox(HOME).init_pid, signal.SIGKILL)
+        os.kill(Sandbox(HOME).node.init_pid, signal.SIGKILL)
         assert host_state() != before
         succeeds("down")
     wait_for(lambda: host_state() == before)

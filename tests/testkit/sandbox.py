@@ -8,11 +8,14 @@ import shutil
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import pytest
 
-from bayplan.sandbox import addons, boot, nodes, services, toolchain
-from bayplan.sandbox.options import IMAGE, PATIENCE, SERVICES, Options
+from bayplan.sandbox import addons, boot, cri_o, network, nodes, services, toolchain
+from bayplan.sandbox.errors import SandboxError
+from bayplan.sandbox.namespaces import process_status
+from bayplan.sandbox.options import IMAGE, NODE_NAME, PATIENCE, SERVICES, Options
 from bayplan.sandbox.sandbox import Sandbox
 from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
 from testkit.processes import short_folder
@@ -137,6 +140,17 @@ class Node(Sandbox):
     def wait_ready(self, service):
         services.wait_for_service(self, service)
 
+    def pid(self, daemon):
+        """As the host sees it; 0 if that daemon is not running."""
+        host = self._host_of(daemon)
+        parent, inner = host.init_pid, host.ask("status")[daemon]["pid"]
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError):
+                fields = process_status(status)
+                if int(fields["PPid"]) == parent and int(fields["NSpid"].split()[-1]) == inner:
+                    return int(status.parent.name)
+        return 0
+
     def signal(self, daemon, number):
         """Waits for it to be running. Gives its process id."""
         pid = wait_for(lambda: self.pid(daemon))
@@ -151,13 +165,26 @@ class Node(Sandbox):
         nodes.reboot(self, wait=wait)
 
     def kill(self):
-        nodes.kill(self)
+        """A power cut: nothing on the node has time to react. `reboot` brings it back."""
+        self.node.end()
 
     def cut_off(self):
-        nodes.cut_off(self)
+        """From the control plane and the other nodes. The host can still run commands on it.
+
+        The link stays up, so the node learns of it only by the silence.
+        """
+        self._set_link("nomaster")
 
     def let_back(self):
-        nodes.let_back(self)
+        self._set_link(f"master {network.NODES_BRIDGE}")
+
+    def _set_link(self, change):
+        if self.name == NODE_NAME:
+            raise SandboxError(
+                f"{self.name} shares the control plane's network; cut off another node"
+            )
+        busybox = self.home / "bin/busybox"
+        network.run_ip(self.control_plane, busybox, f"link set {self.name} {change}")
 
     def import_image(self, archive):
         """Onto every node."""
@@ -165,7 +192,11 @@ class Node(Sandbox):
 
     def tag_image(self, old, new):
         """On every node."""
-        boot.tag_image(self, old, new)
+        for node in self.nodes:
+            if node.runtime == "crio":
+                cri_o.copy_image(node, cri_o.stored_image(node, old), new)
+            else:
+                node.run(["ctr", "--namespace=k8s.io", "images", "tag", old, new])
 
     def oci_spec(self, container_id):
         if self.runtime == "crio":

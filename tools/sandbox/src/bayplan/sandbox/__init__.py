@@ -5,5 +5,5 @@ cgroups of its own, whose first process (`init`) runs *daemons* such as kubelet 
 first node shares the control plane's network; each other node hangs on a bridge (`network`).
 
 `boot.up` lays the files out, launches the control plane and then the nodes, and starts the
-services. `Sandbox` is the handle on the result, and `nodes` reboots, kills and cuts off a node.
+services. `Sandbox` is the handle on the result, and `nodes` starts and reboots a node.
 """

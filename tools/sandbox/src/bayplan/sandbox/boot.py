@@ -195,15 +195,6 @@ def import_image(sandbox: Sandbox, archive: Path) -> None:
             node.run([*importing, archive.absolute()])
 
 
-def tag_image(sandbox: Sandbox, old: str, new: str) -> None:
-    """On every node."""
-    for node in sandbox.nodes:
-        if node.runtime == "crio":
-            cri_o.tag_image(node, old, new)
-        else:
-            node.run(["ctr", "--namespace=k8s.io", "images", "tag", old, new])
-
-
 def _start_services(sandbox: Sandbox, options: Options) -> None:
     # The sandbox's driver can move interfaces, as with the `network` component.
     network = ["network"] if "dra-driver" in options.services else []

@@ -56,11 +56,7 @@ def import_image(sandbox: Sandbox, archive: Path) -> None:
             [each["annotations"][_NAME] for each in lists["index.json"]["manifests"]],
         )
     for name in names:
-        _copy(sandbox, f"{form}-archive:{archive.absolute()}:{name}", name)
-
-
-def tag_image(sandbox: Sandbox, old: str, new: str) -> None:
-    _copy(sandbox, _stored(sandbox, old), new)
+        copy_image(sandbox, f"{form}-archive:{archive.absolute()}:{name}", name)
 
 
 def _spec_edits(options: Options) -> Iterator[str]:
@@ -79,11 +75,12 @@ def _spec_edits(options: Options) -> Iterator[str]:
             yield f's/"CAP_{name}"/"CAP_CHOWN"/g'
 
 
-def _copy(sandbox: Sandbox, origin: str, name: str) -> None:
-    sandbox.run(["skopeo", "--insecure-policy", "copy", "--quiet", origin, _stored(sandbox, name)])
+def copy_image(sandbox: Sandbox, origin: str, name: str) -> None:
+    target = stored_image(sandbox, name)
+    sandbox.run(["skopeo", "--insecure-policy", "copy", "--quiet", origin, target])
 
 
-def _stored(sandbox: Sandbox, name: str) -> str:
+def stored_image(sandbox: Sandbox, name: str) -> str:
     return f"containers-storage:[{_driver(sandbox)}@{_STORAGE}+{_RUN_STORAGE}]{name}"
 
 

@@ -74,7 +74,7 @@ class Namespaces:
     def end(self) -> None:
         """Kill every process at once, as a power cut would, and remove the cgroups."""
         with suppress(SandboxError, OSError):
-            init = _process_status(Path(f"/proc/{self.init_pid}/status"))
+            init = process_status(Path(f"/proc/{self.init_pid}/status"))
             first = init["Pid"] if init["NSpid"].split()[-1] == "1" else init["PPid"]
             os.kill(int(first), signal.SIGKILL)
         cgroups.remove(self._cgroup_record)
@@ -109,15 +109,6 @@ class Namespaces:
                 record.parent.mkdir(exist_ok=True)
                 write_atomically(record, b"%d" % listener.getsockname()[1], durable=False)
         return int(record.read_text())
-
-    def pid(self, daemon: str) -> int:
-        parent, inner = self.init_pid, self.ask("status")[daemon]["pid"]
-        for status in Path("/proc").glob("[0-9]*/status"):
-            with suppress(OSError):
-                fields = _process_status(status)
-                if int(fields["PPid"]) == parent and int(fields["NSpid"].split()[-1]) == inner:
-                    return int(status.parent.name)
-        return 0
 
     def ask(self, action: str, *, passing: Sequence[int] = (), **arguments: object) -> Any:
         """One request to init."""
@@ -154,6 +145,6 @@ class Namespaces:
         return f" Its first process said:\n{said}" if said else ""
 
 
-def _process_status(file: Path) -> dict[str, str]:
+def process_status(file: Path) -> dict[str, str]:
     lines = file.read_text(errors="replace").splitlines()
     return dict(line.split(":", 1) for line in lines)

@@ -45,7 +45,7 @@ def make_bridges(control_plane: Namespaces, busybox: Path) -> None:
         (BRIDGE, "02:00:00:00:00:01", f"{first.pod_gateway}/20"),
         (NODES_BRIDGE, first.hardware, f"{ROUTER}/24"),
     ):
-        _ip(
+        run_ip(
             control_plane,
             busybox,
             f"link add name {bridge} type bridge",
@@ -54,7 +54,7 @@ def make_bridges(control_plane: Namespaces, busybox: Path) -> None:
             f"link set {bridge} up",
         )
     # There is a default route only because kubelet wants one.
-    _ip(control_plane, busybox, "link set lo up", f"route add default dev {BRIDGE}")
+    run_ip(control_plane, busybox, "link set lo up", f"route add default dev {BRIDGE}")
     _forward(control_plane)
 
 
@@ -63,8 +63,8 @@ def plug_in(node: Namespaces, control_plane: Namespaces, busybox: Path) -> None:
     name = node.layout.name
     own = Addresses.of(name)
     with suppress(SandboxError):  # The kernel takes its time over the link from before a reboot.
-        _ip(control_plane, busybox, f"link delete {name}")
-    _ip(
+        run_ip(control_plane, busybox, f"link delete {name}")
+    run_ip(
         node,
         busybox,
         "link set lo up",
@@ -77,19 +77,12 @@ def plug_in(node: Namespaces, control_plane: Namespaces, busybox: Path) -> None:
         f"route add default via {ROUTER}",
     )
     _forward(node)
-    _ip(control_plane, busybox, f"link set {name} up", f"route replace {own.pods} via {own.node}")
-    set_connected(name, control_plane, busybox, connected=True)
+    route = f"route replace {own.pods} via {own.node}"
+    run_ip(control_plane, busybox, f"link set {name} up", route)
+    run_ip(control_plane, busybox, f"link set {name} master {NODES_BRIDGE}")
 
 
-def set_connected(node: str, control_plane: Namespaces, busybox: Path, *, connected: bool) -> None:
-    """The link stays up, so a node that is cut off learns of it only by the silence."""
-    if node == NODE_NAME:
-        raise SandboxError(f"{node} shares the control plane's network; cut off another node")
-    change = f"master {NODES_BRIDGE}" if connected else "nomaster"
-    _ip(control_plane, busybox, f"link set {node} {change}")
-
-
-def _ip(where: Namespaces, busybox: Path, *commands: str) -> None:
+def run_ip(where: Namespaces, busybox: Path, *commands: str) -> None:
     for command in commands:
         run(["nsenter", f"--target={where.init_pid}", "--net", busybox, "ip", *command.split()])
 

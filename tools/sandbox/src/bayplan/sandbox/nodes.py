@@ -1,4 +1,4 @@
-"""A node's life: its files, its start, and what can happen to it."""
+"""A node's life: its files, its start, and its reboot."""
 
 import json
 
@@ -56,11 +56,6 @@ def start_kubelet(sandbox: Sandbox) -> None:
     sandbox.spawn("kubelet", command)
 
 
-def kill(sandbox: Sandbox) -> None:
-    """A power cut: nothing on the node has time to react. `reboot` brings it back."""
-    sandbox.node.end()
-
-
 def reboot(sandbox: Sandbox, *, wait: bool = True) -> None:
     """End the node's containers and clear its /run; its /var/lib and /dev are kept.
 
@@ -68,7 +63,7 @@ def reboot(sandbox: Sandbox, *, wait: bool = True) -> None:
     node are its pods. With `wait`, returns when the node is Ready and every service is too.
     """
     sandbox.control_plane.ask("status")  # No node is ended that could not be started again.
-    kill(sandbox)
+    sandbox.node.end()
     power_on(sandbox)
     resume(sandbox, wait=wait)
 
@@ -90,17 +85,3 @@ def _resume_some(sandbox: Sandbox, names: list[str], *, wait: bool) -> None:
     for name, daemon in sandbox.node.ask("status").items():
         if wait and name in names and daemon["wanted"]:
             wait_for_daemon(sandbox, name)
-
-
-def cut_off(sandbox: Sandbox) -> None:
-    """From the control plane and the other nodes. The host can still run commands on it."""
-    _set_connected(sandbox, connected=False)
-
-
-def let_back(sandbox: Sandbox) -> None:
-    _set_connected(sandbox, connected=True)
-
-
-def _set_connected(sandbox: Sandbox, *, connected: bool) -> None:
-    busybox = sandbox.home / "bin/busybox"
-    network.set_connected(sandbox.name, sandbox.control_plane, busybox, connected=connected)

@@ -101,10 +101,6 @@ class Sandbox:
     def running(self) -> bool:
         return self.control_plane.running
 
-    @property
-    def init_pid(self) -> int:
-        return self.node.init_pid
-
     def entering(self, command: Sequence[str | Path]) -> list[str]:
         """A command line that runs `command` inside, in this folder if it is visible there."""
         variables = [f"{name}={value}" for name, value in self.environment.items()]
@@ -150,10 +146,6 @@ class Sandbox:
             raise SandboxError(f"nothing is called {name!r}; there are {', '.join(known)}")
         self.stop(name)
         self.start(name)
-
-    def pid(self, name: str) -> int:
-        """As the host sees it; 0 if that daemon is not running."""
-        return self._host_of(name).pid(name)
 
     def log_path(self, name: str) -> Path:
         return self._host_of(name).layout.logs / f"{name}.log"
