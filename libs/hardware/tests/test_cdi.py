@@ -99,15 +99,13 @@ def test_a_written_spec_resolves_links_and_asks_for_the_lowest_version(sysroot, 
         id="b",
         nodes=(DeviceNode("/dev/stick", "/dev/stick", file_mode=0o660, gid=0),),
         mounts=(Mount("/fw", "/lib/fw", read_only=True),),
-        env={"A": "1"},
     )
     specs = [
-        cdi.build_spec("a.io/b", {each.id: cdi.container_edits([each], sysroot.root)})
+        cdi.build_spec("a.io/b", {each.id: cdi.container_edits(each, sysroot.root)})
         for each in (plain, linked)
     ]
     assert [each["cdiVersion"] for each in specs] == ["0.3.0", "0.5.0"]
     assert specs[1]["devices"][0]["containerEdits"] == {
-        "env": ["A=1"],
         "deviceNodes": [
             {"path": "/dev/stick", "hostPath": "/dev/ttyUSB0", "permissions": "rw"}
             | {"fileMode": 0o660, "gid": 0}
@@ -124,5 +122,5 @@ def test_a_spec_names_the_node_that_the_scan_saw_although_its_link_has_moved_sin
     sticks.plug("stick", 0)
     [device] = sysroot.scan("paths: [/dev/stick]").devices
     sticks.plug("stick", 1)
-    [node] = cdi.container_edits([device], sysroot.root)["deviceNodes"]
+    [node] = cdi.container_edits(device, sysroot.root)["deviceNodes"]
     assert node["hostPath"] == "/dev/ttyUSB0"

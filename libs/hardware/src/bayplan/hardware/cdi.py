@@ -14,7 +14,7 @@ from bayplan.common.documents import load_documents
 from bayplan.common.errors import ConfigError
 from bayplan.common.files import write_atomically
 from bayplan.common.flags import matching
-from bayplan.hardware.device import Device, DeviceNode, container_env
+from bayplan.hardware.device import Device, DeviceNode
 from bayplan.hardware.host import MAX_PATH_LENGTH, Host
 
 Json = dict[str, Any]
@@ -152,25 +152,22 @@ def _number(node: _Node) -> str:
     return f"{node.type or ''}{node.major}:{node.minor or 0}" if given else ""
 
 
-def container_edits(devices: Iterable[Device], sysroot: Path, *, env: bool = True) -> Json:
-    """The nodes, mounts and variables of these devices; not their `cdi_names`. May be empty."""
-    devices, host = list(devices), Host(sysroot)
+def container_edits(device: Device, sysroot: Path) -> Json:
+    """The device's nodes and mounts; not its variables or `cdi_names`. May be empty."""
+    host = Host(sysroot)
     # Runtimes do not follow a symlink here. They look up the numbers as each container starts.
-    real_paths = {
-        node: device.links.get(node.host_path) or host.resolve(node.host_path)
-        for device in devices
-        for node in device.nodes
-    }
     edits = {
-        "env": [f"{name}={value}" for name, value in container_env(devices if env else ()).items()],
-        "deviceNodes": [_node_edit(node, real) for node, real in real_paths.items()],
+        "deviceNodes": [
+            _node_edit(node, device.links.get(node.host_path) or host.resolve(node.host_path))
+            for node in dict.fromkeys(device.nodes)
+        ],
         "mounts": [
             {
                 "hostPath": mount.host_path,
                 "containerPath": mount.container_path,
                 "options": ["rbind", "ro" if mount.read_only else "rw"],
             }
-            for mount in dict.fromkeys(mount for device in devices for mount in device.mounts)
+            for mount in dict.fromkeys(device.mounts)
         ],
     }
     return {key: value for key, value in edits.items() if value}

@@ -138,7 +138,7 @@ class HostFiles:
         )
         mounts = tuple(proofs.proof_mounts(device, name))
         given = Device(id=device.id, nodes=nodes, mounts=mounts, links=device.links)
-        edits = cdi.container_edits([given], self._sysroot)
+        edits = cdi.container_edits(given, self._sysroot)
         try:
             cdi.write_spec(path, cdi.build_spec(CDI_KIND, {name: edits}))
         except OSError as error:

@@ -183,7 +183,7 @@ class _Edits:
             plain = name.replace("{index}", index)
             env[plain] = self._combined[group][plain]
             env[_variable(f"{prefix}_{name.replace('{index}', '')}")] = value
-        edits = container_edits([device], self._sysroot, env=False)
+        edits = container_edits(device, self._sysroot)
         edits["env"] = [f"{name}={value}" for name, value in env.items()]
         for name, added in grant.added.edits.items():
             edits[name] = [*edits.get(name, ()), *added]
