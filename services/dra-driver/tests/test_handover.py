@@ -31,7 +31,7 @@ async def delete(rig, pod):
 async def driver(rig):
     rig.cgroups = FakeCgroups(rig.folder / "host")
     async with rig.driver() as instance:
-        rig.watched = instance.server._handover._pods.watched
+        rig.watched = instance.server._preparer.pods.watched
         yield instance
 
 

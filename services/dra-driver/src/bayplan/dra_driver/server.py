@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra.driver import PreparedDevice
-from bayplan.dra_driver.prepare.handover import Handover
+from bayplan.dra_driver.prepare import handover
 from bayplan.dra_driver.prepare.preparer import Preparer
 from bayplan.dra_driver.publish.devices import Publication
 from bayplan.dra_driver.state.records import Record
@@ -29,7 +29,7 @@ class NodeServer:
     """Prepares and unprepares claims, and lists the devices. `node_server` makes one."""
 
     def __init__(self, preparer: Preparer, publication: Publication, events: ClaimEvents) -> None:
-        self._handover = Handover(preparer)
+        self._preparer = preparer
         self._prepared = preparer.prepared
         self._events = events
         self.pool = preparer.helper.pool
@@ -41,7 +41,7 @@ class NodeServer:
     ) -> dict[str, tuple[PreparedDevice, ...] | RefusedError]:
         """One entry for each claim, by UID. Idempotent."""
         began = time.time_ns()
-        call = await self._handover.prepare(claims)
+        call = await handover.prepare(self._preparer, claims)
         # Logs and traces wait until the reply has gone out.
         asyncio.get_running_loop().call_soon(self._events.prepared, call, began)
         given = {uid: self._given(call.records.get(uid)) for uid in call.claims}
@@ -50,7 +50,7 @@ class NodeServer:
     async def unprepare(self, claims: Sequence[Ref]) -> dict[str, RefusedError | None]:
         """One entry for each claim, by UID. An unknown claim succeeds."""
         began = time.time_ns()
-        call = await self._handover.unprepare(claims)
+        call = await handover.unprepare(self._preparer, claims)
         asyncio.get_running_loop().call_soon(self._events.unprepared, call, began)
         errors = {uid: RefusedError(error) for uid, error in call.errors.items()}
         return {uid: errors.get(uid) for uid in call.claims}

@@ -13,10 +13,9 @@ from bayplan.common.kubelet.layout import KubeletLayout
 from bayplan.common.readiness import Readiness
 from bayplan.common.reports.writer import reporting
 from bayplan.dra.helper import Helper
-from bayplan.dra_driver.limits.watching import GpuWatch
+from bayplan.dra_driver.limits.watching import watch_gpus
 from bayplan.dra_driver.pci_changes import HardwareInUse, undo_pci_changes
 from bayplan.dra_driver.prepare.preparer import Preparer
-from bayplan.dra_driver.prepare.recovery import Recovery
 from bayplan.dra_driver.prepare.repair import Repair
 from bayplan.dra_driver.prepare.set_up import SetUp
 from bayplan.dra_driver.publish.devices import Publication
@@ -87,15 +86,13 @@ async def node_server(
         except OSError as error:
             raise ConfigError(f"cannot use the driver's folders: {error}") from None
         in_use.follow(prepared, ledger)
-        gpus = GpuWatch(settings, prepared, pods, ledger.containers, recorder)
-        report = ClaimsReporter(reporter, helper, prepared, devices, gpus.enforcement)
+        report = ClaimsReporter(reporter, helper, prepared, devices)
 
         preparer = Preparer(
             helper=helper,
             prepared=prepared,
             ledger=ledger,
             set_up=SetUp(steps, prepared, folder / "locks", settings.hook_timeout),
-            recovery=Recovery(helper, prepared, specs, pods),
             pods=pods,
         )
         repair = Repair(preparer, reporter.leading, reclaim_after=settings.reclaim_after)
@@ -118,7 +115,8 @@ async def node_server(
         tasks.start("repair-cluster", repair.follow_cluster)
         tasks.start("holders", follow_holders, watch, prepared, devices, pods, events)
         tasks.start("holder-watch", watch.run)
-        tasks.start("gpus", gpus.run, reporter.leading)
+        gpus = settings, prepared, pods, ledger.containers, recorder, report.enforcement
+        tasks.start("gpus", watch_gpus, *gpus, reporter.leading)
         # Last in, so first out: calls in flight finish with all the rest running.
         await enter(helper.serving(server, readiness, leading=reporter.leading))
         yield server

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -24,12 +25,7 @@ from bayplan.node.containers.cgroups import Container
 from bayplan.node.containers.live import NodeContainers
 from bayplan.node.ledger.records import DeviceKey
 from bayplan.node.pods import PodIndex
-from bayplan.node.usage.gpus import (
-    NO_ANSWER,
-    CardUse,
-    GpuMeters,
-    holdings_for,
-)
+from bayplan.node.usage.gpus import NO_ANSWER, CardUse, GpuMeters, holdings_for
 from bayplan.node.usage.meter import MeterError
 from bayplan.node.usage.processes import NEEDS_COMPONENT
 
@@ -41,27 +37,22 @@ PATIENCE_SECONDS = 10.0
 log = structlog.get_logger()
 
 
+@dataclass
 class Enforcer:
     """Holds containers to their shares while `run` runs. It measures only cards with one held."""
 
-    def __init__(
-        self,
-        claims: GpuClaims,
-        containers: NodeContainers,
-        pods: PodIndex,
-        events: EventRecorder,
-        *,
-        sysroot: Path,
-        node_root: Path,
-    ) -> None:
-        self.enforcement: Latest[Mapping[DeviceKey, Enforcement]] = Latest({})
-        self._cards = claims.shared_cards
-        self._holdings = claims.holdings
-        self._containers = containers
-        self._pods = pods
-        self._events = events
-        self._sysroot = sysroot
-        self._writable_cgroups = f"{node_root}/sys/fs/cgroup"
+    claims: GpuClaims
+    containers: NodeContainers
+    pods: PodIndex
+    events: EventRecorder
+    enforcement: Latest[Mapping[DeviceKey, Enforcement]]
+    """Where it says by which means each card is held to its shares."""
+    sysroot: Path
+    node_root: Path
+
+    def __post_init__(self) -> None:
+        self._cards, self._holdings = self.claims.shared_cards, self.claims.holdings
+        self._writable_cgroups = f"{self.node_root}/sys/fs/cgroup"
         self._means: dict[DeviceKey, Means] = {}
         self._limits: dict[DeviceKey, dict[str, int]] = {}
         """What the driver has confirmed, by card and then by container id."""
@@ -85,7 +76,7 @@ class Enforcer:
             await self._set_limit(key, container, limit_of(drawn_on))
 
     async def _guard(self, key: DeviceKey) -> None:
-        meters = GpuMeters(self._containers, self._pods, self._sysroot)
+        meters = GpuMeters(self.containers, self.pods, self.sysroot)
         times_over: Counter[Container] = Counter()
         metrics.OVERRUNS.labels(key.resource)  # From zero, or a rate would miss the first.
         try:
@@ -107,7 +98,7 @@ class Enforcer:
             meters.close()
 
     async def _find_means(self, key: DeviceKey) -> Means:
-        host, hierarchy = Host(self._sysroot), self._writable_cgroups
+        host, hierarchy = Host(self.sysroot), self._writable_cgroups
         finding = in_own_thread(partial(find_means, host, self._cards.value[key], hierarchy))
         if not (await asyncio.wait([finding], timeout=PATIENCE_SECONDS))[0]:
             self._means[key] = Means(meter_error=NO_ANSWER)
@@ -126,7 +117,7 @@ class Enforcer:
         there = {use.container.id for use in card.containers}
         self._limits[key] = {id_: confirmed[id_] for id_ in confirmed.keys() & there}
         for use in card.containers:
-            if not self._pods.get(use.container.pod_uid):
+            if not self.pods.get(use.container.pod_uid):
                 continue  # Its shares are in doubt, so it keeps the limit that it has.
             # The runtime names a container before its pod's status does.
             if use.name or use.container.id not in confirmed:
@@ -158,7 +149,7 @@ class Enforcer:
     def _end(self, key: DeviceKey, overrun: Overrun) -> None:
         use = overrun.use
         try:
-            if not end_container(self._containers.cgroups.hierarchy + use.container.path):
+            if not end_container(self.containers.cgroups.hierarchy + use.container.path):
                 return
         except PermissionError:
             self._means[key].meter_error = NEEDS_COMPONENT
@@ -166,8 +157,8 @@ class Enforcer:
         message = overrun_message(overrun)
         metrics.OVERRUNS.labels(key.resource).inc()
         log.warning("a container overran its share", pod_uid=use.container.pod_uid, why=message)
-        if pod := self._pods.get(use.container.pod_uid):
-            self._events.record(Subject.of(pod), "GPUMemoryExceeded", message, new=True)
+        if pod := self.pods.get(use.container.pod_uid):
+            self.events.record(Subject.of(pod), "GPUMemoryExceeded", message, new=True)
 
     def _publish(self) -> None:
         self.enforcement.set({key: means.enforcement for key, means in self._means.items()})

@@ -1,7 +1,6 @@
 """Puts together all that the driver does with GPUs' figures: limits, and usage for `top`."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from functools import partial
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from bayplan.common.aio.latest import Latest
@@ -22,41 +21,31 @@ from bayplan.node.usage.gpu_usage import record_gpu_usage
 T = TypeVar("T")
 
 
-class GpuWatch:
-    """Limits and measures GPUs while `run` runs, in the instance that is the report's writer."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        prepared: PreparedClaims,
-        pods: PodSources,
-        containers: NodeContainers,
-        events: EventRecorder,
-    ) -> None:
-        sysroot, node_root = settings.sysroot, settings.node_root or settings.sysroot
-        claims = GpuClaims(prepared, pods, sysroot)
-        enforcer = Enforcer(
-            claims, containers, pods.watched, events, sysroot=sysroot, node_root=node_root
+async def watch_gpus(
+    settings: Settings,
+    prepared: PreparedClaims,
+    pods: PodSources,
+    containers: NodeContainers,
+    events: EventRecorder,
+    enforcement: Latest[Mapping[DeviceKey, Enforcement]],
+    leading: Latest[bool],
+) -> None:
+    """Limits and measures GPUs, in the instance that is `leading`. Keeps `enforcement` current."""
+    await leading.until(bool)
+    sysroot, node_root = settings.sysroot, settings.node_root or settings.sysroot
+    claims = GpuClaims(prepared, pods, sysroot)
+    enforcer = Enforcer(claims, containers, pods.watched, events, enforcement, sysroot, node_root)
+    plugin = LimitingPlugin(node_root / "run/nri/nri.sock", enforcer)
+    file = usage_file(settings.run_dir, "dra-driver")
+    async with Supervisor() as tasks:
+        tasks.start("gpu-claims", claims.run)
+        tasks.start("gpu-limits", enforcer.run)
+        tasks.start("gpu-cgroups", _run_while, claims.shared_cards, bool, containers.run)
+        # No other node's pods should wait for a plugin that has nothing to do.
+        tasks.start("gpu-nri", _run_while, enforcement, _any_by_driver, plugin.run)
+        await tasks.start(
+            "gpu-usage", record_gpu_usage, claims.holdings, containers, pods.watched, sysroot, file
         )
-        plugin = LimitingPlugin(node_root / "run/nri/nri.sock", enforcer)
-        file = usage_file(settings.run_dir, "dra-driver")
-        self.enforcement: Latest[Mapping[DeviceKey, Enforcement]] = enforcer.enforcement
-        self._tasks: dict[str, Callable[[], Awaitable[None]]] = {
-            "gpu-claims": claims.run,
-            "gpu-limits": enforcer.run,
-            "gpu-cgroups": partial(_run_while, claims.shared_cards, bool, containers.run),
-            # No other node's pods should wait for a plugin that has nothing to do.
-            "gpu-nri": partial(_run_while, enforcer.enforcement, _any_by_driver, plugin.run),
-            "gpu-usage": lambda: record_gpu_usage(
-                claims.holdings, containers, pods.watched, sysroot=sysroot, file=file
-            ),
-        }
-
-    async def run(self, leading: Latest[bool]) -> None:
-        await leading.until(bool)
-        async with Supervisor() as tasks:
-            for task in [tasks.start(name, work) for name, work in self._tasks.items()]:
-                await task
 
 
 def _any_by_driver(cards: Mapping[DeviceKey, Enforcement]) -> bool:

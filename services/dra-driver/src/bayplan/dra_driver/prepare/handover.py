@@ -18,64 +18,58 @@ PATIENCE_SECONDS = 35.0
 POLL_SECONDS = 0.1
 
 
-class Handover:
-    """Prepares and unprepares claims as `Preparer` does, once the last holder has left."""
+async def prepare(preparer: Preparer, claims: Sequence[Ref]) -> Call:
+    """Where a holder that is leaving is in the way, tries again once it is unprepared."""
+    deadline = asyncio.get_running_loop().time() + PATIENCE_SECONDS
+    while True:
+        call = await preparer.prepare(claims)
+        if not (call.blockers and await _blocker_leaves(preparer, call, deadline)):
+            return call
 
-    def __init__(self, preparer: Preparer) -> None:
-        self._preparer = preparer
-        self._prepared = preparer.prepared
-        self._pods = preparer.pods
-        self._containers = preparer.ledger.containers
 
-    async def prepare(self, claims: Sequence[Ref]) -> Call:
-        """Where a holder that is leaving is in the way, tries again once it is unprepared."""
-        deadline = asyncio.get_running_loop().time() + PATIENCE_SECONDS
-        while True:
-            call = await self._preparer.prepare(claims)
-            if not (call.blockers and await self._blocker_leaves(call, deadline)):
-                return call
+async def unprepare(preparer: Preparer, claims: Sequence[Ref]) -> Call:
+    """Frees no claim while a deleted pod of its still has a process.
 
-    async def unprepare(self, claims: Sequence[Ref]) -> Call:
-        """Frees no claim while a deleted pod of its still has a process.
+    Every minute kubelet unprepares the claims of pods that it no longer lists, stopped or not.
+    """
+    with suppress(TimeoutError):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while any(_is_in_use(preparer, each) for each in claims):
+                listing = preparer.ledger.containers.listing
+                await listing.changed(listing.version, within=POLL_SECONDS)
+    in_use = [each for each in claims if _is_in_use(preparer, each)]
+    call = await preparer.unprepare([each for each in claims if each not in in_use])
+    for claim in in_use:
+        call.claims[claim.uid] = claim
+        call.errors[claim.uid] = f"a deleted pod of claim {claim} still has a process"
+    return call
 
-        Every minute kubelet unprepares the claims of pods that it no longer lists, stopped or not.
-        """
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                while any(map(self._is_in_use, claims)):
-                    listing = self._containers.listing
-                    await listing.changed(listing.version, within=POLL_SECONDS)
-        in_use = list(filter(self._is_in_use, claims))
-        call = await self._preparer.unprepare([each for each in claims if each not in in_use])
-        for claim in in_use:
-            call.claims[claim.uid] = claim
-            call.errors[claim.uid] = f"a deleted pod of claim {claim} still has a process"
-        return call
 
-    async def _blocker_leaves(self, call: Call, deadline: float) -> bool:
-        """Waits for one of the claims in the way to be unprepared, if their pods are ending."""
-        with suppress(NoAnswerError, TimeoutError):
-            staying = {
-                pod.metadata.uid
-                for pod in await self._pods.listed()
-                if not (pod.finished or pod.metadata.deletion_timestamp)
-            }
-            leaving = {
-                record.uid
-                for record in call.blockers
-                if record.uid not in call.claims and staying.isdisjoint(p.uid for p in record.pods)
-            }
-            if leaving and any(pod.uid in staying for pods in call.pods.values() for pod in pods):
-                records = self._prepared.records
-                async with asyncio.timeout_at(deadline):
-                    await self._prepared.changed.until(lambda _: leaving - records.keys())
-                return True
+async def _blocker_leaves(preparer: Preparer, call: Call, deadline: float) -> bool:
+    """Waits for one of the claims in the way to be unprepared, if their pods are ending."""
+    with suppress(NoAnswerError, TimeoutError):
+        staying = {
+            pod.metadata.uid
+            for pod in await preparer.pods.listed()
+            if not (pod.finished or pod.metadata.deletion_timestamp)
+        }
+        leaving = {
+            record.uid
+            for record in call.blockers
+            if record.uid not in call.claims and staying.isdisjoint(p.uid for p in record.pods)
+        }
+        if leaving and any(pod.uid in staying for pods in call.pods.values() for pod in pods):
+            records = preparer.prepared.records
+            async with asyncio.timeout_at(deadline):
+                await preparer.prepared.changed.until(lambda _: leaving - records.keys())
+            return True
+    return False
+
+
+def _is_in_use(preparer: Preparer, claim: Ref) -> bool:
+    if not (record := preparer.prepared.records.get(claim.uid)):
         return False
-
-    def _is_in_use(self, claim: Ref) -> bool:
-        if not (record := self._prepared.records.get(claim.uid)):
-            return False
-        # Kubelet prepares a shared claim only for its first pod, so the record may lack the others.
-        users = {*(pod.uid for pod in record.pods), *self._pods.deleted_users(claim.key)}
-        deleted = (uid for uid in users if not self._pods.watched.get(uid))
-        return any(self._containers.running(uid, afresh=True) for uid in deleted)
+    # Kubelet prepares a shared claim only for its first pod, so the record may lack the others.
+    users = {*(pod.uid for pod in record.pods), *preparer.pods.deleted_users(claim.key)}
+    deleted = (uid for uid in users if not preparer.pods.watched.get(uid))
+    return any(preparer.ledger.containers.running(uid, afresh=True) for uid in deleted)

@@ -13,7 +13,7 @@ from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra.helper import Helper
 from bayplan.dra_driver.offer import Offered
 from bayplan.dra_driver.prepare.admission import HeldError, check_free, grants_for, with_neighbours
-from bayplan.dra_driver.prepare.recovery import Recovery
+from bayplan.dra_driver.prepare.recovery import recover
 from bayplan.dra_driver.prepare.set_up import Outcomes, SetUp, after
 from bayplan.dra_driver.state.pod_sources import NoAnswerError, PodSources
 from bayplan.dra_driver.state.prepared import PreparedClaims
@@ -73,7 +73,6 @@ class Preparer:
     prepared: PreparedClaims
     ledger: Ledger
     set_up: SetUp
-    recovery: Recovery
     pods: PodSources
     under_way: Counter[str] = field(default_factory=Counter)
     """The UIDs of the claims that are being prepared, whose specs are yet to be written."""
@@ -178,7 +177,7 @@ class Preparer:
         stored = self.prepared.records
         async with self.set_up.exclusive(call.grants):
             async with self.prepared.locked(), AsyncExitStack() as admitted:
-                await self.recovery.complete()
+                await recover(self.helper, self.prepared, self.pods)
                 earlier = [
                     old
                     for uid, record in call.records.items()

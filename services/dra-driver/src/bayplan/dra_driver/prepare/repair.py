@@ -13,6 +13,7 @@ from bayplan.common.kube.objects import Key
 from bayplan.dra.lookup import Found
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.prepare.preparer import Preparer
+from bayplan.dra_driver.prepare.recovery import recover
 from bayplan.dra_driver.state.pod_sources import NoAnswerError
 from bayplan.dra_driver.state.records import Record
 
@@ -80,7 +81,7 @@ class Repair:
 
     async def _round(self) -> None:
         async with self._prepared.locked():
-            await self._preparer.recovery.complete()
+            await recover(self._preparer.helper, self._prepared, self._pods)
             records = list(self._prepared.records.values())
         if not self._leading.value:
             return

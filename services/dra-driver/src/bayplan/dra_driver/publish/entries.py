@@ -42,8 +42,7 @@ from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.inventory.shares import copies
 
 UNHEALTHY, CORDONED, RETIRED = "unhealthy", CORDON_TAINT, "retired"
-"""The keys of the driver's taints."""
-"""On a held entry that will not be offered again when its holder leaves."""
+"""The keys of the driver's taints. A held entry is retired if it will not be offered again."""
 SPARE_SINGLES = 64
 """Replicas are listed in steps of this many, at least one step ahead of the holders."""
 BUNDLE_SIZES = 32

@@ -43,7 +43,7 @@ class PreparedClaims:
         steps: Sequence[Requirement],
     ) -> None:
         self._store = ClaimStore(folder, self._index)
-        self._specs = specs
+        self.specs = specs
         self._catalog = catalog
         self._ledger = ledger
         self._holders: dict[str, dict[tuple[str, int], ClaimGrant]] = {}
@@ -85,7 +85,7 @@ class PreparedClaims:
         return [(grants[name], ABSENT) for name in sorted(grants)]
 
     def cdi_names(self, record: Record, grant: Grant) -> tuple[str, ...]:
-        return self._specs.cdi_names(record, grant, self.offer.value)
+        return self.specs.cdi_names(record, grant, self.offer.value)
 
     def partial_record(self, claim: Ref, entries: Iterable[SpecEntry]) -> Record:
         """A record of which devices are held, when nothing else is known of the claim."""
@@ -133,7 +133,7 @@ class PreparedClaims:
         offer, step_env = self.offer.value, self._step_env(records)
         written: dict[str, bool | OSError] = {}
         await self._store.save(
-            records, then=lambda: written.update(self._specs.write(records, offer, step_env))
+            records, then=lambda: written.update(self.specs.write(records, offer, step_env))
         )
         self._announce()
         return written
@@ -143,7 +143,7 @@ class PreparedClaims:
         if not uids:
             return
         removed = set(uids) - {record.uid for record in leaving}
-        await self._store.save(leaving, remove=removed, first=lambda: self._specs.remove(uids))
+        await self._store.save(leaving, remove=removed, first=lambda: self.specs.remove(uids))
 
     async def mark_complete(self) -> None:
         await self._store.mark_complete()
@@ -159,8 +159,8 @@ class PreparedClaims:
         step_env = self._step_env(records)
 
         def mend() -> dict[str, bool | OSError]:
-            stale = [record for record in records if not self._specs.is_current(record, offer)]
-            return self._specs.write(stale, offer, step_env)
+            stale = [record for record in records if not self.specs.is_current(record, offer)]
+            return self.specs.write(stale, offer, step_env)
 
         return await to_thread_whole(mend) if records else {}
 
@@ -196,8 +196,8 @@ class PreparedClaims:
         known = set(self.records)
 
         def read() -> dict[str, list[SpecEntry]]:
-            found = {uid: self._specs.read(uid) for uid in self._specs.uids() - known}
-            self._specs.remove(uid for uid, entries in found.items() if not entries)
+            found = {uid: self.specs.read(uid) for uid in self.specs.uids() - known}
+            self.specs.remove(uid for uid, entries in found.items() if not entries)
             return found
 
         if orphans := await to_thread_whole(read):
@@ -221,10 +221,10 @@ class PreparedClaims:
         before, after = (record.grants if record else () for record in (old, new))
         for position, grant in enumerate(before):
             del self._holders[grant.physical_name][uid, position]
-        for position, holder in enumerate(
-            [ClaimGrant(new, grant) for grant in after] if new else ()
-        ):
-            self._holders.setdefault(holder.grant.physical_name, {})[uid, position] = holder
+        if new:
+            for position, grant in enumerate(after):
+                holder = ClaimGrant(new, grant)
+                self._holders.setdefault(grant.physical_name, {})[uid, position] = holder
         for name in {grant.physical_name for grant in (*before, *after)}:
             holders = self.holders(name)
             if known := next((each.grant for each in holders if each.grant.resource), None):
@@ -245,4 +245,4 @@ class PreparedClaims:
                 }
             )
         if not new:
-            self._specs.forget(uid)
+            self.specs.forget(uid)

@@ -29,18 +29,14 @@ class ClaimsReporter:
     """Keeps the report, its attention items and the gauges in step with the driver's state."""
 
     def __init__(
-        self,
-        reporter: Reporter,
-        helper: Helper,
-        prepared: PreparedClaims,
-        catalog: Latest[Catalog],
-        enforcement: Latest[Mapping[DeviceKey, Enforcement]],
+        self, reporter: Reporter, helper: Helper, prepared: PreparedClaims, catalog: Latest[Catalog]
     ) -> None:
+        self.enforcement: Latest[Mapping[DeviceKey, Enforcement]] = Latest({})
+        """Set by whatever enforces the GPUs' shares."""
         self._reporter = reporter
         self._helper = helper
         self._prepared = prepared
         self._catalog = catalog
-        self._enforcement = enforcement
         self._node = b""
         self._devices: dict[str, bytes] = {}
         self._groups = b""
@@ -54,7 +50,7 @@ class ClaimsReporter:
             self._prepared.offer,
             self._catalog,
             self._helper.problems.by_topic,
-            self._enforcement,
+            self.enforcement,
         )
         described = None
         async for _ in changes_of(self._prepared.changed, *of_node):
@@ -110,7 +106,7 @@ class ClaimsReporter:
         }
         unmatched = {name: reason for name, reason in reasons.items() if reason}
         report = ClaimsReport(driver=self._helper.name, unmatched=unmatched)
-        limits = sorted(self._enforcement.value.items())
+        limits = sorted(self.enforcement.value.items())
         for key, (by, reason) in limits:
             report.memory_limits.add(
                 resource=key.resource, id=key.id, enforced_by=by, reason=reason

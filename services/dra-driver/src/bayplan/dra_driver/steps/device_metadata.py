@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bayplan.dra.publish.slices import typed_value
 from bayplan.dra_driver.offer import Offer
 from bayplan.dra_driver.state.records import Additions, Grant
 from bayplan.dra_driver.steps.step import Step, Target
-from bayplan.hardware.device import Attribute
 from bayplan.hardware.inventory.resource import Resource
 from bayplan.hardware.sources.pci import Pci
 from bayplan.node.claims import claims_by_entry
@@ -38,7 +38,7 @@ class DeviceMetadata(Step):
 
     async def apply(self, target: Target, saved: Any) -> Additions:
         claim, grant, path = target.claim, target.grant, self._folder / saved["file"]
-        attributes = {name: _typed(value) for name, value in target.offered.attributes.items()}
+        attributes = {key: typed_value(value) for key, value in target.offered.attributes.items()}
         device = {"driver": self._driver, "pool": self._pool, "name": grant.device}
         devices = [*_others(path, grant), device | {"attributes": attributes}]
         request, entry = grant.request.partition("/")[0], saved["podClaimName"]
@@ -80,7 +80,3 @@ def _others(path: Path, grant: Grant) -> list[dict[str, Any]]:
         [request] = json.loads(path.read_bytes())["requests"]
         return [each for each in request["devices"] if each["name"] != grant.device]
     return []
-
-
-def _typed(value: Attribute) -> dict[str, Attribute]:
-    return {{bool: "bool", int: "int", str: "string"}[type(value)]: value}
