@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 
 import structlog
@@ -84,10 +83,10 @@ class Helper:
         # The sockets have a supervisor of their own, so that they close first.
         async with Supervisor() as tasks, Supervisor() as sockets:
             tasks.start("dra-discovery", self.discovery.run)
-            tasks.start("dra-readiness", partial(self._report, readiness, driver))
-            tasks.start("dra-publish", partial(self._publish, driver, leading))
-            tasks.start("dra-retries", partial(retries.run, self.returns))
-            sockets.start("dra-sockets", partial(registration.serve, services, readiness))
+            tasks.start("dra-readiness", self._report, readiness, driver)
+            tasks.start("dra-publish", self._publish, driver, leading)
+            tasks.start("dra-retries", retries.run, self.returns)
+            sockets.start("dra-sockets", registration.serve, services, readiness)
             sockets.start("dra-other-instances", registration.follow_other_instances)
             await registration.serving.until(bool)
             yield
@@ -120,8 +119,8 @@ class Helper:
                 elif api:
                     slices = SlicePublisher(kube, api, problems, name=self.name, pool=self.pool)
                     classes = ClassPublisher(kube, api, problems, node_name=self.pool)
-                    tasks.start("slices", partial(slices.run, driver, self.features))
-                    tasks.start("device-classes", partial(classes.run, driver))
+                    tasks.start("slices", slices.run, driver, self.features)
+                    tasks.start("device-classes", classes.run, driver)
                 await self.discovery.api.changed(seen)
 
     async def _report(self, readiness: Readiness, driver: Driver) -> None:

@@ -55,7 +55,7 @@ async def without_twins(
     """The catalog, in which no twin stands in for a device that is held."""
     plugs = await asyncio.to_thread(_Plugs, may_be_held, settings, service)
     seen = catalog.version
-    steady = Latest(await plugs.apply(catalog.value))
+    steady = Latest(await asyncio.to_thread(plugs.apply, catalog.value))
 
     async def follow() -> None:
         nonlocal seen
@@ -63,7 +63,7 @@ async def without_twins(
             # The catalog follows the twin, so it has no news of the first device or its holder.
             await catalog.changed(seen, within=POLL_SECONDS if plugs.is_unsettled else None)
             seen = catalog.version
-            steady.set(await plugs.apply(catalog.value))
+            steady.set(await asyncio.to_thread(plugs.apply, catalog.value))
 
     async with Supervisor() as tasks:
         tasks.start("twins", follow)
@@ -71,7 +71,7 @@ async def without_twins(
 
 
 class _Plugs:
-    """Remembers where the held devices' links led. Making one blocks."""
+    """Remembers where the held devices' links led. Making one blocks, and so does `apply`."""
 
     def __init__(
         self, may_be_held: Callable[[DeviceKey], bool], settings: ServiceSettings, service: str
@@ -90,10 +90,7 @@ class _Plugs:
         has_twins = any(plug.twin for plugs in self._plugs.values() for plug in plugs.values())
         return has_twins or self._plugs != self._saved
 
-    async def apply(self, catalog: Catalog) -> Catalog:
-        return await asyncio.to_thread(self._apply, catalog)
-
-    def _apply(self, catalog: Catalog) -> Catalog:
+    def apply(self, catalog: Catalog) -> Catalog:
         before, host = self._plugs, Host(self._sysroot)
         # A held device's link may be missing for a moment, and then come back as the twin's.
         plugs = {

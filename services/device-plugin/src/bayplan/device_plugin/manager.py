@@ -1,7 +1,6 @@
 """Runs any number of plugins."""
 
 import asyncio
-from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Self
@@ -36,22 +35,18 @@ class PluginManager:
         self._socket_dir = socket_dir
         self._kubelet_socket = kubelet_socket
         self._watcher = SocketWatcher(stat_interval=check_interval)
-        self._plugins: dict[str, Plugin] = {}
+        self.plugins: dict[str, Plugin] = {}
         self._running: dict[str, list[asyncio.Task[None]]] = {}
         self._tasks: Supervisor | None = None
         self._open = AsyncExitStack()
-
-    @property
-    def plugins(self) -> Mapping[str, Plugin]:
-        return self._plugins
 
     def add_plugin(
         self, resource_name: str, count: int | None = None, *, on_allocate: OnAllocate | None = None
     ) -> Self:
         """Also while running. Without a count, it waits for `track_devices` or an update."""
-        if resource_name in self._plugins:
+        if resource_name in self.plugins:
             raise ValueError(f"there is already a plugin for {resource_name}")
-        plugin = self._plugins[resource_name] = Plugin(
+        plugin = self.plugins[resource_name] = Plugin(
             resource_name,
             self._watcher,
             count=count,
@@ -64,13 +59,13 @@ class PluginManager:
         return self
 
     async def remove_plugin(self, resource_name: str) -> None:
-        del self._plugins[resource_name]
+        del self.plugins[resource_name]
         await cancel_all(self._running.pop(resource_name, ()))
         self._recount()
 
     def track_devices(self, resource_name: str, count: int) -> None:
         """Raises KeyError for a resource that has no plugin."""
-        self._plugins[resource_name].update_device_count(count)
+        self.plugins[resource_name].update_device_count(count)
 
     async def wait_ready(self) -> None:
         """Until kubelet watches every plugin."""
@@ -84,7 +79,7 @@ class PluginManager:
     async def __aenter__(self) -> Self:
         self._open.enter_context(self._watcher)
         self._tasks = await self._open.enter_async_context(Supervisor())
-        for plugin in self._plugins.values():
+        for plugin in self.plugins.values():
             self._start(plugin)
         return self
 
@@ -105,5 +100,5 @@ class PluginManager:
             ]
 
     def _recount(self) -> None:
-        waiting = [name for name, plugin in self._plugins.items() if not plugin.registered.value]
+        waiting = [name for name, plugin in self.plugins.items() if not plugin.registered.value]
         self.unregistered.set(frozenset(waiting))

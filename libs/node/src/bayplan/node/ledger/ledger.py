@@ -96,11 +96,10 @@ class Ledger:
         """True while a hand-over, in either direction, is unfinished."""
         self._awaits_absent_plugin = False
 
-    def hold(self, uses: Iterable[Use] | dict[DeviceKey, Use] | None) -> None:
-        """All that pods hold through this door; None if that is not known. A dict is quickest."""
-        if uses is not None:
-            uses = uses.copy() if isinstance(uses, dict) else {use.key: use for use in uses}
-        before, self._held = self._held, uses
+    def hold(self, uses: Iterable[Use] | None) -> None:
+        """All that pods hold through this door; None if that is not known."""
+        before = self._held
+        self._held = None if uses is None else {use.key: use for use in uses}
         self._checked = set(self._admitting)
         if self.is_waiting and before != self._held:
             self._wake.touch()
