@@ -27,11 +27,6 @@ _UNTRUSTED = (
 class KubeletError(Exception):
     """Kubelet could not be reached, refused, or answered with nonsense."""
 
-    def __init__(self, *arguments: object, status: int = 0) -> None:
-        super().__init__(*arguments)
-        self.status = status
-        """Of kubelet's refusal; 0 where there was none."""
-
 
 class _PodList(msgspec.Struct):
     items: list[Pod] | None = None
@@ -124,8 +119,7 @@ class KubeletStub:
         except (httpx.HTTPError, OSError, msgspec.MsgspecError, KubeletError) as error:
             untrusted = any(isinstance(c, ssl.SSLCertVerificationError) for c in causes(error))
             advice = f". {_UNTRUSTED}" if untrusted else ""
-            status = error.status if isinstance(error, KubeletError) else 0
-            raise KubeletError(f"{place}: {describe(error)}{advice}", status=status) from error
+            raise KubeletError(f"{place}: {describe(error)}{advice}") from error
 
     async def _read(self, path: str) -> bytearray:
         body = bytearray()
@@ -136,5 +130,5 @@ class KubeletStub:
                     raise KubeletError(f"the answer is larger than {MAX_REPLY_BYTES >> 20} MiB")
         if reply.status_code != 200:
             text = body[:200].decode(errors="replace").strip()
-            raise KubeletError(f"{reply.status_code} {text}", status=reply.status_code)
+            raise KubeletError(f"{reply.status_code} {text}")
         return body

@@ -33,7 +33,6 @@ async def serve_unix(
     services: Services,
     *,
     readiness: Readiness | None = None,
-    mode: int = 0o600,
     grace: float = GRACE_SECONDS,
 ) -> AsyncIterator[FileIdentity]:
     """Serve at `path`, replacing what is there. On leaving, remove the socket if it is still ours.
@@ -52,7 +51,7 @@ async def serve_unix(
             raise OSError(f"cannot make a socket in {path.parent}") from None
 
     async with _serving(services, listen, readiness, grace):
-        scratch.chmod(mode)
+        scratch.chmod(0o600)
         if not (ours := identify(scratch)):
             raise FileNotFoundError(f"{path.parent} was emptied while {path.name} was being made")
         scratch.replace(path)
