@@ -115,7 +115,7 @@ async def test_redis_takes_only_the_informer_over_tls_and_is_administered_by_nob
     report = Report(node="a", service="orm")
     async with redis_as("informer") as informer:
         await store_report(informer, report)
-        assert (await load_report(informer, "a", "orm")).report == report
+        assert await load_report(informer, "a", "orm") == report
         with pytest.raises(NoPermissionError):
             await informer.config_set("maxmemory", 0)
     async with redis_as(None) as stranger, redis_as("informer", tls=False) as in_clear:

@@ -59,7 +59,7 @@ async def test_a_report_is_stored_and_announced(kind, users):
             for report in reports:
                 await store_report(informer, report)
                 assert (await eventually(announcements.get_message))["data"] == b"orm"
-                assert (await load_report(informer, report.node, "orm")).report == report
+                assert await load_report(informer, report.node, "orm") == report
                 state = cache_key("state", report.node)
                 assert await informer.eval("return redis.call('HSET', KEYS[1], 1, 1)", 1, state)
 

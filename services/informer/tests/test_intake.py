@@ -17,12 +17,19 @@ from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.errors import ConfigError
 from bayplan.common.flags import parse_flags
 from bayplan.common.reports import sender
-from bayplan.common.reports.view import FRESH, NOT_DEPLOYED, STALE, revision_of
+from bayplan.common.reports.view import FRESH, NODE_SERVICES, NOT_DEPLOYED, STALE, revision_of
 from bayplan.common.reports.writer import Reporter
 from bayplan.common.settings import NodeServiceSettings
 from bayplan.common.tcp import serve_tcp
+from bayplan.informer.plugins.reports import _Slot
 from bayplan.informer.redis_client import connect_redis
-from bayplan.informer.report_store import load_report, report_channel, report_key, store_report
+from bayplan.informer.report_store import (
+    load_report,
+    load_revisions,
+    report_channel,
+    report_key,
+    store_report,
+)
 from bayplan.informer.server import intake
 from bayplan.informer.server.settings import Settings
 from testkit.informer import add_node, report, unique
@@ -48,9 +55,15 @@ def ids(view):
     return [device.id for device in view.report.devices.devices] if view.report else None
 
 
+async def view_of(redis, node):
+    slot, found = _Slot(node, SERVICE), await load_revisions(redis, node)
+    await slot.update(redis, *found[NODE_SERVICES.index(SERVICE)])
+    return slot.view
+
+
 async def stored(redis, node, *expected):
     async def matches():
-        return ids(await load_report(redis, node, SERVICE)) == list(expected)
+        return ids(await view_of(redis, node)) == list(expected)
 
     await eventually(matches)
 
@@ -242,7 +255,7 @@ async def test_a_node_that_floods_is_held_to_its_rate_and_delays_no_other(
         for id_ in "abcde":
             reporter.publish(devices(id_))
             await stored(redis, node, id_)
-        _, taken = revision_of((await load_report(redis, loud, SERVICE)).report)
+        _, taken = revision_of(await load_report(redis, loud, SERVICE))
         assert taken <= 1 + (time.monotonic() - began) * intake.PIECES_PER_SECOND
         flooding.cancel()
 
@@ -267,18 +280,18 @@ async def test_a_nodes_reports_have_one_limit_between_them(
 async def test_the_released_cache_entry_opens_and_ages(redis):
     sample = (Path(__file__).parent / "stored/report-v1.bin").read_bytes()
     assert report_key("n1", SERVICE) == KEY
-    assert (await load_report(redis, "n1", SERVICE)).freshness == NOT_DEPLOYED
+    assert (await view_of(redis, "n1")).freshness == NOT_DEPLOYED
     await redis.hset(KEY, mapping={"revision": "7.1", "report": sample})
     for seconds_left, freshness in ((600, FRESH), (500, STALE)):
         await redis.expire(KEY, seconds_left)
-        view = await load_report(redis, "n1", SERVICE)
+        view = await view_of(redis, "n1")
         assert (view.freshness, ids(view), revision_of(view.report)) == (freshness, ["a"], (7, 1))
 
 
 @pytest.mark.parametrize("content", [b"\xff\xff", b"\n\x02n2", None])
 async def test_nonsense_in_redis_is_no_report_and_is_written_over(redis, content):
     await (redis.hset(KEY, "report", content) if content else redis.set(KEY, "not a hash"))
-    view = await load_report(redis, "n1", SERVICE)
+    view = await view_of(redis, "n1")
     assert (view.freshness, view.report) == (STALE, None)
     await store_report(redis, report("n1", holdings=HoldingsReport()))
     await store_report(redis, report("n1", devices=devices("a")))

@@ -13,14 +13,7 @@ from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
 from bayplan.api.report.v1.report_pb2 import Report
-from bayplan.common.reports.view import (
-    FORGET_AFTER_SECONDS,
-    FRESH,
-    NODE_SERVICES,
-    STALE,
-    ReportView,
-    revision_of,
-)
+from bayplan.common.reports.view import FORGET_AFTER_SECONDS, NODE_SERVICES, revision_of
 from bayplan.informer.redis_client import cache_key
 
 if TYPE_CHECKING:
@@ -96,29 +89,24 @@ async def load_revisions(redis: "Redis", node: str) -> list[tuple[bytes, int]]:
     ]
 
 
-async def load_report(redis: "Redis", node: str, service: str) -> ReportView:
-    """An entry that is too large, damaged or another node's gives a stale view with no report."""
+async def load_report(redis: "Redis", node: str, service: str) -> Report | None:
+    """None also for an entry that is too large, damaged or another node's."""
     key = report_key(node, service)
     read = redis.pipeline(transaction=False)
     read.hstrlen(key, "report")
-    read.pttl(key)
-    size, left_ms = await read.execute(raise_on_error=False)
-    if size == 0:
-        return ReportView()
-    report = Report()
+    (size,) = await read.execute(raise_on_error=False)
     try:
         if not isinstance(size, int) or size > MAX_REPORT_BYTES:
             raise DecodeError(f"it is not a hash with a report of up to {MAX_REPORT_BYTES} bytes")
-        content = await redis.hget(key, "report")
-        if not isinstance(content, bytes):
-            return ReportView()
-        report.ParseFromString(content)
+        if not size or not isinstance(content := await redis.hget(key, "report"), bytes):
+            return None
+        report = Report.FromString(content)
         if (report.node, report.service) != (node, service):
             raise DecodeError("it names another node or service")
     except DecodeError as error:
         log.warning("ignoring a report in Redis", key=key, error=str(error))
-        return ReportView(STALE)
-    return ReportView(STALE if is_stale(left_ms) else FRESH, report)
+        return None
+    return report
 
 
 def is_stale(left_ms: int) -> bool:

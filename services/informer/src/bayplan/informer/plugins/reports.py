@@ -76,7 +76,7 @@ class _Slot:
         self._last_seen = time.monotonic()
         report = self.view.report
         if not revision or revision != self._revision:
-            report = (await load_report(redis, self.node, self.service)).report
+            report = await load_report(redis, self.node, self.service)
             if report and (fault := find_fault(report)):
                 log.warning("ignoring a report", node=self.node, report=self.service, error=fault)
                 report = None
