@@ -5,7 +5,6 @@ import resource
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
 
 import structlog
 
@@ -88,7 +87,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         tasks.start("tidy", shard.hub.tidy)
         tasks.start("keep-reports-fresh", intake.keep_fresh)
         if membership:
-            tasks.start("spread-reports", partial(intake.spread, membership.members))
+            tasks.start("spread-reports", intake.spread, membership.members)
         tasks.start("readiness", become_ready)
         yield
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Self
 
 from bayplan.common.aio.latest import Latest
@@ -47,9 +46,9 @@ class StatesInformer:
     async def __aenter__(self) -> Self:
         self._tasks = Supervisor()
         for name in self._plugins:
-            self._tasks.start(name, partial(self._run_plugin, name))
+            self._tasks.start(name, self._run_plugin, name)
         for kind in self._callbacks:
-            self._tasks.start("callbacks", partial(self._deliver, kind))
+            self._tasks.start("callbacks", self._deliver, kind)
         return self
 
     async def __aexit__(self, *outcome: object) -> None:
@@ -94,7 +93,7 @@ class StatesInformer:
             raise ValueError(f"{kind.name} already has a callback named {name!r}")
         callbacks[name] = description, function
         if self._tasks and len(callbacks) == 1:
-            self._tasks.start("callbacks", partial(self._deliver, kind))
+            self._tasks.start("callbacks", self._deliver, kind)
         self.context.cluster.signals.send(kind.value, self.context.node_name)
 
     async def _run_plugin(self, name: str) -> None:

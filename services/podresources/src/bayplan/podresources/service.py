@@ -85,7 +85,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         neighbours.start(tasks, on_change=folders.wake)
         # Answers given sooner would show pinned CPUs as free, and finished pods as holders.
         await wait_at_most(FIRST_NEWS_SECONDS, neighbours.first_news())
-        tasks.start("publish-holdings", lambda: publisher.run(folders))
+        tasks.start("publish-holdings", publisher.run, folders)
         services = exporter_services(kubelet, neighbours, snapshots)
         readiness.set("its socket", met=False)
 

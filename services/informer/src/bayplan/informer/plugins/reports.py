@@ -42,7 +42,7 @@ async def reports_informer(context: PluginContext) -> None:
     slots = [_Slot(context.node_name, service) for service in NODE_SERVICES]
     async with Supervisor() as tasks:
         if tracing_enabled():
-            tasks.start("trace-holdings", lambda: _trace_holdings(context))
+            tasks.start("trace-holdings", _trace_holdings, context)
         async for _ in context.changes(REPORT_WRITTEN, RECONNECTED, every=POLL_SECONDS):
             try:
                 async with cache.connection() as redis:

@@ -33,7 +33,7 @@ async def node_topo_informer(context: PluginContext) -> None:
         if config.feature_gates.node_topology_report:
             write = partial(_keep_written, context, TOPOLOGIES, "topology", merge_topology)
             tasks.start("write-topology", write)
-            tasks.start("withdraw-topology", partial(_withdraw_when_expired, context))
+            tasks.start("withdraw-topology", _withdraw_when_expired, context)
         async for _ in context.changes("reports", "pods", "node", "kubelet_config"):
             # The change that caused this is delivered first, and a burst is worked out once.
             await asyncio.sleep(SETTLE_SECONDS)
@@ -91,7 +91,7 @@ async def device_informer(context: PluginContext) -> None:
     context.synced()
     await context.all_synced()
     async with Supervisor() as tasks:
-        tasks.start("write-devices", partial(_keep_written, context, DEVICES, "gpus", merge_gpus))
+        tasks.start("write-devices", _keep_written, context, DEVICES, "gpus", merge_gpus)
         async for _ in context.changes("reports", "node"):
             state.gpus = describe_gpus(state.node, state.reports) if state.node else None
 

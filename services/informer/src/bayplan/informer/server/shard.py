@@ -5,7 +5,6 @@ import gc
 import itertools
 from collections.abc import Collection
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from typing import NamedTuple
 
 import structlog
@@ -85,7 +84,7 @@ class Shard:
                 ended = (running.keys() - wanted) | (before - owned)
                 await cancel_all([running.pop(spell) for spell in ended])
                 for spell in sorted(wanted - running.keys()):
-                    running[spell] = tasks.start("node", partial(self._keep, spell.node))
+                    running[spell] = tasks.start("node", self._keep, spell.node)
                 OWNED.set(len(owned))
                 STANDBY.set(len(wanted - owned))
                 # A full collection stalls every push, for longer the more nodes there are.
