@@ -14,7 +14,7 @@ from bayplan.placement import (
     plan_pod,
     would_fit,
 )
-from bayplan.placement.device_choice import order_numa_nodes
+from bayplan.placement.device_choice import cpu_room, order_numa_nodes
 from testkit.machines import uniform_machine
 from testkit.planning import TWO_NODES, places, plan, wants
 
@@ -25,7 +25,7 @@ SINGLE = Policy.SINGLE_NUMA_NODE
 def test_five_pods_of_four_cpus_and_a_device_fit_on_ten_and_twelve_cpus(burst):
     devices, cpus, pending, sent = Counter({0: 4, 1: 4}), Counter({0: 10, 1: 12}), Counter(), []
     for _ in range(5):
-        node = order_numa_nodes(devices, 1, cpus, pending)[0]
+        node = order_numa_nodes(devices, 1, {n: cpu_room(n, cpus, pending) for n in cpus})[0]
         sent.append(node)
         devices[node] -= 1
         if burst:
@@ -37,7 +37,7 @@ def test_five_pods_of_four_cpus_and_a_device_fit_on_ten_and_twelve_cpus(burst):
 
 def test_enough_devices_on_one_node_matter_more_than_cpus():
     assert order_numa_nodes({0: 2, 1: 1, None: 1}, 2, {0: 1, 1: 12}) == [0, 1, None]
-    assert order_numa_nodes({0: 4, 1: 2, 2: 1}, 2) == [1, 0, 2]
+    assert order_numa_nodes({0: 4, 1: 2, 2: 1}, 2, {}) == [1, 0, 2]
 
 
 def test_cpus_go_where_most_of_the_devices_are():

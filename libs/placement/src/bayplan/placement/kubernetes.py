@@ -35,7 +35,7 @@ def pod_request(
     """
     obstacle = _obstacle(pod, mode)
 
-    def request(container: Container, *, init: bool) -> ContainerRequest:
+    def request(container: Container) -> ContainerRequest:
         requested = container.resources.requested
         cpus, fraction = divmod(millis(requested.get(CPU, 0)), 1000)
         memory = {
@@ -45,7 +45,7 @@ def pod_request(
         }
         return ContainerRequest(
             name=container.name,
-            init=init,
+            init=pod.ends_early(container),
             cpus=0 if obstacle or fraction else cpus,
             memory={} if obstacle else memory,
             grants=tuple((grants or {}).get(container.name, ())),
@@ -56,10 +56,7 @@ def pod_request(
         )
 
     return PodRequest(
-        containers=(
-            *(request(c, init=c.restart_policy != "Always") for c in pod.spec.init_containers),
-            *(request(c, init=False) for c in pod.spec.containers),
-        ),
+        containers=tuple(map(request, pod.all_containers)),
         topology_policy=pod.metadata.annotations.get(TOPOLOGY_POLICY_ANNOTATION, "").strip(),
     )
 

@@ -24,15 +24,13 @@ from bayplan.placement import (
     ContainerRequest,
     Decision,
     Holdings,
-    MemoryShare,
-    NumaGrant,
     PodRequest,
     Settings,
     plan_pod,
     wording,
 )
 from bayplan.placement.capacity import why_no_memory
-from bayplan.placement.grants import CLAIMS_DRIVER, claimable_cpus, resource_name
+from bayplan.placement.grants import CLAIMS_DRIVER, claimable_cpus, memory_shares, resource_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY, memory_type, peak
 
 
@@ -124,7 +122,8 @@ def choose_cpus(
                     raise
                 cpus = _plan_as_offered(state, grant, taken)
             grant = grants[index] = structs.replace(grant, cpus=cpus)
-        taken = Holdings(taken.cpus.union(grant.cpus), (*taken.memory, *_memory_of([grant])))
+        shares = memory_shares([grant.amounts])
+        taken = Holdings(taken.cpus.union(grant.cpus), (*taken.memory, *shares))
     return tuple(grants)
 
 
@@ -162,7 +161,7 @@ def _plan(
 ) -> tuple[int, ...]:
     wanted = ContainerRequest(
         name=grant.request,
-        grants=(NumaGrant(grant.numa_node, grant.count, grant.memory),),
+        grants=(grant.amounts,),
         current_cpus=frozenset(grant.cpus),
     )
     request = PodRequest(containers=(wanted,))
@@ -198,11 +197,12 @@ def decision_for(
             mems = () if why_no_memory(machine) else tuple(sorted(nodes & with_memory))
             devices = tuple(request.devices.get(name, ()))
             far = [d for d in devices if d.numa_nodes and nodes.isdisjoint(d.numa_nodes)]
+            counted = (g.amounts for g in own if min(g.containers, key=order.index) == name)
             placed = replace(
                 placed,
                 cpus=tuple(sorted(cpus)),
                 memory_nodes=mems,
-                memory=_memory_of([g for g in own if min(g.containers, key=order.index) == name]),
+                memory=memory_shares(counted),
                 aligned=not far,
                 reasons=(
                     *(_describe(grant) for grant in own),
@@ -230,14 +230,6 @@ def _describe(grant: CpuGrant) -> str:
     return (
         f"the scheduler gave request {grant.request} of claim {grant.claim} "
         f"{wording.size_of(CPU, grant.count)} on NUMA node {grant.numa_node}"
-    )
-
-
-def _memory_of(grants: Sequence[CpuGrant]) -> tuple[MemoryShare, ...]:
-    return tuple(
-        MemoryShare(type_, grant.numa_node, size)
-        for grant in grants
-        for type_, size in grant.memory.items()
     )
 
 

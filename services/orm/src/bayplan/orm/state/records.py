@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct, field, structs
 
 from bayplan.common.kube.objects import Pod
-from bayplan.placement import ContainerPlacement, Decision, Hint, MemoryShare
+from bayplan.placement import ContainerPlacement, Decision, Hint, MemoryShare, NumaGrant
 
 CPUSET_PROPERTIES = ("CpusetCpus", "CpusetMems")
 DEVICE_PREFIX = "numa-"
@@ -52,6 +52,10 @@ class CpuGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def device(self) -> str:
         return f"{DEVICE_PREFIX}{self.numa_node}"
+
+    @property
+    def amounts(self) -> NumaGrant:
+        return NumaGrant(self.numa_node, self.count, self.memory)
 
 
 class PodRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
