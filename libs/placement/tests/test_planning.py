@@ -20,9 +20,9 @@ from bayplan.placement import (
     Settings,
     allocatable_memory,
     reserved_cpus,
-    settings_problems,
     shared_cpus,
 )
+from bayplan.placement.capacity import settings_problems
 from testkit.machines import GI, uniform_machine
 from testkit.planning import TWO_NODES, places, plan, wants
 

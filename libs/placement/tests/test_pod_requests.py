@@ -2,7 +2,8 @@ import msgspec
 import pytest
 
 from bayplan.common.kube.objects import Pod
-from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, DeviceLocality, pod_request
+from bayplan.placement import DeviceLocality, pod_request
+from bayplan.placement.kubernetes import EXCLUSIVE_CPUS_ANNOTATION
 
 
 def container(name="main", cpu="2", **fields):

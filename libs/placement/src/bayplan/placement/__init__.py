@@ -25,7 +25,6 @@ from bayplan.placement.capacity import (
     allocatable_cpus,
     allocatable_memory,
     reserved_cpus,
-    settings_problems,
     shared_cpus,
 )
 from bayplan.placement.decision import (
@@ -36,11 +35,7 @@ from bayplan.placement.decision import (
     MemoryShare,
 )
 from bayplan.placement.grants import claimable, cpu_step
-from bayplan.placement.kubernetes import (
-    EXCLUSIVE_CPUS_ANNOTATION,
-    TOPOLOGY_POLICY_ANNOTATION,
-    pod_request,
-)
+from bayplan.placement.kubernetes import pod_request
 from bayplan.placement.planner import plan_pod, would_fit
 from bayplan.placement.request import (
     ContainerRequest,
@@ -52,8 +47,6 @@ from bayplan.placement.request import (
 from bayplan.placement.settings import CpuOption, Policy, Scope, Settings
 
 __all__ = [
-    "EXCLUSIVE_CPUS_ANNOTATION",
-    "TOPOLOGY_POLICY_ANNOTATION",
     "Alternative",
     "ContainerPlacement",
     "ContainerRequest",
@@ -75,7 +68,6 @@ __all__ = [
     "plan_pod",
     "pod_request",
     "reserved_cpus",
-    "settings_problems",
     "shared_cpus",
     "would_fit",
 ]

@@ -30,7 +30,8 @@ from bayplan.orm.state.node_state import NodeState
 from bayplan.orm.state.records import Confinement, PlacementRefusedError, PodRecord
 from bayplan.orm.state.store import Store
 from bayplan.orm.state.workloads import ENDING, Instance, Workloads, is_system
-from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, settings_problems
+from bayplan.placement.capacity import settings_problems
+from bayplan.placement.kubernetes import EXCLUSIVE_CPUS_ANNOTATION
 
 LOOK_UP_SHARE, WAITING_SHARE = 0.6, 0.9
 """Of a handler's budget: when look-ups and plugins end, and when saving and writing do."""

@@ -13,7 +13,7 @@ from bayplan.common.kube.objects import (
 )
 from bayplan.orm.state.records import Confinement
 from bayplan.orm.state.workloads import Instance, Sandbox
-from bayplan.placement import EXCLUSIVE_CPUS_ANNOTATION, TOPOLOGY_POLICY_ANNOTATION
+from bayplan.placement.kubernetes import EXCLUSIVE_CPUS_ANNOTATION, TOPOLOGY_POLICY_ANNOTATION
 from bayplan.wire import nri_pb2 as nri
 
 OWNER_ANNOTATION = "bayplan.dev/cpuset-owner"
