@@ -26,6 +26,7 @@ from bayplan.informer.redis_client import connect_redis
 from bayplan.informer.report_store import (
     load_report,
     load_revisions,
+    mark_stale,
     report_channel,
     report_key,
     store_report,
@@ -156,6 +157,28 @@ async def test_a_report_is_renewed_only_while_its_call_is_open(
             await eventually(is_renewed)
         await eventually(lambda: not intake.STREAMS.collect()[0].samples[0].value)
         await eventually(is_left_to_age)
+
+
+async def test_a_service_that_hangs_up_is_stale_long_before_its_report_has_aged(
+    informers, node, sending, redis, redis_url, monkeypatch
+):
+    monkeypatch.setattr(intake, "RETURN_SECONDS", 0.1)
+    # Only the announcement can then tell the reader.
+    monkeypatch.setattr("bayplan.informer.plugins.reports.POLL_SECONDS", 3600)
+    async with informers.in_process(f"--redis-url={redis_url}") as informer:
+        for name in ("first", "second"):
+            async with sending(node, informer.port) as reporter:
+                reporter.publish(devices(name))
+                await informer.until(node, lambda state: state.reports[0].freshness == FRESH)
+            await informer.until(node, lambda state: state.reports[0].freshness == STALE)
+
+
+async def test_a_service_that_came_back_to_another_replica_stays_fresh(redis):
+    await store_report(redis, report("n1", devices=devices("a")))
+    await mark_stale(redis, "n1", SERVICE, unless_within=60)
+    assert (await view_of(redis, "n1")).freshness == FRESH
+    await mark_stale(redis, "n1", SERVICE, unless_within=0)
+    assert (await view_of(redis, "n1")).freshness == STALE
 
 
 async def test_the_newest_report_arrives_after_redis_stalls_or_is_replaced(

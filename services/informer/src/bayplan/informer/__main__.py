@@ -86,6 +86,7 @@ async def service(settings: Settings, readiness: Readiness) -> AsyncIterator[Non
         tasks.start("follow-peers", shard.hub.follow_peers)
         tasks.start("tidy", shard.hub.tidy)
         tasks.start("keep-reports-fresh", intake.keep_fresh)
+        tasks.start("follow-hang-ups", intake.follow_hang_ups)
         if membership:
             tasks.start("spread-reports", intake.spread, membership.members)
         tasks.start("readiness", become_ready)

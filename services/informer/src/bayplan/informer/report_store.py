@@ -37,6 +37,14 @@ redis.call('EXPIRE', KEYS[1], {FORGET_AFTER_SECONDS})
 if changed or stale then redis.call('PUBLISH', ARGV[3], ARGV[4]) end
 return changed and 1 or 0
 """
+_AGE = f"""
+local left = redis.call('PTTL', KEYS[1])
+local stale = {(FORGET_AFTER_SECONDS - STALE_AFTER_SECONDS) * 1000 - 1}
+if left > stale and left <= {FORGET_AFTER_SECONDS * 1000} - tonumber(ARGV[1]) then
+  redis.call('PEXPIRE', KEYS[1], stale)
+  redis.call('PUBLISH', ARGV[2], ARGV[3])
+end
+"""
 _GLANCE = """
 local found = {}
 for i, key in ipairs(KEYS) do
@@ -79,6 +87,12 @@ async def store_report(redis: "Redis", report: Report) -> None:
     if written == -1:
         raise TooLargeError
     WRITES.inc(written)
+
+
+async def mark_stale(redis: "Redis", node: str, service: str, *, unless_within: float) -> None:
+    """Ages the report until it is stale, unless any replica renewed it in that many seconds."""
+    arguments = int(unless_within * 1000), report_channel(node), service
+    await redis.eval(_AGE, 1, report_key(node, service), *arguments)
 
 
 async def load_revisions(redis: "Redis", node: str) -> list[tuple[bytes, int]]:

@@ -20,12 +20,20 @@ from bayplan.common.reports.view import FORGET_AFTER_SECONDS, NODE_SERVICES
 from bayplan.common.rpc.handlers import Context
 from bayplan.informer.cache import RECONNECTED, Cache, CacheError
 from bayplan.informer.cluster import Cluster
-from bayplan.informer.report_store import MAX_REPORT_BYTES, TooLargeError, report_key, store_report
+from bayplan.informer.report_store import (
+    MAX_REPORT_BYTES,
+    TooLargeError,
+    mark_stale,
+    report_key,
+    store_report,
+)
 from bayplan.informer.server.access import Access, refuse
 
 INTAKE_SERVICE = intake_pb2.DESCRIPTOR.services_by_name["ReportIntakeService"]
 NODE_CLAIM = "authentication.kubernetes.io/node-name"
 HEARTBEAT_SECONDS = 5.0
+RETURN_SECONDS = 3.0
+"""How long a caller that hung up has to come back, to any replica, before its report is stale."""
 RENEWALS_AT_ONCE = 250
 PIECES_PER_SECOND = 50
 """From one node. A report is at least one piece, so this bounds their rate and their bytes."""
@@ -63,6 +71,7 @@ class ReportIntake:
             f"system:serviceaccount:{namespace}:bayplan-{name}": name for name in NODE_SERVICES
         }
         self._streams: dict[str, _Stream] = {}
+        self._hung_up: asyncio.Queue[tuple[float, str, str]] = asyncio.Queue()
         self._next_piece_at: dict[str, float] = {}
         self._reconnections = Latest(None)
         cluster.signals.listen(RECONNECTED, lambda _: self._reconnections.touch())
@@ -87,6 +96,17 @@ class ReportIntake:
                 finally:
                     if self._streams.get(key) is stream:
                         del self._streams[key]
+                        if not deadline.expired():
+                            self._hung_up.put_nowait((time.monotonic(), node, service))
+
+    async def follow_hang_ups(self) -> None:
+        """Tells readers of a service that has died, long before its report would have aged."""
+        while self._cache:
+            when, node, service = await self._hung_up.get()
+            await asyncio.sleep(when + RETURN_SECONDS - time.monotonic())
+            with suppress(CacheError):
+                async with self._cache.connection() as redis:
+                    await mark_stale(redis, node, service, unless_within=time.monotonic() - when)
 
     async def keep_fresh(self) -> None:
         """Renews the report of each open call, and refills a Redis that has lost one."""
