@@ -106,6 +106,18 @@ async def test_on_a_node_it_tells_what_a_pod_asked_for_got_and_passed_over(node)
     ]
 
 
+def test_events_that_repeat_a_containers_reason_are_left_out():
+    why = "lent0 cannot be moved into the pod"
+    waiting = {"waiting": {"reason": "CreateContainerError", "message": f"NRI: {why}"}}
+    status = {"phase": "Pending", "containerStatuses": [{"name": "main", "state": waiting}]}
+    events = [f"InterfaceNotMoved: {why}", f"Failed: Error: NRI: {why}", "FailedMount: no Secret"]
+    facts = facts_of(api_pod(node="n1", status=status), warnings=events)
+    assert explain_pod(facts, [node_reports()]).obstacles == [
+        f"container main: CreateContainerError: NRI: {why}",
+        "FailedMount: no Secret",
+    ]
+
+
 def test_a_refusal_is_told_once_with_what_would_fit():
     reason = "needs 4 CPUs on one node; node 0 has 3 free, node 1 has 3"
     ref = {"namespace": "default", "name": "a", "uid": UID}

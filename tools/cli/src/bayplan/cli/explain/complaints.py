@@ -42,12 +42,17 @@ def complaints(facts: PodFacts) -> Iterator[Obstacle]:
             # The rest of the message is about the evictions that the scheduler considered.
             message = condition.message.partition(" preemption: ")[0]
             yield Obstacle(f"the scheduler: {message or condition.reason}")
+    said = []
     for container in status.all_container_statuses:
         if (waiting := container.state.get("waiting")) and waiting.reason not in _ORDINARY_WAITS:
+            said += [waiting.message] * bool(waiting.message)
             yield Obstacle(f"container {container.name}: {waiting.reason}: {waiting.message}")
     yield from map(_crash, facts.crashes)
-    # BackOff only repeats a crash, or a container's own reason for waiting.
-    yield from (Obstacle(each) for each in facts.warnings if not each.startswith("BackOff:"))
+    for warning in facts.warnings:
+        # BackOff only repeats a crash or a container's reason for waiting, and so may any other.
+        reason, _, text = warning.partition(": ")
+        if reason != "BackOff" and not any(each in text or text in each for each in said):
+            yield Obstacle(warning)
 
 
 def missing_pods(facts: PodFacts) -> Iterator[Obstacle]:

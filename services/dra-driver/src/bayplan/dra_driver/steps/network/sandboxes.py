@@ -138,7 +138,8 @@ class Sandboxes(Plugin):
         """A pod keeps its interface between two sandboxes, though another may be waiting for it."""
         uid = self._attachments.holder_of(attachment.tag)
         if uid != pod.uid and (holder := self._pods.get(uid)) and not holder.finished:
-            raise RefusedError(f"another pod that shares claim {attachment.claim} has it")
+            claim, name = attachment.claim, holder.metadata.name
+            raise RefusedError(f"another pod that shares claim {claim} has it: {name}")
 
     def _note_refusal(self, pod: nri.PodSandbox, reason: str) -> None:
         known, ref = self.refusals.value, Ref(pod.namespace, pod.name, pod.uid)
