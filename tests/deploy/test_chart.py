@@ -284,6 +284,7 @@ def test_the_prometheus_operators_objects_come_on_request():
         (f"{AS_TEXT}  placement: {{mode: claim}}", 'mode: "claim" is not known'),
         (f"{AS_TEXT}  resources: [", "inventory: .*line 3"),
         (f"{AS_TEXT}  resources: [{{name: a.com/b, path: /dev/a}}]", 'unknown key "path"'),
+        (f"{AS_TEXT}  resources: [{{name: a.com/b, cuont: 2}}]", 'unknown key "cuont"'),
         ("inventory: ''", "the file is empty"),
         ("inventory: {resources: [{name: null, count: 1}]}", 'add the key "name"'),
         ("inventory: 'resources: []'", 'add the key "apiVersion"'),

@@ -56,7 +56,10 @@
         {{- include "bayplan.checkKeys" (dict "value" $inner "rule" (get $rule.keys $key) "path" (print $.path "." $key)) }}
       {{- else }}
         {{- $unknown = append $unknown (quote $key) }}
-        {{- /* `path` or `USB` is no such source. */}}
+        {{- /* `path`, `USB` or `cuont` is no such source. */}}
+        {{- range $rule.sources }}
+          {{- if deepEqual (splitList "" . | sortAlpha) (splitList "" $key | sortAlpha) }}{{ $lacksSource = false }}{{ end }}
+        {{- end }}
         {{- if pick $rule.keys (lower $key) (print (lower $key) "s") }}{{ $lacksSource = false }}{{ end }}
       {{- end }}
     {{- end }}
