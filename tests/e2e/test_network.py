@@ -215,7 +215,7 @@ def test_a_claim_chooses_addresses_only_within_the_inventorys_ranges(node, veths
     assert device["networkData"]["ips"] == ["198.18.0.200/24"]
 
     node.create_pod(pod("second", claims=["modest"], command=PING))
-    wait_for(lambda: "another pod that shares claim default/modest" in warnings(node, "second"))
+    wait_for(lambda: "claim default/modest has it: modest" in warnings(node, "second"))
     assert node.pod_exec("modest", PING_ONCE)
 
 
@@ -367,6 +367,19 @@ def test_cleanup_gives_the_interfaces_back(node, veths):
         flags = [f"--kubeconfig={node.pki}/dra-driver.kubeconfig", f"--node-name={node.name}"]
         node.run(["python", "-m", "bayplan.dra_driver", *flags, "--act-as-node", "--cleanup"])
         assert "lent0" in veths.names()
+
+
+@pytest.mark.slow
+def test_an_interface_is_not_forgotten_while_the_component_is_off(node, veths):
+    node.run_pod(pod("orphan", limits={ONE: 1}))
+    with driver_killed(node):  # Without the component, the driver's pod lacks this folder.
+        node.run(["mv", "/run/bayplan/network", "/run/bayplan/hidden"])
+    try:
+        node.delete_pods("orphan")
+        status = ["bayplan", "status", "--local", "-o", "json"]
+        wait_for(lambda: "until the network component is on again" in node.run(status))
+    finally:
+        node.run(["mv", "/run/bayplan/hidden", "/run/bayplan/network"])
 
 
 @pytest.mark.slow

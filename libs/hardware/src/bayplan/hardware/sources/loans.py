@@ -43,5 +43,10 @@ def lent(state_dir: Path | None, resource: str) -> dict[str, Device]:
     }
 
 
+def lent_ids(state_dir: Path) -> list[str]:
+    """Of every resource."""
+    return [each.id for each in _loans(state_dir).load().values()]
+
+
 def _loans(state_dir: Path | None) -> BootRecords[_Loan]:
     return BootRecords(state_dir, "lent-interfaces", _Loan)

@@ -40,6 +40,7 @@ MAX_ADDRESSES = 16
 """A claim's status holds no more."""
 _NET_ADMIN, _SYS_ADMIN = 12, 21
 _IPV6_MTU = 1280
+_NEEDS_COMPONENT_BACK = "the interface stays in its pod until the network component is on again"
 
 
 class Parameters(msgspec.Struct, frozen=True):
@@ -182,9 +183,12 @@ class MoveInterface(Step):
         self._read_in_plan.pop(tag_of(grant), None)
         await self._remove(tag_of(grant))
         state_dir = self._settings.state_dir
+        if grant.physical_id in await in_own_thread(partial(_out_of_reach, self._settings)):
+            raise RefusedError(_NEEDS_COMPONENT_BACK)
         await in_own_thread(partial(loans.returned, state_dir, grant.resource, grant.physical_id))
 
     def _file(self, attachment: Attachment) -> None:
+        _folder(self._settings).mkdir(parents=True, exist_ok=True)  # See `_out_of_reach`.
         loans.lend(self._settings.state_dir, attachment.resource, attachment.device)
         self._attachments.add(attachment)
 
@@ -222,7 +226,8 @@ def recall_loans(settings: Settings) -> None:
 
 def give_all_back(settings: Settings) -> list[str]:
     """For --cleanup. Gives what had to stay, with the reasons. Blocks."""
-    attachments, problems = _attachments(settings), []
+    attachments = _attachments(settings)
+    problems = [f"{name}: {_NEEDS_COMPONENT_BACK}" for name in _out_of_reach(settings)]
     for each in attachments.all():
         try:
             attachments.remove(each.tag)
@@ -232,8 +237,17 @@ def give_all_back(settings: Settings) -> list[str]:
     return problems
 
 
+def _out_of_reach(settings: Settings) -> list[str]:
+    """The ids of the lent interfaces, if the component that mounts their attachments is off."""
+    return [] if _folder(settings).is_dir() else loans.lent_ids(settings.state_dir)
+
+
+def _folder(settings: Settings) -> Path:
+    return settings.run_dir / "network"
+
+
 def _attachments(settings: Settings) -> Attachments:
-    folder = settings.run_dir / "network" / settings.driver_name
+    folder = _folder(settings) / settings.driver_name
     return Attachments(folder, settings.sysroot, settings.state_dir)
 
 
