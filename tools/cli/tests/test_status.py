@@ -449,3 +449,44 @@ async def test_a_watch_loses_no_change_that_comes_while_it_is_busy(monkeypatch):
         may_change.set()
         await changed.wait()
         assert (await anext(looks))[0] == ["after"]
+
+
+def offered(resource, **fields):
+    """A free device of bayplan's on NUMA node 0."""
+    known = {"id": "a", "healthy": True, "numa_node": 0, "hardware": [f"{resource}=a"]}
+    return Device(resource=resource, **known | fields)
+
+
+def with_every_cpu_held(numa_nodes, *offers):
+    orm = placements(placement("solver", range(2, 8)))
+    del orm.machine.numa_nodes[numa_nodes:]
+    for cpu in orm.machine.cpus:
+        cpu.numa_node %= numa_nodes
+    for each in offers:
+        each.door = DOOR_DRA
+    return Overview([node_reports(placements=orm, claims=ClaimsReport(devices=offers))])
+
+
+def stranded(overview):
+    [node] = status_data(overview)["nodes"]
+    return [each["name"] for each in node["resources"] if each["stranded"]]
+
+
+def test_a_device_that_is_on_a_numa_node_only_for_want_of_another_is_not_stranded(shown):
+    overview = with_every_cpu_held(
+        1,
+        offered("a.com/count"),
+        offered("a.com/counts", parts=[{"resource": "a.com/count", "physical_id": "a"}]),
+        offered("a.com/fuse", hardware=["/dev/fuse"]),
+        offered("a.com/gpu", attributes={"type": "gpu"}),
+        offered("a.com/nic", attributes={"pcieRoot": "pci0000:00"}),
+        offered("a.com/pair", parts=[{"resource": "a.com/nic", "physical_id": "a"}]),
+        offered("vendor.com/fpga", hardware=[]),
+    )
+    assert stranded(overview) == ["a.com/gpu", "a.com/nic", "a.com/pair", "vendor.com/fpga"]
+    assert shown(node_view(overview, wide=False)).count("(stranded)") == 4
+
+
+def test_among_several_numa_nodes_any_device_that_has_one_can_be_stranded():
+    offers = offered("a.com/count", numa_node=None), offered("a.com/npu")
+    assert stranded(with_every_cpu_held(2, *offers)) == ["a.com/npu"]

@@ -4,12 +4,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 from bayplan.cli.cluster.facts import ClusterFacts
 from bayplan.cli.cluster.live import node_of
 from bayplan.cli.cluster.stuck import StuckPods
 from bayplan.cli.nodes.attention import Item, in_order, needing_attention
-from bayplan.cli.nodes.figures import ResourceFigures, full_numa_nodes, resource_figures
+from bayplan.cli.nodes.figures import (
+    Place,
+    ResourceFigures,
+    full_numa_nodes,
+    resource_figures,
+    resources_with_a_place,
+)
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
 from bayplan.dra.selection import Taint, untolerated
@@ -62,12 +69,13 @@ class Overview:
             and read != self._facts.inventory_digests.get((node.name, service), read)
         ]
 
-    def full_numa_nodes(self, node: NodeReports) -> set[int]:
-        """Those with no CPU left for a pod, counting claims that are not prepared yet."""
+    def full_places(self, node: NodeReports) -> set[Place]:
+        """Where free devices are stranded: no CPU is left, counting claims not prepared yet."""
         left = self._scheduler.usage.left
         offers = (each for each in self._devices(node) if each.id.driver == CLAIMS_DRIVER)
         spent = (each.numa_node for each in offers if CPU in each.capacity and left(each, CPU) < 1)
-        return full_numa_nodes(node) | {each for each in spent if each is not None}
+        full = full_numa_nodes(node) | {each for each in spent if each is not None}
+        return set(product(resources_with_a_place(node), full))
 
     def rule_taints(self, node: NodeReports) -> dict[tuple[str, str], Taint]:
         """By resource and id, for the devices that a DeviceTaintRule keeps pods off."""
@@ -86,7 +94,7 @@ class Overview:
 
     def _figures(self, node: NodeReports) -> list[ResourceFigures]:
         """For a DRA resource, the scheduler has the last word on what is free."""
-        full = self.full_numa_nodes(node)
+        full = self.full_places(node)
         figures = {each.name: each for each in resource_figures(node, full)}
         published = defaultdict(list)
         for device in self._devices(node):
@@ -104,7 +112,7 @@ class Overview:
                         own,
                         held=max(own.held or 0, sum(self._allocated[d.id] for d in devices)),
                         free=len(free),
-                        stranded=sum(device.numa_node in full for device in free),
+                        stranded=sum((own.name, device.numa_node) in full for device in free),
                     )
         tainted = Counter(resource for resource, _ in self.rule_taints(node))
         return [replace(each, tainted=tainted[each.name]) for each in figures.values()]

@@ -9,6 +9,9 @@ from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.hardware.device import readable_name
 from bayplan.node.holdings.counting import cpu_nodes, device_key
 
+Place = tuple[str, int]
+"""A resource and a NUMA node."""
+
 
 @dataclass(kw_only=True)
 class PhysicalDevice:
@@ -109,8 +112,8 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
     return list(devices.values())
 
 
-def resource_figures(node: NodeReports, full: Set[int]) -> list[ResourceFigures]:
-    """Exclusive CPUs first, then each device resource by name. `full` is `full_numa_nodes`."""
+def resource_figures(node: NodeReports, full: Set[Place]) -> list[ResourceFigures]:
+    """Exclusive CPUs first, then each device resource by name. Devices in `full` are stranded."""
     by_resource: dict[str, list[PhysicalDevice]] = {}
     for device in physical_devices(node):
         by_resource.setdefault(device.resource, []).append(device)
@@ -139,6 +142,23 @@ def full_numa_nodes(node: NodeReports) -> set[int]:
     return {each for each in full if each is not None}
 
 
+def resources_with_a_place(node: NodeReports) -> set[str]:
+    """Those for which it matters which CPUs a pod has.
+
+    Where there is one NUMA node, bayplan puts every device on it, also a `count` or /dev/fuse.
+    """
+    devices, several = node.holdings.devices, len(node.holdings.machine.numa_nodes) > 1
+    own = {
+        each.resource
+        for each in devices
+        if several
+        or not each.hardware  # It is another vendor's, and is where that vendor says.
+        or each.attributes.keys() & {"pcieRoot", "pciBusID"}
+        or each.attributes.get("type") == "gpu"
+    }
+    return own | {each.resource for each in devices for part in each.parts if part.resource in own}
+
+
 def _cpus(node: NodeReports) -> Iterable[ResourceFigures]:
     every, held = exclusive_cpus(node)
     if every:
@@ -146,7 +166,7 @@ def _cpus(node: NodeReports) -> Iterable[ResourceFigures]:
 
 
 def _counted(
-    node: NodeReports, name: str, devices: list[PhysicalDevice], full: Set[int]
+    node: NodeReports, name: str, devices: list[PhysicalDevice], full: Set[Place]
 ) -> ResourceFigures:
     knows_total = name not in node.holdings.partly_known_resources
     knows_held = node.knows_holders or all(device.door == DOOR_DRA for device in devices)
@@ -157,5 +177,5 @@ def _counted(
         unhealthy=sum(device.replicas for device in devices if device.fault),
         cordoned=sum(device.replicas for device in devices if device.cordoned),
         free=sum(device.free for device in devices) if knows_total and knows_held else None,
-        stranded=sum(each.free for each in devices if each.numa_node in full) * knows_held,
+        stranded=sum(each.free for each in devices if (name, each.numa_node) in full) * knows_held,
     )

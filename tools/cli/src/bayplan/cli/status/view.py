@@ -67,7 +67,7 @@ def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
         yield Text(printable(f"{limit.resource} {limit.id}: shares are {how}{why}"))
     yield from _under_way(overview, wide)
     yield ""
-    tainted, full = overview.rule_taints(node), overview.full_numa_nodes(node)
+    tainted, full = overview.rule_taints(node), overview.full_places(node)
     devices = [
         DrawnDevice(
             device.resource,
@@ -83,7 +83,7 @@ def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
             else "no room"
             if device.taken
             and not (device.free or device.holders or device.fault or device.cordoned)
-            else "stranded" * bool(device.free and device.numa_node in full),
+            else "stranded" * bool(device.free and (device.resource, device.numa_node) in full),
         )
         for device in physical_devices(node)
     ]
