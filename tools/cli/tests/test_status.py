@@ -22,6 +22,10 @@ from bayplan.api.report.v1.types_pb2 import DOOR_DEVICE_PLUGIN, DOOR_DRA, PodRef
 from bayplan.cli.access import Access
 from bayplan.cli.cluster import following
 from bayplan.cli.cluster.overview import Overview
+from bayplan.cli.explain.lookup import pod_in_reports
+from bayplan.cli.explain.story import explain_pod
+from bayplan.cli.explain.view import explanation_view
+from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reading import from_informer, read_nodes
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.nodes.sockets import read_this_node
@@ -490,3 +494,28 @@ def test_a_device_that_is_on_a_numa_node_only_for_want_of_another_is_not_strande
 def test_among_several_numa_nodes_any_device_that_has_one_can_be_stranded():
     offers = offered("a.com/count", numa_node=None), offered("a.com/npu")
     assert stranded(with_every_cpu_held(2, *offers)) == ["a.com/npu"]
+
+
+def test_a_pod_that_waits_for_its_interface_is_told_from_the_one_that_has_it(shown):
+    nic = {"resource": "a.com/nic", "id": "eth1", "door": DOOR_DRA}
+    pods = [holder(name, nic | {"claim": "common"}) for name in ("first", "second")]
+    refusals = [
+        attention("interface-not-moved", "no", pod=PodRef(namespace="default", name=name, uid=uid))
+        for name, uid in (("second", "uid"), ("first", "an earlier pod's"))
+    ]
+    holdings = HoldingsReport(pods=pods, devices=[nic | {"healthy": True}])
+    node = reporting(podresources=Report(holdings=holdings), dra_driver=Report(attention=refusals))
+
+    [data] = status_data(overview := Overview([node]))["nodes"]
+    held = [pod["containers"][0]["devices"] for pod in data["pods"]]
+    assert [device.get("waiting") for [device] in held] == [None, True]
+    assert [data["resources"][0][key] for key in ("held", "free")] == [1, 0]
+    text = shown(node_view(overview, wide=False))
+    assert "default first main n1 shared any a.com/nic: eth1\n" in text
+    assert "default second main n1 shared any a.com/nic: eth1 (waiting)\n" in text
+    assert "A default/first B default/second (waiting)\n" in text
+    for name, end in (("first", ""), ("second", ", once the pod can start")):
+        story = explain_pod(pod_in_reports([node], None, name), [node])
+        assert f"Got a.com/nic eth1, through claim common{end}\n" in shown(explanation_view(story))
+    # It would take the interface as soon as the first had gone, so `drain` must evict it too.
+    assert [pod.name for pod in physical_devices(node)[0].holders] == ["first", "second"]

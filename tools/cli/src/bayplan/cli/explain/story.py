@@ -43,6 +43,7 @@ class ExplainedDevice:
     problem: str
     """Why it is unhealthy."""
     container_unknown: bool
+    waiting: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,6 +291,7 @@ def _containers(
             claim=each.claim,
             problem=physical.fault if physical else "",
             container_unknown=each.container_unknown,
+            waiting=node.waits(holdings.pod),
         )
 
     for name in {**specs, **plans, **held}:

@@ -145,4 +145,5 @@ def _device(device: ExplainedDevice) -> str:
     text += f" on {numbered('NUMA node', device.numa_nodes)}" * bool(device.numa_nodes)
     text += f", through claim {device.claim}" * bool(device.claim)
     text += ", unless that is another container's" * device.container_unknown
+    text += ", once the pod can start" * device.waiting
     return text + f"; UNHEALTHY: {device.problem}" * bool(device.problem)

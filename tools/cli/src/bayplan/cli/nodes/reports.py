@@ -10,7 +10,7 @@ from bayplan.api.report.v1.devices_pb2 import DevicesReport
 from bayplan.api.report.v1.holdings_pb2 import HoldingsReport
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.api.report.v1.report_pb2 import Report
-from bayplan.api.report.v1.types_pb2 import FRESHNESS_UNSPECIFIED
+from bayplan.api.report.v1.types_pb2 import FRESHNESS_UNSPECIFIED, PodRef
 from bayplan.common.inspection.pages import KubeletAnswers
 from bayplan.common.kube.objects import Pod
 from bayplan.common.reports.view import FRESH, NODE_SERVICES, NOT_DEPLOYED, STALE, ReportView
@@ -80,6 +80,11 @@ class NodeReports:
             listed=v1.ListPodResourcesResponse.FromString(self.kubelet.listed),
             totals=v1.AllocatableResourcesResponse.FromString(self.kubelet.allocatable),
         )
+
+    def waits(self, pod: PodRef) -> bool:
+        """Whether it holds its devices without having them, since an interface cannot be moved."""
+        items = self.report("dra-driver").attention
+        return any(each.kind == "interface-not-moved" and each.pod == pod for each in items)
 
     @property
     def fresh(self) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from bayplan.api.report.v1.holdings_pb2 import ContainerHoldings, HeldDevice, PodHoldings
-from bayplan.api.report.v1.types_pb2 import Freshness
+from bayplan.api.report.v1.types_pb2 import Freshness, PodRef
 from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.nodes.attention import Item
 from bayplan.cli.nodes.reports import NodeReports
@@ -41,16 +41,17 @@ def _item(item: Item) -> Data:
 
 
 def _node(node: NodeReports, overview: Overview) -> Data:
-    def device(held: HeldDevice) -> Data:
+    def device(held: HeldDevice, pod: PodRef) -> Data:
         data: Data = {"resource": held.resource, "id": held.id, "physical_id": held.physical_id}
-        return data | ({"container_unknown": True} if held.container_unknown else {})
+        marks = {"container_unknown": held.container_unknown, "waiting": node.waits(pod)}
+        return data | {name: True for name, applies in marks.items() if applies}
 
-    def container(held: ContainerHoldings) -> Data:
+    def container(held: ContainerHoldings, pod: PodRef) -> Data:
         data: Data = {
             "name": held.name,
             "cpus": list(held.cpus),
             "memory_nodes": list(held.memory_nodes),
-            "devices": list(map(device, held.devices)),
+            "devices": [device(each, pod) for each in held.devices],
         }
         return data | ({"cpu_driver": held.cpu_driver} if held.cpu_driver else {})
 
@@ -69,7 +70,7 @@ def _node(node: NodeReports, overview: Overview) -> Data:
             {
                 "namespace": pod.pod.namespace,
                 "name": pod.pod.name,
-                "containers": list(map(container, pod.containers)),
+                "containers": [container(each, pod.pod) for each in pod.containers],
             }
             for pod in pods_in(node, overview.namespace)
         ],

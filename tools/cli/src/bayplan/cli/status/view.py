@@ -73,7 +73,7 @@ def node_view(overview: Overview, wide: bool) -> Iterator[RenderableType]:
             device.resource,
             device.label,
             device.numa_node,
-            list(map(pod_name, device.holders)),
+            [pod_name(pod) + " (waiting)" * node.waits(pod) for pod in device.holders],
             healthy=not device.fault,
             replicas=device.replicas,
             held=device.held,
@@ -231,7 +231,7 @@ def _holder_rows(node: NodeReports, namespace: str | None, wide: bool) -> Iterat
                     node.name,
                     "refused" if refused else _cpus(container, placement, wide),
                     format_cpulist(container.memory_nodes) or ("-" if refused else "any"),
-                    _devices(container, labels, wide) or "-",
+                    _devices(container, labels, wide, node.waits(pod.pod)) or "-",
                     pod.pod.uid or "-",
                 )
 
@@ -246,14 +246,14 @@ def _cpus(container: ContainerHoldings, placement: PodPlacement | None, wide: bo
 
 
 def _devices(
-    container: ContainerHoldings, labels: Mapping[tuple[str, str], str], wide: bool
+    container: ContainerHoldings, labels: Mapping[tuple[str, str], str], wide: bool, waits: bool
 ) -> str:
     by_resource: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
     for device in container.devices:
         label = labels.get((device.resource, device.physical_id), device.physical_id)
         facts = [f"claim {device.claim}"] * bool(wide and device.claim)
         facts += [f"NUMA {format_cpulist(device.numa_nodes)}"] * bool(wide and device.numa_nodes)
-        facts += ["perhaps another container's"] * device.container_unknown
+        facts += ["perhaps another container's"] * device.container_unknown + ["waiting"] * waits
         by_resource[device.resource][label, ", ".join(facts)] += 1
 
     def described(devices: Counter[tuple[str, str]]) -> str:
