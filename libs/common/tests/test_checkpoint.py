@@ -54,6 +54,22 @@ def test_a_damaged_file_is_set_aside_whole(tmp_path, damage):
     assert checkpoint(tmp_path).load() is None
 
 
+def test_a_file_that_is_replaced_while_it_is_read_is_not_damage(tmp_path, monkeypatch):
+    older, newer = Holding("a", list(range(100))), Holding("a", [])
+    checkpoint(tmp_path).save(older)
+    really_open = Path.open
+
+    def open_and_be_overtaken(path, mode):
+        file = really_open(path, mode)
+        checkpoint(tmp_path).save(newer)
+        return file
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "open", open_and_be_overtaken)
+        assert checkpoint(tmp_path).load() == older
+    assert checkpoint(tmp_path).load() == newer
+
+
 def test_a_newer_format_is_refused_untouched(tmp_path):
     checkpoint(tmp_path, version=2).save(Holding("a", []))
     before = (tmp_path / "state.json").read_bytes()

@@ -4,6 +4,7 @@ A checkpoint is one JSON object: {"kind", "version", "checksum", "data"}. The ch
 of the bytes of "data". This envelope never changes; "version" describes "data" alone.
 """
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -60,7 +61,8 @@ class Checkpoint(Generic[T]):
         """None if nothing was ever saved."""
         try:
             with self.path.open("rb") as file:
-                content = file.read(min(self.path.stat().st_size, MAX_BYTES) + 1)
+                # The open file's size: another process may have replaced the one at the path.
+                content = file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES) + 1)
         except FileNotFoundError:
             return None
         try:
