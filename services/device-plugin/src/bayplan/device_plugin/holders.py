@@ -185,14 +185,13 @@ class Holders:
     async def _read_if_changed(self) -> None:
         if (identity := identify(self._checkpoint)) in (None, self._read):
             return
-        self._read = identity
         try:
             allocations = await asyncio.to_thread(read_allocations, self._checkpoint)
         except (OSError, ValueError) as error:
             log.warning("kubelet's checkpoint is unreadable", error=str(error))
-            self.known = False
+            self._read, self.known = identity, False
             return
-        self.known = True
+        self._read, self.known = identity, True
         listed = {(a.pod_uid, a.container, GivenIds(a.resource, a.ids)): a for a in allocations}
         for key in listed.keys() - self._recorded.keys():
             pod_uid, container, given = key
