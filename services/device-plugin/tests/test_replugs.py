@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import threading
 import time
 import uuid
 
@@ -833,6 +834,10 @@ async def test_without_cdi_no_container_starts_on_a_twin_that_no_scan_has_seen_y
     async with service.running():
         await kubelet.admit("hub", NAME, A)
         assert not await kubelet.current(NAME).start_container(A)
-        monkeypatch.setattr(twins._Plugs, "apply", lambda *_: asyncio.Event().wait())
+        apply, asked = twins._Plugs.apply, threading.Event()
+        # It runs in a thread.
+        monkeypatch.setattr(twins._Plugs, "apply", lambda *given: asked.wait(20) and apply(*given))
         sticks.plug_usb(A, 1, "1-2", 2)
-        assert "has just moved" in await kubelet.current(NAME).start_container(A)
+        refusal = await kubelet.current(NAME).start_container(A)
+        asked.set()
+        assert "has just moved" in refusal
