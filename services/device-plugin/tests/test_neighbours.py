@@ -1,5 +1,7 @@
 """What the service leaves for others to read, and what it reads of the ORM."""
 
+import asyncio
+import threading
 import tracemalloc
 from collections import Counter
 
@@ -9,6 +11,8 @@ from bayplan.api.report.v1.placements_pb2 import PlacementsReport
 from bayplan.common.reports.reader import read_report
 from bayplan.common.reports.writer import reporting
 from bayplan.device_plugin import Device, DeviceList
+from bayplan.device_plugin.holders import Holders
+from bayplan.device_plugin.host_files import HostFiles
 from bayplan.hardware import device_info
 from bayplan.node.holdings.counting import units
 from bayplan.node.holdings.from_reports import node_holdings
@@ -95,6 +99,34 @@ async def test_multus_gets_the_file_of_a_replica_when_it_is_handed_out(kubelet, 
         machine.path(f"{device_info.FOLDER}/{name}").unlink()
     async with service.running():
         assert infos(machine) == wanted
+
+
+async def test_a_step_that_began_before_allocate_leaves_the_replicas_file(
+    kubelet, machine, service, monkeypatch
+):
+    [address] = add_vfs(machine, 0)
+    service.edit(f"{VFS}, replicas: 100")
+    writing, allocated = threading.Event(), threading.Event()
+    write, note = HostFiles.write, Holders.allocated
+
+    def write_after_allocate(*arguments):
+        writing.set()
+        assert allocated.wait(20)
+        return write(*arguments)
+
+    def note_and_tell(*arguments):
+        note(*arguments)
+        asyncio.get_running_loop().call_soon(allocated.set)
+
+    async with service.running():
+        plugin = await kubelet.plugin(VF)
+        monkeypatch.setattr(HostFiles, "write", write_after_allocate)
+        monkeypatch.setattr(Holders, "allocated", note_and_tell)
+        service.edit(f"{VFS}, replicas: 101")
+        await eventually(writing.is_set)
+        await plugin.allocate(f"{address}::7")
+        await kubelet.until(lambda: len(plugin.health) == 101)
+        assert f"example.com-vf-{address}::7-device.json" in infos(machine)
 
 
 async def test_only_its_own_files_are_removed_when_devices_go_and_by_cleanup(

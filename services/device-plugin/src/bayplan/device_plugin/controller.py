@@ -15,7 +15,7 @@ from bayplan.common.reports.writer import Reporter
 from bayplan.device_plugin import metrics
 from bayplan.device_plugin.cpu_room import CpuRoom
 from bayplan.device_plugin.holders import GivenIds, HeldIds, Holders, Holding
-from bayplan.device_plugin.host_files import HostFiles
+from bayplan.device_plugin.host_files import HostFiles, has_info
 from bayplan.device_plugin.listing import AdvertisedIds, DeviceList
 from bayplan.device_plugin.manager import PluginManager
 from bayplan.device_plugin.offers import (
@@ -148,7 +148,9 @@ class Controller:
         except DoorClosedError as error:
             raise AllocationError(str(error)) from None
         self.holders.allocated(given, began)
-        self.files.write_infos(name, {i: d for i, d in devices.items() if i != d.id})
+        if replicas := {i: d for i, d in devices.items() if i != d.id and has_info(d)}:
+            async with self._stepping:  # A step that began earlier would remove their files.
+                self.files.write_infos(name, replicas)
         metrics.ALLOCATIONS.labels(name).inc()
 
     async def _before_start(self, name: str, ids: Sequence[str]) -> None:

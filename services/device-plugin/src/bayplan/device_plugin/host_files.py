@@ -85,7 +85,7 @@ class HostFiles:
     def write_infos(self, resource: str, devices: Mapping[str, Device]) -> None:
         """By advertised id. A replica gets its file only when it is handed out."""
         for id_, device in devices.items():
-            if device.attributes.get("pciBusID") != device.id:
+            if not has_info(device):
                 continue
             info = device_info.content(device.attributes)
             files = {self._marker_path(resource): b"", self._info_path(resource, id_): info}
@@ -192,6 +192,11 @@ class HostFiles:
 
     def _marker_path(self, resource: str) -> Path:
         return self._infos / f"{_MARKER_PREFIX}{resource}".replace("/", "-")
+
+
+def has_info(device: Device) -> bool:
+    """Whether it gets a device-info file, as a PCI function does."""
+    return device.attributes.get("pciBusID") == device.id
 
 
 def _cdi_name(resource: str, device_id: str) -> str:
