@@ -111,3 +111,21 @@ def test_idle_time_survives_a_restart_and_a_gap_but_not_work(tmp_path):
     assert (first := idle_since(0.0)) >= began
     assert (idle_since(0.01), idle_since(None), idle_since(0.5)) == (first, first, None)
     assert idle_since(0.0) > first
+
+
+def test_idle_time_survives_the_samples_before_a_restarted_service_knows_its_holders(tmp_path):
+    file = tmp_path / "usage.json"
+    labels = {"namespace": "a", "pod": "p", "container": "c", "resource": "a.io/gpu", "id": "0"}
+
+    def idle_since(recorder, busy):
+        recorder.record([HolderUsage(uid="u", busy=busy, **labels)])
+        return msgspec.json.decode(file.read_bytes(), type=ServiceUsage).holders[0].idle_since
+
+    with recording(file) as recorder:
+        first = idle_since(recorder, 0.0)
+    with recording(file) as recorder:
+        recorder.record([])
+        assert idle_since(recorder, 0.0) == first
+        assert idle_since(recorder, 0.5) is None
+        recorder.record([])
+        assert idle_since(recorder, 0.0) > first

@@ -33,13 +33,15 @@ class UsageRecorder(Collector):
         self._usage = ServiceUsage()
         with suppress(OSError, msgspec.DecodeError):
             self._usage = msgspec.json.decode(file.read_bytes(), type=ServiceUsage)
+        self._awaited = _idle_times(self._usage)
+        """From before a restart. The first samples come before the service knows its holders."""
 
     def record(self, holders: Iterable[HolderUsage]) -> None:
         now = time.time()
-        idle = {_identity(each): each.idle_since for each in self._usage.holders}
+        idle = _idle_times(self._usage)
 
         def timed(usage: HolderUsage) -> HolderUsage:
-            since = idle.get(_identity(usage))
+            since = self._awaited.pop(_identity(usage), idle.get(_identity(usage)))
             if usage.busy is not None:
                 since = (since or now) if usage.busy < IDLE_BELOW else None
             return replace(usage, idle_since=since)
@@ -68,6 +70,10 @@ def recording(file: Path) -> Iterator[UsageRecorder]:
         yield recorder
     finally:
         REGISTRY.unregister(recorder)
+
+
+def _idle_times(usage: ServiceUsage) -> dict[tuple[str, ...], float | None]:
+    return {_identity(each): each.idle_since for each in usage.holders}
 
 
 def _identity(usage: HolderUsage) -> tuple[str, ...]:
