@@ -332,8 +332,17 @@ async def test_a_pod_that_is_written_wrongly_runs_and_is_flagged(
 
 
 @pytest.mark.parametrize("numa_node", [0, 1])
-async def test_a_claim_without_the_constraint_is_flagged_if_its_device_is_far(node, numa_node):
-    nic = {"name": "nic", "attributes": {"dra.net/numaNode": {"int": 1}}}
+@pytest.mark.parametrize("nic_on", [1, 2], ids=["with CPUs", "without CPUs, and nearest to 1"])
+async def test_a_claim_without_the_constraint_is_flagged_if_its_device_is_far(
+    node, numa_node, nic_on
+):
+    nodes = node.folder / "sys/devices/system/node"
+    (nodes / "node2").mkdir()
+    (nodes / "node2/cpulist").write_text("\n")
+    (nodes / "node2/meminfo").write_text("Node 2 MemTotal: 1048576 kB\n")
+    for number, distances in enumerate(["10 20 40", "20 10 30", "40 30 10"]):
+        (nodes / f"node{number}/distance").write_text(distances)
+    nic = {"name": "nic", "attributes": {"dra.net/numaNode": {"int": nic_on}}}
     pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
     spec = {"driver": "dra.net", "nodeName": node.name, "pool": pool, "devices": [nic]}
     await node.kube.create(API.slices, {"metadata": {"name": node.name}, "spec": spec})

@@ -70,6 +70,14 @@ def sibling_hints(nodes: Nodes, demands: Sequence[Demand]) -> list[Hint]:
     return [Hint(each, True) for each in dict.fromkeys([nodes, *parts])]
 
 
+def far_from(
+    nodes: Nodes, machine: Machine, devices: Iterable[DeviceLocality]
+) -> list[DeviceLocality]:
+    """The devices that are beside none of these nodes. One on no known node is not among them."""
+    search = Search(machine)
+    return [d for d in devices if (near := nodes_near(machine, d, search)) and not near & nodes]
+
+
 def nodes_near(machine: Machine, device: DeviceLocality, search: Search) -> Nodes:
     """The device's own nodes, or the nearest with CPUs if they have none."""
     if own := search.usable.intersection(device.numa_nodes):

@@ -7,7 +7,7 @@ from typing import Any
 
 from bayplan.hardware.topology import Machine
 from bayplan.placement import grants, pages, wording
-from bayplan.placement.alignment import nodes_near
+from bayplan.placement.alignment import far_from
 from bayplan.placement.capacity import Supply, ordinary_cpus, why_no_memory
 from bayplan.placement.choice import Choice, Chooser, memory_amounts
 from bayplan.placement.cpus import threads_per_core
@@ -198,14 +198,13 @@ class Attempt:
     ) -> ContainerPlacement:
         nodes = frozenset(grant.numa_node for grant in container.grants)
         memory_nodes = () if why_no_memory(self.machine) else self._take.with_memory(nodes)
-        near = (nodes_near(self.machine, device, self._search) for device in container.devices)
         return _placement(
             container,
             cpus=tuple(sorted(cpus)),
             memory_nodes=memory_nodes,
             memory=grants.memory_shares(container.grants),
             hints=dict.fromkeys(container.hints, Hint(nodes, True)),
-            aligned=all(each & nodes for each in near if each),
+            aligned=not far_from(nodes, self.machine, container.devices),
             reasons=(
                 f"its claim is on NUMA {wording.numbered('node', nodes)}",
                 *wording.devices(container.devices),

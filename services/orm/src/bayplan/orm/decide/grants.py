@@ -29,6 +29,7 @@ from bayplan.placement import (
     plan_pod,
     wording,
 )
+from bayplan.placement.alignment import far_from
 from bayplan.placement.capacity import why_no_memory
 from bayplan.placement.grants import CLAIMS_DRIVER, claimable_cpus, memory_shares, resource_name
 from bayplan.placement.request import CPU, HUGE_PAGES, MEMORY, memory_type, peak
@@ -196,7 +197,7 @@ def decision_for(
             cpus = frozenset(cpu for grant in own for cpu in grant.cpus)
             mems = () if why_no_memory(machine) else tuple(sorted(nodes & with_memory))
             devices = tuple(request.devices.get(name, ()))
-            far = [d for d in devices if d.numa_nodes and nodes.isdisjoint(d.numa_nodes)]
+            far = far_from(nodes, machine, devices)
             counted = (g.amounts for g in own if min(g.containers, key=order.index) == name)
             placed = replace(
                 placed,
