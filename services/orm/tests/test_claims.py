@@ -353,6 +353,31 @@ async def test_a_claim_without_the_constraint_is_flagged_if_its_device_is_far(
     assert [item[:14] for item in await node.attention()] == ["pod-misaligned"] * (numa_node == 0)
 
 
+async def test_cpus_claimed_while_the_last_are_being_given_back_return_too(node, monkeypatch):
+    await node.start()
+    shared, last = await node.run(), await run(node, 0, 1)
+    late = await schedule(node, user(cpu=2), cpus=(1, 2))
+    node.configure("observe")
+    await eventually(lambda: node.manager.report().mode == "observe")
+    enforcer, prepared = node.manager._engine.enforcer, asyncio.Event()
+    enforce_all = enforcer.enforce_all
+
+    async def overtaken():
+        is_last_pass = not node.manager.pods
+        await enforce_all()
+        if is_last_pass and not prepared.is_set():
+            await prepare(node, late)
+            prepared.set()
+
+    monkeypatch.setattr(enforcer, "enforce_all", overtaken)
+    await node.delete(last)
+    await prepared.wait()
+    await late.run("main")
+    await eventually(lambda: shared["main"].cpus == EVERY - {4, 5})
+    await node.delete(late)
+    await eventually(lambda: shared["main"].cpus == EVERY)
+
+
 async def test_a_refused_pod_is_evicted_only_if_the_inventory_says_so(node, api_server):
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "set", "controller": True}
 

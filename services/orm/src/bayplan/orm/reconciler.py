@@ -159,11 +159,12 @@ class Reconciler:
                 await self.enforcer.stand_down()
 
     async def _enforce(self) -> None:
-        state = self.state
-        finishing = state.mode == "observe" and not state.records
+        state, version = self.state, self.state.changes.version
         await self.enforcer.enforce_all()
         outcome = self.enforcer.outcome.value
-        if finishing and state.mode == "observe" and not (outcome.failures or outcome.faults):
+        # A claim is honoured in any mode, so a pod may have been pinned during the pass.
+        finished = state.changes.version == version and not state.records
+        if finished and state.mode == "observe" and not (outcome.failures or outcome.faults):
             state.note_widened()
 
     async def release_ended(self) -> Scan:
