@@ -1,6 +1,5 @@
 """Kubelet's checkpoint of device-plugin allocations: the one record that has pods' UIDs."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -8,30 +7,32 @@ import msgspec
 MAX_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
-class CheckpointedIds:
+class CheckpointedIds(msgspec.Struct, frozen=True):
     """The ids of one resource that kubelet has recorded for one container."""
 
-    pod_uid: str
-    container: str
-    resource: str
-    ids: frozenset[str]
-    numa_nodes: tuple[tuple[str, int], ...] = field(default=(), compare=False)
-    """Each id with each of its NUMA nodes; -1 stands for none."""
-    response: str = field(default="", compare=False)
-    """Allocate's answer, in base64. Kubelet gives it again at every restart of the container."""
+    pod_uid: str = msgspec.field(name="PodUID")
+    container: str = msgspec.field(name="ContainerName")
+    resource: str = msgspec.field(name="ResourceName")
+    _by_node: dict[int, list[str] | None] | None = msgspec.field(name="DeviceIDs", default=None)
+    _response: str | None = msgspec.field(name="AllocResp", default=None)
 
+    @property
+    def numa_nodes(self) -> list[tuple[str, int]]:
+        """Each id with each of its NUMA nodes; -1 stands for none."""
+        return [(id_, node) for node, ids in (self._by_node or {}).items() for id_ in ids or ()]
 
-class _PodDeviceEntry(msgspec.Struct):
-    PodUID: str
-    ContainerName: str
-    ResourceName: str
-    DeviceIDs: dict[int, list[str] | None] | None = None
-    AllocResp: str | None = None
+    @property
+    def ids(self) -> frozenset[str]:
+        return frozenset(id_ for id_, _ in self.numa_nodes)
+
+    @property
+    def response(self) -> str:
+        """Allocate's answer, in base64. Kubelet gives it again at each restart of the container."""
+        return self._response or ""
 
 
 class _Data(msgspec.Struct):
-    PodDeviceEntries: list[_PodDeviceEntry] | None = None
+    PodDeviceEntries: list[CheckpointedIds] | None = None
 
 
 class _File(msgspec.Struct):
@@ -43,19 +44,8 @@ def read_allocations(path: Path) -> list[CheckpointedIds]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
-        entries = msgspec.json.decode(path.read_bytes(), type=_File).Data.PodDeviceEntries
+        return msgspec.json.decode(path.read_bytes(), type=_File).Data.PodDeviceEntries or []
     except FileNotFoundError:
         return []
     except (msgspec.MsgspecError, RecursionError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
-    return [
-        CheckpointedIds(
-            entry.PodUID,
-            entry.ContainerName,
-            entry.ResourceName,
-            frozenset(id_ for ids in (entry.DeviceIDs or {}).values() for id_ in ids or ()),
-            tuple((id_, n) for n, ids in (entry.DeviceIDs or {}).items() for id_ in ids or ()),
-            entry.AllocResp or "",
-        )
-        for entry in entries or ()
-    ]
