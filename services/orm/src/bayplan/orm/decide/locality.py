@@ -1,7 +1,7 @@
 """Which NUMA nodes each container's devices are on. Others have already chosen the devices."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -75,11 +75,7 @@ class Locator:
                     found.devices = (stored or {}) | found.devices
                 for container in pod.all_containers:
                     claimed = await self._claimed(pod, container, answered, claims)
-                    located = self._place(claimed, found.unlisted)
-                    devices = found.devices.setdefault(container.name, [])
-                    devices.extend(located)
-                    if addresses := self._pci_addresses(devices, claimed):
-                        found.pci_devices[container.name] = addresses
+                    self._add(found, container.name, claimed)
         except (ApiError, TimeoutError) as error:
             found.late.append(
                 f"decided without knowing all of the pod's devices: {describe(error)}"
@@ -147,21 +143,19 @@ class Locator:
             if includes(used.get(name, ()), result.request) and result.driver != CLAIMS_DRIVER
         ]
 
-    def _pci_addresses(
-        self, devices: list[DeviceLocality], claimed: list[DeviceId]
-    ) -> tuple[str, ...]:
-        """A device plugin tells an address only by putting it in a device's id."""
-        texts = [each.id for each in devices]
-        texts += map(self.slices.pci_address, claimed) if self.slices else ()
-        return tuple(sorted({each for text in texts for each in PCI_ADDRESS.findall(text.lower())}))
-
-    def _place(self, devices: list[DeviceId], unlisted: list[str]) -> Iterator[DeviceLocality]:
-        for device in devices:
-            nodes = self.slices.numa_nodes(device) if self.slices else None
-            if nodes is None:
-                unlisted.append(f"no ResourceSlice of this node lists {'/'.join(device)}")
-            label = self.slices.label(device) if self.slices else f"{device.driver}/{device.name}"
-            yield DeviceLocality(label, tuple(sorted(nodes or ())))
+    def _add(self, found: Found, container: str, claimed: list[DeviceId]) -> None:
+        """Adds a container's DRA devices to those of device plugins, and notes their addresses."""
+        devices = found.devices.setdefault(container, [])
+        # A device plugin tells an address only by putting it in a device's id.
+        addresses = {each for device in devices for each in PCI_ADDRESS.findall(device.id.lower())}
+        for device in claimed:
+            if not (listed := self.slices.locate(device) if self.slices else None):
+                found.unlisted.append(f"no ResourceSlice of this node lists {'/'.join(device)}")
+            locality, address = listed or (DeviceLocality(f"{device.driver}/{device.name}", ()), "")
+            devices.append(locality)
+            addresses.add(address)
+        if addresses := addresses - {""}:
+            found.pci_devices[container] = tuple(sorted(addresses))
 
 
 def may_have_devices(pod: Pod) -> bool:

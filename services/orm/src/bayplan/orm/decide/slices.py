@@ -15,6 +15,7 @@ from bayplan.common.kube.objects import AnyObject, Pod
 from bayplan.dra.api import ResourceApi, discover
 from bayplan.dra.claims import ResourceClaim
 from bayplan.dra.slices import Device, DeviceId, pools_of
+from bayplan.placement import DeviceLocality
 
 DISCOVERY_SECONDS = 60.0
 _PCI_ATTRIBUTES = ("pcibusid", "pciaddress", "pcieroot")
@@ -72,29 +73,18 @@ class Slices:
             for name in names
         }
 
-    def numa_nodes(self, wanted: DeviceId) -> frozenset[int] | None:
-        """The device's NUMA node. Empty if its slice doesn't say; None if no slice lists it."""
-        if not (device := self._find(wanted)):
-            return None
-        node = self._node_by_pci(device) if device.numa_node is None else device.numa_node
-        return frozenset([node] if node >= 0 else [])
-
-    def label(self, wanted: DeviceId) -> str:
-        """Names the device for a person: one of bayplan's own by its resource and id."""
-        if (device := self._find(wanted)) and device.resource:
-            return f"{device.resource} {device.readable_id}"
-        return f"{wanted.driver}/{wanted.name}"
-
-    def pci_address(self, wanted: DeviceId) -> str:
-        """The device's address on PCI; empty if its slice gives none."""
-        device = self._find(wanted)
-        return next(filter(PCI_ADDRESS.fullmatch, _on_pci(device) if device else ()), "")
-
-    def _find(self, wanted: DeviceId) -> Device | None:
+    def locate(self, wanted: DeviceId) -> tuple[DeviceLocality, str] | None:
+        """The device's NUMA node and PCI address, where its slice says. None if no slice has it."""
         if self._watch and (seen := (self._watch, self._watch.objects.version)) != self._seen:
             pools = pools_of(self._watch.objects.value.values())
             self._seen, self._devices = seen, {d.id: d for pool in pools for d in pool.devices}
-        return self._devices.get(wanted)
+        if not (device := self._devices.get(wanted)):
+            return None
+        node = self._node_by_pci(device) if device.numa_node is None else device.numa_node
+        # A person knows one of bayplan's own devices by its resource and id.
+        own = device.resource and f"{device.resource} {device.readable_id}"
+        near = DeviceLocality(own or f"{wanted.driver}/{wanted.name}", (node,) if node >= 0 else ())
+        return near, next(filter(PCI_ADDRESS.fullmatch, _on_pci(device)), "")
 
     def _node_by_pci(self, device: Device) -> int:
         for place in _on_pci(device):
