@@ -54,8 +54,8 @@ class Cgroups:
     """
 
     def __init__(self, root: Path) -> None:
-        self._unified = (root / "cgroup.controllers").exists()
-        self.hierarchy = str(root if self._unified else root / "cpuset")
+        self.unified = (root / "cgroup.controllers").exists()
+        self.hierarchy = str(root if self.unified else root / "cpuset")
         """The folder that paths start from."""
         self._pids = str(root / "pids")
 
@@ -84,9 +84,9 @@ class Cgroups:
         """Whether it has a process, counting nested cgroups such as crun's. In doubt, it has."""
         # From another PID namespace, cgroup.procs shows zeros on v2 and nothing on v1.
         with suppress(OSError):
-            if self._unified:
-                return "populated 0" not in _read(f"{self.hierarchy}{container.path}/cgroup.events")
-            return _read(f"{self._pids}{container.path}/pids.current").strip() != "0"
+            if self.unified:
+                return "populated 0" not in read(f"{self.hierarchy}{container.path}/cgroup.events")
+            return read(f"{self._pids}{container.path}/pids.current").strip() != "0"
         return os.path.isdir(self.hierarchy + container.path)
 
     def _walk(self, path: str, uid: str, depth: int) -> Iterator[tuple[str, str, str]]:
@@ -118,6 +118,10 @@ def subfolders(folder: str) -> list[str]:
         return []
 
 
-def _read(file: str) -> str:
-    with open(file) as opened:
-        return opened.read()
+def read(file: str) -> str:
+    """One of a cgroup's control files."""
+    descriptor = os.open(file, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 1 << 16).decode()
+    finally:
+        os.close(descriptor)

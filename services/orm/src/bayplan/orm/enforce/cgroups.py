@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from bayplan.common.cpulist import format_cpulist, parse_cpulist
-from bayplan.node.containers.cgroups import Cgroups, PodCgroups, subfolders
+from bayplan.node.containers.cgroups import Cgroups, PodCgroups, read, subfolders
 from bayplan.node.nri.messages import slice_path
 
 Kind = Literal["cpus", "mems"]
@@ -71,8 +71,8 @@ class CgroupTree:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._unified = (root / "cgroup.controllers").exists()
         self._cgroups = Cgroups(root)
+        self._unified = self._cgroups.unified
         self._cpuset = self._cgroups.hierarchy
         self._cpu = str(root if self._unified else root / "cpu")
 
@@ -100,7 +100,7 @@ class CgroupTree:
         """Where a cgroup's processes can run; nowhere if it has gone."""
         name = "cpuset.cpus.effective" if self._unified else "cpuset.cpus"
         with suppress(OSError):
-            return _parse(_read(f"{self._cpuset}{path}/{name}"))
+            return _parse(read(f"{self._cpuset}{path}/{name}"))
         return frozenset()
 
     def allowed(self, kind: Kind) -> frozenset[int] | None:
@@ -108,7 +108,7 @@ class CgroupTree:
         name = f"cpuset.{kind}.effective" if self._unified else f"cpuset.{kind}"
         for top in ("kubepods.slice", "kubepods", "."):
             with suppress(OSError):
-                return _parse(_read(f"{self._cpuset}/{top}/{name}")) or None
+                return _parse(read(f"{self._cpuset}/{top}/{name}")) or None
         return None
 
     @property
@@ -136,14 +136,14 @@ class CgroupTree:
         """Add these CPUs to the cpuset of a pod or a QoS class, if it has one. Raises OSError."""
         file = f"{self._cpuset}{path}/cpuset.cpus"
         with _unless_gone():
-            if (old := _parse(_read(file))) and not cpus <= old:
+            if (old := _parse(read(file))) and not cpus <= old:
                 _write(file, _format(old | cpus))
 
     def narrow(self, path: str, cpus: frozenset[int]) -> None:
         """Take every other CPU from a pod or a QoS class, and from all in it. Raises OSError."""
         folder = self._cpuset + path
         with _unless_gone():
-            old = _parse(_read(f"{folder}/cpuset.cpus"))
+            old = _parse(read(f"{folder}/cpuset.cpus"))
             if cpus != (old or self.allowed("cpus")):
                 if not self._unified:
                     # Or runc copies the cpuset to a new child, and fails if it shrinks meanwhile.
@@ -160,10 +160,10 @@ class CgroupTree:
         with suppress(FileNotFoundError):
             if self._unified:
                 file, unlimited = f"{folder}/cpu.max", "max"
-                quota, period = _read(file).split()
+                quota, period = read(file).split()
             else:
                 file, unlimited = f"{folder}/cpu.cfs_quota_us", "-1"
-                quota, period = _read(file).strip(), _read(f"{folder}/cpu.cfs_period_us")
+                quota, period = read(file).strip(), read(f"{folder}/cpu.cfs_period_us")
             wanted = unlimited if millis is None else str(max(millis * int(period) // 1000, 1000))
             if quota != wanted:
                 _write(file, f"{wanted} {period}" if self._unified else wanted)
@@ -173,7 +173,7 @@ class CgroupTree:
         for container in pod.containers.values():
             folder = self._cpuset + container.path
             try:
-                cpus, mems = _read(f"{folder}/cpuset.cpus"), _read(f"{folder}/cpuset.mems")
+                cpus, mems = read(f"{folder}/cpuset.cpus"), read(f"{folder}/cpuset.mems")
             except OSError:
                 # Gone meanwhile, or without the cpuset controller, which a write will then report.
                 if not os.path.isdir(folder):
@@ -209,16 +209,8 @@ def _move(folder: str, kind: Kind, old: frozenset[int], new: frozenset[int], dep
 def _nested(folder: str, kind: Kind) -> Iterator[tuple[str, frozenset[int]]]:
     for name in subfolders(folder):
         with suppress(OSError):
-            if held := _parse(_read(f"{folder}/{name}/cpuset.{kind}")):
+            if held := _parse(read(f"{folder}/{name}/cpuset.{kind}")):
                 yield f"{folder}/{name}", held
-
-
-def _read(file: str) -> str:
-    descriptor = os.open(file, os.O_RDONLY)
-    try:
-        return os.read(descriptor, 1 << 16).decode()
-    finally:
-        os.close(descriptor)
 
 
 def _write(file: str, text: str) -> None:
