@@ -82,9 +82,8 @@ class HolderWatch:
         )
         self._holders: Latest[dict[DeviceKey, list[Holder]]] = Latest({})
         self._entries: Latest[Mapping[str, Entry]] = Latest({})
-        self._found: dict[str, dict[str, Device]] = {}
         self._devices: dict[DeviceKey, Device] = {}
-        """Those that are held, and there."""
+        """All of the catalog's."""
         self._labels: dict[DeviceKey, str] = {}
         """Of the held devices, kept while one is unplugged."""
         self._told: dict[tuple[DeviceKey, Subject], Trouble] = {}
@@ -99,18 +98,13 @@ class HolderWatch:
         self.containers.update(each for same in by_device.values() for each in same)
         if entries != self._entries.value:
             self._entries.set(entries)
-            self._found = {
-                name: {device.id: device for device in entry.devices or ()}
+            self._devices = {
+                DeviceKey(name, device.id): device
                 for name, entry in entries.items()
+                for device in entry.devices or ()
             }
-        self._devices = {
-            key: device
-            for key in by_device
-            if (device := self._found.get(key.resource, {}).get(key.id))
-        }
-        self.held.set(
-            [(h, device) for key, device in self._devices.items() for h in by_device[key]]
-        )
+        there = (key for key in by_device if key in self._devices)
+        self.held.set([(holder, self._devices[key]) for key in there for holder in by_device[key]])
         self._labels = {
             key: self._devices[key].label if key in self._devices else self._labels.get(key, key.id)
             for key in by_device
@@ -221,7 +215,7 @@ class HolderWatch:
     def _withheld(self) -> Iterator[Attention]:
         """Free, working devices that no pod can get, often until someone restarts a container."""
         for key, reason in sorted(self._ledger.withheld.value.items()):
-            device = self._found.get(key.resource, {}).get(key.id)
+            device = self._devices.get(key)
             if device and device.healthy and key not in self._holders.value:
                 message = f"{device.label} of {key.resource} is withheld: {reason}"
                 yield attention("device-unhealthy", message, resource=key.resource, id=key.id)

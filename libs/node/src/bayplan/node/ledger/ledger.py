@@ -139,11 +139,13 @@ class Ledger:
 
     def hardware_at_other_door(self) -> dict[str, str] | None:
         """What that door offers or holds, with the resource's name. None after a lost ledger."""
-        records = self._store.records
-        if set(records.awaiting) - {self._door}:
+        if set(self._store.records.awaiting) - {self._door}:
             return None
-        uses = (use for door, uses in records.uses.items() if door != self._door for use in uses)
-        return {name: use.resource for use in uses for name in use.hardware}
+        return {name: use.resource for use in self._theirs() for name in use.hardware}
+
+    def _theirs(self) -> list[Use]:
+        by_door = self._store.records.uses
+        return [use for door in by_door.keys() - {self._door} for use in by_door[door]]
 
     def may_be_held(self, key: DeviceKey) -> bool:
         """Also true from `check` until the next `hold`."""
@@ -181,12 +183,7 @@ class Ledger:
             offered = self._offered or {}
             recorded = {use.key: use for use in self._store.records.uses.get(self._door, ())}
             self.only_held = {key: r for key, r in recorded.items() if key not in offered}
-            self.at_other_door = {
-                use.resource
-                for door, uses in self._store.records.uses.items()
-                if door != self._door
-                for use in uses
-            }
+            self.at_other_door = {use.resource for use in self._theirs()}
             self._open = {
                 key
                 for key, use in offered.items()
