@@ -191,25 +191,20 @@ class GpuMeters:
             error = NEEDS_COMPONENT if isinstance(failure, PermissionError) else describe(failure)
             if memory is None and (broken := self._meters.pop(card.key, None)):
                 broken.close()
-        measured = [
-            replace(
-                each,
-                memory_bytes=(memory or {}).get(each.container, 0),
-                busy=(busy or {}).get(each.container, 0.0),
-            )
-            for each in containers
-        ]
         return CardUse(
-            containers=[_named(each, hierarchy) for each in measured],
+            containers=[_measured(use, memory or {}, busy or {}, hierarchy) for use in containers],
             has_memory=memory is not None,
             has_busy=busy is not None,
             error=error,
         )
 
 
-def _named(use: ContainerUse, hierarchy: str) -> ContainerUse:
-    """A pod's status waits for its postStart hooks, so a container can work before it shows."""
-    if use.name or not use.memory_bytes:
-        return use
-    name = container_name(hierarchy + use.container.path, use.container.pod_uid)
-    return replace(use, name=name, holdings=holdings_for(name, use.holdings))
+def _measured(
+    use: ContainerUse, memory: Mapping[Container, int], busy: Mapping[Container, float], root: str
+) -> ContainerUse:
+    size = memory.get(use.container, 0)
+    # A pod's status waits for its postStart hooks, so a container can work before it shows.
+    if size and not use.name:
+        name = container_name(root + use.container.path, use.container.pod_uid)
+        use = replace(use, name=name, holdings=holdings_for(name, use.holdings))
+    return replace(use, memory_bytes=size, busy=busy.get(use.container, 0.0))
