@@ -50,16 +50,16 @@ def on_nodes(
 ) -> Draft:
     """`nodes` are empty, and `shared` have the file's earlier workloads. Raises LeftAloneError."""
     original, replicas = as_pod(Draft(subject.template)), scale.replicas
-    before = [node for node in nodes if node.room_for(original, 1)[0]]
+    before = [node for node in nodes if not node.refusal(original)]
     wanted = len(before) if replicas is None else _room(before, original, max(replicas, 1))
     wanted_beside = _room(shared, original, replicas)
     second_best, why = None, ""
     for parts in _ways_to_spread(subject, max(node.numa_nodes for node in nodes)):
         new = as_pod(candidate := draft(subject, parts))
         # Where only a claim can reach the devices, the original runs nowhere.
-        verdicts = [(node, *node.room_for(new, 1)) for node in before or nodes]
-        fitting = [node for node, room, _ in verdicts if room]
-        lost = [(node, cause) for node, room, cause in verdicts if not room]
+        causes = [(node, node.refusal(new)) for node in before or nodes]
+        fitting = [node for node, cause in causes if not cause]
+        lost = [(node, cause) for node, cause in causes if cause]
         room = len(fitting) if replicas is None else _room(fitting, new, wanted)
         if fitting and room >= wanted:
             if (beside := _room(shared, new, replicas)) < wanted_beside:

@@ -57,10 +57,9 @@ class TrialNode:
         """How many offer their CPUs to claims."""
         return sum(device.id.driver == CLAIMS_DRIVER for device in self.snapshot.devices)
 
-    def room_for(self, new: NewPod, most: int) -> tuple[int, str]:
-        """How many such pods it takes, up to `most`, and why no more."""
-        fuller, why = self.filled(new, most)
-        return len(fuller.pods) - len(self.pods), why
+    def refusal(self, new: NewPod) -> str:
+        """Why it does not take the pod; empty if it does."""
+        return self.filled(new, 1)[1]
 
     def filled(self, new: NewPod, most: int) -> tuple["TrialNode", str]:
         """The node with as many such pods as it takes, up to `most`, and why no more."""
