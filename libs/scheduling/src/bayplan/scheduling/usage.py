@@ -22,6 +22,9 @@ class Usage:
     def left(self, device: Device, capacity: str) -> Amount:
         return device.capacity[capacity].value - self._consumed.get((device.id, capacity), 0)
 
+    def picks_of(self, device: Device) -> int:
+        return self.whole[device.id] + self._shares[device.id]
+
     def has_room(self, device: Device, takes: Mapping[str, Amount]) -> bool:
         """Whether its capacities and counters allow one more pick."""
         if any(self.left(device, name) < amount for name, amount in takes.items()):

@@ -41,12 +41,6 @@ class Overview:
         specs = {each.metadata.name: each.spec for each in facts.nodes}
         self._scheduler = Scheduler(facts.snapshot)
         self._places = {node.name: node_of(node, specs.get(node.name)) for node in nodes}
-        self._allocated = Counter(
-            result.device_id
-            for claim in facts.snapshot.claims
-            for result in claim.results
-            if not result.admin_access
-        )
         self.figures = {node.name: self._figures(node) for node in nodes}
         stuck = StuckPods(self._scheduler, self._places, nodes, facts)
         items = [*needing_attention(nodes), *self._taint_rules(), *stuck.items]
@@ -110,7 +104,7 @@ class Overview:
                 if len(free) < MOST_FREE:
                     figures[own.name] = replace(
                         own,
-                        held=max(own.held or 0, sum(self._allocated[d.id] for d in devices)),
+                        held=max(own.held or 0, sum(map(self._scheduler.usage.picks_of, devices))),
                         free=len(free),
                         stranded=sum((own.name, device.numa_node) in full for device in free),
                     )
