@@ -40,15 +40,15 @@ class Unit:
         return self.healthy and not self.held
 
 
+def cpu_units(report: HoldingsReport) -> list[Unit]:
+    held = {cpu for pod in report.pods for container in pod.containers for cpu in container.cpus}
+    node_of, every = cpu_nodes(report.machine), held.union(report.allocatable_cpus)
+    return [Unit("cpu", node_of.get(cpu), True, cpu in held) for cpu in every]
+
+
 def units(report: HoldingsReport) -> list[Unit]:
-    containers = [container for pod in report.pods for container in pod.containers]
-    held_cpus = {cpu for container in containers for cpu in container.cpus}
+    containers = (container for pod in report.pods for container in pod.containers)
     held = {device_key(device) for container in containers for device in container.devices}
-    node_of = cpu_nodes(report.machine)
-    cpus = [
-        Unit("cpu", node_of.get(cpu), True, cpu in held_cpus)
-        for cpu in held_cpus.union(report.allocatable_cpus)
-    ]
     devices = [
         Unit(
             device.resource,
@@ -64,4 +64,28 @@ def units(report: HoldingsReport) -> list[Unit]:
         for unit, device in zip(devices, report.devices, strict=True)
         if device.unlisted_ids
     ]
-    return cpus + devices + unlisted
+    return cpu_units(report) + devices + unlisted
+
+
+def full_numa_nodes(report: HoldingsReport) -> set[int]:
+    """The NUMA nodes whose exclusive CPUs are all held."""
+    cpus = cpu_units(report)
+    with_room = {each.numa_node for each in cpus if each.free}
+    return {each.numa_node for each in cpus if each.numa_node is not None} - with_room
+
+
+def resources_with_a_place(report: HoldingsReport) -> set[str]:
+    """The resources for which it matters which CPUs a pod has.
+
+    Where there is one NUMA node, bayplan puts every device on it, also a `count` or /dev/fuse.
+    """
+    devices, several = report.devices, len(report.machine.numa_nodes) > 1
+    own = {
+        each.resource
+        for each in devices
+        if several
+        or not each.hardware  # It is another vendor's, and is where that vendor says.
+        or each.attributes.keys() & {"pcieRoot", "pciBusID"}
+        or each.attributes.get("type") == "gpu"
+    }
+    return own | {each.resource for each in devices for part in each.parts if part.resource in own}

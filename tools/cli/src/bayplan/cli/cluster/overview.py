@@ -10,17 +10,12 @@ from bayplan.cli.cluster.facts import ClusterFacts
 from bayplan.cli.cluster.live import node_of
 from bayplan.cli.cluster.stuck import StuckPods
 from bayplan.cli.nodes.attention import Item, in_order, needing_attention
-from bayplan.cli.nodes.figures import (
-    Place,
-    ResourceFigures,
-    full_numa_nodes,
-    resource_figures,
-    resources_with_a_place,
-)
+from bayplan.cli.nodes.figures import Place, ResourceFigures, resource_figures
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
 from bayplan.dra.selection import Taint, untolerated
 from bayplan.dra.slices import Device
+from bayplan.node.holdings.counting import full_numa_nodes, resources_with_a_place
 from bayplan.placement.grants import CLAIMS_DRIVER
 from bayplan.placement.request import CPU
 from bayplan.scheduling.scheduler import MOST_FREE, Scheduler
@@ -68,8 +63,8 @@ class Overview:
         left = self._scheduler.usage.left
         offers = (each for each in self._devices(node) if each.id.driver == CLAIMS_DRIVER)
         spent = (each.numa_node for each in offers if CPU in each.capacity and left(each, CPU) < 1)
-        full = full_numa_nodes(node) | {each for each in spent if each is not None}
-        return set(product(resources_with_a_place(node), full))
+        full = full_numa_nodes(node.holdings) | {each for each in spent if each is not None}
+        return set(product(resources_with_a_place(node.holdings), full))
 
     def rule_taints(self, node: NodeReports) -> dict[tuple[str, str], Taint]:
         """By resource and id, for the devices that a DeviceTaintRule keeps pods off."""

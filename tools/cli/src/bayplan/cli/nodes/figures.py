@@ -7,7 +7,7 @@ from bayplan.api.report.v1.types_pb2 import DOOR_DRA, DOOR_UNSPECIFIED, Door, Po
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.reports.view import NODE_SERVICES
 from bayplan.hardware.device import readable_name
-from bayplan.node.holdings.counting import cpu_nodes, device_key
+from bayplan.node.holdings.counting import cpu_units, device_key
 
 Place = tuple[str, int]
 """A resource and a NUMA node."""
@@ -129,40 +129,10 @@ def unmatched(node: NodeReports) -> dict[str, str]:
     return {**node.plugin.unmatched, **node.dra.unmatched}
 
 
-def exclusive_cpus(node: NodeReports) -> tuple[set[int], set[int]]:
-    """Those that can be given out, and those of them that are held."""
-    held = {cpu for pod in node.holdings.pods for c in pod.containers for cpu in c.cpus}
-    return held.union(node.holdings.allocatable_cpus), held
-
-
-def full_numa_nodes(node: NodeReports) -> set[int]:
-    """Those whose exclusive CPUs are all held."""
-    (every, held), node_of = exclusive_cpus(node), cpu_nodes(node.holdings.machine)
-    full = set(map(node_of.get, held)) - set(map(node_of.get, every - held))
-    return {each for each in full if each is not None}
-
-
-def resources_with_a_place(node: NodeReports) -> set[str]:
-    """Those for which it matters which CPUs a pod has.
-
-    Where there is one NUMA node, bayplan puts every device on it, also a `count` or /dev/fuse.
-    """
-    devices, several = node.holdings.devices, len(node.holdings.machine.numa_nodes) > 1
-    own = {
-        each.resource
-        for each in devices
-        if several
-        or not each.hardware  # It is another vendor's, and is where that vendor says.
-        or each.attributes.keys() & {"pcieRoot", "pciBusID"}
-        or each.attributes.get("type") == "gpu"
-    }
-    return own | {each.resource for each in devices for part in each.parts if part.resource in own}
-
-
 def _cpus(node: NodeReports) -> Iterable[ResourceFigures]:
-    every, held = exclusive_cpus(node)
-    if every:
-        yield ResourceFigures(name="cpu", total=len(every), held=len(held), free=len(every - held))
+    if cpus := cpu_units(node.holdings):
+        held = sum(each.held for each in cpus)
+        yield ResourceFigures(name="cpu", total=len(cpus), held=held, free=len(cpus) - held)
 
 
 def _counted(
