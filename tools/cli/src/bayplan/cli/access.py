@@ -16,6 +16,7 @@ from bayplan.common.errors import CommandError
 if TYPE_CHECKING:
     from bayplan.common.kube.client import KubeClient
     from bayplan.common.kube.credentials import Credentials
+    from bayplan.common.kube.resources import Resource
 
 T = TypeVar("T")
 WatchOption = Annotated[bool, typer.Option("--watch", "-w", help="Print again at every change.")]
@@ -68,6 +69,18 @@ class Access:
         if not (credentials := self.credentials()):
             raise CommandError("no cluster is configured; pass --kubeconfig")
         return KubeClient(credentials)
+
+
+async def list_if_allowed(
+    kube: "KubeClient", resource: "Resource", schema: type[T], **where: str
+) -> list[T] | None:
+    """None where the API server refuses or fails, for an answer that can do without the objects."""
+    from bayplan.common.kube.client import ApiError
+
+    try:
+        return (await kube.list_all(resource, schema, **where)).items
+    except ApiError:
+        return None
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:

@@ -6,16 +6,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import TypeVar
 
+from bayplan.cli.access import list_if_allowed
 from bayplan.cli.nodes.installation import Installation, ServicePod
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, ConfigMap
-from bayplan.common.kube.resources import CONFIG_MAPS, NODES, PODS, Resource
+from bayplan.common.kube.resources import CONFIG_MAPS, NODES, PODS
 from bayplan.dra.snapshot import Snapshot, read_snapshot
 from bayplan.hardware.inventory.live import file_digest
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +32,6 @@ class ClusterFacts:
 
 async def read_facts(kube: KubeClient, name: str = "") -> ClusterFacts:
     """Of one node, or of all."""
-    unreadable = set()
-
-    async def listed(resource: Resource, schema: type[T], fields: str = "") -> Sequence[T]:
-        try:
-            return (await kube.list_all(resource, schema, fields=fields)).items
-        except ApiError:
-            unreadable.add(resource.plural)
-            return ()
 
     async def dra() -> Snapshot:
         with suppress(ApiError):
@@ -51,16 +41,17 @@ async def read_facts(kube: KubeClient, name: str = "") -> ClusterFacts:
     on_node = f",spec.nodeName={name}" * bool(name)
     snapshot, nodes, pending, failed, digests = await asyncio.gather(
         dra(),
-        listed(NODES, AnyObject, name and f"metadata.name={name}"),
-        listed(PODS, Json, f"status.phase=Pending{on_node}"),
-        listed(PODS, Json, f"status.phase=Failed{on_node}"),
+        list_if_allowed(kube, NODES, AnyObject, fields=name and f"metadata.name={name}"),
+        list_if_allowed(kube, PODS, Json, fields=f"status.phase=Pending{on_node}"),
+        list_if_allowed(kube, PODS, Json, fields=f"status.phase=Failed{on_node}"),
         _inventory_digests(kube, name),
     )
+    unreadable = ["nodes"] * (nodes is None) + ["pods"] * (None in (pending, failed))
     return ClusterFacts(
         snapshot=snapshot,
-        nodes=nodes,
-        pending_pods=pending,
-        failed_pods=failed,
+        nodes=nodes or (),
+        pending_pods=pending or (),
+        failed_pods=failed or (),
         inventory_digests=digests,
         unreadable=sorted({*unreadable, *snapshot.unreadable}),
     )

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import msgspec
@@ -11,11 +10,12 @@ import msgspec
 from bayplan.api.informer.v1 import informer_pb2 as api
 from bayplan.api.report.v1.placements_pb2 import PlacementsReport, PodPlacement
 from bayplan.api.report.v1.types_pb2 import DOOR_DRA, MemoryBlock
+from bayplan.cli.access import list_if_allowed
 from bayplan.cli.nodes.attention import pod_name
 from bayplan.cli.nodes.direct import cluster_objects
 from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reports import NodeReports
-from bayplan.common.kube.client import ApiError, Json, KubeClient
+from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.objects import (
     AnyObject,
     Container,
@@ -87,16 +87,11 @@ async def read_cluster(
     kube: KubeClient, reports: Sequence[NodeReports], without: str = ""
 ) -> LiveCluster:
     """With no reports, it is what the API server alone knows. Raises ApiError."""
-
-    async def specs() -> dict[str, Json]:
-        with suppress(ApiError):
-            return {n.metadata.name: n.spec for n in (await kube.list_all(NODES, AnyObject)).items}
-        return {}
-
     if not reports:
         objects = await cluster_objects(kube, "")
         reports = [objects.describe(NodeReports(name, {})) for name in objects.nodes]
-    return LiveCluster(reports, *await asyncio.gather(read_snapshot(kube), specs()), without)
+    dra, nodes = await asyncio.gather(read_snapshot(kube), list_if_allowed(kube, NODES, AnyObject))
+    return LiveCluster(reports, dra, {n.metadata.name: n.spec for n in nodes or ()}, without)
 
 
 async def new_pod(kube: KubeClient, dra: ResourceApi | None, found: Json) -> NewPod:

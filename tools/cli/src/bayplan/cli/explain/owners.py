@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from bayplan.cli.access import list_if_allowed
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient
 from bayplan.common.kube.objects import AnyObject, KubeObject, OwnerReference, Pod
@@ -126,13 +127,10 @@ async def find_workload(kube: KubeClient, namespace: str | None, target: Referen
 
 async def warnings_about(kube: KubeClient, about: KubeObject) -> list[Event]:
     """An object's warning events, oldest first. Empty where they cannot be read."""
-    namespace, fields = about.metadata.namespace, f"involvedObject.uid={about.metadata.uid}"
-    with suppress(ApiError):
-        events = await kube.list_all(
-            EVENTS, Event, namespace=namespace, fields=f"{fields},type=Warning"
-        )
-        return sorted(events.items, key=lambda event: event.last_timestamp or "")
-    return []
+    namespace, uid = about.metadata.namespace, about.metadata.uid
+    fields = f"involvedObject.uid={uid},type=Warning"
+    events = await list_if_allowed(kube, EVENTS, Event, namespace=namespace, fields=fields)
+    return sorted(events or (), key=lambda event: event.last_timestamp or "")
 
 
 async def find_rollout(kube: KubeClient, pod: Pod) -> Rollout | None:

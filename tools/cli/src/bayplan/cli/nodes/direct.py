@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -11,11 +10,12 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from bayplan.api.report.v1.report_pb2 import Report
+from bayplan.cli.access import list_if_allowed
 from bayplan.cli.nodes.installation import Installation, NoAnswerError, ServicePod
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.inspection.pages import KubeletAnswers
-from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.objects import Node, Pod
 from bayplan.common.kube.resources import NODES, PODS
 from bayplan.common.reports.view import FRESH, STALE, ReportView
@@ -42,14 +42,10 @@ class ClusterObjects:
 
 
 async def cluster_objects(kube: KubeClient, name: str) -> ClusterObjects:
-    nodes: dict[str, Node] = {}
-    with suppress(ApiError):
-        listed = await kube.list_all(NODES, Node, fields=name and f"metadata.name={name}")
-        nodes = {node.metadata.name: node for node in listed.items}
-    try:
-        on_a_node = f"spec.nodeName={name}" if name else "spec.nodeName!="
-        pods = (await kube.list_all(PODS, Pod, fields=on_a_node)).items
-    except ApiError:
+    listed = await list_if_allowed(kube, NODES, Node, fields=name and f"metadata.name={name}")
+    nodes = {node.metadata.name: node for node in listed or ()}
+    on_a_node = f"spec.nodeName={name}" if name else "spec.nodeName!="
+    if (pods := await list_if_allowed(kube, PODS, Pod, fields=on_a_node)) is None:
         return ClusterObjects(nodes)
     by_node = defaultdict(list)
     for pod in pods:

@@ -10,10 +10,11 @@ from typing import Any
 
 import httpx2 as httpx
 
+from bayplan.cli.access import list_if_allowed
 from bayplan.common.errors import CommandError, describe
 from bayplan.common.inspection.pages import node_audience
 from bayplan.common.kube.accounts import CLI_ACCOUNT, TOKEN_SECONDS, request_token, system_namespace
-from bayplan.common.kube.client import ApiError, KubeClient
+from bayplan.common.kube.client import KubeClient
 from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.port_forward import port_forward
 from bayplan.common.kube.resources import DAEMON_SETS, PODS
@@ -99,18 +100,15 @@ class Installation:
 
     async def missing_pods(self) -> dict[str, int]:
         """How many pods each service's DaemonSet lacks. Empty for a user who may not list them."""
-        try:
-            listing = await self.kube.list_all(
-                DAEMON_SETS, AnyObject, namespace=self.namespace, labels=_NODE_SERVICES
-            )
-        except ApiError:
-            return {}
+        listed = await list_if_allowed(
+            self.kube, DAEMON_SETS, AnyObject, namespace=self.namespace, labels=_NODE_SERVICES
+        )
         return {
             each.metadata.labels[NAME_LABEL].removeprefix("bayplan-"): (
                 each.status.get("desiredNumberScheduled", 0)
                 - each.status.get("currentNumberScheduled", 0)
             )
-            for each in listing.items
+            for each in listed or ()
         }
 
     async def ask(self, pod: ServicePod, page: str, *, within: float = DEADLINE_SECONDS) -> bytes:
