@@ -84,7 +84,7 @@ def test_an_image_has_whatever_its_service_imports(service, staged):
     program = "import " + ", ".join(name.removesuffix(".__init__") for name in modules)
     # -S leaves out this environment's own packages.
     path = f"PYTHONPATH={root}:{staged}/common/packages"
-    done = run("env", path, sys.executable, "-S", "-c", f"{program}, bayplan.common.uninstall")
+    done = run("env", path, sys.executable, "-S", "-c", f"{program}, bayplan.dra.uninstall")
     assert done.returncode == 0, done.stderr
 
 

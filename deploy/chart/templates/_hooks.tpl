@@ -26,7 +26,7 @@ annotations:
 {{- end }}
 
 {{/*
-A hook, named `name`, that runs bayplan.common.uninstall with `args` on the events `on`.
+A hook, named `name`, that runs bayplan.dra.uninstall with `args` on the events `on`.
 Its account exists only while it runs.
 */}}
 {{- define "bayplan.cleanUpHook" }}
@@ -130,7 +130,7 @@ spec:
           {{- with $root.Values.image.pullPolicy }}
           imagePullPolicy: {{ . }}
           {{- end }}
-          command: [/opt/bayplan/bin/python, -m, bayplan.common.uninstall]
+          command: [/opt/bayplan/bin/python, -m, bayplan.dra.uninstall]
           args:
             {{- range .args }}
             - {{ quote . }}

@@ -22,9 +22,11 @@ from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.objects import AnyObject
 from bayplan.common.kube.resources import DAEMON_SETS, Resource
 from bayplan.common.logs import configure_logging
+from bayplan.dra.api import ResourceApi, discover
+from bayplan.dra.claims import ResourceClaim
+from bayplan.dra.classes import DeviceClass
 
 SECRETS = Resource("", "v1", "secrets")
-DRA_GROUP = "resource.k8s.io"
 SERVICES = ("device-plugin", "dra-driver", "orm")
 """Those that have a --cleanup."""
 DRIVERS = {"bayplan-dra-driver": "devices.bayplan.dev", "bayplan-orm": "cpus.bayplan.dev"}
@@ -83,8 +85,8 @@ async def uninstall(kube: KubeClient, settings: Settings) -> None:
 
     staying = {service: found for service in SERVICES if (found := await find(service))}
     leaving = {service: staying.pop(service) for service in settings.service if service in staying}
-    version = next(iter(await kube.served_versions(DRA_GROUP)), None) if leaving else None
-    if version and (held := await _claims_on(kube, version, _drivers(leaving.values()))):
+    api = await discover(kube) if leaving else None
+    if api and (held := await _claims_on(kube, api, _drivers(leaving.values()))):
         raise ClaimsHeldError(
             "Without their driver, the pods that hold these claims could never end. "
             f"Delete them first: {', '.join(held)}"
@@ -104,8 +106,8 @@ async def uninstall(kube: KubeClient, settings: Settings) -> None:
         # After a refused rollback, Helm's last revision lacks the service, so Helm would not.
         await kube.delete(DAEMON_SETS, found.metadata.name, namespace=namespace)
 
-    if version:
-        await _delete_classes(kube, version, sparing=_drivers(staying.values()))
+    if api and not api.kubelet_publishes:
+        await _delete_classes(kube, api, sparing=_drivers(staying.values()))
 
 
 def _drivers(daemon_sets: Iterable[_DaemonSet]) -> set[str]:
@@ -131,32 +133,18 @@ async def _keep_upgradable(kube: KubeClient, namespace: str, release: str) -> No
     await kube.patch(SECRETS, secret["metadata"]["name"], change, namespace=namespace)
 
 
-async def _claims_on(kube: KubeClient, version: str, drivers: set[str]) -> list[str]:
-    claims = await kube.list_all(Resource(DRA_GROUP, version, "resourceclaims"), AnyObject)
-    return [
-        f"{claim.metadata.namespace}/{claim.metadata.name}"
-        for claim in claims.items
-        if any(
-            result["driver"] in drivers
-            for result in claim.status.get("allocation", {}).get("devices", {}).get("results", [])
-        )
-    ]
+async def _claims_on(kube: KubeClient, api: ResourceApi, drivers: set[str]) -> list[str]:
+    claims = (await kube.list_all(api.claims, ResourceClaim)).items
+    return [str(claim.ref) for claim in claims if any(r.driver in drivers for r in claim.results)]
 
 
-async def _delete_classes(kube: KubeClient, version: str, *, sparing: set[str]) -> None:
-    classes = Resource(DRA_GROUP, version, "deviceclasses")
-    try:
-        ours = await kube.list_all(
-            classes, AnyObject, labels="app.kubernetes.io/managed-by=bayplan"
-        )
-    except ApiError as error:
-        if error.status == 404:  # Kubernetes 1.30's DRA has no classes of this kind.
-            return
-        raise
-    for each in ours.items:
-        selectors = str(each.spec.get("selectors"))
-        if not any(f'"{driver}"' in selectors for driver in sparing):
-            await kube.delete(classes, each.metadata.name)
+async def _delete_classes(kube: KubeClient, api: ResourceApi, *, sparing: set[str]) -> None:
+    ours = await kube.list_all(
+        api.classes, AnyObject, labels="app.kubernetes.io/managed-by=bayplan"
+    )
+    for each in map(DeviceClass.of, ours.items):
+        if not any(f'"{driver}"' in selector for driver in sparing for selector in each.selectors):
+            await kube.delete(api.classes, each.name)
 
 
 async def _run(settings: Settings) -> None:
@@ -167,7 +155,7 @@ async def _run(settings: Settings) -> None:
 def main() -> None:
     configure_logging("uninstall")
     try:
-        asyncio.run(_run(parse_flags(Settings, program="bayplan.common.uninstall")))
+        asyncio.run(_run(parse_flags(Settings, program="bayplan.dra.uninstall")))
     except (ConfigError, ApiError, ClaimsHeldError) as error:
         print(f"uninstall: {error}", file=sys.stderr)
         sys.exit(2)
