@@ -81,6 +81,11 @@ class Operator:
         found = self.server.read("/apis/resource.k8s.io/v1/deviceclasses")["items"]
         return [each["metadata"]["name"] for each in found]
 
+    def hooks_left(self):
+        kinds = "jobs,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings"
+        names = self.kubectl("get", kinds, "--output=name").split()
+        return [name for name in names if name.endswith(("-turn-off", "-uninstall"))]
+
     def publish_classes(self):
         self.server.apply([device_class(d, f'device.driver == "{d}"') for d in (DEVICES, CPUS)])
 
@@ -162,6 +167,31 @@ def test_a_rollback_cleans_up_after_the_service_that_it_takes_away(operator):
     operator.let_go()
     operator.helm("rollback", "bayplan", "1")
     assert (operator.running(), operator.controllers.cleaned) == (ALL[:2], ["orm"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["helm", "script"])
+def test_a_refused_removals_job_stays_for_its_log_until_an_uninstall_succeeds(operator, tool):
+    operator.upgrade("orm.enabled=false")
+    operator.upgrade()
+    (manifest := operator.deploy / "release.yaml").write_text(
+        operator.helm("get", "manifest", "bayplan")
+    )
+    operator.hold(CPUS)
+    for refused in (["rollback", "bayplan", "1"], ["uninstall", "bayplan"]):
+        with pytest.raises(SandboxError, match="Job"):
+            operator.helm(*refused)
+    assert operator.hooks_left() == ["job.batch/bayplan-turn-off", "job.batch/bayplan-uninstall"]
+    lifetimes = operator.kubectl("get", "jobs", "-o=jsonpath={..ttlSecondsAfterFinished}")
+
+    operator.let_go()
+    if tool == "helm":
+        operator.helm("uninstall", "bayplan")
+    else:
+        operator.uninstall(manifest)
+    # With no garbage collector, a Job that was deleted without its pods would still be listed.
+    assert (operator.running(), operator.hooks_left()) == ([], [])
+    assert lifetimes.split() == ["86400", "86400"]
 
 
 @pytest.mark.slow

@@ -215,6 +215,7 @@ def test_helm_removes_no_driver_under_claims_and_gives_the_cpus_back(deployment,
     deployment.helm("uninstall", "bayplan")
     assert deployment.cpus_of("pinned-pod") == deployment.cpus_of("plugin-pod") == pinned | shared
     assert_nothing_is_left(deployment)
+    wait_for(lambda: not deployment.kubectl("get", "jobs,pods", "--output=name").strip())
 
 
 @pytest.mark.slow

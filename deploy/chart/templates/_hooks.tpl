@@ -67,6 +67,7 @@ rules:
   {{- if $lasting }}
   # Helm's record of the release, whose name has a revision that is not known here.
   - {apiGroups: [""], resources: [secrets], verbs: [list, patch]}
+  - {apiGroups: [batch], resources: [jobs], resourceNames: [bayplan-turn-off], verbs: [delete]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -102,6 +103,8 @@ metadata:
   labels: {app.kubernetes.io/name: {{ .name }}}
 spec:
   backoffLimit: 0
+  # One that fails stays a day for its log, which says why.
+  ttlSecondsAfterFinished: 86400
   template:
     metadata:
       annotations: {bayplan.dev/starts-without-orm: "true"}
