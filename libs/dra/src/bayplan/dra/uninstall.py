@@ -138,7 +138,7 @@ async def _keep_upgradable(kube: KubeClient, namespace: str, release: str) -> No
 
 async def _claims_on(kube: KubeClient, api: ResourceApi, drivers: set[str]) -> list[str]:
     claims = (await kube.list_all(api.claims, ResourceClaim)).items
-    return [str(claim.ref) for claim in claims if any(r.driver in drivers for r in claim.results)]
+    return [str(claim.ref) for claim in claims if any(map(claim.allocated_devices, drivers))]
 
 
 async def _delete_classes(kube: KubeClient, api: ResourceApi, *, sparing: set[str]) -> None:
