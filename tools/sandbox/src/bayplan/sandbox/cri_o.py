@@ -85,7 +85,7 @@ def stored_image(sandbox: Sandbox, name: str) -> str:
 
 
 def _driver(sandbox: Sandbox) -> str:
-    return "overlay" if sandbox.ask("facts")["overlay"] else "vfs"
+    return "overlay" if sandbox.ask("can_overlay") else "vfs"
 
 
 def _config(options: Options, home: Path, node_dir: Path, driver: str) -> str:

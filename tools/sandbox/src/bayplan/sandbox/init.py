@@ -42,7 +42,7 @@ class Daemons:
     """A daemon that ends unasked is started again, as systemd or kubelet would."""
 
     def __init__(self, logs: Path, record: Path) -> None:
-        """`record` keeps the daemons across a reboot, after which `resume` starts them."""
+        """`record` keeps the daemons across a reboot, after which none runs until `start`."""
         self._logs, self._record = logs, record
         earlier = json.loads(record.read_text()) if record.exists() else {}
         self._daemons = {
@@ -62,11 +62,6 @@ class Daemons:
         with self._changed:
             self._named(name).wanted = True
             self._save()
-            self._launch(name)
-
-    def resume(self, names: list[str]) -> None:
-        """Start those of them that ran before the reboot."""
-        for name in names:
             self._launch(name)
 
     def stop(self, name: str, grace: float = 15) -> None:
@@ -132,7 +127,7 @@ class Daemons:
             )
 
 
-def _answer(connection: socket.socket, daemons: Daemons, facts: dict[str, bool]) -> None:
+def _answer(connection: socket.socket, daemons: Daemons) -> None:
     with connection:
         content, passed, _, _ = socket.recv_fds(connection, MAX_REQUEST_BYTES, 1)
         for descriptor in passed:
@@ -146,10 +141,10 @@ def _answer(connection: socket.socket, daemons: Daemons, facts: dict[str, bool])
             if action == "relay":
                 _in_background(relay, socket.socket(fileno=passed[0]), tuple(request["target"]))
                 reply = {"result": None}
+            elif action == "can_overlay":
+                reply = {"result": can_overlay()}
             else:
-                reply = {
-                    "result": facts if action == "facts" else getattr(daemons, action)(**request)
-                }
+                reply = {"result": getattr(daemons, action)(**request)}
         except (LookupError, OSError) as error:
             reply = {"error": str(error)}
         except Exception:
@@ -162,7 +157,6 @@ def _in_background(work: Any, *arguments: object) -> None:
 
 
 def serve(layout: Layout) -> None:
-    facts = {"overlay": can_overlay()}
     daemons = Daemons(layout.logs, layout.folder / "daemons.json")
     os.chdir(layout.folder)  # A relative path fits a socket's length limit wherever that is.
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
@@ -171,7 +165,7 @@ def serve(layout: Layout) -> None:
         control.listen()
         _in_background(daemons.reap_forever)
         while True:
-            _in_background(_answer, control.accept()[0], daemons, facts)
+            _in_background(_answer, control.accept()[0], daemons)
 
 
 def main(folder: Path, *, as_unit: bool) -> None:

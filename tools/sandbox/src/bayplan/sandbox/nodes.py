@@ -37,7 +37,7 @@ def start_runtime(sandbox: Sandbox, options: Options) -> None:
     if options.runtime == "cri-o":
         cri_o.start(sandbox, options)
         return
-    snapshotter = "overlayfs" if sandbox.ask("facts")["overlay"] else "native"
+    snapshotter = "overlayfs" if sandbox.ask("can_overlay") else "native"
     folder = sandbox.node.folder
     config = folder / "containerd.toml"
     config.write_text(node_config.containerd_config(options, sandbox.home, folder, snapshotter))
@@ -70,18 +70,14 @@ def reboot(sandbox: Sandbox, *, wait: bool = True) -> None:
 
 def resume(sandbox: Sandbox, *, wait: bool) -> None:
     """Start the daemons that were running when the node was killed."""
-    first = [sandbox.runtime, "kubelet"]
-    for name in first:
-        _resume_some(sandbox, [name], wait=True)
-    _resume_some(
-        sandbox, [name for name in sandbox.node.ask("status") if name not in first], wait=wait
-    )
-    if wait and sandbox.node.ask("status")["kubelet"]["wanted"]:
-        sandbox.wait_until(lambda: node_is_ready(sandbox), of="kubelet")
-
-
-def _resume_some(sandbox: Sandbox, names: list[str], *, wait: bool) -> None:
-    sandbox.node.ask("resume", names=names)
-    for name, daemon in sandbox.node.ask("status").items():
-        if wait and name in names and daemon["wanted"]:
+    wanted = [name for name, daemon in sandbox.node.ask("status").items() if daemon["wanted"]]
+    for name in (sandbox.runtime, "kubelet"):
+        if name in wanted:
+            sandbox.start(name)
             wait_for_daemon(sandbox, name)
+    for name in wanted:
+        sandbox.start(name)
+    for name in wanted if wait else ():
+        wait_for_daemon(sandbox, name)
+    if wait and "kubelet" in wanted:
+        sandbox.wait_until(lambda: node_is_ready(sandbox), of="kubelet")
