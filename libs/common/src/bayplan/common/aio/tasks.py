@@ -79,9 +79,6 @@ async def first_of(*work: Coroutine[Any, Any, T]) -> T:
         return next(task for task in tasks if task in done).result()
     finally:
         await cancel_all(task for task in tasks if not task.done())
-        # One that was cancelled before its first step would warn that it was never awaited.
-        for each in work:
-            each.close()
 
 
 async def wait_at_most(seconds: float | None, work: Awaitable[object]) -> bool:
