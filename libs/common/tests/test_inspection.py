@@ -15,6 +15,7 @@ NODE = "inspected"
 SERVICE = """
 import contextlib
 from bayplan.api.report.v1.devices_pb2 import DevicesReport
+from bayplan.common.errors import CommandError
 from bayplan.common.reports.writer import reporting
 from bayplan.common.service import run_service
 from bayplan.common.settings import NodeServiceSettings
@@ -28,7 +29,10 @@ async def service(settings, readiness):
 async def name(settings):
     return settings.node_name.encode()
 
-run_service("device-plugin", NodeServiceSettings, service, pages={"name": name})
+async def survey(settings):
+    raise CommandError("cannot read /etc/cdi")
+
+run_service("device-plugin", NodeServiceSettings, service, pages={"name": name, "survey": survey})
 """
 
 
@@ -60,10 +64,13 @@ def test_a_reader_gets_the_report_and_the_services_own_pages(get):
     assert get("name", "bayplan-cli").text == NODE
 
 
-def test_a_page_that_cannot_be_made_says_why(get):
-    reply = get("kubelet", "bayplan-cli")
+@pytest.mark.parametrize(
+    ("page", "why"), [("kubelet", "kubelet does not answer at"), ("survey", "cannot read /etc/cdi")]
+)
+def test_a_page_that_cannot_be_made_says_why(get, page, why):
+    reply = get(page, "bayplan-cli")
     assert reply.status_code == 503
-    assert "kubelet does not answer at" in reply.text
+    assert why in reply.text
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from bayplan.common.reports.view import usage_file
 from bayplan.common.settings import ServiceSettings
 
 Page = Callable[[Any], Awaitable[bytes]]
-"""Takes the service's settings. Raises PageError."""
+"""Takes the service's settings. Raises PageError or CommandError."""
 
 
 class PageError(Exception):

@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 import structlog
 
-from bayplan.common.errors import ConfigError, describe
+from bayplan.common.errors import CommandError, ConfigError, describe
 from bayplan.common.inspection.pages import Page, PageError, node_audience
 from bayplan.common.kube.callers import Callers
 from bayplan.common.kube.client import ApiError, KubeClient
@@ -47,7 +47,7 @@ class Inspection:
             return HTTPStatus.NOT_FOUND, f"its pages are {', '.join(self.pages)}".encode()
         try:
             return HTTPStatus.OK, await self.pages[page](self.settings)
-        except (PageError, ConfigError, OSError) as error:
+        except (PageError, CommandError, ConfigError, OSError) as error:
             return HTTPStatus.SERVICE_UNAVAILABLE, describe(error).encode(errors="replace")
 
     async def may_scrape(self, token: str) -> bool:
