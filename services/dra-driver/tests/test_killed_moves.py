@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from bayplan.dra.claims import Ref
 from bayplan.dra_driver.steps.network import attachments as module
 from bayplan.dra_driver.steps.network.attachments import Attachment, Attachments
-from bayplan.dra_driver.steps.network.links import Links
+from bayplan.dra_driver.steps.network.links import configure
 from bayplan.hardware.device import Device
 from testkit.sandbox import require_sandbox
 from testkit.veths import Veths
@@ -48,7 +48,7 @@ def dies(work, *, at):
 
     def trace(frame, event, _):
         code = frame.f_code
-        if code is not Links.configure.__code__ and not (
+        if code is not configure.__code__ and not (
             code.co_filename == module.__file__ and code.co_name in CHANGING
         ):
             return None

@@ -43,15 +43,8 @@ from msgspec import Struct
 from bayplan.common.files import write_atomically
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.state.records import Grant
-from bayplan.dra_driver.steps.network import rdma
-from bayplan.dra_driver.steps.network.links import (
-    Link,
-    checked,
-    index_of,
-    inside_of,
-    libc,
-    links_of,
-)
+from bayplan.dra_driver.steps.network import links, rdma
+from bayplan.dra_driver.steps.network.links import Link, checked, index_of, inside_of, libc
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.interface import INTERFACES
@@ -64,7 +57,6 @@ READ_ONLY = ["bind", "ro"]
 RETURN_SECONDS = 5.0
 """The kernel empties a namespace that has ended in the background."""
 _MS_BIND, _MNT_DETACH = 0x1000, 2
-_OWN_NAMESPACE = "/proc/thread-self/ns/net"
 
 
 class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -141,10 +133,9 @@ class Attachments:
     def read_host(self, name: str) -> tuple[Link, str]:
         """An interface of the host, and its `parent`. Raises RefusedError."""
         host = Host(self._sysroot)
-        with links_of() as links:
-            if not (index := index_of(name)):
-                raise RefusedError(f"the host has no interface {name}")
-            link = links.read(index)
+        if not (index := index_of(name)):
+            raise RefusedError(f"the host has no interface {name}")
+        link = links.read(index)
         device = f"{INTERFACES}/{link.name}/device"
         return link, host.resolve(device) if host.stat(device) else ""
 
@@ -179,7 +170,7 @@ class Attachments:
             if sandbox and not self.exists(sandbox):
                 raise RefusedError(f"the driver cannot see the network namespace {sandbox}")
             # containerd names no namespace for such a pod. CRI-O names the host's.
-            if not sandbox or Host(self._sysroot).path(sandbox).samefile(_OWN_NAMESPACE):
+            if not sandbox or Host(self._sysroot).path(sandbox).samefile(links.OWN_NAMESPACE):
                 raise RefusedError("the pod is on the host's network; remove hostNetwork")
             if (current := self.sandbox_of(tag)) != sandbox:
                 # Kubelet stops a pod's sandbox before it makes another, so this is another pod's.
@@ -198,7 +189,7 @@ class Attachments:
                 raise RefusedError(f"the pod has an interface {attachment.pod.name} already")
             if not inside:
                 self._move_in(attachment, pin)
-            with links_of(pin) as links:
+            with inside_of(pin):
                 refused = links.configure(index_of(tag) or 0, attachment.pod)
             (folder / "ready").symlink_to(".")
             names = {"interface": attachment.host.name, "claim": str(attachment.claim)}
@@ -258,11 +249,11 @@ class Attachments:
         return next(filter(None, map(index_of, [attachment.tag, *names])), None)
 
     def _move_in(self, attachment: Attachment, pin: Path) -> None:
-        with links_of() as links, pin.open("rb") as namespace:
-            if not (index := self._on_host(attachment)):
-                raise RefusedError(f"{attachment.host.name} is neither on the host nor in the pod")
-            self._check_movable(socket.if_indextoname(index))
-            links.set_tag(index, attachment.tag, present=True)
+        if not (index := self._on_host(attachment)):
+            raise RefusedError(f"{attachment.host.name} is neither on the host nor in the pod")
+        self._check_movable(socket.if_indextoname(index))
+        links.set_tag(index, attachment.tag, present=True)
+        with pin.open("rb") as namespace:
             if attachment.rdma:
                 rdma.move(attachment.rdma, namespace.fileno())
             links.move(index, namespace.fileno(), attachment.pod.name)
@@ -275,7 +266,7 @@ class Attachments:
         if _is_namespace(folder / "namespace") or self.exists(sandbox):
             pin, name = self._pin(folder, sandbox), attachment.host.name
             name = tag.replace("-", "_") if index_of(name) else name
-            with open(_OWN_NAMESPACE, "rb") as home, links_of(pin) as links:
+            with open(links.OWN_NAMESPACE, "rb") as home, inside_of(pin):
                 if attachment.rdma:
                     rdma.move(attachment.rdma, home.fileno())
                 if index := index_of(tag):
@@ -286,21 +277,20 @@ class Attachments:
 
     def _restore(self, attachment: Attachment) -> None:
         name, deadline = attachment.host.name, time.monotonic() + RETURN_SECONDS
-        with links_of() as links:
-            while not (index := self._on_host(attachment)):
-                exists = attachment.parent and Host(self._sysroot).stat(attachment.parent)
-                if not exists or time.monotonic() > deadline:
-                    log.warning("an interface is gone, so it was not given back", interface=name)
-                    return
-                time.sleep(0.05)
-            # One without the tag never left, or is new. The host may have come to rely on it.
-            untouched, now = index_of(attachment.tag) != index, socket.if_indextoname(index)
-            if untouched and (not attachment.parent or self._use_on_host(now)):
+        while not (index := self._on_host(attachment)):
+            exists = attachment.parent and Host(self._sysroot).stat(attachment.parent)
+            if not exists or time.monotonic() > deadline:
+                log.warning("an interface is gone, so it was not given back", interface=name)
                 return
-            if index_of(name) not in (None, index):
-                raise RefusedError(f"another interface of the host has taken the name {name}")
-            refused = links.configure(index, attachment.host)
-            links.set_tag(index, attachment.tag, present=False)
+            time.sleep(0.05)
+        # One without the tag never left, or is new. The host may have come to rely on it.
+        untouched, now = index_of(attachment.tag) != index, socket.if_indextoname(index)
+        if untouched and (not attachment.parent or self._use_on_host(now)):
+            return
+        if index_of(name) not in (None, index):
+            raise RefusedError(f"another interface of the host has taken the name {name}")
+        refused = links.configure(index, attachment.host)
+        links.set_tag(index, attachment.tag, present=False)
         log.info("gave an interface back", interface=name, routes_left_out=refused)
 
 

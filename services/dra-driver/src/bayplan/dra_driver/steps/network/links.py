@@ -1,11 +1,13 @@
-"""Reads, moves and configures network interfaces, over netlink. Everything here blocks."""
+"""Reads, moves and configures the network interfaces of this thread's namespace.
+
+Everything here blocks, and a refusal by the kernel is an OSError.
+"""
 
 import ctypes
-import errno
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from ipaddress import ip_interface
 from pathlib import Path
 from typing import Any
@@ -13,15 +15,18 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from bayplan.hardware.sources import netlink
+
 Message = dict[str, Any]
 """An address or a route as the kernel told it, in the form of pyroute2's `dump`."""
 
+OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _CLONE_NEWNET = 0x40000000
 _IFF_UP = 1
 _IFF_MODES = 0x1380  # IFF_NOARP, IFF_PROMISC, IFF_ALLMULTI and IFF_MULTICAST
-_RTM_NEWADDR, _RTM_GETADDR, _RTM_NEWROUTE, _RTM_GETROUTE = 20, 22, 24, 26
-_DUMP = 0x301  # NLM_F_REQUEST and NLM_F_DUMP
-_CREATE = 0x605  # NLM_F_REQUEST, NLM_F_ACK, NLM_F_EXCL and NLM_F_CREATE
+_RTM_NEWLINK, _RTM_NEWADDR, _RTM_NEWROUTE = 16, 20, 24
+_RTM_NEWLINKPROP, _RTM_DELLINKPROP = 108, 109
+_CREATE = 0x600  # NLM_F_EXCL and NLM_F_CREATE
 _IFA_F_NODAD, _IFA_F_PERMANENT, _IFA_F_NOPREFIXROUTE = 0x02, 0x80, 0x200
 _ADDRESS_FLAGS = _IFA_F_NODAD | _IFA_F_NOPREFIXROUTE
 _IFAPROT_KERNEL_LL = 3
@@ -65,166 +70,131 @@ def index_of(name: str) -> int | None:
         return None
 
 
-class Links:
-    """The interfaces of one network namespace. A refusal by the kernel is an OSError."""
+def read(index: int) -> Link:
+    addresses = (
+        _kept(each, _ADDRESS_FIELDS, flags=each.get("IFA_FLAGS") & _ADDRESS_FLAGS)
+        for each in netlink.addresses_of(index)
+        if each["flags"] & _IFA_F_PERMANENT
+        if each.get("IFA_PROTO") != _IFAPROT_KERNEL_LL
+    )
+    routes = (
+        _kept(each, _ROUTE_FIELDS, flags=each["flags"] & _RTNH_F_ONLINK)
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for each in netlink.routes(family=family, attrs=[("RTA_OIF", index)])
+        if each["family"] == family and each["proto"] not in _SELF_RENEWING_ROUTES
+    )
+    return replace(
+        _settings(index),
+        addresses=tuple(addresses),
+        # A gateway must be reachable first, and a route with no gateway has a narrower scope.
+        routes=tuple(sorted(routes, key=lambda each: (-each["scope"], _has_gateway(each)))),
+    )
 
-    def __init__(self, route: Any) -> None:
-        self._route = route
 
-    def read(self, index: int) -> Link:
-        addresses = (
-            _kept(each, _ADDRESS_FIELDS, flags=each.get("IFA_FLAGS") & _ADDRESS_FLAGS)
-            for each in self._addresses_of(index)
-            if each["flags"] & _IFA_F_PERMANENT
-            if each.get("IFA_PROTO") != _IFAPROT_KERNEL_LL
+def _settings(index: int) -> Link:
+    [link] = netlink.ask_link(index)
+    is_can = link.get(("linkinfo", "kind")) == "can"
+    timing = link.get(("linkinfo", "data", "can_bittiming")) if is_can else None
+    return Link(
+        name=link.get("ifname"),
+        index=index,
+        mtu=link.get("mtu"),
+        up=bool(link["flags"] & _IFF_UP),
+        mac=link.get("address") or "",
+        bitrate=timing["bitrate"] if timing else 0,
+        modes=link["flags"] & _IFF_MODES,
+    )
+
+
+def set_tag(index: int, tag: str, *, present: bool) -> None:
+    """A tag is an alternative name, which stays with an interface wherever it goes."""
+    if (index_of(tag) == index) != present:
+        kind = _RTM_NEWLINKPROP if present else _RTM_DELLINKPROP
+        netlink.ask_link(index, kind, **_nested(IFLA_PROP_LIST=_nested(IFLA_ALT_IFNAME=tag)))
+
+
+def move(index: int, namespace: int, name: str) -> None:
+    """Into the namespace of this file descriptor. It arrives down and without addresses."""
+    _set(index, IFLA_NET_NS_FD=namespace, IFLA_IFNAME=name)
+
+
+def configure(index: int, wanted: Link) -> list[str]:
+    """Gives the interface these settings. Gives the kernel's reasons for routes it refused."""
+    now = _settings(index)
+    changes = {
+        key: value
+        for key, value, current in (
+            ("IFLA_IFNAME", wanted.name, now.name),
+            ("IFLA_MTU", wanted.mtu, now.mtu),
+            ("IFLA_ADDRESS", wanted.mac, now.mac),
         )
-        routes = (
-            _kept(each, _ROUTE_FIELDS, flags=each["flags"] & _RTNH_F_ONLINK)
-            for family in (socket.AF_INET, socket.AF_INET6)
-            for each in self._routes_through(index, family)
-            if each["proto"] not in _SELF_RENEWING_ROUTES
-        )
-        return replace(
-            self._settings(index),
-            addresses=tuple(addresses),
-            # A gateway must be reachable first, and a route with no gateway has a narrower scope.
-            routes=tuple(sorted(routes, key=lambda each: (-each["scope"], _has_gateway(each)))),
-        )
+        if value and value != current
+    }
+    retime = wanted.bitrate not in (0, now.bitrate)
+    if now.up and (changes or retime or not wanted.up):
+        _set(index, 0, _IFF_UP)
+    if "IFLA_IFNAME" in changes:  # udev may have given it that name as an alternative.
+        set_tag(index, wanted.name, present=False)
+    if retime:
+        timing = _nested(IFLA_CAN_BITTIMING={"bitrate": wanted.bitrate})
+        _set(index, IFLA_LINKINFO=_nested(IFLA_INFO_KIND="can", IFLA_INFO_DATA=timing))
+    if wanted.modes is not None and wanted.modes != now.modes:
+        _set(index, wanted.modes, _IFF_MODES)
+    if changes or wanted.up:
+        _set(index, _IFF_UP if wanted.up else 0, _IFF_UP, **changes)
+    for address in wanted.addresses:
+        _add_address(index, address)
+    refusals = (_add_route(index, each, wanted.index) for each in wanted.routes)
+    return list(filter(None, refusals))
 
-    def _settings(self, index: int) -> Link:
-        [link] = self._route.link("get", index=index)
-        timing = link.get(("linkinfo", "data", "can_bittiming")) if _is_can(link) else None
-        return Link(
-            name=link.get("ifname"),
-            index=index,
-            mtu=link.get("mtu"),
-            up=bool(link["flags"] & _IFF_UP),
-            mac=link.get("address") or "",
-            bitrate=timing["bitrate"] if timing else 0,
-            modes=link["flags"] & _IFF_MODES,
-        )
 
-    def _addresses_of(self, index: int) -> list[Any]:
-        from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
+def _set(index: int, flags: int = 0, mask: int = 0, /, **attributes: Any) -> None:
+    netlink.ask_link(index, _RTM_NEWLINK, flags=flags, change=mask, **_nested(**attributes))
 
-        # The kernel filters. pyroute2 would first parse every address of the node.
-        request = ifaddrmsg()
-        request["index"] = index
-        return list(self._route.nlm_request(request, _RTM_GETADDR, _DUMP))
 
-    def _routes_through(self, index: int, family: int) -> list[Any]:
-        from pyroute2.netlink.rtnl.rtmsg import rtmsg
+def _nested(**attributes: Any) -> Message:
+    return {"attrs": list(attributes.items())}
 
-        # The kernel filters. pyroute2's own filter would drop a route with several next hops.
-        request = rtmsg()
-        request["family"], request["attrs"] = family, [("RTA_OIF", index)]
-        found = self._route.nlm_request(request, _RTM_GETROUTE, _DUMP)
-        return [each for each in found if each["family"] == family]
 
-    def set_tag(self, index: int, tag: str, *, present: bool) -> None:
-        """A tag is an alternative name, which stays with an interface wherever it goes."""
-        if (index_of(tag) == index) != present:
-            self._route.link(
-                "property_add" if present else "property_del", index=index, altname=tag
-            )
+def _add_address(index: int, saved: Message) -> None:
+    from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
 
-    def move(self, index: int, namespace: int, name: str) -> None:
-        """Into the namespace of this file descriptor. It arrives down and without addresses."""
-        self._route.link("set", index=index, net_ns_fd=namespace, ifname=name)
+    attributes = [*saved["attrs"], ("IFA_FLAGS", saved["flags"])]
+    address = ifaddrmsg().load(saved | {"index": index, "flags": 0, "attrs": attributes})
+    with suppress(FileExistsError):
+        netlink.ask(address, _RTM_NEWADDR, _CREATE)
 
-    def configure(self, index: int, wanted: Link) -> list[str]:
-        """Gives the interface these settings. Gives the kernel's reasons for routes it refused."""
-        now = self._settings(index)
-        changes = {
-            key: value
-            for key, value, current in (
-                ("ifname", wanted.name, now.name),
-                ("mtu", wanted.mtu, now.mtu),
-                ("address", wanted.mac, now.mac),
-            )
-            if value and value != current
-        }
-        retime = wanted.bitrate not in (0, now.bitrate)
-        if now.up and (changes or retime or not wanted.up):
-            self._route.link("set", index=index, state="down")
-        if "ifname" in changes:  # udev may have given it that name as an alternative.
-            self.set_tag(index, wanted.name, present=False)
-        if retime:
-            timing = {"bitrate": wanted.bitrate}
-            self._route.link("set", index=index, kind="can", can_bittiming=timing)
-        if wanted.modes not in (None, now.modes):
-            self._route.link("set", index=index, flags=wanted.modes, change=_IFF_MODES)
-        if changes or wanted.up:
-            state = "up" if wanted.up else "down"
-            self._route.link("set", index=index, state=state, **changes)
-        for address in wanted.addresses:
-            self._add_address(index, address)
-        refusals = (self._add_route(index, each, wanted.index) for each in wanted.routes)
-        return list(filter(None, refusals))
 
-    def _add_address(self, index: int, saved: Message) -> None:
-        from pyroute2.netlink.rtnl.ifaddrmsg import ifaddrmsg
+def _add_route(index: int, saved: Message, old_index: int) -> str:
+    from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
-        attributes = [*saved["attrs"], ("IFA_FLAGS", saved["flags"])]
-        address = saved | {"index": index, "flags": 0, "attrs": attributes}
-        self._create(ifaddrmsg().load(address), _RTM_NEWADDR)
-
-    def _add_route(self, index: int, saved: Message, old_index: int) -> str:
-        from pyroute2 import NetlinkError
-        from pyroute2.netlink.rtnl.rtmsg import rtmsg
-
-        fields = dict(saved["attrs"])
-        if "RTA_OIF" in fields:
-            fields["RTA_OIF"] = index
-        if "RTA_MULTIPATH" in fields:
-            fields["RTA_MULTIPATH"] = [
-                hop
-                | {"flags": hop["flags"] & _RTNH_F_ONLINK}
-                | ({"oif": index} if hop["oif"] == old_index else {})
-                for hop in fields["RTA_MULTIPATH"]
-            ]
-        try:
-            self._create(rtmsg().load(saved | {"attrs": list(fields.items())}), _RTM_NEWROUTE)
-        except NetlinkError as error:
-            route = f"{fields.get('RTA_DST', 'default')}/{saved['dst_len']}"
-            return f"{route}: {os.strerror(error.code)}"
-        return ""
-
-    def _create(self, message: Any, kind: int) -> None:
-        from pyroute2 import NetlinkError
-
-        try:
-            list(self._route.nlm_request(message, kind, _CREATE))
-        except NetlinkError as error:
-            if error.code != errno.EEXIST:
-                raise
+    fields = dict(saved["attrs"])
+    if "RTA_OIF" in fields:
+        fields["RTA_OIF"] = index
+    if "RTA_MULTIPATH" in fields:
+        fields["RTA_MULTIPATH"] = [
+            hop
+            | {"flags": hop["flags"] & _RTNH_F_ONLINK}
+            | ({"oif": index} if hop["oif"] == old_index else {})
+            for hop in fields["RTA_MULTIPATH"]
+        ]
+    try:
+        with suppress(FileExistsError):
+            netlink.ask(rtmsg().load(saved | _nested(**fields)), _RTM_NEWROUTE, _CREATE)
+    except OSError as error:
+        return f"{fields.get('RTA_DST', 'default')}/{saved['dst_len']}: {error.strerror}"
+    return ""
 
 
 @contextmanager
 def inside_of(namespace: Path) -> Iterator[None]:
     """Puts this thread in that network namespace for the block."""
-    with open("/proc/thread-self/ns/net", "rb") as own, namespace.open("rb") as other:
+    with open(OWN_NAMESPACE, "rb") as own, namespace.open("rb") as other:
         checked(libc.setns(other.fileno(), _CLONE_NEWNET))
         try:
             yield
         finally:
             checked(libc.setns(own.fileno(), _CLONE_NEWNET))
-
-
-@contextmanager
-def links_of(namespace: Path | None = None) -> Iterator[Links]:
-    """As `inside_of`, with that namespace's interfaces. None is the thread's own."""
-    from pyroute2 import IPRoute, NetlinkError
-
-    try:
-        with (
-            inside_of(namespace) if namespace else nullcontext(),
-            IPRoute(strict_check=True, ext_ack=True, groups=0) as route,
-        ):
-            route.status["nlm_generator"] = False  # nlm_request fails if this is unset.
-            yield Links(route)
-    except NetlinkError as error:
-        raise OSError(error.code, error.args[1]) from None
 
 
 def address_message(text: str) -> Message:
@@ -267,7 +237,3 @@ def _kept(message: Any, fields: tuple[str, ...], *, flags: int) -> Message:
 
 def _has_gateway(route: Message) -> bool:
     return not dict(route["attrs"]).keys().isdisjoint(("RTA_GATEWAY", "RTA_VIA", "RTA_MULTIPATH"))
-
-
-def _is_can(link: Any) -> bool:
-    return bool(link.get(("linkinfo", "kind")) == "can")
