@@ -1,14 +1,15 @@
 """Hears of pods' network namespaces from the runtime, and has each one given its interfaces."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import structlog
 
-from bayplan.common.aio.latest import Latest, changes_of
+from bayplan.common.aio.latest import Latest
+from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.aio.threads import in_own_thread
 from bayplan.common.errors import describe
 from bayplan.common.kube.events import EventRecorder, Subject
@@ -41,9 +42,14 @@ class Sandboxes(Plugin):
         self._events = events
         self._running: dict[str, nri.PodSandbox] = {}
         """By id: the sandboxes that have a network namespace of their own."""
-        self._behind: Latest[object] = Latest(None)
+        self._tasks = Supervisor()
         self.refusals: Latest[Mapping[Ref, str]] = Latest({})
         """By pod: why it cannot have an interface."""
+
+    async def run(self) -> None:
+        async with self._tasks:
+            self._tasks.start("network-catch-up", self._catch_up)
+            await super().run()
 
     async def synchronize(
         self, pods: Sequence[nri.PodSandbox], containers: Sequence[nri.Container]
@@ -55,13 +61,12 @@ class Sandboxes(Plugin):
         """Only begins the move. The kernel makes it while kubelet gets a container ready."""
         if network_namespace(pod):
             self._running[pod.id] = _bare(pod)
-        claimed = self._claimed_by(pod, self._attachments.all())
-        for each in claimed:
-            self._attachments.expect(each.tag)
-            self._behind.touch()
-        if len(claimed) > 1:  # Several cards may need this call's time as well as the next one's.
-            with suppress(CallError):
-                await self._attach(pod, claimed)
+        if claimed := self._claimed_by(pod, self._attachments.all()):
+            for each in claimed:
+                self._attachments.expect(each.tag)
+            moving = self._tasks.start("network-move", self._attach_or_warn, pod, claimed)
+            if len(claimed) > 1:  # Several cards may need this call's time as well as the next's.
+                await asyncio.shield(moving)
 
     async def create_container(
         self, pod: nri.PodSandbox, container: nri.Container
@@ -90,18 +95,13 @@ class Sandboxes(Plugin):
 
     def call_failed(self, method: str, request: Any) -> None:
         """A sandbox may start while a slow card is on its way, but no container may."""
-        self._behind.touch()
         if method == "CreateContainer" and self._claimed_by(request.pod, self._attachments.all()):
             raise CallError("its network interfaces are still being moved")
 
-    def catch_up_soon(self) -> None:
-        self._behind.touch()
-
-    async def catch_up(self) -> None:
-        """Serves each sandbox that lacks an interface: new ones, and those that it had missed."""
-        triggers = (self.connected, self._behind, self._pods.changes)
-        async for _ in changes_of(*triggers, repeat_after=RETRY_SECONDS):
-            every = self._attachments.all() if self.connected.value else []
+    async def _catch_up(self) -> None:
+        """Serves each sandbox that lacks an interface, as after an absence or a refusal."""
+        async for connected in self.connected.watch(repeat_after=RETRY_SECONDS):
+            every = self._attachments.all() if connected else []
             for pod in list(reversed(self._running.values())) if every else ():  # Newest first.
                 sandbox = network_namespace(pod)
                 missing = [
@@ -110,11 +110,14 @@ class Sandboxes(Plugin):
                     if not self._attachments.is_ready_in(each.tag, sandbox)
                 ]
                 if missing and pod.id in self._running and self._attachments.exists(sandbox):
-                    try:
-                        await self._attach(pod, missing)
-                    except CallError as error:
-                        subject = Subject(name=pod.name, namespace=pod.namespace, uid=pod.uid)
-                        self._events.record(subject, "InterfaceNotMoved", str(error))
+                    await self._attach_or_warn(pod, missing)
+
+    async def _attach_or_warn(self, pod: nri.PodSandbox, attachments: list[Attachment]) -> None:
+        try:
+            await self._attach(pod, attachments)
+        except CallError as error:
+            subject = Subject(name=pod.name, namespace=pod.namespace, uid=pod.uid)
+            self._events.record(subject, "InterfaceNotMoved", str(error))
 
     def _claimed_by(self, sandbox: nri.PodSandbox, every: list[Attachment]) -> list[Attachment]:
         pod = self._pods.get(sandbox.uid) if every else None

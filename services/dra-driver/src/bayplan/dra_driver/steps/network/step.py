@@ -78,7 +78,6 @@ class MoveInterface(Step):
         await in_own_thread(partial(importlib.import_module, "pyroute2"))
         async with Supervisor() as tasks:
             tasks.start("network-nri", self._sandboxes.run)
-            tasks.start("network-catch-up", self._sandboxes.catch_up)
             await self._sandboxes.connected.until(bool)
             self._has_nri = True
             self._changed()
@@ -166,7 +165,6 @@ class MoveInterface(Step):
                 await self._sandboxes.connected.until(bool)
         except TimeoutError:
             raise RefusedError(f"the container runtime does not answer at {self._socket}") from None
-        self._sandboxes.catch_up_soon()
         data = {
             "interfaceName": attachment.pod.name,
             "hardwareAddress": attachment.host.mac,
