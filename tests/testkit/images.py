@@ -52,6 +52,7 @@ class ImageStore:
             home, program = shlex.quote(str(self.folder)), shlex.quote(str(toolchain.program(name)))
             (self.folder / "bin" / name).write_text(f'#!/bin/sh\nHOME={home} exec {program} "$@"\n')
             (self.folder / "bin" / name).chmod(0o755)
+        _name_libraries_in(toolchain.program("buildah").with_suffix(".real"))
 
     def run(self, *command, **variables):
         environment = self.environment | variables
@@ -86,6 +87,16 @@ class ImageStore:
         for outdated in sorted(self.folder.glob("*.tar"), key=os.path.getmtime)[:-KEPT_ARCHIVES]:
             outdated.unlink()
         return archive
+
+
+def _name_libraries_in(buildah):
+    """For each RUN it starts itself again with no environment, and so without LD_LIBRARY_PATH."""
+    if buildah.exists():  # Only one that was unpacked beside its libraries has this name.
+        libraries = ":".join(map(str, buildah.parents[1].glob("lib/*-linux-gnu")))
+        patchelf = toolchain.program("patchelf")
+        if run([patchelf, "--print-rpath", buildah]).strip() != libraries:
+            # Unlike a RUNPATH, an RPATH also holds for the libraries' own libraries.
+            run([patchelf, "--force-rpath", "--set-rpath", libraries, buildah])
 
 
 @contextmanager

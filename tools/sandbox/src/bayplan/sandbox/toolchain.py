@@ -126,6 +126,7 @@ def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) 
         _Bundle("conmon", ("conmon",), (_apt("conmon"),), suitable=r"version 2\."),
         _Bundle("buildah", ("buildah",), (_apt("buildah"),), suitable=r"version \d"),
         _Bundle("mmdebstrap", ("mmdebstrap",), (_apt("mmdebstrap"),), suitable=r"mmdebstrap \d"),
+        _Bundle("patchelf", ("patchelf",), (_apt("patchelf"),), suitable=r"patchelf \d"),
         _Bundle("skopeo", ("skopeo",), (_apt("skopeo"),), suitable=r"version 1\."),
         _Bundle(
             "cni",
