@@ -78,7 +78,7 @@ async def test_each_claim_of_a_call_has_its_own_outcome(rig, driver):
     assert list(rig.cdi.iterdir()) == [rig.spec_path(expected[0][0])]
 
 
-async def test_claims_beyond_the_listed_page_are_still_found(rig, driver):
+async def test_several_claims_are_found_among_many_others(rig, driver):
     rig.offer(SERIAL | {"replicas": 4})
     names = [serial(0), *(f"{serial(0)}-r{n}" for n in (1, 2, 3))]
     await eventually(lambda: _offers(rig, names[-1]))

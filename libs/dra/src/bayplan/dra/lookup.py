@@ -6,33 +6,21 @@ that was made for a pod keeps its allocation from the pod's binding to its end, 
 
 import asyncio
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
-
-import msgspec
 
 from bayplan.common.aio.latest import Latest
 from bayplan.common.aio.tasks import cancel_all
 from bayplan.common.kube.client import ApiError, Json, KubeClient
-from bayplan.common.kube.objects import Key, KubeObject, Pod
+from bayplan.common.kube.objects import Key, Pod
 from bayplan.dra.api import ResourceApi
 from bayplan.dra.claims import UID, Ref, RefusedError, ResourceClaim
 from bayplan.dra.discovery import Discovery, UnsupportedClusterError
 
-LIST_FROM = 4
-"""So many claims of one namespace are cheaper to list than to get."""
-LISTED_PER_CLAIM = 4
-"""Bounds that list, so that in a crowded namespace it costs less than the gets that follow."""
 GETS_AT_ONCE = 4
 
 Found = ResourceClaim | ApiError | UnsupportedClusterError | None
 """None means that the server says that there is no such claim."""
-
-
-class _Page(msgspec.Struct):
-    items: list[msgspec.Raw] | None = None
 
 
 class ClaimLookup:
@@ -81,16 +69,10 @@ class ClaimLookup:
             api = await self._discovery.current()
         except (ApiError, UnsupportedClusterError) as error:
             return dict.fromkeys(keys, error)
-        found: dict[Key, Found] = {}
-        for namespace, count in Counter(key.namespace for key in keys).items():
-            if count >= LIST_FROM and not self._kube.credentials.node:  # A node may not list them.
-                with suppress(ApiError, ValueError):
-                    found |= await self._list(api, namespace, count * LISTED_PER_CLAIM, set(keys))
-        rest = [key for key in keys if key not in found]
-        if len(rest) == 1:  # The usual call, which needs no task.
-            return found | {rest[0]: await self._get(api, rest[0])}
-        answers = await asyncio.gather(*(self._get(api, key) for key in rest))
-        return found | dict(zip(rest, answers, strict=True))
+        if len(keys) == 1:  # The usual call, which needs no task.
+            return {keys[0]: await self._get(api, keys[0])}
+        answers = await asyncio.gather(*(self._get(api, key) for key in keys))
+        return dict(zip(keys, answers, strict=True))
 
     async def set_status(self, claim: Ref, devices: Sequence[Json]) -> None:
         """Replaces this driver's entries in `status.devices`, unless the claim has left the node.
@@ -139,17 +121,6 @@ class ClaimLookup:
             if each.pool != self._pool:
                 return RefusedError(f"device {each.device} is on {each.pool}, not on {self._pool}")
         return claim
-
-    async def _list(
-        self, api: ResourceApi, namespace: str, limit: int, wanted: set[Key]
-    ) -> dict[Key, Found]:
-        path = api.claims.path(namespace=namespace)
-        content = await self._kube.request("GET", path, query={"limit": str(limit)})
-        return {
-            key: msgspec.json.decode(item, type=ResourceClaim)
-            for item in msgspec.json.decode(content, type=_Page).items or ()
-            if (key := msgspec.json.decode(item, type=KubeObject).key) in wanted
-        }
 
     async def _get(self, api: ResourceApi, key: Key) -> Found:
         if not (key.namespace and key.name):
