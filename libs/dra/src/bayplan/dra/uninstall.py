@@ -110,7 +110,8 @@ async def uninstall(kube: KubeClient, settings: Settings) -> None:
     if api and not api.kubelet_publishes:
         await _delete_classes(kube, api, sparing=_drivers(staying.values()))
     if settings.release:
-        await _delete_failed_turn_off(kube, namespace)
+        # Helm leaves a hook's Job that failed, and deletes it only to run the same hook again.
+        await kube.delete(JOBS, "bayplan-turn-off", namespace=namespace)
 
 
 def _drivers(daemon_sets: Iterable[_DaemonSet]) -> set[str]:
@@ -148,17 +149,6 @@ async def _delete_classes(kube: KubeClient, api: ResourceApi, *, sparing: set[st
     for each in map(DeviceClass.of, ours.items):
         if not any(f'"{driver}"' in selector for driver in sparing for selector in each.selectors):
             await kube.delete(api.classes, each.name)
-
-
-async def _delete_failed_turn_off(kube: KubeClient, namespace: str) -> None:
-    """Helm leaves a hook's Job that failed, and deletes it only to run the same hook again."""
-    path = JOBS.path("bayplan-turn-off", namespace=namespace)
-    try:
-        # By default, a Job's pod would stay.
-        await kube.request("DELETE", path, query={"propagationPolicy": "Background"})
-    except ApiError as error:
-        if error.status != 404:
-            raise
 
 
 async def _run(settings: Settings) -> None:

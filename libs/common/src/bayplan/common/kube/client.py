@@ -173,8 +173,8 @@ class KubeClient:
         namespace: str = "",
         preconditions: Mapping[str, str] | None = None,
     ) -> None:
-        """Succeeds if the object is already gone."""
-        options = {"preconditions": preconditions} if preconditions else None
+        """Succeeds if the object is already gone. What it owns goes too, even a Job's pod."""
+        options = {"preconditions": preconditions, "propagationPolicy": "Background"}
         try:
             await self.request("DELETE", resource.path(name, namespace=namespace), body=options)
         except ApiError as error:
