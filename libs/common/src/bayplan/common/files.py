@@ -36,6 +36,7 @@ def scratch_name(beside: Path) -> Path:
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
     """Readers see the old content or the new. With `durable`, so does the next boot. Blocks."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = scratch_name(path)
     descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:

@@ -213,6 +213,5 @@ def write_spec(path: Path, spec: Json) -> bool:
     with suppress(FileNotFoundError):
         if path.read_bytes() == content:
             return False
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, content, mode=0o644, durable=False)
     return True

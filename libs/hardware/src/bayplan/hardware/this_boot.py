@@ -50,7 +50,6 @@ class BootRecords(Generic[T]):
     def save(self, key: str, value: T) -> None:
         """Raises OSError."""
         if path := self.path(key):
-            path.parent.mkdir(parents=True, exist_ok=True)
             self._file(path).save({boot_id(): value}, durable=False)
 
     def remove(self, key: str) -> None:

@@ -92,7 +92,6 @@ class HostFiles:
             try:
                 for path, content in files.items():
                     if not path.exists() or path.read_bytes() != content:
-                        path.parent.mkdir(parents=True, exist_ok=True)
                         write_atomically(path, content, mode=0o444, durable=False)
                     self._keep(resource, path)
             except OSError as error:

@@ -30,12 +30,8 @@ class SavedCopy(Generic[T]):
         if value == self._saved:
             return
         try:
-            await asyncio.to_thread(self._write, value)
+            await asyncio.to_thread(self._file.save, value)
         except OSError as error:
             log.warning("a copy was not saved", file=str(self._file.path), error=str(error))
         else:
             self._saved = value
-
-    def _write(self, value: T) -> None:
-        self._file.path.parent.mkdir(parents=True, exist_ok=True)
-        self._file.save(value)

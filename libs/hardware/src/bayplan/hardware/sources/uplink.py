@@ -41,7 +41,6 @@ def _or_the_last(host: Host, found: frozenset[str]) -> frozenset[str]:
             last = file.load() or last
         if found and found != last:
             with suppress(OSError):
-                host.state_dir.mkdir(parents=True, exist_ok=True)
                 file.save(found)
     host.memory["uplinks"] = found or last
     return found or last

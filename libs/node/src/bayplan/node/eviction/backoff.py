@@ -53,6 +53,5 @@ class Backoff:
         if pod_uid in last.pods:
             return
         rounds[controller] = _Round(last.number + 1, now, frozenset([pod_uid, *siblings]))
-        self._file.path.parent.mkdir(parents=True, exist_ok=True)
         await to_thread_whole(lambda: self._file.save(rounds))
         self._rounds = rounds

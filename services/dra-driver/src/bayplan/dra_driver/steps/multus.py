@@ -42,7 +42,6 @@ class DescribeToMultus(Step):
     async def apply(self, target: Target, saved: None) -> Additions:
         content = device_info.content(target.offered.device.attributes)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path(target.grant), content, mode=0o444, durable=False)
         except OSError as error:  # Multus attaches the device without it.
             log.warning("a device-info file was not written", error=str(error))
