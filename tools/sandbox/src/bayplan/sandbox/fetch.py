@@ -6,15 +6,15 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from bayplan.sandbox.errors import SandboxError, run
 
 DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-PROGRESS_SECONDS = 30
+PROGRESS_PACKAGES = 200
 
 
 def from_conda(specs: list[str], into: Path, cache: Path) -> None:
@@ -138,29 +138,16 @@ def kubernetes_from_go(
     stamping = " ".join(f"-X k8s.io/component-base/version.{k}={v}" for k, v in stamps.items())
     build = [str(go), "build", "-v", "-gcflags=all=-dwarf=false", f"-ldflags=-s -w {stamping}"]
     progress(f"Compiling {packages} packages, less those that Go has cached")
-    log = module / "build.log"  # With -v, Go names each package as it compiles it.
-    with (
-        log.open("w") as output,
-        subprocess.Popen(
-            [*build, "-o", f"{into}/bin/", "tool"], cwd=module, env=environment, stderr=output
-        ) as building,
-    ):
-        try:
-            while _runs_after(building, PROGRESS_SECONDS):
-                progress(f"Compiled {len(log.read_text().splitlines())} of {packages} packages")
-        finally:
-            building.terminate()
+    build += ["-o", f"{into}/bin/", "tool"]
+    said = []  # With -v, Go names each package as it compiles it.
+    with Popen(build, cwd=module, env=environment, stderr=PIPE, text=True) as building:
+        for line in building.stderr or ():
+            said.append(line)
+            if len(said) % PROGRESS_PACKAGES == 0:
+                progress(f"Compiled {len(said)} of {packages} packages")
     if building.returncode:
-        raise SandboxError(f"go build exited {building.returncode}:\n{log.read_text()[-3000:]}")
+        raise SandboxError(f"go build exited {building.returncode}:\n{''.join(said)[-3000:]}")
     shutil.rmtree(module)
-
-
-def _runs_after(process: subprocess.Popen[bytes], seconds: float) -> bool:
-    try:
-        process.wait(seconds)
-    except subprocess.TimeoutExpired:
-        return True
-    return False
 
 
 if __name__ == "__main__":
