@@ -5,6 +5,7 @@ import os
 import socket
 import stat
 import sys
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,8 +14,9 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from bayplan.sandbox import cgroups, mounts
-from bayplan.sandbox.mounts import mount
+from bayplan.common import mounts
+from bayplan.common.mounts import mount
+from bayplan.sandbox import cgroups
 
 COVERED = (Path("/run"), Path("/var/lib"), Path("/var/log"))
 # Where pods' host paths also lie, such as /etc/cdi. The host's files show through these.
@@ -78,7 +80,7 @@ def isolate(layout: Layout) -> None:
         for folder in filter(Path.is_dir, LAYERED):
             _layer(folder, changes / folder.name)
     for name, value in (KUBELET_SYSCTLS | {"kernel/random/boot_id": uuid.uuid4()}).items():
-        mounts.shadow(Path("/proc/sys", name), f"{value}\n")
+        shadow(Path("/proc/sys", name), f"{value}\n")
     mount("none", Path("/"), flags=mounts.RECURSIVE | mounts.SHARED)
 
 
@@ -194,3 +196,13 @@ def _still_visible(paths: Iterable[Path]) -> Iterator[None]:
 
 def _below(path: Path, folders: Iterable[Path]) -> bool:
     return any(folder in path.parents for folder in folders)
+
+
+def shadow(file: Path, text: str) -> None:
+    """Show `text` in place of a file, if there is one. /run must be private already."""
+    if file.exists():
+        Path("/run/shadows").mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir="/run/shadows", delete=False) as stand_in:
+            stand_in.write(text)
+        os.chmod(stand_in.name, 0o644)
+        mounts.bind(Path(stand_in.name), file)

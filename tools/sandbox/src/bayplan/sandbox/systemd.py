@@ -14,8 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from bayplan.sandbox import cgroups, mounts
-from bayplan.sandbox.isolation import FIXED_DEVICES, Layout
+from bayplan.common import mounts
+from bayplan.sandbox import cgroups
+from bayplan.sandbox.isolation import FIXED_DEVICES, Layout, shadow
 
 UNITS = Path("/run/systemd/system")
 SCRIPTS = Path("/run/node")
@@ -64,9 +65,9 @@ def become(layout: Layout, init: list[str]) -> NoReturn:
 def _hide_the_host(layout: Layout) -> None:
     for folder in {folder.resolve() for folder in _HOSTS_OWN if folder.is_dir()}:
         mounts.mount("tmpfs", folder, "tmpfs", options="mode=755")
-    mounts.shadow(Path("/etc/hostname"), f"{layout.name}\n")
+    shadow(Path("/etc/hostname"), f"{layout.name}\n")
     machine_id = uuid.uuid5(uuid.NAMESPACE_URL, str(layout.folder))
-    mounts.shadow(Path("/etc/machine-id"), f"{machine_id.hex}\n")
+    shadow(Path("/etc/machine-id"), f"{machine_id.hex}\n")
     # systemd would take over the host's console, and write into its kernel's log.
     for name in ("console", "tty0", "kmsg"):
         Path("/dev", name).unlink(missing_ok=True)

@@ -40,11 +40,12 @@ import structlog
 import xxhash
 from msgspec import Struct
 
+from bayplan.common import mounts
 from bayplan.common.files import write_atomically
 from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.state.records import Grant
 from bayplan.dra_driver.steps.network import links, rdma
-from bayplan.dra_driver.steps.network.links import Link, checked, index_of, inside_of, libc
+from bayplan.dra_driver.steps.network.links import Link, index_of, inside_of
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
 from bayplan.hardware.sources.interface import INTERFACES
@@ -56,7 +57,6 @@ IN_CONTAINER = "/dev/.bayplan"
 READ_ONLY = ["bind", "ro"]
 RETURN_SECONDS = 5.0
 """The kernel empties a namespace that has ended in the background."""
-_MS_BIND, _MNT_DETACH = 0x1000, 2
 
 
 class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -100,7 +100,7 @@ class Attachments:
 
     def container_edits(self, attachment: Attachment) -> dict[str, list[object]]:
         folder, inside = self._folder / attachment.tag, f"{IN_CONTAINER}/{attachment.tag}"
-        mounts = {
+        sources = {
             f"{inside}-check": f"{folder}/ready/check",
             f"{inside}-check/{_complaint(attachment)}": os.devnull,
         }
@@ -108,7 +108,7 @@ class Attachments:
             "deviceNodes": [{"hostPath": f"{folder}/dev/null", "path": inside}],
             "mounts": [
                 {"hostPath": source, "containerPath": path, "options": READ_ONLY}
-                for path, source in mounts.items()
+                for path, source in sources.items()
             ],
         }
 
@@ -219,8 +219,7 @@ class Attachments:
         pin = folder / "namespace"
         if not _is_namespace(pin):
             pin.touch()
-            source = Host(self._sysroot).path(sandbox)
-            checked(libc.mount(bytes(source), bytes(pin), None, _MS_BIND, None))
+            mounts.bind(Host(self._sysroot).path(sandbox), pin)
         return pin
 
     def _check_movable(self, name: str) -> None:
@@ -271,7 +270,7 @@ class Attachments:
                     rdma.move(attachment.rdma, home.fileno())
                 if index := index_of(tag):
                     links.move(index, home.fileno(), name)
-            checked(libc.umount2(bytes(pin), _MNT_DETACH))
+            mounts.unmount(pin)
         self._restore(attachment)
         (folder / "sandbox").unlink()
 

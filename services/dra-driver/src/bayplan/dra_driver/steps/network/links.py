@@ -3,8 +3,6 @@
 Everything here blocks, and a refusal by the kernel is an OSError.
 """
 
-import ctypes
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from bayplan.common.mounts import call_libc
 from bayplan.hardware.sources import netlink
 
 Message = dict[str, Any]
@@ -38,7 +37,6 @@ _ROUTE_FIELDS = (
     *("RTA_TABLE", "RTA_DST", "RTA_SRC", "RTA_GATEWAY", "RTA_VIA", "RTA_PREFSRC", "RTA_OIF"),
     *("RTA_PRIORITY", "RTA_METRICS", "RTA_PREF", "RTA_MULTIPATH"),
 )
-libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -54,12 +52,6 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The flags that a pod can change, such as promiscuous mode. None leaves them as they are."""
     addresses: tuple[Message, ...] = ()
     routes: tuple[Message, ...] = ()
-
-
-def checked(result: int) -> None:
-    """Raises OSError after a call of the C library's that failed."""
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def index_of(name: str) -> int | None:
@@ -190,11 +182,11 @@ def _add_route(index: int, saved: Message, old_index: int) -> str:
 def inside_of(namespace: Path) -> Iterator[None]:
     """Puts this thread in that network namespace for the block."""
     with open(OWN_NAMESPACE, "rb") as own, namespace.open("rb") as other:
-        checked(libc.setns(other.fileno(), _CLONE_NEWNET))
+        call_libc("setns", other.fileno(), _CLONE_NEWNET)
         try:
             yield
         finally:
-            checked(libc.setns(own.fileno(), _CLONE_NEWNET))
+            call_libc("setns", own.fileno(), _CLONE_NEWNET)
 
 
 def address_message(text: str) -> Message:

@@ -1,11 +1,11 @@
-"""mount(2), for a process in a mount namespace of its own."""
+"""mount(2) and other calls of the C library's, which Python has no functions for."""
 
 import ctypes
 import os
-import tempfile
 from pathlib import Path
 
 READ_ONLY, REMOUNT, BIND, RECURSIVE, SHARED = 0x1, 0x20, 0x1000, 0x4000, 0x100000
+_DETACH = 2
 
 
 def mount(
@@ -16,7 +16,7 @@ def mount(
 
 
 def unmount(target: Path) -> None:
-    call_libc("umount", os.fsencode(target))
+    call_libc("umount2", os.fsencode(target), _DETACH)
 
 
 def bind(source: Path, target: Path) -> None:
@@ -26,16 +26,6 @@ def bind(source: Path, target: Path) -> None:
 def set_flags(target: Path, flags: int) -> None:
     """Of this one mount, and not of the file system, which the host may have mounted too."""
     mount("none", target, flags=REMOUNT | BIND | flags)
-
-
-def shadow(file: Path, text: str) -> None:
-    """Show `text` in place of a file, if there is one. /run must be private already."""
-    if file.exists():
-        Path("/run/shadows").mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir="/run/shadows", delete=False) as stand_in:
-            stand_in.write(text)
-        os.chmod(stand_in.name, 0o644)
-        bind(Path(stand_in.name), file)
 
 
 def call_libc(function: str, *arguments: object) -> None:
