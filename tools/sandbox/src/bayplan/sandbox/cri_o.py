@@ -1,12 +1,12 @@
 """CRI-O, with crun, in containerd's place. No registry has it, so it must be on PATH."""
 
 import json
-import shlex
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from bayplan.sandbox.errors import run
+from bayplan.sandbox.node_config import write_runtime_wrapper
 from bayplan.sandbox.options import IMAGE, PATIENCE, Options
 from bayplan.sandbox.sandbox import CRIO_CONFIG, Sandbox
 from bayplan.sandbox.systemd import DROPPED_CAPABILITIES
@@ -14,26 +14,11 @@ from bayplan.sandbox.systemd import DROPPED_CAPABILITIES
 PROGRAMS = ("crio", "pinns", "conmon", "crun", "skopeo")
 _STORAGE, _RUN_STORAGE = "/var/lib/containers/storage", "/run/containers/storage"
 _NAME = "org.opencontainers.image.ref.name"
-_CRUN_WRAPPER = """#!/bin/sh
-edits={edits}
-for word; do
-  case "$before $word" in
-    "--bundle "*) sed -E -i "$edits" "$word/config.json" ;;
-    "--process "*) sed -E -i "$edits" "$word" ;;
-    "--resources -") sed -E "$edits" | {crun} "$@"; exit ;;
-  esac
-  before=$word
-done
-exec {crun} "$@"
-"""
 
 
 def start(sandbox: Sandbox, options: Options) -> None:
     folder = sandbox.node.folder
-    edits, crun = "; ".join(_spec_edits(options)), f"{sandbox.home}/bin/crun"
-    wrapper = _CRUN_WRAPPER.format(edits=shlex.quote(edits), crun=shlex.quote(crun))
-    (folder / "crun").write_text(wrapper)
-    (folder / "crun").chmod(0o755)
+    write_runtime_wrapper(folder / "crun", sandbox.home / "bin/crun", _spec_edits(options))
     (folder / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
     (folder / CRIO_CONFIG).write_text(_config(options, sandbox.home, folder, _driver(sandbox)))
     sandbox.spawn("crio", ["crio", f"--config={folder / CRIO_CONFIG}", "--config-dir="])

@@ -8,12 +8,12 @@ no cgroups.
 
 import os
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 from bayplan.common.cpulist import format_cpulist
 from bayplan.hardware.topology import read_machine
+from bayplan.sandbox.node_config import write_runtime_wrapper
 
 NO_CGROUPS = "no-cgroups"
 
@@ -57,17 +57,7 @@ def for_kubelet(folder: Path) -> list[str]:
 
 def wrap_runc(link: Path) -> None:
     """Replace the link to runc with a script that first takes the cpuset out of its input."""
-    runc = shlex.quote(str(link.readlink()))
+    runc = link.readlink()
     link.unlink()
-    link.write_text(rf"""#!/bin/sh
-blank='s/("cpu": *\{{[^}}]*"cpus": *")[^"]*/\1/; s/("cpu": *\{{[^}}]*"mems": *")[^"]*/\1/'
-for word; do
-  case "$before $word" in
-    "--bundle "*) sed -zE -i "$blank" "$word/config.json" ;;
-    "--resources -" | *" --resources=-") sed -zE "$blank" | {runc} "$@"; exit ;;
-  esac
-  before=$word
-done
-exec {runc} "$@"
-""")
-    link.chmod(0o755)
+    edits = (rf's/("cpu": *\{{[^}}]*"{key}": *")[^"]*/\1/' for key in ("cpus", "mems"))
+    write_runtime_wrapper(link, runc, edits)

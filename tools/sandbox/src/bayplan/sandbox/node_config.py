@@ -1,6 +1,8 @@
 """Configuration files for containerd, CNI and kubelet."""
 
 import json
+import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 from bayplan.sandbox.network import Addresses
@@ -97,3 +99,20 @@ def kubelet_config(options: Options, pki: Path, node: str) -> dict[str, object]:
         **(dns if options.cluster_network else {}),
         **options.kubelet_config,
     }
+
+
+def write_runtime_wrapper(script: Path, runtime: Path, edits: Iterable[str]) -> None:
+    """A stand-in for runc or crun, which first runs these commands of sed's on the JSON for it."""
+    sed, real = f"sed -zE -e {shlex.quote('; '.join(edits))}", shlex.quote(str(runtime))
+    script.write_text(f"""#!/bin/sh
+for word; do
+  case "$before $word" in
+    "--bundle "*) {sed} -i "$word/config.json" ;;
+    "--process "*) {sed} -i "$word" ;;
+    "--resources -" | *" --resources=-") {sed} | {real} "$@"; exit ;;
+  esac
+  before=$word
+done
+exec {real} "$@"
+""")
+    script.chmod(0o755)
