@@ -125,8 +125,6 @@ class ClassPublisher:
         except ApiError as error:
             if error.status == 422:  # The admission policy saw the field, so it was kept.
                 return True
-            if error.status == 403 and await minor_version(self._kube) < 36:
-                return False  # The rights of an older release, on a cluster that needs no more.
             raise
         return _FIELD in json.loads(reply)["spec"]
 
