@@ -106,7 +106,6 @@ class Namespaces:
         if not record.exists():
             with socket.create_server(("127.0.0.1", 0)) as listener:
                 self.ask("relay", passing=[listener.fileno()], target=[host, port])
-                record.parent.mkdir(exist_ok=True)
                 write_atomically(record, b"%d" % listener.getsockname()[1], durable=False)
         return int(record.read_text())
 

@@ -172,7 +172,6 @@ class Interrupts:
 
     def _save(self, saved: SavedMasks) -> None:
         if saved != self._saved:
-            self._file.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._file.save(saved) if saved.masks else self._file.remove()
             self._saved = saved
 

@@ -83,19 +83,14 @@ class Store:
             elif not self._narrowed.exists():
                 self._narrowed.touch()
         try:
-            _write(self._main, state)
+            self._main.save(state)
             self._spare.path.unlink(missing_ok=True)
         except OSError as error:
             CHECKPOINT_ERRORS.inc()
             with suppress(OSError):
-                _write(self._spare, state)
+                self._spare.save(state)
             trouble = f"{self._main.path} cannot be written: {error.strerror or error}"
             if trouble != self.trouble.value:
                 log.error("the checkpoint was not saved", error=trouble)
             return trouble
         return ""
-
-
-def _write(file: Checkpoint[StoredState], state: StoredState) -> None:
-    file.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    file.save(state)
