@@ -57,9 +57,9 @@ def matching(pattern: str, advice: str) -> Callable[[str], str]:
     return parse
 
 
-def _parse_bool(text: str) -> bool:
+def parse_bool(text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0", "yes", "no", "on", "off"):
-        raise ValueError(f"{text!r} is neither true nor false")
+        raise ValueError(f"write true or false, not {text[:80]!r}")
     return text.lower() in ("true", "1", "yes", "on")
 
 
@@ -76,7 +76,7 @@ Address = Annotated[tuple[str, int], parse_address]
 """Host and port. An empty host means every interface."""
 
 _PARSERS: dict[object, Callable[[str], object]] = {
-    bool: _parse_bool,
+    bool: parse_bool,
     int: _parse_int,
     Path: lambda text: Path(text).absolute(),
 }

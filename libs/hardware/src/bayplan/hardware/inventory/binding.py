@@ -18,10 +18,10 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
+from bayplan.common.flags import parse_bool
 
 T = TypeVar("T")
 MAX_PARSED_LENGTH = 4096
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Field(NamedTuple):
@@ -133,11 +133,7 @@ def _scalar(value: Value, hint: Any) -> object:
         return text
     if hint is object:
         return data if isinstance(data := value.data(), int) and abs(data) < 1 << 63 else text
-    if hint is bool:
-        if text.lower() not in _BOOLEANS:
-            raise ValueError(f"write true or false, not {_shown(value)}")
-        return _BOOLEANS[text.lower()]
-    return whole_number(text) if hint is int else hint(text)
+    return {bool: parse_bool, int: whole_number}.get(hint, hint)(text)
 
 
 def whole_number(text: str) -> int:
