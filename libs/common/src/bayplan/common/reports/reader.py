@@ -49,22 +49,18 @@ class ReportFollower:
         self.view = Latest(ReportView(STALE) if identify(self._socket) else ReportView())
 
     async def run(self) -> None:
-        last_seen = time.monotonic()
+        forget_at = time.monotonic() + FORGET_AFTER_SECONDS
         with SocketWatcher(stat_interval=30) as sockets:
             while True:
                 if known := identify(self._socket):
                     await first_of(self._follow(), sockets.changed(self._socket, known))
                     self.view.set(ReportView(STALE, self.view.value.report))
-                    last_seen = time.monotonic()
-                elif self._has_cleaned_up or time.monotonic() - last_seen >= FORGET_AFTER_SECONDS:
-                    self.view.set(ReportView())
+                    forget_at = time.monotonic() + FORGET_AFTER_SECONDS
+                elif not identify(self._epoch) or time.monotonic() > forget_at:
+                    self.view.set(ReportView())  # It has run its --cleanup, or is long gone.
                 # A socket that is gone says nothing yet: a restart looks the same at first.
                 pause = RECONNECT_SECONDS if self.view.value.freshness == STALE else None
                 await wait_at_most(pause, sockets.changed(self._socket, known))
-
-    @property
-    def _has_cleaned_up(self) -> bool:
-        return not identify(self._epoch)
 
     async def _follow(self) -> None:
         async with unix_channel(self._socket) as channel:

@@ -174,14 +174,12 @@ class _Followers:
             self.adopt()
 
     async def follow_folders(self) -> None:
-        seen_first = False
-        async for _ in self.folders.changes():
-            if seen_first:
-                for follower, _task in self._running.values():
-                    # A count reads no folder, and a large one takes seconds to make again.
-                    if not isinstance(follower.resource.source, Fixed):
-                        follower.stale.touch()
-            seen_first = True
+        await anext(changes := self.folders.changes())  # The first stands for no change.
+        async for _ in changes:
+            for follower, _task in self._running.values():
+                # A count reads no folder, and a large one takes seconds to make again.
+                if not isinstance(follower.resource.source, Fixed):
+                    follower.stale.touch()
 
     def adopt(self) -> None:
         """Resources that did not change keep their followers, and so their health."""

@@ -48,7 +48,7 @@ from bayplan.dra_driver.steps.network import links, rdma
 from bayplan.dra_driver.steps.network.links import Link, index_of, inside_of
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
-from bayplan.hardware.sources.interface import INTERFACES
+from bayplan.hardware.sources.interface import INTERFACES, Interface
 from bayplan.hardware.sources.uplink import uplinks
 from bayplan.node.nri.network_guard import is_ready_in, target_of
 
@@ -234,10 +234,8 @@ class Attachments:
         for each in uplinks(host):
             if host.resolve(f"{INTERFACES}/{each}/device/physfn") == card:
                 return f"{name} has the VF {each}, which carries the node's default route"
-        for each in host.names(f"{INTERFACES}/{name}"):
-            if each.startswith("upper_"):
-                return f"the host's {each.removeprefix('upper_')} depends on {name}"
-        return ""
+        uppers = Interface(host, f"{INTERFACES}/{name}").uppers
+        return f"the host's {uppers[0]} depends on {name}" if uppers else ""
 
     def _on_host(self, attachment: Attachment) -> int | None:
         """A rebind makes a new interface, with no tag. So does making a virtual one again."""
