@@ -9,7 +9,6 @@ on the order in which kubelet starts a pod:
 4. The runtime makes the sandbox. CNI plugins ask now, and the first container's cgroup appears.
 """
 
-import os
 import time
 from pathlib import Path
 
@@ -44,9 +43,9 @@ class Admissions:
         self._settled: Stamp | None = None
 
     def stamp(self) -> Stamp:
+        """Where inotify cannot tell of new cgroups, it equals no other."""
         news = self._watch.news()
-        tiers = [*map(_names_in, self._tiers)] if news is None else [news, self._tiers]
-        return [*map(identify, self._files), tiers]
+        return [*map(identify, self._files), object() if news is None else news, self._tiers]
 
     def settled_stamp(self) -> Stamp | None:
         """None if an equal stamp later would not prove that nothing was allocated meanwhile."""
@@ -77,10 +76,3 @@ class Admissions:
     def _may_await_claims(self, uid: str) -> bool:
         pod = self._pods.get(uid) if self._pods else None
         return pod is None or (not pod.finished and bool(claim_names(pod)))
-
-
-def _names_in(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
