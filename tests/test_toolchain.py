@@ -30,14 +30,15 @@ def put_on_path(tmp_path, monkeypatch):
 
 def test_a_release_on_path_is_not_built(put_on_path, tmp_path):
     put_on_path(PROGRAMS, f"echo Kubernetes v{NEWEST}")
-    assert not toolchain.must_build(NEWEST)
     assert toolchain.program("kubelet", kubernetes=NEWEST) == tmp_path / "kubelet"
 
 
 def test_another_release_on_path_will_not_do(put_on_path):
     put_on_path(PROGRAMS, f"echo Kubernetes v{NEWEST}0")
-    assert toolchain.must_build(NEWEST)
-    assert not toolchain.must_build(toolchain.KUBERNETES)
+    put_on_path("go", '[ "$1" = version ] && echo go1.26 || { echo no modules here; exit 1; }')
+    with pytest.raises(SandboxError, match="no modules here") as failure:
+        toolchain.program("kubelet", kubernetes=NEWEST)
+    assert "conda" not in str(failure.value).replace(os.environ["PATH"], "")
 
 
 @pytest.mark.parametrize("name", ["jaeger", "containerd"])

@@ -24,13 +24,11 @@ def pytest_collection_finish(session):
     """Build Kubernetes before the first test, in plain sight, if a chosen test will run it."""
     if session.config.option.collectonly or not any(map(_runs_kubernetes, session.items)):
         return
-    if toolchain.must_build(version := toolchain.NEWEST_KUBERNETES):
-        say = session.config.pluginmanager.get_plugin("terminalreporter").write_line
-        say(f"These tests run Kubernetes {version}, which is neither on PATH nor in the cache.")
-        try:
-            toolchain.program("kubelet", kubernetes=version, progress=say)
-        except SandboxError as error:
-            pytest.exit(str(error), returncode=2)
+    say = session.config.pluginmanager.get_plugin("terminalreporter").write_line
+    try:
+        toolchain.program("kubelet", kubernetes=toolchain.NEWEST_KUBERNETES, progress=say)
+    except SandboxError as error:
+        pytest.exit(str(error), returncode=2)
 
 
 def _runs_kubernetes(test):

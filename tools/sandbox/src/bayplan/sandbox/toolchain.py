@@ -73,10 +73,6 @@ def _go(
     return build
 
 
-def _needs_build(kubernetes: str) -> bool:
-    return [*map(int, kubernetes.split("."))] > [*map(int, KUBERNETES.split("."))]
-
-
 def _kubernetes(version: str, progress: Callable[[str], None]) -> _Bundle:
     programs = (
         *("kube-apiserver", "kube-controller-manager", "kube-scheduler"),
@@ -88,15 +84,9 @@ def _kubernetes(version: str, progress: Callable[[str], None]) -> _Bundle:
         fetch.kubernetes_from_go(programs, version, into, program("go"), progress)
 
     packaged = _conda(*(f"kubernetes-{part}={version}" for part in ("server", "node", "client")))
-    ways = (build,) if _needs_build(version) else (packaged, build)
+    is_newer = [*map(int, version.split("."))] > [*map(int, KUBERNETES.split("."))]
+    ways = (build,) if is_newer else (packaged, build)
     return _Bundle(f"kubernetes-{version}", programs, ways, suitable=rf"v{re.escape(version)}\b")
-
-
-def must_build(kubernetes: str) -> bool:
-    """Whether using this release would begin with a long build."""
-    bundle = _kubernetes(kubernetes, print)
-    fetched = (cache_dir() / "tools" / bundle.name / _FETCHED).exists()
-    return _needs_build(kubernetes) and not fetched and not _from_path(bundle)
 
 
 def _bundles(kubernetes: str, containerd: str, progress: Callable[[str], None]) -> list[_Bundle]:
