@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from bayplan.common.files import is_served
 from bayplan.sandbox.options import NODE_NAME, REDIS_PORT, RUNTIME_SOCKETS, SERVICES
 from bayplan.sandbox.sandbox import Sandbox
 from bayplan.sandbox.services import wait_for_service
@@ -16,11 +17,6 @@ def wait_for_daemon(sandbox: Sandbox, name: str) -> None:
         sandbox.wait_until(lambda: _ANSWERS[name](sandbox), of=name)
 
 
-def _listens(sandbox: Sandbox, path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(sandbox.path(path))) == 0
-
-
 def _redis_answers(sandbox: Sandbox) -> bool:
     address = ("127.0.0.1", sandbox.on(NODE_NAME).forward(REDIS_PORT))
     with suppress(OSError), socket.create_connection(address, timeout=5) as probe:
@@ -31,9 +27,11 @@ def _redis_answers(sandbox: Sandbox) -> bool:
 
 _ANSWERS: dict[str, Callable[[Sandbox], object]] = {
     "apiserver": lambda sandbox: sandbox.cluster.read("/readyz"),
-    "containerd": lambda sandbox: _listens(sandbox, RUNTIME_SOCKETS["containerd"]),
-    "crio": lambda sandbox: _listens(sandbox, RUNTIME_SOCKETS["cri-o"]),
-    "kubelet": lambda sandbox: _listens(sandbox, "/var/lib/kubelet/pod-resources/kubelet.sock"),
+    "containerd": lambda sandbox: is_served(sandbox.path(RUNTIME_SOCKETS["containerd"])),
+    "crio": lambda sandbox: is_served(sandbox.path(RUNTIME_SOCKETS["cri-o"])),
+    "kubelet": lambda sandbox: is_served(
+        sandbox.path("/var/lib/kubelet/pod-resources/kubelet.sock")
+    ),
     "redis": _redis_answers,
 }
 
