@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -188,23 +188,19 @@ def _node_edit(node: DeviceNode, real: str) -> Json:
 def build_spec(kind: str, devices: Mapping[str, Json]) -> Json:
     """A spec of these edits, by device name, that declares the lowest version that will do."""
     return {
-        "cdiVersion": max(_versions_needed(kind, devices)),
+        "cdiVersion": _version_needed(kind, devices),
         "kind": kind,
         "devices": [{"name": name, "containerEdits": edits} for name, edits in devices.items()],
     }
 
 
-def _versions_needed(kind: str, devices: Mapping[str, Json]) -> Iterator[str]:
-    yield "0.6.0" if "." in kind.partition("/")[2] else "0.3.0"
-    for name, edits in devices.items():
-        if any("type" in mount for mount in edits.get("mounts", ())):
-            yield "0.4.0"
-        if name[:1].isdigit() or any("hostPath" in node for node in edits.get("deviceNodes", ())):
-            yield "0.5.0"
-        if edits.keys() & {"intelRdt", "additionalGids"}:
-            yield "0.7.0"
-        if "netDevices" in edits:
-            yield "1.1.0"
+def _version_needed(kind: str, devices: Mapping[str, Json]) -> str:
+    """For device nodes, variables and plain mounts, which are all the edits that bayplan makes."""
+    if "." in kind.partition("/")[2]:
+        return "0.6.0"
+    nodes = (node for edits in devices.values() for node in edits.get("deviceNodes", ()))
+    is_later = any(name[:1].isdigit() for name in devices) or any("hostPath" in n for n in nodes)
+    return "0.5.0" if is_later else "0.3.0"
 
 
 def write_spec(path: Path, spec: Json) -> bool:
