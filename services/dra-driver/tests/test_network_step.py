@@ -71,11 +71,10 @@ def test_a_card_whose_vf_is_the_uplink_is_not_moved(tmp_path):
         folder = machine.pci(f"0000:3b:{address}", physfn=parent, net={name: "up"})
         machine.link(f"{folder}/net/{name}/device", folder)
     attachments = Attachments(tmp_path / "run", tmp_path, tmp_path / "state")
-    attachments._check_movable("pf")
+    assert not attachments._use_on_host("pf")
     machine.default_route("vf")
     for _ in range(2):
-        with pytest.raises(RefusedError, match="pf has the VF vf, which carries the node's def"):
-            attachments._check_movable("pf")
+        assert "pf has the VF vf, which carries the node's def" in attachments._use_on_host("pf")
         machine.default_route()  # As while its lease is renewed.
 
 

@@ -56,16 +56,16 @@ async def discover(kube: KubeClient) -> ResourceApi | None:
 
 
 async def server_version(kube: KubeClient) -> tuple[int, int]:
-    """(34, 3) for an API server of Kubernetes 1.34.3. Raises ApiError."""
+    """The API server's minor and patch version. Raises ApiError."""
     version = msgspec.json.decode(await kube.request("GET", "/version"), type=Json)
-    found = re.match(r"v1\.([0-9]+)\.([0-9]+)", str(version.get("gitVersion", "")))
-    return (int(found[1]), int(found[2])) if found else (0, 0)
+    return minor_and_patch(str(version.get("gitVersion", "")))
 
 
 async def minor_version(kube: KubeClient) -> int:
     return (await server_version(kube))[0]
 
 
-def minor_of(version: str) -> int:
-    """0 where the text is no version."""
-    return int(found[1]) if (found := re.match(r"v1\.([0-9]+)", version)) else 0
+def minor_and_patch(version: str) -> tuple[int, int]:
+    """(34, 3) for v1.34.3, and (0, 0) where the text is no version."""
+    found = re.match(r"v1\.([0-9]+)\.([0-9]+)", version)
+    return (int(found[1]), int(found[2])) if found else (0, 0)

@@ -259,7 +259,7 @@ class HolderWatch:
         """Whether only init containers were given the device, and the pod has got past them."""
         if not (holder.containers and (pod := self._pod(holder))):
             return False
-        run_once = {c.name for c in pod.spec.init_containers if c.restart_policy != "Always"}
+        run_once = {c.name for c in pod.all_containers if pod.ends_early(c)}
         is_past = any("running" in each.state for each in pod.status.container_statuses)
         return is_past and holder.containers <= run_once
 

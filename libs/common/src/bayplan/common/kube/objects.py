@@ -262,8 +262,7 @@ class Pod(PodObject, frozen=True):
     @property
     def lasting_containers(self) -> tuple[Container, ...]:
         """Its sidecars and app containers: all but the init containers that run once."""
-        sidecars = (each for each in self.spec.init_containers if each.restart_policy == "Always")
-        return (*sidecars, *self.spec.containers)
+        return tuple(each for each in self.all_containers if not self.ends_early(each))
 
     def ends_early(self, container: Container) -> bool:
         """Whether it is an init container that ends before the next starts, unlike a sidecar."""

@@ -16,7 +16,7 @@ from bayplan.common.kube.resources import NODES
 from bayplan.common.readiness import Readiness
 from bayplan.common.rpc.handlers import Context
 from bayplan.common.rpc.server import Services, keep_served
-from bayplan.dra.api import minor_of
+from bayplan.dra.api import minor_and_patch
 from bayplan.dra.kubelet.protocols import VERSIONS
 from bayplan.dra.kubelet.sockets import Sockets
 from bayplan.dra.problems import Problems
@@ -103,4 +103,4 @@ class Registration:
             self.kube.find, NODES, self.node_name, Node
         )
         version = str(node.status.node_info.get("kubeletVersion", "")) if node else ""
-        return 0 < minor_of(version) < 33
+        return 0 < minor_and_patch(version)[0] < 33

@@ -45,7 +45,7 @@ def pod_usage(of_pod: Sequence[GpuHolding], card: CardUse, pods: PodIndex) -> It
     if not (pod := pods.get(uid)) or pod.finished:
         return
     measured = [each for each in card.containers if each.container.pod_uid == uid]
-    ended = {each.name for each in pod.spec.init_containers if each.restart_policy != "Always"}
+    ended = {each.name for each in pod.all_containers if pod.ends_early(each)}
     given = {name for holding in of_pod for name in holding.containers} - ended
     active = {each.name for each in measured if each.memory_bytes or each.busy}
     total = of_pod[0].device.attributes.get("memoryBytes")

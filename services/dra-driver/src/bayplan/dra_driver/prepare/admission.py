@@ -187,6 +187,5 @@ def _devices_by_container(
     for container in pod.all_containers:
         used = requests_used(pod, container.name)
         own = {g.device for claim, g in grants if includes(used.get(claim, ()), g.request)}
-        ends = container in pod.spec.init_containers and container.restart_policy != "Always"
-        (passing if ends else lasting).append(own)
+        (passing if pod.ends_early(container) else lasting).append(own)
     return passing, lasting

@@ -222,10 +222,6 @@ class Attachments:
             mounts.bind(Host(self._sysroot).path(sandbox), pin)
         return pin
 
-    def _check_movable(self, name: str) -> None:
-        if use := self._use_on_host(name):
-            raise RefusedError(use)
-
     def _use_on_host(self, name: str) -> str:
         host = Host(self._sysroot, state_dir=self._state_dir)
         if name in uplinks(host):
@@ -248,7 +244,8 @@ class Attachments:
     def _move_in(self, attachment: Attachment, pin: Path) -> None:
         if not (index := self._on_host(attachment)):
             raise RefusedError(f"{attachment.host.name} is neither on the host nor in the pod")
-        self._check_movable(socket.if_indextoname(index))
+        if use := self._use_on_host(socket.if_indextoname(index)):
+            raise RefusedError(use)
         links.set_tag(index, attachment.tag, present=True)
         with pin.open("rb") as namespace:
             if attachment.rdma:
