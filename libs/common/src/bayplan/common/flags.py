@@ -63,10 +63,10 @@ def parse_bool(text: str) -> bool:
     return text.lower() in ("true", "1", "yes", "on")
 
 
-def _parse_int(text: str) -> int:
-    if not re.fullmatch("[+-]?[0-9]{1,18}", text):
-        raise ValueError(f"{text!r} is not a whole number")
-    return int(text)
+def whole_number(text: str) -> int:
+    if not (match := re.fullmatch(r"\s*\+?([0-9]{1,18})(\.0*)?\s*", text)):
+        raise ValueError(f"{text[:80]!r} is not a whole number; write it like 10")
+    return int(match[1])
 
 
 Duration = Annotated[float, parse_duration]
@@ -77,7 +77,7 @@ Address = Annotated[tuple[str, int], parse_address]
 
 _PARSERS: dict[object, Callable[[str], object]] = {
     bool: parse_bool,
-    int: _parse_int,
+    int: whole_number,
     Path: lambda text: Path(text).absolute(),
 }
 

@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
-from bayplan.common.flags import parse_bool
+from bayplan.common.flags import parse_bool, whole_number
 
 T = TypeVar("T")
 MAX_PARSED_LENGTH = 4096
@@ -134,12 +134,6 @@ def _scalar(value: Value, hint: Any) -> object:
     if hint is object:
         return data if isinstance(data := value.data(), int) and abs(data) < 1 << 63 else text
     return {bool: parse_bool, int: whole_number}.get(hint, hint)(text)
-
-
-def whole_number(text: str) -> int:
-    if not (match := re.fullmatch(r"\s*\+?([0-9]{1,18})(\.0*)?\s*", text)):
-        raise ValueError(f"{text[:80]!r} is not a whole number; write it like 10")
-    return int(match[1])
 
 
 def _shown(value: Value) -> str:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from bayplan.common.aio.tasks import Supervisor
-from bayplan.common.flags import matching
+from bayplan.common.flags import matching, whole_number
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
-from bayplan.hardware.inventory.binding import whole_number
 from bayplan.hardware.inventory.limits import digits_below
 from bayplan.hardware.source import NotKnownYetError, Surroundings
 from bayplan.hardware.sources.device_nodes import natural

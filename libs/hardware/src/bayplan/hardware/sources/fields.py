@@ -5,10 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Annotated
 
-from bayplan.common.flags import matching
+from bayplan.common.flags import matching, whole_number
 from bayplan.hardware.device import DeviceNode
 from bayplan.hardware.host import MAX_PATH_LENGTH
-from bayplan.hardware.inventory.binding import whole_number
 
 
 def hex_digits(text: str, *lengths: int) -> str:
