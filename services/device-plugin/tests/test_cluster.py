@@ -170,3 +170,22 @@ async def test_soak(api_server, node, in_cluster, kubelet, machine, service, inf
     with device_plugin_process(service.folder, "--cdi", *flags, *in_cluster) as process:
         await kubelet.until(lambda: kubelet.current(name), within=90)
         await soak(lifecycle, pid=process.pid, state_dir=service.folder / "state")
+
+
+async def test_a_runtime_that_is_learnt_late_counts_at_once(
+    api_server, node, in_cluster, kubelet, machine, service, monkeypatch
+):
+    monkeypatch.setattr("bayplan.device_plugin.controller.REFRESH_SECONDS", 600)
+    machine.touch("/dev/ttyUSB1")
+    service.edit("name: a.io/b, paths: {path: /dev/ttyUSB1, containerPath: /dev/ttyUSB0}")
+
+    async def is_by_cdi():
+        return (await kubelet.current("a.io/b").allocate("ttyUSB1")).cdi_devices
+
+    async with service.running(*in_cluster):
+        await kubelet.sees("a.io/b", {"ttyUSB1": True})
+        assert not await is_by_cdi()
+        said = call(api_server, "GET", f"/api/v1/nodes/{node}")
+        said["status"]["nodeInfo"]["containerRuntimeVersion"] = "cri-o://1.36.3"
+        call(api_server, "PUT", f"/api/v1/nodes/{node}/status", said)
+        await eventually(is_by_cdi)

@@ -73,11 +73,12 @@ class Controller:
         self._guard = RestartGuard(self._served, self.ledger, self.sysroot)
 
     async def run(self) -> None:
-        refreshed = time.monotonic()
+        refreshed, runtime = time.monotonic(), self.files.runtime()
         while True:
             seen = versions_of(self.catalog, self.ledger.withheld, self.holders.changes)
-            if refresh := time.monotonic() - refreshed >= REFRESH_SECONDS:
-                refreshed = time.monotonic()
+            is_due = time.monotonic() - refreshed >= REFRESH_SECONDS
+            if refresh := is_due or runtime != self.files.runtime():
+                refreshed, runtime = time.monotonic(), self.files.runtime()
             async with self._stepping:
                 await self.step(refresh=refresh)
             # Nothing tells of a resource that is being wound down, or of a pod's admission.
