@@ -20,6 +20,8 @@ from testkit.waiting import wait_for
 OURS, PEER, NEITHER = "bayplan", "dranet", "neither"
 ORDERS = list(itertools.permutations((OURS, PEER, NEITHER)))
 """Each follows each as often."""
+SANDBOXES = 4
+"""A node holds only 110 pods, and the medians of one node's vary by more than they differ."""
 RESOURCE = {"name": "example.com/link", "net": {"name": "lent*[02468]"}, "network": {}}
 CLASSES = {OURS: "link.example.com", PEER: "dra.net"}
 UPLINK = ("link add uplink up type veth", "route replace default dev uplink")
@@ -30,6 +32,26 @@ COUNT_ADDRESSES = "ip -o address | grep -c 198.18; trap exit TERM; sleep 9999 & 
 def measure(options: Options) -> Iterator[Result]:
     if not options.dranet:
         return
+    runs = [_starts(options) for _ in range(1 if options.quick else SANDBOXES)]
+    ours, peer, neither = (
+        median(each for starts in runs for each in starts[kind][1:])
+        for kind in (OURS, PEER, NEITHER)
+    )
+    shared = {"unit": "ms", "baseline_name": PEER}
+    yield Result(
+        name="network: start p50 of a pod with a veth", measured=ours, baseline=peer, **shared
+    )
+    yield Result(
+        name="network: what the veth adds to that",
+        measured=ours - neither,
+        baseline=peer - neither,
+        at_most=1,
+        **shared,
+    )
+
+
+def _starts(options: Options) -> dict[str, list[float]]:
+    """Milliseconds by kind, in a new sandbox. The first of each kind only warms it up."""
     starts, numbers = defaultdict(list), itertools.count()
     rounds = [ORDERS[0], *(ORDERS[:1] if options.quick else ORDERS * 5)]
     with running_sandbox(inventory=inventory_text(RESOURCE), services=["dra-driver"]) as node:
@@ -46,18 +68,7 @@ def measure(options: Options) -> Iterator[Result]:
             assert int(addresses) == (kind != NEITHER), f"{kind} gave {addresses} addresses"
             starts[kind].append(milliseconds)
             node.wait_running(name)
-    ours, peer, neither = (median(starts[kind][1:]) for kind in (OURS, PEER, NEITHER))
-    shared = {"unit": "ms", "baseline_name": PEER}
-    yield Result(
-        name="network: start p50 of a pod with a veth", measured=ours, baseline=peer, **shared
-    )
-    yield Result(
-        name="network: what the veth adds to that",
-        measured=ours - neither,
-        baseline=peer - neither,
-        at_most=1,
-        **shared,
-    )
+    return starts
 
 
 def _start_peer(node: Node, options: Options) -> None:
