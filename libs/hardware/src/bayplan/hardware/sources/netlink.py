@@ -93,7 +93,14 @@ def routes(wanted: Callable[[bytes], object] = bool, **fields: Any) -> list[Any]
     """Of every table. `fields` are those of pyroute2's `rtmsg`, by which the kernel filters."""
     from pyroute2.netlink.rtnl.rtmsg import rtmsg
 
-    return ask(rtmsg().load(fields), _RTM_GETROUTE, DUMP, wanted=wanted)
+    return [
+        route
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for route in ask(
+            rtmsg().load({"family": family, **fields}), _RTM_GETROUTE, DUMP, wanted=wanted
+        )
+        if route["family"] == family  # Without IPv6, the kernel answers with every other family.
+    ]
 
 
 def default_route_interfaces(host: Host) -> set[str]:

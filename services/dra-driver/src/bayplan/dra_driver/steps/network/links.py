@@ -71,9 +71,8 @@ def read(index: int) -> Link:
     )
     routes = (
         _kept(each, _ROUTE_FIELDS, flags=each["flags"] & _RTNH_F_ONLINK)
-        for family in (socket.AF_INET, socket.AF_INET6)
-        for each in netlink.routes(family=family, attrs=[("RTA_OIF", index)])
-        if each["family"] == family and each["proto"] not in _SELF_RENEWING_ROUTES
+        for each in netlink.routes(attrs=[("RTA_OIF", index)])
+        if each["proto"] not in _SELF_RENEWING_ROUTES
     )
     return replace(
         _settings(index),
