@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from benchmarks.harness import Options, Result
+from bayplan.sandbox.services import GUARD
+from benchmarks.harness import Options, Result, memory_mib
 from benchmarks.pod_start import timed_start
 from testkit.dra import inventory_text
 from testkit.sandbox import Node, pod, running_sandbox
-from testkit.veths import Veths, start_guard
+from testkit.veths import Veths
 from testkit.waiting import wait_for
 
 OURS, PEER, NEITHER = "bayplan", "dranet", "neither"
@@ -48,16 +49,18 @@ def measure(options: Options) -> Iterator[Result]:
         at_most=1,
         **shared,
     )
+    guard = max(max(starts[GUARD]) for starts in runs)
+    yield Result(name="network: the guard's anonymous memory", measured=guard, unit="MiB")
 
 
 def _starts(options: Options) -> dict[str, list[float]]:
-    """Milliseconds by kind, in a new sandbox. The first of each kind only warms it up."""
+    """Milliseconds by kind, and the guard's MiB. The first of each kind only warms the node up."""
     starts, numbers = defaultdict(list), itertools.count()
     rounds = [ORDERS[0], *(ORDERS[:1] if options.quick else ORDERS * 5)]
-    with running_sandbox(inventory=inventory_text(RESOURCE), services=["dra-driver"]) as node:
+    inventory = inventory_text(RESOURCE)
+    with running_sandbox(inventory=inventory, services=["dra-driver"], guard=True) as node:
         Veths(node).make(*range(2 * len(rounds)))
         Veths(node).ip(*UPLINK)
-        start_guard(node)
         _start_peer(node, options)
         _describe_claims(node)
         for kind in itertools.chain(*rounds):
@@ -68,6 +71,7 @@ def _starts(options: Options) -> dict[str, list[float]]:
             assert int(addresses) == (kind != NEITHER), f"{kind} gave {addresses} addresses"
             starts[kind].append(milliseconds)
             node.wait_running(name)
+        starts[GUARD].append(memory_mib(node.pid(GUARD), "Anonymous"))
     return starts
 
 

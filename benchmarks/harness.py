@@ -53,7 +53,7 @@ def percentile(samples: Sequence[float], percent: float) -> float:
 
 
 def memory_mib(pid: int, kind: str = "Rss") -> float:
-    """`kind` is Rss or Pss."""
+    """`kind` is Rss, Pss or Anonymous."""
     rollup = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
     return next(int(line.split()[1]) for line in rollup if line.startswith(f"{kind}:")) / 1024
 

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 
 from bayplan.sandbox.errors import SandboxError
 from bayplan.sandbox.options import SERVICES
+from bayplan.sandbox.services import start_guard
 from chaos import cards, links
 from chaos.sticks import SYSFS, Sticks
 from testkit import aligned
 from testkit.sandbox import pod, running_sandbox
-from testkit.veths import start_guard
 
 STATE = "/var/lib/bayplan"
 PODS = "/api/v1/namespaces/default/pods"

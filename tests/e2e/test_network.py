@@ -9,12 +9,13 @@ import pytest
 
 from bayplan.sandbox import nodes
 from bayplan.sandbox.errors import SandboxError
+from bayplan.sandbox.services import GUARD
 from testkit import sandbox
 from testkit.checkout import run_from_checkout
 from testkit.dra import DRIVER, inventory_text
 from testkit.manifests import copy_of_deploy, render, write_overlay
 from testkit.sandbox import running_sandbox
-from testkit.veths import GUARD, Veths, start_guard
+from testkit.veths import Veths
 from testkit.waiting import stays, wait_for
 
 CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
@@ -25,7 +26,11 @@ INVENTORY = inventory_text(
         "net": {"name": "lent0"},
         "network": {"interface": "data", "mtu": 1300, "allowedAddresses": "198.18.0.128/25"},
     },
-    {"name": PAIR, "net": {"name": ["lent1", "lent2"]}, "network": {}},
+    {
+        "name": PAIR,
+        "net": {"name": ["lent1", "lent2"]},
+        "network": {"allowedAddresses": "198.18.1.128/25"},
+    },
 )
 PING_ONCE = "ping -I data -c 1 198.18.0.1"
 # Its first act is to ping, and it says so in a file that outlives it if that fails. The node would
@@ -45,9 +50,9 @@ def pod(name, **more):
 
 @pytest.fixture(scope="module")
 def node():
-    with running_sandbox(inventory=INVENTORY, services=["dra-driver"], logs="network") as node:
+    options = {"services": ["dra-driver"], "guard": True, "logs": "network"}
+    with running_sandbox(inventory=INVENTORY, **options) as node:
         plug(Veths(node))
-        start_guard(node)
         wait_for(lambda: offered(node) == 3)
         yield node
 
@@ -145,9 +150,21 @@ def kill_sandbox(node, name):
             node.run(["ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=KILL", id_])
 
 
-def claim(node, name, addresses=()):
-    devices = {"requests": [{"name": "nic", "exactly": {"deviceClassName": "one.example.com"}}]}
-    if addresses:
+def attention(node):
+    status = json.loads(node.run(["bayplan", "status", "--local", "-o", "json"]))
+    return {(each["kind"], each["pod"]) for each in status["attention"] if each.get("pod")}
+
+
+def described(node, pod_name):
+    """What the claim of the pod's extended resource says of its devices."""
+    name = node.read_pod(pod_name)["status"]["extendedResourceClaimStatus"]["resourceClaimName"]
+    return node.cluster.read(f"{CLAIMS}/{name}")["status"].get("devices")
+
+
+def claim(node, name, addresses=None, of="one", count=1):
+    wanted = {"deviceClassName": f"{of}.example.com", "count": count}
+    devices = {"requests": [{"name": "nic", "exactly": wanted}]}
+    if addresses is not None:
         devices["config"] = [{"opaque": {"driver": DRIVER, "parameters": {"addresses": addresses}}}]
     body = {"metadata": {"name": name}, "spec": {"devices": devices}}
     node.cluster.call("POST", CLAIMS, body).raise_for_status()
@@ -168,8 +185,7 @@ def test_a_pod_that_only_names_a_resource_pings_through_restarts_and_a_killed_dr
     for expected in ("mtu 1300", mac, "2001:db8::2/64", "203.0.113.0/25 via 198.18.0.9 dev data"):
         assert expected in seen
 
-    name = running["status"]["extendedResourceClaimStatus"]["resourceClaimName"]
-    [device] = wait_for(lambda: node.cluster.read(f"{CLAIMS}/{name}")["status"].get("devices"))
+    [device] = wait_for(lambda: described(node, "pinger"))
     assert device["networkData"] == {
         "interfaceName": "data",
         "hardwareAddress": mac,
@@ -242,14 +258,57 @@ def test_a_pod_on_the_hosts_network_is_refused_with_the_reason(node, veths):
     node.create_pod(pod("on-host", limits={ONE: 1}, hostNetwork=True))
     wait_for(lambda: "the pod is on the host's network" in warnings(node, "on-host"))
     assert "lent0" in veths.names()
-
-    def listed():
-        status = json.loads(node.run(["bayplan", "status", "--local", "-o", "json"]))
-        return [(each["kind"], each["pod"]) for each in status["attention"] if each.get("pod")]
-
-    wait_for(lambda: listed() == [("interface-not-moved", "default/on-host")])
+    wait_for(lambda: attention(node) == {("interface-not-moved", "default/on-host")})
+    wait_for(lambda: not described(node, "on-host"))
     node.delete_pods("on-host")
-    wait_for(lambda: not listed())
+    wait_for(lambda: not attention(node))
+
+
+def test_an_interface_that_is_deleted_under_its_pod_is_lost_until_it_is_made_again(node, veths):
+    node.run_pod(pod("bereft", limits={PAIR: 2}))
+    veths.ip("link delete far2")
+    wait_for(lambda: ("device-lost", "default/bereft") in attention(node))
+    wait_for(lambda: "device lent2 of example.com/pair has failed" in warnings(node, "bereft"))
+    wait_for(lambda: len(described(node, "bereft")) == 1)
+    with driver_killed(node):  # So that it is moved only once it is whole.
+        veths.make(2)
+    wait_for(lambda: not attention(node) and len(described(node, "bereft")) == 2)
+    node.pod_exec("bereft", "ip route get 198.18.2.1 | grep 'dev net' && ping -c1 -W5 198.18.2.1")
+
+
+@pytest.mark.slow
+def test_a_link_that_goes_down_in_a_pod_is_a_fault_until_it_is_back(node, veths):
+    node.run_pod(pod("cut", limits={ONE: 1}))
+    veths.ip("link set far0 down")
+    try:
+        wait_for(lambda: attention(node) == {("device-unhealthy", "default/cut")})
+        wait_for(lambda: "the link of lent0 is down" in warnings(node, "cut"))
+    finally:
+        veths.ip("link set far0 up")
+    wait_for(lambda: not attention(node))
+
+
+def test_a_static_route_through_a_leased_address_comes_back(node, veths):
+    route = "192.0.2.0/24 via 198.19.9.1 dev lent0"
+    veths.ip("address add 198.19.9.2/24 dev lent0 valid_lft 900 preferred_lft 900")
+    veths.ip(f"route add {route} src 198.19.9.2")
+    manifest = pod("tenant", limits={ONE: 1})
+    manifest["spec"]["containers"][0]["securityContext"]["capabilities"]["add"] += ["NET_ADMIN"]
+    node.run_pod(manifest)
+    node.pod_exec("tenant", "ip link set data qlen 5")
+    node.delete_pods("tenant")
+    wait_for(lambda: "198.19.9.1" in veths.ip("route show 192.0.2.0/24"))
+    veths.ip(f"route delete {route}")
+
+
+def test_a_claim_gives_an_address_to_one_interface_at_most_and_may_ask_for_none(node, veths):
+    claim(node, "twice", "198.18.1.200/24", of="pair", count=2)
+    node.create_pod(pod("twice", claims=["twice"]))
+    wait_for(lambda: "198.18.1.200/24 would be on two interfaces" in warnings(node, "twice"))
+
+    claim(node, "bare", [])
+    node.run_pod(pod("bare", claims=["bare"]))
+    assert node.pod_exec("bare", "ip -o -4 address show data") == ""
 
 
 @pytest.mark.slow

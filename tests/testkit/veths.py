@@ -1,17 +1,8 @@
 """Pairs of veths inside a sandbox: one end to be moved into a pod, and one for it to ping."""
 
 import json
-import sys
 
 from bayplan.sandbox import toolchain
-
-GUARD = "network-guard"
-
-
-def start_guard(node):
-    """What the `network` component runs beside the DRA driver."""
-    module = "bayplan.node.nri.network_guard"
-    node.spawn(GUARD, [sys.executable, "-m", module, "/run/nri/nri.sock", "/run/bayplan/network"])
 
 
 class Veths:
@@ -54,6 +45,6 @@ class Veths:
             for each in link["addr_info"]
             if each["scope"] == "global"
         ]
-        fields = {key: link.get(key) for key in ("mtu", "address", "altnames")}
+        fields = {key: link.get(key) for key in ("mtu", "address", "altnames", "txqlen")}
         fields["modes"] = {"NOARP", "PROMISC", "ALLMULTI", "MULTICAST"} & set(link["flags"])
         return fields | {"up": "UP" in link["flags"], "ips": addresses, "routes": sorted(routes)}

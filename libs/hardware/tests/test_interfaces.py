@@ -96,6 +96,31 @@ def test_an_interface_that_is_lent_stays_listed_until_its_card_loses_it(sysroot)
     assert not list(state.glob("lent-interfaces/*"))
 
 
+def test_a_lent_interface_is_as_healthy_as_it_was_last_seen_in_its_pod(sysroot):
+    add(sysroot, "/sys/devices/virtual", "v0")
+    add(sysroot, sysroot.pci(PF), "eth0")
+    for source, name in (("net: v0", "v0"), ("pci: {vendor: 8086}", "eth0")):
+        scan, state = service(sysroot, source), sysroot.path("/state")
+        [before] = scan().devices
+        take_away(sysroot, name)
+        lend(state, "example.com/it", before)
+        assert [each.lost for each in scan().devices] == [False]
+        lend(state, "example.com/it", before, "no-link")
+        assert [each.fault for each in scan().devices] == [f"the link of {before.id} is down"]
+    for source in ("net: {name: v0, linkHealth: false}", "pci: {vendor: 8086, linkHealth: false}"):
+        assert [each.fault for each in service(sysroot, source)().devices] == [""]
+    lend(state, "example.com/it", Device(id="v0", attributes={"interface": "v0"}), "gone")
+    assert service(sysroot, "net: v0")().devices == ()
+
+
+def test_only_a_can_interface_is_offered_with_a_bitrate(sysroot):
+    add(sysroot, "/sys/devices/virtual", "a", type=280)
+    add(sysroot, "/sys/devices/virtual", "b", type=1)
+    can, other = sysroot.scan("net: {name: [a, b]}, expose: dra, network: {bitrate: 9}").devices
+    assert can.healthy
+    assert other.fault == "b is no CAN interface, so it cannot be given a bitrate"
+
+
 @pytest.fixture
 def card(sysroot):
     add(sysroot, sysroot.pci(PF, sriov_numvfs=1), "eth0")

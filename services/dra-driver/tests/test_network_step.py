@@ -10,7 +10,7 @@ from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.settings import Settings
 from bayplan.dra_driver.steps.network.attachments import Attachment, Attachments
 from bayplan.dra_driver.steps.network.links import Link
-from bayplan.dra_driver.steps.network.step import MoveInterface, give_all_back
+from bayplan.dra_driver.steps.network.step import give_all_back
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import load_inventory
 from bayplan.hardware.inventory.network import Network
@@ -101,19 +101,6 @@ def test_cleanup_goes_on_past_an_interface_that_cannot_be_given_back(tmp_path, m
 def test_the_driver_starts_without_pyroute2():
     script = "import sys, bayplan.dra_driver.service; sys.exit('pyroute2' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_only_a_can_interface_is_offered_with_a_bitrate(tmp_path):
-    settings = Settings(node_name="n", run_dir=tmp_path, state_dir=tmp_path, sysroot=tmp_path)
-    step = MoveInterface(settings, None, None, lambda: None)
-    step._has_rights = step._has_nri = True
-    (tmp_path / "inventory.json").write_text(inventory_text(NIC | {"network": {"bitrate": 9}}))
-    [resource] = load_inventory(tmp_path / "inventory.json").resources
-    can, other = (
-        Device(id="x", attributes={"interface": "x", "kind": k}) for k in ("can", "other")
-    )
-    assert step.obstacle(resource, can) == ""
-    assert "is no CAN interface" in step.obstacle(resource, other)
 
 
 def test_a_network_key_with_nothing_after_it_takes_every_default(tmp_path):

@@ -180,6 +180,8 @@ def completed(device: Device, resource: Resource, host: Host) -> Device:
     )
     if not device.lost and (fault := why_unusable(host, paths)):
         device = device.with_fault(fault)
+    if resource.network and (fault := resource.network.obstacle(device)):
+        device = device.with_fault(fault, still_works=True)
     device = with_valid_text(device, host)
     if not resource.env:
         return device

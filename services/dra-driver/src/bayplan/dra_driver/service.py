@@ -110,7 +110,8 @@ async def node_server(
         tasks.start("offer", prepared.keep_offer_current)
         tasks.start("publication", publication.run)
         tasks.start("report", report.run)
-        tasks.start("claim-status", keep_claim_status, helper, prepared, reporter.leading)
+        status = helper, prepared, network.lacking
+        tasks.start("claim-status", keep_claim_status, *status, reporter.leading)
         tasks.start("repair-files", repair.follow_files)
         tasks.start("repair-cluster", repair.follow_cluster)
         tasks.start("holders", follow_holders, watch, prepared, devices, pods, events)

@@ -26,7 +26,7 @@ from bayplan.sandbox.options import API_PORT, DEMO, NAMESPACE, NODE_ADDRESS, RED
 from bayplan.sandbox.pki import Authority, certificate_user, write_kubeconfig
 from bayplan.sandbox.readiness import node_is_ready, takes_pods, wait_for_daemon
 from bayplan.sandbox.sandbox import MARKER, Sandbox
-from bayplan.sandbox.services import start_service, wait_for_service
+from bayplan.sandbox.services import start_guard, start_service, wait_for_service
 
 Progress = Callable[[str], None]
 ETCD_PORT = 2379
@@ -207,5 +207,7 @@ def _start_services(sandbox: Sandbox, options: Options) -> None:
     ]
     for node, service in instances:
         start_service(node, service, inventory, options.service_arguments.get(service, ()))
+        if service == "dra-driver" and options.guard:
+            start_guard(node)
     for node, service in instances:
         wait_for_service(node, service)

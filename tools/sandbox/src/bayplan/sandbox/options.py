@@ -55,6 +55,8 @@ class Options:
     packages: Sequence[Path] = ()
     """Python projects or wheels that the services can import: a user's own sources."""
     jaeger: bool = False
+    guard: bool = False
+    """Runs the network guard beside each DRA driver."""
     cluster_network: bool = False
     """Adds kube-proxy and DNS, so that Services work."""
     nodes: int = 1

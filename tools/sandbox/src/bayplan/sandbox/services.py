@@ -19,6 +19,8 @@ from bayplan.sandbox.options import (
 from bayplan.sandbox.pki import write_kubeconfig
 from bayplan.sandbox.sandbox import Sandbox
 
+GUARD = "network-guard"
+
 
 def start_service(
     sandbox: Sandbox, service: str, inventory: Path, arguments: Sequence[str] = (), alias: str = ""
@@ -72,6 +74,12 @@ def start_service(
         variables["BAYPLAN_INFORMER_TOKEN_FILE"] = str(token)
         variables["BAYPLAN_ACT_AS_NODE"] = str(sandbox.cluster.confines_nodes)
     sandbox.spawn(name, command, variables)
+
+
+def start_guard(sandbox: Sandbox) -> None:
+    """What the `network` component runs beside the DRA driver."""
+    command = [sys.executable, "-m", "bayplan.node.nri.network_guard"]
+    sandbox.spawn(GUARD, [*command, "/run/nri/nri.sock", "/run/bayplan/network"])
 
 
 def _start_inventory_copy(sandbox: Sandbox, inventory: Path) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from ipaddress import ip_network
 from typing import Annotated
 
+from bayplan.hardware.device import Device
+
 MAX_MTU = 65_535
 MIN_MTU = 16
 """A CAN frame's."""
@@ -52,3 +54,14 @@ class Network:
             raise ValueError(f"mtu must be at least {MIN_MTU} bytes, not {self.mtu}")
         if not 0 <= self.bitrate <= MAX_BITRATE:
             raise ValueError(f"bitrate must be at most {MAX_BITRATE:,}, not {self.bitrate:,}")
+
+    def obstacle(self, device: Device) -> str:
+        """Why the device's interface cannot be moved like this; empty if it can."""
+        known = device.attributes
+        if known.get("kind") == "wireless":
+            return f"{device.id} is wireless, and can only move together with its radio"
+        if known.get("driver") == "vfio-pci" or known.keys().isdisjoint(("interface", "pciBusID")):
+            return f"{device.id} has no network interface to move"
+        if self.bitrate and known.get("kind", "can") != "can":
+            return f"{device.id} is no CAN interface, so it cannot be given a bitrate"
+        return ""

@@ -1,26 +1,42 @@
 """Interfaces that are in pods. The host cannot see them, so whoever moves one records it here."""
 
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from bayplan.hardware.device import Attribute, Device
 from bayplan.hardware.this_boot import BootRecords
 
+State = Literal["fine", "no-link", "gone"]
 
-class _Loan(msgspec.Struct, frozen=True):
+
+class Loan(msgspec.Struct, frozen=True):
+    """A device as it was when its interface left, and how that was last seen in its pod."""
+
     resource: str
     id: str
     attributes: dict[str, Attribute]
     numa_node: int | None
     hardware: frozenset[str]
     numbers: frozenset[str]
+    state: State = "fine"
+
+    @property
+    def device(self) -> Device:
+        return Device(
+            id=self.id,
+            attributes=self.attributes,
+            numa_node=self.numa_node,
+            hardware=self.hardware,
+            numbers=self.numbers,
+        )
 
 
-def lend(state_dir: Path, resource: str, device: Device) -> None:
+def lend(state_dir: Path | None, resource: str, device: Device, state: State = "fine") -> None:
     """Call it before the interface leaves the host. It blocks, and raises OSError."""
     described = dict(device.attributes), device.numa_node, device.hardware, device.numbers
-    _loans(state_dir).save(f"{resource} {device.id}", _Loan(resource, device.id, *described))
+    _loans(state_dir).save(f"{resource} {device.id}", Loan(resource, device.id, *described, state))
 
 
 def returned(state_dir: Path, resource: str, device_id: str) -> None:
@@ -28,25 +44,14 @@ def returned(state_dir: Path, resource: str, device_id: str) -> None:
     _loans(state_dir).remove(f"{resource} {device_id}")
 
 
-def lent(state_dir: Path | None, resource: str) -> dict[str, Device]:
-    """By id, as they were when they left."""
-    return {
-        each.id: Device(
-            id=each.id,
-            attributes=each.attributes,
-            numa_node=each.numa_node,
-            hardware=each.hardware,
-            numbers=each.numbers,
-        )
-        for each in _loans(state_dir).load().values()
-        if each.resource == resource
-    }
+def lent(state_dir: Path | None, resource: str) -> dict[str, Loan]:
+    """By the device's id."""
+    return {each.id: each for each in all_lent(state_dir) if each.resource == resource}
 
 
-def lent_ids(state_dir: Path) -> list[str]:
-    """Of every resource."""
-    return [each.id for each in _loans(state_dir).load().values()]
+def all_lent(state_dir: Path | None) -> list[Loan]:
+    return list(_loans(state_dir).load().values())
 
 
-def _loans(state_dir: Path | None) -> BootRecords[_Loan]:
-    return BootRecords(state_dir, "lent-interfaces", _Loan)
+def _loans(state_dir: Path | None) -> BootRecords[Loan]:
+    return BootRecords(state_dir, "lent-interfaces", Loan)

@@ -35,10 +35,11 @@ class Net:
         here = list(self._on_the_host(host))
         away |= lent(host.state_dir, host.resource)
         devices = [
-            device
-            for device in away.values()
-            if self.wants(str(device.attributes.get("interface", "")))
-            and all(binding_of(host, folder_of(each)) == each for each in device.numbers)
+            loan.device.with_fault(self._fault(loan.id, unplugged=loan.state == "no-link"))
+            for loan in away.values()
+            if self.wants(str(loan.attributes.get("interface", "")))
+            and loan.state != "gone"
+            and all(binding_of(host, folder_of(each)) == each for each in loan.numbers)
         ]
         # One that the kernel has sent back still has the name that it had in the pod.
         taken = {each.attributes.get(key) for each in devices for key in ("interface", "ifindex")}
@@ -50,6 +51,9 @@ class Net:
 
     def wants(self, name: str) -> bool:
         return name != "lo" and any(fnmatchcase(name, pattern) for pattern in self.name)
+
+    def _fault(self, name: str, *, unplugged: bool) -> str:
+        return f"the link of {name} is down" if unplugged and self.link_health else ""
 
     def _on_the_host(self, host: Host) -> Iterator[Device]:
         for interface in interfaces(host, self.wants):
@@ -75,13 +79,13 @@ class Net:
         hardware = {f"net:{name}"}
         if "pciBusID" in where and _is_first_port(host, interface):
             hardware.add(f"pci:{where['pciBusID']}")
-        unplugged = self.link_health and interface.is_down and not interface.is_switched_off
+        unplugged = interface.is_down and not interface.is_switched_off
         binding = "" if interface.is_virtual else binding_of(host, posixpath.dirname(real))
         return Device(
             id=name,
             attributes={key: value for key, value in attributes.items() if value} | where,
             numa_node=numa_node,
-            fault=f"the link of {name} is down" if unplugged else "",
+            fault=self._fault(name, unplugged=unplugged),
             hardware=frozenset(hardware),
             numbers=frozenset(filter(None, [binding])),
             busy=f"{uppers[0]} is built on it" if (uppers := interface.uppers) else "",

@@ -14,6 +14,7 @@ from bayplan.hardware.source import Surroundings
 from bayplan.hardware.sources.fields import Access, HexId, hex_digits
 from bayplan.hardware.sources.interface import AWAY
 from bayplan.hardware.sources.interface_names import address_named
+from bayplan.hardware.sources.loans import lent
 from bayplan.hardware.sources.pci_function import (
     DISPLAY,
     IOMMUFD_CONTROL,
@@ -105,8 +106,11 @@ class Pci(Access):
             outlook = f"cannot make {self.vfs}: {why}" if why else f"makes {self.vfs}"
             host.note(f"{each.address} has {len(each.vfs)} VFs; the DRA driver {outlook}")
         remade = [each for each in unsettled if made_its_vfs(each)]
+        loans = lent(host.state_dir, host.resource) if self.link_health else {}
         for parts in self.cards(host):
             device = self._device(host, parts)
+            if device.busy and (loan := loans.get(device.id)) and loan.state == "no-link":
+                device = device.with_fault(device.fault or f"the link of {device.id} is down")
             # No new pod gets what is about to change. A pod that has it loses nothing.
             if parts[0].parent in remade:
                 device = device.with_fault(

@@ -12,7 +12,11 @@ NodeArgument = Annotated[
     str, typer.Argument(help="The device's node.", autocompletion=names_of("nodes"))
 ]
 ResourceArgument = Annotated[
-    str, typer.Argument(metavar="[RESOURCE]", help="Such as example.com/gpu. It may be left out.")
+    str,
+    typer.Argument(
+        metavar="[RESOURCE]",
+        help="Such as example.com/gpu. The device may stand here, if only one resource has it.",
+    ),
 ]
 DeviceArgument = Annotated[
     str | None,

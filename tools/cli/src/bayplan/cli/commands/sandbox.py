@@ -61,6 +61,7 @@ def up(
     chosen = [name.strip() for name in services.split(",")]
     with opened(EXAMPLE) if machine == EXAMPLE else nullcontext(machine) as capture:
         options = Options(
+            guard=True,
             config=config,
             services=[name for name in dict.fromkeys(chosen) if name not in ("", "none")],
             nodes=nodes,

@@ -21,7 +21,7 @@ _FIXES = {
     "node-not-ready": "bring the node back, or delete it; `kubectl describe node` says more",
     "inventory-refused": "correct the file; the last good inventory stays in force until then",
     "device-lost": "plug it in again, or delete the pod so that it gets another",
-    "device-unhealthy": "mend or replace it; `bayplan cordon` keeps new pods off it meanwhile",
+    "device-unhealthy": "remove that cause; `bayplan cordon` keeps new pods off it meanwhile",
     "devices-missing": "check the hardware, or lower `expect`; `bayplan discover --node` lists it",
     "dead-device-node": "delete the pod, or let `onLoss: {action: evict}` do that",
     "limit-not-enforced": "mend that cause, or remove `shares` if its pods must be kept apart",

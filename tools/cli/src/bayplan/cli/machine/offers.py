@@ -78,6 +78,8 @@ def _notes(entry: Entry, entries: list[Entry]) -> list[str]:
     why_empty = why_no_groups(entry.resource, entries) if together else entry.why_empty
     notes = list(filter(None, [entry.error, *entry.notes])) or [why_empty]
     notes += share_problems(entry)
+    busy = (each for each in entry.devices or () if each.busy)
+    notes += [f"{each.label} is withheld unless a pod holds it: {each.busy}" for each in busy]
     if entry.resource.replicas > 1 and sum(map(is_gpu, entry.devices or ())) > 1:
         notes.append(f"a pod that asks for several replicas may get several GPUs; {USE_SHARES}")
     shortened = [each for each in entry.devices or () if "fullId" in each.attributes]

@@ -48,6 +48,7 @@ from bayplan.dra_driver.steps.network import links, rdma
 from bayplan.dra_driver.steps.network.links import Link, index_of, inside_of
 from bayplan.hardware.device import Device
 from bayplan.hardware.host import Host
+from bayplan.hardware.sources import loans
 from bayplan.hardware.sources.interface import INTERFACES, Interface
 from bayplan.hardware.sources.uplink import uplinks
 from bayplan.node.nri.network_guard import is_ready_in, target_of
@@ -57,6 +58,8 @@ IN_CONTAINER = "/dev/.bayplan"
 READ_ONLY = ["bind", "ro"]
 RETURN_SECONDS = 5.0
 """The kernel empties a namespace that has ended in the background."""
+NEGOTIATION_SECONDS = 15.0
+"""A move switches a card off and on, and its link then takes a while to come up."""
 
 
 class Attachment(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -200,6 +203,21 @@ class Attachments:
         if self.sandbox_of(tag) == sandbox:
             (self._folder / tag / "ready").unlink(missing_ok=True)
 
+    def look(self) -> frozenset[str]:
+        """Tells the sources how each interface fares. Gives the tags of those that pods lack."""
+        recorded = {(e.resource, e.id): e.state for e in loans.all_lent(self._state_dir)}
+        lacking = set()
+        for folder in self._folder.glob("bp-*"):
+            # One that vanishes in the middle of this is found to be gone the next time.
+            with self._locked(), suppress(OSError):
+                if not (each := self.get(folder.name)):
+                    continue
+                if (state := self._state_of(each)) != recorded.get((each.resource, each.device.id)):
+                    loans.lend(self._state_dir, each.resource, each.device, state)
+                if (folder / "dev").is_symlink() and not (folder / "ready").is_symlink():
+                    lacking.add(each.tag)
+        return frozenset(lacking)
+
     def remove(self, tag: str) -> None:
         """Gives the interface back as it was, and forgets it. Raises OSError."""
         with self._locked():
@@ -214,6 +232,19 @@ class Attachments:
         with (self._folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+    def _state_of(self, attachment: Attachment) -> loans.State:
+        ready, pin = (self._folder / attachment.tag / name for name in ("ready", "namespace"))
+        if _is_namespace(pin):
+            with inside_of(pin):
+                if index_of(attachment.tag):
+                    age = time.time() - ready.lstat().st_mtime if ready.is_symlink() else 0
+                    is_down = age > NEGOTIATION_SECONDS and links.lacks_link(attachment.tag)
+                    return "no-link" if is_down else "fine"
+        if attachment.parent:  # The host's sysfs shows whether a card still has its interface.
+            return "fine"
+        ready.unlink(missing_ok=True)  # So that the pod gets it, if the host makes it again.
+        return "fine" if self._on_host(attachment) else "gone"
 
     def _pin(self, folder: Path, sandbox: str) -> Path:
         pin = folder / "namespace"
@@ -283,7 +314,7 @@ class Attachments:
             return
         if index_of(name) not in (None, index):
             raise RefusedError(f"another interface of the host has taken the name {name}")
-        refused = links.configure(index, attachment.host)
+        refused = links.configure(index, attachment.host, awaits_lease=True)
         links.set_tag(index, attachment.tag, present=False)
         log.info("gave an interface back", interface=name, routes_left_out=refused)
 

@@ -3,7 +3,9 @@
 Everything here blocks, and a refusal by the kernel is an OSError.
 """
 
+import fcntl
 import socket
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_interface
@@ -21,7 +23,9 @@ Message = dict[str, Any]
 
 OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _CLONE_NEWNET = 0x40000000
-_IFF_UP = 1
+_IFF_UP, _IFF_RUNNING = 0x01, 0x40
+_SIOCGIFFLAGS = 0x8913
+_IFREQ = struct.Struct("16sH22x")
 _IFF_MODES = 0x1380  # IFF_NOARP, IFF_PROMISC, IFF_ALLMULTI and IFF_MULTICAST
 _RTM_NEWLINK, _RTM_NEWADDR, _RTM_NEWROUTE = 16, 20, 24
 _RTM_NEWLINKPROP, _RTM_DELLINKPROP = 108, 109
@@ -48,6 +52,7 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
     up: bool
     mac: str = ""
     bitrate: int = 0
+    queue_length: int = 0
     modes: int | None = None
     """The flags that a pod can change, such as promiscuous mode. None leaves them as they are."""
     addresses: tuple[Message, ...] = ()
@@ -60,6 +65,13 @@ def index_of(name: str) -> int | None:
         return socket.if_nametoindex(name)
     except OSError:
         return None
+
+
+def lacks_link(name: str) -> bool:
+    """Whether it is switched on and has no link. Polled, so it avoids the cost of netlink."""
+    with socket.socket(socket.AF_UNIX) as any_socket:
+        answer = fcntl.ioctl(any_socket, _SIOCGIFFLAGS, _IFREQ.pack(name.encode(), 0))
+    return bool(_IFREQ.unpack(answer)[1] & (_IFF_UP | _IFF_RUNNING) == _IFF_UP)
 
 
 def read(index: int) -> Link:
@@ -93,6 +105,7 @@ def _settings(index: int) -> Link:
         up=bool(link["flags"] & _IFF_UP),
         mac=link.get("address") or "",
         bitrate=timing["bitrate"] if timing else 0,
+        queue_length=link.get("txqlen"),
         modes=link["flags"] & _IFF_MODES,
     )
 
@@ -109,8 +122,11 @@ def move(index: int, namespace: int, name: str) -> None:
     _set(index, IFLA_NET_NS_FD=namespace, IFLA_IFNAME=name)
 
 
-def configure(index: int, wanted: Link) -> list[str]:
-    """Gives the interface these settings. Gives the kernel's reasons for routes it refused."""
+def configure(index: int, wanted: Link, *, awaits_lease: bool = False) -> list[str]:
+    """Gives the interface these settings. Gives the kernel's reasons for routes it refused.
+
+    With `awaits_lease`, a route that rests on a leased address is added in a form that does not.
+    """
     now = _settings(index)
     changes = {
         key: value
@@ -118,6 +134,7 @@ def configure(index: int, wanted: Link) -> list[str]:
             ("IFLA_IFNAME", wanted.name, now.name),
             ("IFLA_MTU", wanted.mtu, now.mtu),
             ("IFLA_ADDRESS", wanted.mac, now.mac),
+            ("IFLA_TXQLEN", wanted.queue_length, now.queue_length),
         )
         if value and value != current
     }
@@ -135,8 +152,18 @@ def configure(index: int, wanted: Link) -> list[str]:
         _set(index, _IFF_UP if wanted.up else 0, _IFF_UP, **changes)
     for address in wanted.addresses:
         _add_address(index, address)
-    refusals = (_add_route(index, each, wanted.index) for each in wanted.routes)
+    refusals = []
+    for route in wanted.routes:
+        if (refusal := _add_route(index, route, wanted.index)) and awaits_lease:
+            refusal = _add_route(index, _without_lease(route), wanted.index)
+        refusals.append(refusal)
     return list(filter(None, refusals))
+
+
+def _without_lease(route: Message) -> Message:
+    """It names no source address, and takes its gateway to be on the link."""
+    fields = [field for field in route["attrs"] if field[0] != "RTA_PREFSRC"]
+    return route | {"attrs": fields, "flags": _RTNH_F_ONLINK if _has_gateway(route) else 0}
 
 
 def _set(index: int, flags: int = 0, mask: int = 0, /, **attributes: Any) -> None:

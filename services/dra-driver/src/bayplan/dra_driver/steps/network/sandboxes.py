@@ -132,7 +132,8 @@ class Sandboxes(Plugin):
                 self._check_unclaimed(each, pod)
                 await in_own_thread(partial(self._attachments.attach, each.tag, sandbox, pod.uid))
             except (RefusedError, OSError) as error:
-                reason = f"{each.host.name} cannot be moved into the pod: {describe(error)}"
+                cause = describe(error).removeprefix(f"[Errno {getattr(error, 'errno', '')}] ")
+                reason = f"{each.host.name} cannot be moved into the pod: {cause}"
                 self._note_refusal(pod, reason)
                 raise CallError(reason) from None
         self._note_refusal(pod, "")

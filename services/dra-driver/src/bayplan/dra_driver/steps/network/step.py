@@ -21,7 +21,7 @@ from bayplan.common.errors import describe
 from bayplan.common.kube.events import EventRecorder
 from bayplan.common.reports.attention import attention
 from bayplan.common.reports.writer import Reporter
-from bayplan.dra.claims import RefusedError
+from bayplan.dra.claims import Ref, RefusedError
 from bayplan.dra_driver.offer import Offer
 from bayplan.dra_driver.settings import Settings
 from bayplan.dra_driver.state.records import Additions, Grant
@@ -38,6 +38,8 @@ from bayplan.node.pods import NodePods
 
 MAX_ADDRESSES = 16
 """A claim's status holds no more."""
+LOOK_SECONDS = 2.0
+"""The host hears nothing of an interface that is in a pod."""
 _NET_ADMIN, _SYS_ADMIN = 12, 21
 _IPV6_MTU = 1280
 _NEEDS_COMPONENT_BACK = "the interface stays in its pod until the network component is on again"
@@ -46,7 +48,10 @@ _NEEDS_COMPONENT_BACK = "the interface stays in its pod until the network compon
 class Parameters(msgspec.Struct, frozen=True):
     """What a claim may choose."""
 
-    addresses: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_ADDRESSES)] = ()
+    addresses: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_ADDRESSES)] | str | None = (
+        None
+    )
+    """Without it, the host's."""
 
 
 class MoveInterface(Step):
@@ -67,6 +72,10 @@ class MoveInterface(Step):
         self._needed = Latest(bool(self._attachments.all()))
         self._has_rights = _has_capabilities(_NET_ADMIN, _SYS_ADMIN)
         self._has_nri = self._socket.exists()
+        self.lacking = Latest(frozenset[str]())
+        """The tags of the interfaces that their pods were refused, or have lost."""
+        self._chosen: dict[str, tuple[Ref, Collection[str]]] = {}
+        """By tag: the claim, and the addresses that it chose."""
         self._planned: dict[str, tuple[str, str]] = {}
         """By tag: the pod's UID and the interface's name in it."""
         self._read_in_plan: dict[str, tuple[Link, str]] = {}
@@ -81,7 +90,9 @@ class MoveInterface(Step):
             await self._sandboxes.connected.until(bool)
             self._has_nri = True
             self._changed()
-            await asyncio.Future()
+            while True:
+                self.lacking.set(await in_own_thread(self._attachments.look))
+                await asyncio.sleep(LOOK_SECONDS)
 
     async def report_refusals(self, reporter: Reporter) -> None:
         async for refusals in self._sandboxes.refusals.watch():
@@ -97,17 +108,10 @@ class MoveInterface(Step):
         return bool(resource.network)
 
     def obstacle(self, resource: Resource, device: Device) -> str:
-        known = device.attributes
         if not self._has_rights:
             return "moving an interface needs the network component (network=true in the chart)"
         if not self._has_nri:
             return "moving an interface needs NRI; turn it on in the container runtime"
-        if known.get("kind") == "wireless":
-            return f"{device.id} is wireless, and can only move together with its radio"
-        if known.get("driver") == "vfio-pci" or known.keys().isdisjoint(("interface", "pciBusID")):
-            return f"{device.id} has no network interface to move"
-        if resource.network and resource.network.bitrate and known.get("kind", "can") != "can":
-            return f"{device.id} is no CAN interface, so it cannot be given a bitrate"
         return ""
 
     def parameters(self, resource: Resource) -> type:
@@ -122,9 +126,11 @@ class MoveInterface(Step):
         name = self._free_name(tag, network, target.pod.node_uid if target.pod else "")
         host, _ = self._read_in_plan[tag] = await self._read_host(target)
         addresses, routes = for_a_pod(host)
-        if chosen := getattr(target.parameters, "addresses", ()):
+        if (chosen := getattr(target.parameters, "addresses", None)) is not None:
+            listed = [chosen] if isinstance(chosen, str) else chosen
             # The API server refuses a status that has an address twice.
-            distinct = dict.fromkeys(_allowed(each, network) for each in chosen)
+            distinct = dict.fromkeys(_allowed(each, network) for each in listed)
+            self._reserve(tag, target.claim, distinct)
             addresses, routes = tuple(map(address_message, distinct)), ()
         if 0 < network.mtu < _IPV6_MTU and any(":" in address_text(each) for each in addresses):
             raise RefusedError(f"its IPv6 address needs an mtu of {_IPV6_MTU}, not {network.mtu}")
@@ -177,8 +183,8 @@ class MoveInterface(Step):
         )
 
     async def undo(self, grant: Grant, saved: Any, offer: Offer) -> None:
-        self._planned.pop(tag_of(grant), None)
-        self._read_in_plan.pop(tag_of(grant), None)
+        for each in (self._planned, self._chosen, self._read_in_plan):
+            each.pop(tag_of(grant), None)
         await self._remove(tag_of(grant))
         state_dir = self._settings.state_dir
         if grant.physical_id in await in_own_thread(partial(_out_of_reach, self._settings)):
@@ -200,6 +206,15 @@ class MoveInterface(Step):
         taken = {name for other, (uid, name) in others if other != tag and uid == pod_uid}
         self._planned[tag] = pod_uid, (name := next(_names_from(network.interface, taken)))
         return name
+
+    def _reserve(self, tag: str, claim: Ref, addresses: Collection[str]) -> None:
+        for other, (its_claim, taken) in self._chosen.items():
+            if other != tag and its_claim == claim and (twice := set(taken) & set(addresses)):
+                raise RefusedError(
+                    f"{min(twice)} would be on two interfaces; ask for each in a request of its "
+                    "own, and name that in the `requests` of its config"
+                )
+        self._chosen[tag] = claim, addresses
 
     async def _read_host(self, target: Target) -> tuple[Link, str]:
         device = target.offered.device
@@ -237,7 +252,7 @@ def give_all_back(settings: Settings) -> list[str]:
 
 def _out_of_reach(settings: Settings) -> list[str]:
     """The ids of the lent interfaces, if the component that mounts their attachments is off."""
-    return [] if _folder(settings).is_dir() else loans.lent_ids(settings.state_dir)
+    return [] if _folder(settings).is_dir() else [e.id for e in loans.all_lent(settings.state_dir)]
 
 
 def _folder(settings: Settings) -> Path:
