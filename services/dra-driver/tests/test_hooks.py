@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from bayplan.dra_driver.offer import device_name
 from bayplan.hardware.device import Device
 from bayplan.hardware.inventory import Inventory, load_inventory
 from bayplan.hardware.inventory.resource import Resource
@@ -103,6 +104,32 @@ async def test_a_failed_clean_up_withholds_the_device_until_it_succeeds(rig, boa
         board.failing.clear()
         await rig.until_published(BOARD, serial(0), serial(1))
         await driver.prepare(second)
+
+
+async def test_a_clean_up_that_hangs_delays_no_other_devices_retry(rig, board):
+    other, name = Board(), device_name("example.com/other", "0")
+    inventory = board.inventory(Resource(name="example.com/other", expose="dra", source=other))
+    async with rig.driver(inventory=inventory, reclaim_after=0.2, hook_timeout=600) as driver:
+        for each, device in ((board, BOARD), (other, name)):
+            await driver.prepare(claim := await rig.claim(device))
+            each.failing.add("unprepare")
+            await driver.unprepare(claim)
+        board.hanging.add("unprepare")
+        board.calls.clear()
+        await eventually(lambda: board.calls)
+        other.failing.clear()
+        await rig.until_published(name)
+        board.hanging.clear()
+
+
+@pytest.mark.parametrize("variable", [("A=B", "c"), ("", "c"), ("A", 1), ("A", "b\0"), ("\0", "")])
+async def test_a_variable_that_no_container_can_have_is_refused_by_name(rig, board, variable):
+    async def prepare(device, parameters):
+        return dict([("FINE", "yes"), variable])
+
+    board.prepare = prepare
+    async with rig.driver(inventory=board.inventory()) as driver:
+        assert f"the variable {variable[0]!r}" in await driver.refusal(await rig.claim(BOARD))
 
 
 async def test_a_shared_device_is_set_up_alike_and_cleaned_by_its_last_holder(rig, board):

@@ -36,6 +36,7 @@ class Repair:
         self._leading = leading
         self._reclaim_after = reclaim_after
         self._unused_since: dict[str, float] = {}
+        self._retries: dict[str, asyncio.Task[None]] = {}
         self._problems = preparer.helper.problems
         self._pods = preparer.pods
 
@@ -61,14 +62,15 @@ class Repair:
     async def follow_cluster(self) -> None:
         pause = min(self._reclaim_after / ROUNDS_PER_GRACE, LONGEST_ROUND_SECONDS)
         await self._pods.watched.synced.changed(0, within=pause)
-        while True:
-            try:
-                await self._round()
-                self._problems.set("repair")
-            except (NoAnswerError, OSError) as error:
-                self._problems.set("repair", f"all claims stay held for now: {describe(error)}")
-                self._unused_since.clear()
-            await asyncio.sleep(min(pause, 1) if self._prepared.incomplete else pause)
+        async with Supervisor() as tasks:
+            while True:
+                try:
+                    await self._round(tasks)
+                    self._problems.set("repair")
+                except (NoAnswerError, OSError) as error:
+                    self._problems.set("repair", f"all claims stay held for now: {describe(error)}")
+                    self._unused_since.clear()
+                await asyncio.sleep(min(pause, 1) if self._prepared.incomplete else pause)
 
     async def _mend_specs(self) -> None:
         mended = await self._prepared.mend_specs(sparing=self._preparer.under_way)
@@ -79,13 +81,17 @@ class Repair:
                 log.info("wrote a spec again", claim=str(self._prepared.records[uid].claim))
                 metrics.REPAIRS.labels("spec").inc()
 
-    async def _round(self) -> None:
+    async def _round(self, tasks: Supervisor) -> None:
         async with self._prepared.locked():
             await recover(self._preparer.helper, self._prepared, self._pods)
             records = list(self._prepared.records.values())
         if not self._leading.value:
             return
-        await self._preparer.release([record for record in records if record.cleanup_error])
+        # Each in a task of its own, so that a clean-up that hangs delays nothing else.
+        self._retries = {uid: task for uid, task in self._retries.items() if not task.done()}
+        for record in records:
+            if record.cleanup_error and record.uid not in self._retries:
+                self._retries[record.uid] = tasks.start("retry", self._preparer.release, [record])
         if partial := [record for record in records if record.partial]:
             await self._preparer.restore(partial)
         unused = await self._unused([record for record in records if not record.cleanup_error])

@@ -66,9 +66,10 @@ class SourceHooks(Step):
 
 
 def _variables(returned: Any) -> dict[str, str]:
-    if not isinstance(returned, Mapping) or not all(
-        isinstance(name, str) and isinstance(value, str) and name and "=" not in name
-        for name, value in returned.items()
-    ):
+    if not isinstance(returned, Mapping):
         raise TypeError("the hook must return None, or a mapping of variable names to text")
+    for name, value in returned.items():
+        is_text = isinstance(name, str) and isinstance(value, str) and "\0" not in name + value
+        if not (is_text and name and "=" not in name):
+            raise TypeError(f"the variable {name!r} needs a name without '=', and text without NUL")
     return dict(returned)
