@@ -147,6 +147,7 @@ REFUSED = {
     "start a comment with #": '{\n  // Ours.\n  "kind": "Inventory"\n}',
     "context; start a comment with #": '// Exported.\n{\n  "kind": "Inventory"\n}',
     "replace the non-breaking space": HEADER.replace(" ", "\xa0", 1),
+    "put a pattern with brackets in quotes": f"{HEADER}resources:\n- paths: [/dev/tty[0-9]]",
     "save the file as UTF-8": f"{HEADER}# é".encode("latin-1"),
     "larger than the limit of 8 MiB": HEADER + "#" * MAX_BYTES,
     "nested more than 64 levels deep": "[" * 65 + "]" * 65,

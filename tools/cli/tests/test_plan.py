@@ -150,6 +150,12 @@ def test_manifests_are_read_as_people_save_them(content):
         ("1Gi", "1GB", ":13: memory: '1GB' is not a quantity"),
         ("2.0", "-2", ":13: cpu: -2 is negative"),
         ("2.0", "1", ":12: the request for cpu is above its limit, 1"),
+        ("requests: {", "requests: {a.io/b: 1, ", ":12: a.io/b needs a limit, equal to its"),
+        (
+            "  initContainers",
+            "  resources: {limits: {a.io/b: 1}}\n  initContainers",
+            ":3: a.io/b is",
+        ),
         ("limits", "limit", ":13: resources has requests, limits and claims, but no 'limit'"),
         ("{cpu: 2.0", "{cpus: 2.0", ":13: 'cpus' is not a resource"),
         ("      limits", "    limits", ":13: requests and limits belong under"),

@@ -30,6 +30,7 @@ _ADVICE = {
     r"(?m)^ *\t": "indent with spaces, not tabs",
     r"(?m)^ *```": "remove the lines of backquotes",
     r"(?m)^ *(//|/\*)": "start a comment with #",
+    r"""[\[,] */[^\s,\]]*\[""": "put a pattern with brackets in quotes",
     "\xa0": "replace the non-breaking space with a plain one",
 }
 _JSON_OPENING = re.compile(r"\s*(?=[{[])")

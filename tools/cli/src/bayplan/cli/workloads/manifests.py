@@ -130,6 +130,8 @@ def read_pod(workload: Object, template: Value, known: Mapping[Identity, Value])
         raise template.error(f"this pod has two containers called {twice[0]}")
     annotations = mapping(get(template, "metadata", "annotations"))
     whole_pod = _resources(get(spec, "resources"))
+    for device in (each for each in whole_pod.requested if "/" in each):
+        raise template.error(f"{device} is in the pod's resources; it belongs in a container's")
     runtime = known.get(Identity("RuntimeClass", "", text(get(spec, "runtimeClassName"))))
     entries = tuple(map(_claim_entry, items(get(spec, "resourceClaims"))))
     pod = Pod(
@@ -169,6 +171,9 @@ def _resources(value: Value | None) -> Resources:
     for name, item in mapping(get(value, "requests")).items():
         if name in limits and parse_quantity(requests[name]) > parse_quantity(limits[name]):
             raise item.error(f"the request for {name} is above its limit, {limits[name]}")
+        is_extended = "/" in name and "kubernetes.io/" not in name
+        if is_extended and parse_quantity(requests[name]) != parse_quantity(limits.get(name, -1)):
+            raise item.error(f"{name} needs a limit, equal to its request")
     claims = tuple(
         ClaimUse(text(get(use, "name")), text(get(use, "request")))
         for use in items(get(value, "claims"))
