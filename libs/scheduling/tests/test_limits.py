@@ -60,6 +60,40 @@ def test_a_search_that_would_not_end_is_a_doubt_and_leaves_nothing_taken():
     assert len(asked.free_devices(Node("n"), "c")) == 38
 
 
+def numbered(count):
+    return scheduler([{"name": f"d{n}", "attributes": {"n": {"int": n}}} for n in range(count)])
+
+
+@pytest.mark.parametrize(("count", "fits"), [(3, True), (8, None)])
+def test_a_fit_that_the_scheduler_would_time_out_before_is_a_doubt(count, fits):
+    """It tries every choice with the first device before it leaves that to the next request."""
+    new = claiming({"count": count}, selecting('device.attributes["d"].n == 0'))
+    assert numbered(40).fit(new, Node("n")).fits is fits
+
+
+def test_a_fallback_after_a_request_that_nearly_fits_is_a_doubt():
+    choices = [{"name": f"s{n}", "deviceClassName": "c", "count": n} for n in (32, 1)]
+    claim = ResourceClaim.of({"devices": {"requests": [{"name": "r", "firstAvailable": choices}]}})
+    assert numbered(8).fit(NewPod(Pod(), {"e": claim}), Node("n")).fits is True
+    assert numbered(31).fit(NewPod(Pod(), {"e": claim}), Node("n")).fits is None
+
+
+def test_a_pod_that_lists_one_claim_twice_is_a_doubt():
+    entries = [{"name": name, "resourceClaimName": "c"} for name in "ab"]
+    pod = msgspec.convert({"spec": {"resourceClaims": entries}}, Pod)
+    new = NewPod(pod, dict.fromkeys("ab", claiming({"count": 3}).claims["e"]))
+    verdict = numbered(4).fit(new, Node("n"))
+    assert (verdict.fits, "lists claim c twice" in verdict.reason) == (None, True)
+
+
+def test_an_attribute_that_devices_lack_is_named():
+    failing = selecting('device.attributes["d"].n == 0 || device.attributes["d"].m == 1')
+    verdict = numbered(4).fit(claiming({"count": 2} | failing), Node("n"))
+    assert "reads an attribute that device d1 lacks" in verdict.reason
+    new = claiming({"count": 2}, constraints=[{"distinctAttribute": "d/m"}])
+    assert "none of its devices has d/m" in numbered(4).fit(new, Node("n")).reason
+
+
 def shares(cards, each):
     one = {"memory": {"value": "10Gi"}}
     devices = [

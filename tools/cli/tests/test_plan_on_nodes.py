@@ -134,7 +134,7 @@ def test_claims_on_cpus_count_what_is_claimed():
     assert lacking(template, pods, on=node(mode="claims"), **known) == ""
     second = lacking(template, replicated(2, pods), on=node(mode="claims"), **known)
     assert second == "needs 3 of cpu; it has 2 free"
-    assert lacking(template, pods, classes=[CPU_CLASS]) == f"it has no class {CPUS}"
+    assert lacking(template, pods, classes=[CPU_CLASS]) == f"it offers no class {CPUS}"
     assert lacking(pods) == "ResourceClaimTemplate t does not exist"
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from bayplan.dra.selection import untolerated
-from bayplan.dra.slices import Amount, Device, DeviceId, Pool, is_numa_attribute
+from bayplan.dra.slices import REPLICAS_CAPACITY, Amount, Device, DeviceId, Pool, is_numa_attribute
 from bayplan.scheduling.search import Option, value_of
 from bayplan.scheduling.usage import Usage
 from bayplan.scheduling.verdict import Lack, shortage
@@ -44,7 +44,7 @@ class Diagnosis:
         options = [option for each in requests for option in each]
         holders = self.usage.holders(device for each in options for device in each.devices)
         ties = dict.fromkeys((each.claim, tie) for each in options for tie in each.constraints)
-        for claim, tie in (each for each in ties if each[1].match_attribute):
+        for claim, tie in ties:
             tied = [
                 r for r in requests if all(o.claim == claim and tie in o.constraints for o in r)
             ]
@@ -53,7 +53,7 @@ class Diagnosis:
                 if value_of(device, tie.attribute):
                     groups[device.attributes[tie.attribute]].add(device)
             lacks = {value: next(self.evident(tied, groups[value]), None) for value in groups}
-            if tied and all(lacks.values()):
+            if tied and all(lacks.values()) and (tie.match_attribute or not groups):
                 what = "NUMA node" if is_numa_attribute(tie.attribute) else tie.attribute
                 parts = sorted(
                     f"on {what} {v}, {lack.message}" for v, lack in lacks.items() if lack
@@ -101,12 +101,13 @@ class Diagnosis:
             most = max((self.usage.left(device, name) for device in usable), default=0)
             if most < (amount := min(each[name] for each in takes.values())):
                 what, size = name.replace("_", "-"), max(d.capacity[name].value for d in takes)
-                message = shortage(what, amount, most) + suffix
-                what += f" on one device of {option.label}"
+                short, what = what, f"{what} on one device of {option.label}"
+                message = shortage(what if name == REPLICAS_CAPACITY else short, amount, most)
+                message += suffix
                 return Lack("amount", message, what, amount, most, size, holders, tainted, True)
         total = self._when_idle(takes)
         label = option.label
         if devices and not takes and (asked := option.request.capacity.requests):
             label += " with " + " and ".join(f"{name} {amount}" for name, amount in asked.items())
-        message = shortage(label, needed, free) + suffix if total else f"it has no {label}"
+        message = shortage(label, needed, free) + suffix if total else f"it offers no {label}"
         return Lack("amount", message, label, needed, free, total, holders, tainted, True)

@@ -25,6 +25,8 @@ from bayplan.scheduling.verdict import Lack, Pick, UndecidedError, Verdict
 STEPS_EACH = 50_000
 STEPS_SPARE = 1_000_000
 """Each search may look at so many devices, and all searches together at so many more."""
+MOST_DEAD_ENDS = 100_000
+"""The scheduler gives a node 10 s, and needs 0.4 s for so many among 40 devices, 1 s among 120."""
 MOST_FREE = 1 << 14
 """Where counting stops, for a device that any number of claims may share."""
 EXTENDED = "for its limits"
@@ -174,8 +176,7 @@ class Scheduler:
     ) -> dict[str, Sequence[Pick]]:
         """Adds to `lacks` what is in the way."""
         found: dict[str, Sequence[Pick]] = {}
-        shared, first_entries = self._shared(new), dict[Key | str, str]()
-        claims = {}
+        shared, claims = self._shared(new), dict[str, ResourceClaim]()
         for entry, claim in new.claims.items():
             if (key := shared.get(entry)) and key in self._allocated:
                 where, found[entry], reserved = self._allocated[key]
@@ -185,7 +186,11 @@ class Scheduler:
                     lacks.append(Lack("node", f"claim {key.name} is in use on another node"))
             elif not claim:
                 lacks.append(Lack("claim", _absence(new, entry, key)))
-            elif first_entries.setdefault(key or entry, entry) == entry:
+            elif key and key in map(shared.get, claims):
+                raise UndecidedError(
+                    f"it lists claim {key.name} twice, which the scheduler adds up"
+                )
+            else:
                 claims[entry] = claim
         if by_dra:
             claims[EXTENDED] = _claim_for_limits(new, by_dra)
@@ -203,11 +208,7 @@ class Scheduler:
         picked = defaultdict(list)
         for option, pick in () if lacks else self._search(requests, names, lacks):
             picked[pick.request if option.claim == EXTENDED else option.claim].append(pick)
-        return (
-            found
-            | picked
-            | {e: picked[first_entries[k]] for e, k in shared.items() if k in first_entries}
-        )
+        return found | picked
 
     def _faults(self, name: str, claim: ResourceClaim) -> Iterator[Lack]:
         """What is wrong with a claim on any node."""
@@ -245,6 +246,8 @@ class Scheduler:
         in_vain = [each for each in requests if not any(option.takes for option in each)]
         mismatches = [lack for each in in_vain for o in each if (lack := self._mismatch(o, node))]
         lacks = mismatches or self._diagnosis.evident(requests)
+        for option in (o for each in requests for o in each if o.broken and not mismatches):
+            faults.append(option.error_on(next(d for d in option.devices if d in option.broken)))
         return [replace(each, notes=faults) for each in lacks]
 
     def _mismatch(self, option: Option, node: Node) -> Lack | None:
@@ -272,6 +275,11 @@ class Scheduler:
             self._spare_steps = max(min(self._spare_steps, search.steps), 0)
         if picks is None:
             lacks.append(self._diagnosis.after_search(requests, names))
+        elif search.dead_ends > MOST_DEAD_ENDS:
+            raise UndecidedError(
+                "the scheduler may time out before it finds these devices; put the claim's "
+                "choosiest request first"
+            )
         return picks or ()
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import comb
 
 from bayplan.dra.claims import Constraint, Request
 from bayplan.dra.selection import untolerated
@@ -52,6 +53,13 @@ class Option:
                 found[device] = amounts
         return found
 
+    def error_on(self, device: Device) -> str:
+        """For one of the broken."""
+        return (
+            f"a selector of request {self.request.name} reads an attribute that device "
+            f"{device.readable_id} lacks; test for it with has()"
+        )
+
     def is_tainted(self, device: Device) -> bool:
         return bool(device.taints and untolerated(device.taints, self.request.tolerations))
 
@@ -88,6 +96,8 @@ class Search:
         self._usage = usage
         self.steps = steps
         """How many more devices may be looked at."""
+        self.dead_ends = 0
+        """About how many the scheduler meets, which takes none of this search's shortcuts."""
         self._options = [option for options in requests for option in options]
         self._picks: list[tuple[Option, Pick]] = []
 
@@ -129,21 +139,24 @@ class Search:
             or (self._is_free(option, device) and self._agrees(option, device))
         ]
         if not option.broken and self._usage.at_most(devices) < count:
+            self.dead_ends += comb(
+                len(devices), min(self._usage.at_most(devices), len(devices) // 2)
+            )
             return False
-        failed: set[Hashable] = set()
+        failed: dict[Hashable, int] = {}  # With the dead ends for each way to choose the rest.
         for position, device in enumerate(devices):
             if device in option.broken:
                 if self._is_taken(option, device):
                     continue
-                raise GiveUpError(
-                    f"a selector of request {option.request.name} reads an attribute that device "
-                    f"{device.readable_id} lacks; test for it with has()"
-                )
-            if failed and self._likeness(device) in failed:
+                raise GiveUpError(option.error_on(device))
+            ways, before = comb(len(devices) - position - 1, count - 1), self.dead_ends
+            if failed and (likeness := self._likeness(device)) in failed:
+                self.dead_ends += failed[likeness] * ways
                 continue
             if self._try(index, option, devices[position:], count):
                 return True
-            failed.add(self._likeness(device))
+            self.dead_ends += 1
+            failed[self._likeness(device)] = (self.dead_ends - before) // max(ways, 1)
         return False
 
     def _try(self, index: int, option: Option, devices: Sequence[Device], count: int) -> bool:
