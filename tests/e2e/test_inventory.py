@@ -173,6 +173,20 @@ def test_a_cordon_keeps_new_pods_off_through_a_restart_and_a_replug(node):
 
 
 @pytest.mark.parametrize("resource", DOORS)
+def test_a_device_that_is_held_under_its_old_name_is_not_drained(node, resource):
+    node.create_pod(pod("old", limits={resource: 1}))
+    held = held_by(node, "old")
+    edit(node, INVENTORY.replace(resource, f"{resource}-new"))
+    drain = "drain", "sandbox", f"{resource}-new", held
+    wait_for(lambda: on_laptop(node, *drain, "--dry-run").returncode == 0)
+    blocked = on_laptop(node, *drain, "--timeout=2s")
+    assert (blocked.returncode, f"held as {resource}," in blocked.stderr) == (1, True)
+    node.delete_pods("old")
+    assert bayplan(node, *drain).endswith("is drained\n")
+    bayplan(node, "uncordon", *drain[1:])
+
+
+@pytest.mark.parametrize("resource", DOORS)
 def test_a_drained_device_loses_its_pod_to_the_other_and_can_be_tested(node, resource):
     labels = {"app": "drained"}
     template = {"metadata": {"labels": labels}, "spec": pod("", limits={resource: 1})["spec"]}

@@ -8,6 +8,10 @@ from dataclasses import replace
 
 import pytest
 
+from bayplan.cli.cluster.facts import read_facts
+from bayplan.cli.cluster.overview import Overview
+from bayplan.cli.nodes.direct import cluster_objects
+from bayplan.cli.nodes.figures import physical_devices
 from bayplan.common.kube.client import Json, KubeClient
 from bayplan.common.kube.credentials import load_credentials
 from bayplan.common.kube.resources import NODES, PODS
@@ -17,7 +21,7 @@ from bayplan.hardware.sources.paths import Paths
 from bayplan.sandbox.toolchain import NEWEST_KUBERNETES
 from testkit.dra import API
 from testkit.dra_scheduler import ScheduledRig, running_scheduler
-from testkit.holdings import run_bayplan
+from testkit.holdings import node_reports, run_bayplan
 from testkit.waiting import eventually
 
 GI = 1 << 30
@@ -356,3 +360,33 @@ async def test_explain_names_the_holder_of_a_size_that_an_edit_has_dropped(rig):
         cluster = {"KUBECONFIG": str(rig.api_server.kubeconfig)}
         done = await run_bayplan("explain", name, "-n", rig.name, home=rig.folder, **cluster)
     assert f"held by {rig.name}/{large['status']['reservedFor'][0]['name']}" in done.stdout
+
+
+@pytest.mark.parametrize("asked", [SMALL, PAIR])
+async def test_a_holder_is_still_named_after_an_edit_has_dropped_what_it_asked_for(rig, asked):
+    card, nic = {"paths": ["/dev/gpu0"]}, NICS | {"paths": ["/dev/vf2"]}
+    rig.offer(SHARED | card, nic, PAIRED[2])
+    async with rig.driver() as driver:
+        await until_free(rig, pair=1, gpu_10gi=7)
+        claim, _ = await start(rig, driver, asked)
+    rig.offer(CARDS | card, nic)
+    async with rig.driver():
+        await until_free(rig, gpu=0, vf=int(asked == SMALL))
+        await until_entry(rig, lambda entries: not any(name.endswith("40g0") for name in entries))
+        waiting = await rig.ask(limits=[{GPU: 1}])
+
+        async def judged():
+            return (await rig.read_pod(waiting))["status"].get("conditions")
+
+        await eventually(judged)
+        ready = {"status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+        await rig.kube.patch(NODES, rig.name, ready, subresource="status")
+        objects = await cluster_objects(rig.kube, rig.name)
+        reports = objects.describe(node_reports(rig.name, claims=await rig.report()))
+        facts = await read_facts(rig.kube)
+    holder = claim["status"]["reservedFor"][0]["name"]
+    held = {d.resource: [pod.name for pod in d.holders] for d in physical_devices(reports)}
+    assert held == {asked: [holder], GPU: [holder], NIC: [holder] * (asked == PAIR)}
+    overview = Overview([reports], rig.name, replace(facts, time=facts.time + 60))
+    assert overview.attention == []
+    assert overview.queues == {(GPU,): [f"{rig.name}/{waiting}"]}

@@ -30,7 +30,7 @@ from bayplan.dra.claims import ResourceClaim
 from bayplan.dra.driver import Features
 from bayplan.dra.publish.slices import slice_contents
 from bayplan.dra.snapshot import read_snapshot
-from bayplan.dra_driver.offer import build_offer
+from bayplan.dra_driver.offer import build_offer, device_name
 from bayplan.dra_driver.prepare.admission import grants_for
 from bayplan.dra_driver.publish.entries import slice_devices
 from bayplan.hardware.catalog import Catalog
@@ -211,10 +211,26 @@ def test_a_pod_that_waits_for_hardware_that_no_node_has_needs_attention(cluster)
     found = items(cluster.overview())
     assert found.keys() == {("pod-waiting", name) for name in ("stick", "five", "nic")}
     assert found["pod-waiting", "stick"].endswith(f"it has no {STICK}")
-    assert found["pod-waiting", "nic"].endswith(f"it has no {NIC}")
+    assert found["pod-waiting", "nic"].endswith(f"it offers no {NIC}")
     finding = next(check_cluster_attention(cluster.overview(), "bayplan-system"))
     assert (finding.check, finding.level) == ("pods", "warning")
     assert finding.fix.endswith(f"bayplan explain five -n {cluster.name}")
+
+
+def test_a_pod_that_the_scheduler_refuses_beside_free_hardware_needs_attention(cluster):
+    twice = [{"name": name, "resourceClaimName": "twice"} for name in "ab"]
+    cluster.ask("twice", request("r", "gpu.example.com", 3), resourceClaims=twice, runs=False)
+    [message] = items(cluster.overview()).values()
+    assert message.startswith(f"{cluster.name} has the hardware for it, but the scheduler last")
+    assert "cannot allocate all claims" in message
+
+
+def test_a_rule_on_one_replica_is_not_said_to_close_the_device(cluster):
+    publish_replicas(cluster)
+    spec = {"deviceSelector": {"pool": f"{cluster.name}-nic", "device": device_name(NIC, "n")}}
+    spec["taint"] = {"key": "repair", "effect": "NoSchedule"}
+    cluster.create(DRA | {"kind": "DeviceTaintRule", "metadata": {"name": "one"}, "spec": spec})
+    assert "`bayplan cordon`" in items(cluster.overview())["device-tainted", ""]
 
 
 def test_a_bound_pod_whose_claim_is_not_prepared_needs_attention(cluster):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from bayplan.api.report.v1 import types_pb2 as bayplan_dot_api_dot_report_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bayplan/api/report/v1/devices.proto\x12\x15\x62\x61yplan.api.report.v1\x1a!bayplan/api/report/v1/types.proto\"\xd6\x01\n\rDevicesReport\x12.\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1d.bayplan.api.report.v1.Device\x12\x1b\n\x0finventory_error\x18\x02 \x01(\tB\x02\x18\x01\x12\x46\n\tunmatched\x18\x03 \x03(\x0b\x32\x33.bayplan.api.report.v1.DevicesReport.UnmatchedEntry\x1a\x30\n\x0eUnmatchedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xdb\x03\n\x06\x44\x65vice\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x13\n\x0bphysical_id\x18\x03 \x01(\t\x12)\n\x04\x64oor\x18\x04 \x01(\x0e\x32\x1b.bayplan.api.report.v1.Door\x12\x0f\n\x07healthy\x18\x05 \x01(\x08\x12\x15\n\rhealth_reason\x18\x06 \x01(\t\x12\x16\n\tnuma_node\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x41\n\nattributes\x18\x08 \x03(\x0b\x32-.bayplan.api.report.v1.Device.AttributesEntry\x12\x0e\n\x06\x64river\x18\t \x01(\t\x12\x0c\n\x04pool\x18\n \x01(\t\x12\x14\n\x0cunlisted_ids\x18\x0b \x01(\r\x12\x10\n\x08hardware\x18\x0c \x03(\t\x12\x12\n\nextra_held\x18\x14 \x01(\r\x12\x30\n\x05parts\x18\r \x03(\x0b\x32!.bayplan.api.report.v1.DevicePart\x12\x14\n\x0cmemory_bytes\x18\x0e \x01(\x04\x12\r\n\x05taken\x18\x0f \x01(\x08\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_numa_node\"3\n\nDevicePart\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x13\n\x0bphysical_id\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#bayplan/api/report/v1/devices.proto\x12\x15\x62\x61yplan.api.report.v1\x1a!bayplan/api/report/v1/types.proto\"\xd6\x01\n\rDevicesReport\x12.\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1d.bayplan.api.report.v1.Device\x12\x1b\n\x0finventory_error\x18\x02 \x01(\tB\x02\x18\x01\x12\x46\n\tunmatched\x18\x03 \x03(\x0b\x32\x33.bayplan.api.report.v1.DevicesReport.UnmatchedEntry\x1a\x30\n\x0eUnmatchedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xed\x03\n\x06\x44\x65vice\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x13\n\x0bphysical_id\x18\x03 \x01(\t\x12)\n\x04\x64oor\x18\x04 \x01(\x0e\x32\x1b.bayplan.api.report.v1.Door\x12\x0f\n\x07healthy\x18\x05 \x01(\x08\x12\x15\n\rhealth_reason\x18\x06 \x01(\t\x12\x16\n\tnuma_node\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x41\n\nattributes\x18\x08 \x03(\x0b\x32-.bayplan.api.report.v1.Device.AttributesEntry\x12\x0e\n\x06\x64river\x18\t \x01(\t\x12\x0c\n\x04pool\x18\n \x01(\t\x12\x14\n\x0cunlisted_ids\x18\x0b \x01(\r\x12\x10\n\x08hardware\x18\x0c \x03(\t\x12\x12\n\nextra_held\x18\x14 \x01(\r\x12\x30\n\x05parts\x18\r \x03(\x0b\x32!.bayplan.api.report.v1.DevicePart\x12\x14\n\x0cmemory_bytes\x18\x0e \x01(\x04\x12\r\n\x05taken\x18\x0f \x01(\x08\x12\x10\n\x08withheld\x18\x10 \x01(\t\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_numa_node\"3\n\nDevicePart\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x13\n\x0bphysical_id\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,9 +43,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEVICESREPORT_UNMATCHEDENTRY']._serialized_start=264
   _globals['_DEVICESREPORT_UNMATCHEDENTRY']._serialized_end=312
   _globals['_DEVICE']._serialized_start=315
-  _globals['_DEVICE']._serialized_end=790
-  _globals['_DEVICE_ATTRIBUTESENTRY']._serialized_start=727
-  _globals['_DEVICE_ATTRIBUTESENTRY']._serialized_end=776
-  _globals['_DEVICEPART']._serialized_start=792
-  _globals['_DEVICEPART']._serialized_end=843
+  _globals['_DEVICE']._serialized_end=808
+  _globals['_DEVICE_ATTRIBUTESENTRY']._serialized_start=745
+  _globals['_DEVICE_ATTRIBUTESENTRY']._serialized_end=794
+  _globals['_DEVICEPART']._serialized_start=810
+  _globals['_DEVICEPART']._serialized_end=861
 # @@protoc_insertion_point(module_scope)

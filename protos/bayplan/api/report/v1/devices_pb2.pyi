@@ -126,6 +126,7 @@ class Device(_message.Message):
     PARTS_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     TAKEN_FIELD_NUMBER: _builtins.int
+    WITHHELD_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """The resource's name: example.com/serial."""
     id: _builtins.str
@@ -151,6 +152,8 @@ class Device(_message.Message):
     """Of a share: its size."""
     taken: _builtins.bool
     """Nothing holds this id, but it is not free: another id has the same memory or member."""
+    withheld: _builtins.str
+    """Why it is not offered although it was found: another resource or door has its hardware."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Always type=gpu on a GPU; then also uuid, minor, model, memoryBytes and driverVersion where
@@ -184,10 +187,11 @@ class Device(_message.Message):
         parts: _abc.Iterable[Global___DevicePart] | None = ...,
         memory_bytes: _builtins.int = ...,
         taken: _builtins.bool = ...,
+        withheld: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "numa_node", b"numa_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "extra_held", b"extra_held", "hardware", b"hardware", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "memory_bytes", b"memory_bytes", "numa_node", b"numa_node", "parts", b"parts", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "taken", b"taken", "unlisted_ids", b"unlisted_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node", "attributes", b"attributes", "door", b"door", "driver", b"driver", "extra_held", b"extra_held", "hardware", b"hardware", "health_reason", b"health_reason", "healthy", b"healthy", "id", b"id", "memory_bytes", b"memory_bytes", "numa_node", b"numa_node", "parts", b"parts", "physical_id", b"physical_id", "pool", b"pool", "resource", b"resource", "taken", b"taken", "unlisted_ids", b"unlisted_ids", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015

@@ -316,11 +316,11 @@ class Controller:
         is_short = sum(map(len, lists.values())) > MAX_LISTED_IDS
         # A report that lists every id does not depend on the holders.
         named = {name: held[name].all for name in lists} if is_short else None
-        if self._reported != (inputs := (catalog, lists, named)):
+        if self._reported != (inputs := (catalog, lists, named, self.ledger.withheld.value)):
             self._reported = inputs
             self.reporter.set_inventory_digest(catalog.in_force.digest)
             self.reporter.set_attention("catalog", catalog_attention(catalog))
-            self.reporter.publish(devices_report(catalog, lists, named))
+            self.reporter.publish(devices_report(*inputs))
 
     def _watched(self, listed: Collection[str]) -> Iterator[Holder]:
         for holding in self.holders:

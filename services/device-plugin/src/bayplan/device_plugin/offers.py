@@ -16,6 +16,7 @@ from bayplan.hardware.host import Host
 from bayplan.hardware.scan import completed
 from bayplan.hardware.sources.count import Count
 from bayplan.node.holder_watch import UNPLUGGED
+from bayplan.node.ledger.records import DeviceKey
 from bayplan.node.twins import TWIN
 
 MAX_LISTED_DEVICES = 256
@@ -147,7 +148,10 @@ def _free(ids: AdvertisedIds, device_id: str, taken: Collection[str]) -> Iterato
 
 
 def devices_report(
-    catalog: Catalog, lists: Mapping[str, AdvertisedIds], held: Mapping[str, Collection[str]] | None
+    catalog: Catalog,
+    lists: Mapping[str, AdvertisedIds],
+    held: Mapping[str, Collection[str]] | None,
+    withheld: Mapping[DeviceKey, str],
 ) -> devices_pb2.DevicesReport:
     """Every id has an entry. If `held` is given, one entry stands for a device's free replicas."""
     report = devices_pb2.DevicesReport(unmatched=catalog.unmatched)
@@ -168,6 +172,7 @@ def devices_report(
                 attributes={key: attribute_text(each) for key, each in device.attributes.items()},
                 unlisted_ids=unlisted,
                 hardware=sorted(device.hardware),
+                withheld=withheld.get(DeviceKey(name, device.id), ""),
             )
     return report
 

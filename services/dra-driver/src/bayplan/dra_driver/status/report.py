@@ -1,7 +1,7 @@
 """The driver's report, kept in serialised parts: a Prepare encodes only its own claim."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count, islice
 
 from bayplan.api.report.v1 import types_pb2
@@ -14,7 +14,7 @@ from bayplan.dra.helper import Helper
 from bayplan.dra_driver import metrics
 from bayplan.dra_driver.limits.means import Enforcement
 from bayplan.dra_driver.offer import Offered, replica_name
-from bayplan.dra_driver.state.prepared import PreparedClaims
+from bayplan.dra_driver.state.prepared import ABSENT, PreparedClaims
 from bayplan.dra_driver.state.records import Grant, Record
 from bayplan.dra_driver.status.availability import listed_groups, listed_shares, room_on
 from bayplan.hardware.catalog import Catalog
@@ -41,7 +41,7 @@ class ClaimsReporter:
         self._devices: dict[str, bytes] = {}
         self._groups = b""
         self._held: dict[str, list[Grant]] = {}
-        """The grants on each device whose part depends on them."""
+        """By device: the grants that its part was encoded with."""
         self._compact = False
         self._claims: dict[str, tuple[Record, bytes]] = {}
 
@@ -67,9 +67,9 @@ class ClaimsReporter:
             if not record.cleanup_error
         }
         offer, regroup = self._prepared.offer.value, not self._groups
-        for name, before in self._held.items():
+        for name in {*self._held, *self._prepared.held_devices()}:
             held = [grant for _, grant in self._prepared.holders(name) if not grant.admin]
-            if held != before and (offered := offer.devices.get(name)):
+            if held != self._held.get(name, []) and (offered := offer.devices.get(name)):
                 self._held[name], self._devices[name] = held, self._device(offered, held)
                 regroup = True
         if regroup:
@@ -77,21 +77,30 @@ class ClaimsReporter:
         claims = (encoded for _, encoded in self._claims.values())
         parts = [self._node, *self._devices.values(), self._groups, *claims]
         report = ClaimsReport.FromString(b"".join(parts))
-        # A device that has gone stays in the report for as long as a claim holds it.
-        for grant, fault in self._prepared.absent():
+        for grants in self._no_longer_offered():
+            present = (offer.devices.get(each.physical_name) for each in grants)
+            fault = next(filter(None, (each.loss if each else ABSENT for each in present)), "")
             report.devices.add(
-                resource=grant.asked_for,
-                id=grant.entry,
-                parts=[_part(grant.resource, grant.physical_id)]
-                if grant.memory or grant.group
-                else [],
-                physical_id=grant.physical_id,
+                resource=grants[0].asked_for,
+                id=grants[0].entry,
+                parts=[_part(*each.key) for each in grants if each.memory or each.group],
+                physical_id="+".join(each.physical_id for each in grants),
                 door=types_pb2.DOOR_DRA,
+                healthy=not fault,
                 health_reason=fault,
                 driver=self._helper.name,
                 pool=self._helper.pool,
             )
         self._reporter.publish(report)
+
+    def _no_longer_offered(self) -> Iterable[Sequence[Grant]]:
+        """The grants of each entry that is reported only because a claim still holds it."""
+        entries = {grant.entry: [grant] for grant, _ in self._prepared.absent()}
+        offered = self._prepared.offer.value.groups
+        for record in self._prepared.records.values():
+            for name in {grant.group for grant in record.grants if grant.group} - offered.keys():
+                entries[name] = next(each for each in record.entries if each[0].group == name)
+        return entries.values()
 
     def _describe_node(self) -> None:
         """Encodes the devices and problems. With no DRA resource there can be no problem."""
@@ -116,11 +125,7 @@ class ClaimsReporter:
         self._node = report.SerializeToString(deterministic=True)
         self._compact = sum(each.replicas for each in offer.devices.values()) > MAX_LISTED_IDS
         self._devices = {name: self._device(each, []) for name, each in offer.devices.items()}
-        self._held = {
-            n: [] for n, d in offer.devices.items() if d.total > 1 or d.obstacle != d.loss
-        }
-        self._held |= {each.name: [] for group in offer.groups.values() for each in group.members}
-        self._groups = b""
+        self._held, self._groups = {}, b""
         self._reporter.set_inventory_digest(catalog.in_force.digest)
         self._reporter.set_attention("catalog", catalog_attention(catalog))
         self._reporter.set_attention("driver", (attention("service-degraded", p) for p in problems))
@@ -152,7 +157,7 @@ class ClaimsReporter:
         """An id for each replica and share. Of free replicas, a compact report lists only one."""
         report, held = ClaimsReport(), Counter[str]()
         for grant in grants:
-            if not grant.memory and grant.group not in self._prepared.offer.value.groups:
+            if not (grant.memory or grant.group):
                 held[grant.entry] += grant.replicas
         unheld = max(offered.replicas - held.total(), 0)
         free = min(room_on(offered, grants) // offered.amount(), unheld)
@@ -184,6 +189,7 @@ class ClaimsReporter:
             numa_node=offered.device.numa_node,
             attributes={key: attribute_text(v) for key, v in offered.device.attributes.items()},
             hardware=sorted(offered.device.hardware),
+            withheld=offered.withheld,
             driver=self._helper.name,
             pool=self._helper.pool,
         )

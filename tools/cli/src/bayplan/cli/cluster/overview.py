@@ -108,11 +108,13 @@ class Overview:
 
     def _taint_rules(self) -> Iterator[Item]:
         for node in self.nodes:
-            devices = defaultdict(list)
+            devices, untainted = defaultdict(list), [d for d in self._devices(node) if not d.taints]
             for (resource, id_), taint in self.rule_taints(node).items():
                 devices[resource, taint].append(id_)
             for (resource, taint), ids in devices.items():
                 message = f"{some(ids)} of {resource}: tainted with {taint}"
+                if any(d.readable_id in ids and d.resource.startswith(resource) for d in untainted):
+                    message += "; its other replicas or shares stay open, until `bayplan cordon`"
                 yield Item(
                     "device-tainted", node.name, message, "", resource, ids[0] * (len(ids) == 1)
                 )

@@ -9,6 +9,7 @@ import msgspec
 
 from bayplan.cli.cluster.facts import ClusterFacts
 from bayplan.cli.nodes.attention import Item
+from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import some
 from bayplan.common.kube.client import Json
@@ -117,9 +118,10 @@ class StuckPods:
             if any(lack.kind == "node" for lack in verdict.lacks):
                 continue
             if not (lacks := self._of_hardware(verdict.lacks)):
-                return None
+                return None if verdict.lacks else _disagreement(new.pod, name)
             idle = self._scheduler.idle.fit(new, replace(node, pods=[])).lacks
-            is_busy |= not (lasting := self._of_hardware(idle))
+            lasting = [each for each in self._of_hardware(idle) if not self._returns(each, name)]
+            is_busy |= not lasting
             lacking.append((name, lasting or lacks))
         if is_busy:
             return ""
@@ -129,9 +131,24 @@ class StuckPods:
         why = "; ".join(dict.fromkeys(lack.message for lack in nearest))
         return f"no node could take it, even with nothing held; nearest is {name}: {why}"
 
+    def _returns(self, lack: Lack, node: str) -> bool:
+        """Whether enough comes back from holders of what an edit dropped, which no slice shows."""
+        own = [d for d in physical_devices(self._reports[node]) if d.resource == lack.resource]
+        ruled = {d.readable_id for d in lack.tainted if any(taint.rule for taint in d.taints)}
+        usable = [d for d in own if d.withheld or not (d.fault or d.cordoned or d.id in ruled)]
+        hidden = sum(d.replicas if d.withheld else d.taken for d in usable)
+        return 0 < lack.needed <= min(lack.free + hidden, sum(d.replicas for d in usable))
+
     def _of_hardware(self, lacks: Sequence[Lack]) -> list[Lack]:
         return [
             each
             for each in lacks
             if each.by_dra or each.kind in ("class", "claim") or each.resource in self._resources
         ]
+
+
+def _disagreement(pod: Pod, node: str) -> str | None:
+    """For a pod that seems to fit: the scheduler's words, if it could not allocate its devices."""
+    said = "".join(each.message for each in pod.status.conditions).partition(" preemption: ")[0]
+    why = f"{node} has the hardware for it, but the scheduler last said: {said}"
+    return why if "allocate" in said else None

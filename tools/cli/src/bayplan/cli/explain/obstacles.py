@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from posixpath import basename
 
 from bayplan.cli.cluster import doors
 from bayplan.cli.cluster.doors import Obstacle
@@ -206,7 +207,8 @@ def _absence(lack: Lack, node: NodeReports, cluster: LiveCluster, *, of_all: boo
     offered = sorted({device.resource for each in nodes for device in each.holdings.devices})
     if name in offered or not offered:
         return Obstacle(cause)
-    meant = "".join(get_close_matches(name, offered, 1, 0.7))
+    alike = [each for each in offered if get_close_matches(basename(name), [basename(each)])]
+    meant = "".join(get_close_matches(name, alike, 1, 0.7))
     return Obstacle(f"{cause}; the nodes have {some(offered)}", meant and f"the name {meant}")
 
 

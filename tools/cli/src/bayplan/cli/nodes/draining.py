@@ -64,9 +64,9 @@ class Drain:
         pods = await self._evictable(now)
         while pods := [pod for pod in pods if not await self._evict(pod)]:
             await self._pause(f"a disruption budget still protects {some(map(_name, pods))}")
-        while not (now := await self._look(device)) or now.holders:
+        while not (now := await self._look(device)) or now.holders or now.withheld:
             names = sorted(set(map(pod_name, now.holders))) if now else ["pods that are not known"]
-            await self._pause(f"it is still held by {some(names)}")
+            await self._pause((now and now.withheld) or f"it is still held by {some(names)}")
         say(f"{device} on {node} is drained")
 
     async def _evictable(self, device: PhysicalDevice) -> Sequence[AnyObject]:
@@ -114,7 +114,7 @@ class Drain:
         if not (reports := await self._reports()):
             return None
         same = (each for each in physical_devices(reports) if each.key == device.key)
-        return next(same, replace(device, cordoned=True, holders=[]))
+        return next(same, replace(device, cordoned=True, holders=[], withheld=""))
 
     async def _pause(self, why: str) -> None:
         waited = time.monotonic() - self._began

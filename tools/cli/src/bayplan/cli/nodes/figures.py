@@ -29,6 +29,8 @@ class PhysicalDevice:
     """Its ids at kubelet, or its names in a ResourceSlice."""
     replicas: int = 0
     fault: str = ""
+    withheld: str = ""
+    """Why another resource or door has its hardware, whose holders are not among its own."""
     cordoned: bool = False
     holders: list[PodRef] = field(default_factory=list)
     """A pod once for each id that it holds."""
@@ -92,6 +94,7 @@ def physical_devices(node: NodeReports) -> list[PhysicalDevice]:
                 hardware=each.hardware,
                 numa_node=each.numa_node if each.HasField("numa_node") else None,
                 parts=parts,
+                withheld=each.withheld,
                 cordoned=not cordons.isdisjoint(parts or [(each.resource, id_)]),
             ),
         )
