@@ -37,13 +37,7 @@ from bayplan.placement.decision import (
 from bayplan.placement.grants import claimable, cpu_step
 from bayplan.placement.kubernetes import pod_request
 from bayplan.placement.planner import plan_pod, would_fit
-from bayplan.placement.request import (
-    ContainerRequest,
-    DeviceLocality,
-    Hint,
-    NumaGrant,
-    PodRequest,
-)
+from bayplan.placement.request import ContainerRequest, DeviceLocality, Hint, NumaGrant, PodRequest
 from bayplan.placement.settings import CpuOption, Policy, Scope, Settings
 
 __all__ = [

@@ -11,19 +11,8 @@ from bayplan.placement.alignment import far_from
 from bayplan.placement.capacity import Supply, ordinary_cpus, why_no_memory
 from bayplan.placement.choice import Choice, Chooser, memory_amounts
 from bayplan.placement.cpus import threads_per_core
-from bayplan.placement.decision import (
-    ContainerPlacement,
-    Decision,
-    Holdings,
-)
-from bayplan.placement.request import (
-    CPU,
-    MEMORY,
-    ContainerRequest,
-    DeviceLocality,
-    Hint,
-    peak,
-)
+from bayplan.placement.decision import ContainerPlacement, Decision, Holdings
+from bayplan.placement.request import CPU, MEMORY, ContainerRequest, DeviceLocality, Hint, peak
 from bayplan.placement.search import Search
 from bayplan.placement.settings import CpuOption, Policy, Scope, Settings
 from bayplan.placement.taking import RefusedError, Taker

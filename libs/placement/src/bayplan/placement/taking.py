@@ -7,15 +7,8 @@ from bayplan.hardware.topology import Machine
 from bayplan.placement import wording
 from bayplan.placement.choice import Choice, Chooser
 from bayplan.placement.cpus import take_reusing, whole_cores
-from bayplan.placement.decision import (
-    Alternative,
-    MemoryShare,
-)
-from bayplan.placement.request import (
-    CPU,
-    ContainerRequest,
-    Nodes,
-)
+from bayplan.placement.decision import Alternative, MemoryShare
+from bayplan.placement.request import CPU, ContainerRequest, Nodes
 from bayplan.placement.search import Amount, Search
 from bayplan.placement.settings import CpuOption, Settings
 

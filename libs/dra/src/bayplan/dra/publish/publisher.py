@@ -18,13 +18,7 @@ from bayplan.common.kube.resources import NODES
 from bayplan.dra.api import ResourceApi, server_version
 from bayplan.dra.driver import Capacity, CounterUse, Driver, Features, SliceDevice
 from bayplan.dra.problems import Problems
-from bayplan.dra.publish.slices import (
-    device_entry,
-    fingerprint,
-    lower_of,
-    names_in,
-    slice_contents,
-)
+from bayplan.dra.publish.slices import device_entry, fingerprint, lower_of, names_in, slice_contents
 from bayplan.dra.versions import fields_of
 
 log = structlog.get_logger()

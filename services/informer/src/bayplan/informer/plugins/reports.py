@@ -10,13 +10,7 @@ from bayplan.api.report.v1.holdings_pb2 import PodHoldings
 from bayplan.api.report.v1.report_pb2 import Report
 from bayplan.common.aio.tasks import Supervisor
 from bayplan.common.cpulist import format_cpulist
-from bayplan.common.reports.view import (
-    FRESH,
-    NODE_SERVICES,
-    NOT_DEPLOYED,
-    STALE,
-    ReportView,
-)
+from bayplan.common.reports.view import FRESH, NODE_SERVICES, NOT_DEPLOYED, STALE, ReportView
 from bayplan.common.tracing import pod_span, tracing_enabled
 from bayplan.informer.cache import RECONNECTED, REPORT_WRITTEN, CacheError
 from bayplan.informer.plugin import PluginContext

@@ -8,12 +8,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from bayplan.cli.cluster.live import new_pod
-from bayplan.cli.explain.owners import (
-    Owner,
-    Rollout,
-    find_rollout,
-    warnings_about,
-)
+from bayplan.cli.explain.owners import Owner, Rollout, find_rollout, warnings_about
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.common.errors import CommandError
 from bayplan.common.kube.client import ApiError, Json, KubeClient

@@ -12,10 +12,7 @@ from bayplan.api.report.v1.placements_pb2 import PodPlacement
 from bayplan.cli.cluster.overview import Overview
 from bayplan.cli.machine.picture import DrawnDevice, machine_picture
 from bayplan.cli.nodes.attention import Item, pod_name
-from bayplan.cli.nodes.figures import (
-    ResourceFigures,
-    physical_devices,
-)
+from bayplan.cli.nodes.figures import ResourceFigures, physical_devices
 from bayplan.cli.nodes.reports import NodeReports
 from bayplan.cli.output import counted, printable, some, table
 from bayplan.cli.status.data import pods_in, versions

@@ -10,14 +10,7 @@ from bayplan.cli.output import counted, some
 from bayplan.cli.workloads.kinds import is_known_workload
 from bayplan.cli.workloads.objects import Identity, Object, Warn
 from bayplan.cli.workloads.templates import Omission, Workload, workloads_in
-from bayplan.cli.workloads.values import (
-    check_spelling,
-    get,
-    items,
-    mapping,
-    quantity,
-    text,
-)
+from bayplan.cli.workloads.values import check_spelling, get, items, mapping, quantity, text
 from bayplan.common.documents import Value
 from bayplan.common.errors import ConfigError
 from bayplan.common.kube.objects import (
