@@ -141,15 +141,6 @@ def was_checked(said):
     return "data-is-not-in-this-pod" in said or "/net/data" in said
 
 
-def kill_sandbox(node, name):
-    """As the kernel's OOM killer might. Kubelet then makes the pod another."""
-    listing = ["ctr", "--namespace=k8s.io", "containers", "list", "--quiet"]
-    labels = f'labels."io.kubernetes.pod.name"=={name},labels."io.cri-containerd.kind"==sandbox'
-    for id_ in node.run([*listing, labels]).split():
-        with suppress(SandboxError):  # An earlier one has ended already.
-            node.run(["ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=KILL", id_])
-
-
 def attention(node):
     status = json.loads(node.run(["bayplan", "status", "--local", "-o", "json"]))
     return {(each["kind"], each["pod"]) for each in status["attention"] if each.get("pod")}
@@ -315,11 +306,11 @@ def test_a_claim_gives_an_address_to_one_interface_at_most_and_may_ask_for_none(
 def test_a_replaced_sandbox_gets_the_interface_and_nothing_runs_in_it_before(node, veths):
     node.run_pod(pod("moved", limits={ONE: 1}, command=PING))
     container = answered(node, "moved")
-    kill_sandbox(node, "moved")
+    node.kill_sandbox("moved")
     container = answered(node, "moved", after=container)
 
     with no_guard(node), driver_killed(node):
-        kill_sandbox(node, "moved")
+        node.kill_sandbox("moved")
         wait_for(lambda: was_checked(json.dumps(status_of(node, "moved"))), within=90)
         assert "running" not in status_of(node, "moved")["state"]
     answered(node, "moved", after=container)
@@ -334,7 +325,7 @@ def test_a_container_that_does_not_name_the_resource_waits_for_a_stopped_driver(
     node.run_pod(manifest)
     node.stop("dra-driver")
     try:
-        kill_sandbox(node, "pair")
+        node.kill_sandbox("pair")
         wait_for(lambda: "Failed to prepare dynamic resources" in warnings(node, "pair"))
         assert not os.listdir(node.path("/run/netns"))
     finally:
@@ -365,7 +356,7 @@ def test_no_container_runs_in_a_new_sandbox_while_the_driver_is_dead_or_hung(nod
         return "has yet to give" in json.dumps(status) or status["containerID"] != container
 
     with away(node):
-        kill_sandbox(node, "pair")
+        node.kill_sandbox("pair")
         wait_for(refused_or_running, within=90)
         assert status_of(node, "pair")["containerID"] == container
     answered(node, "pair", after=container)
@@ -384,7 +375,7 @@ def test_a_pod_keeps_its_interface_from_one_that_waits_for_the_same_claim(node, 
     node.run(["sh", "-ec", forget])
     node.kubectl("label", "pod", "heir", "prompt=yes")
     stays(lambda: "data" in node.pod_exec("keeper", "ls /sys/class/net"))
-    kill_sandbox(node, "keeper")
+    node.kill_sandbox("keeper")
     answered(node, "keeper", after=container)
     node.delete_pods("keeper")
     answered(node, "heir")
@@ -399,7 +390,7 @@ def test_an_init_container_that_names_the_resource_holds_the_whole_pod_back(node
     node.run_pod(manifest)
     container = answered(node, "guarded")
     with no_guard(node), driver_killed(node):
-        kill_sandbox(node, "guarded")
+        node.kill_sandbox("guarded")
         wait_for(lambda: was_checked(json.dumps(node.read_pod("guarded")["status"])), within=90)
         assert "running" not in status_of(node, "guarded")["state"]
     answered(node, "guarded", after=container)

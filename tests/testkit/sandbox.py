@@ -10,7 +10,9 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import grpc
 import pytest
+from google.protobuf.wrappers_pb2 import StringValue
 
 from bayplan.sandbox import addons, boot, cri_o, network, nodes, services, toolchain
 from bayplan.sandbox.errors import SandboxError
@@ -213,6 +215,28 @@ class Node(Sandbox):
             self.run(
                 ["ctr", "--namespace=k8s.io", "tasks", "kill", f"--signal={signal}", container_id]
             )
+
+    def kill_sandbox(self, pod_name):
+        """As the kernel's OOM killer might. Kubelet then makes the pod another."""
+        if self.runtime == "crio":  # Its sandboxes have no process, so they can only be stopped.
+            [listing] = self.path("/var/lib/containers/storage").glob("*-containers")
+            stored = [
+                each for f in listing.glob("*containers.json") for each in json.loads(f.read_text())
+            ]
+            with grpc.insecure_channel(f"unix:{self.path('/run/crio/crio.sock')}") as channel:
+                stop = channel.unary_unary("/runtime.v1.RuntimeService/StopPodSandbox")
+                for each in stored:
+                    if each["names"][0].startswith(f"k8s_POD_{pod_name}_"):
+                        stop(StringValue(value=each["id"]).SerializeToString(), timeout=60)
+            return
+        labels = (
+            f'labels."io.kubernetes.pod.name"=={pod_name},labels."io.cri-containerd.kind"==sandbox'
+        )
+        for id_ in self.run(
+            ["ctr", "--namespace=k8s.io", "containers", "list", "-q", labels]
+        ).split():
+            with suppress(SandboxError):  # An earlier one has ended already.
+                self.kill_container(id_)
 
     @property
     def jaeger_url(self):
