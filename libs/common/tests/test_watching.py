@@ -1,10 +1,12 @@
 """The backstops here are an hour long, so whatever passes was noticed through inotify."""
 
 import asyncio
+import gc
 import os
 import socket
 
 import pytest
+from asyncinotify import Watch
 
 from bayplan.common.aio.folder_watch import FolderWatch
 from bayplan.common.aio.socket_watcher import SocketWatcher
@@ -94,3 +96,12 @@ async def test_news_tells_of_a_change_before_the_event_loop_has_heard_of_it(tmp_
     assert None not in seen
     assert len(set(seen)) == 3
     assert watch.news() is None
+
+
+async def test_folders_that_are_no_longer_followed_are_forgotten_with_no_waiter(tmp_path):
+    with FolderWatch(backstop=NEVER) as watch:
+        for number in range(100):
+            (folder := tmp_path / str(number)).mkdir()
+            watch.follow([folder])
+        kept = [each for each in gc.get_objects() if isinstance(each, Watch)]
+        assert sum(each.path.parent == tmp_path for each in kept) <= 2

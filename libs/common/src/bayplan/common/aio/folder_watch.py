@@ -63,6 +63,7 @@ class FolderWatch:
         if self._folders != before:
             self._levels = _levels_of(self._folders)
             self._arm()
+            self.news()  # The library keeps a removed watch until its last event has been read.
         if self._folders - before:
             self.wake()
 
