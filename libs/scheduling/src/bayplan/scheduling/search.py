@@ -138,10 +138,8 @@ class Search:
             if device in option.broken
             or (self._is_free(option, device) and self._agrees(option, device))
         ]
-        if not option.broken and self._usage.at_most(devices) < count:
-            self.dead_ends += comb(
-                len(devices), min(self._usage.at_most(devices), len(devices) // 2)
-            )
+        if not option.broken and (most := self._usage.at_most(devices)) < count:
+            self.dead_ends += comb(len(devices), min(most, len(devices) // 2))
             return False
         failed: dict[Hashable, int] = {}  # With the dead ends for each way to choose the rest.
         for position, device in enumerate(devices):

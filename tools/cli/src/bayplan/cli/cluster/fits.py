@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from bayplan.common.kube.objects import Pod
 from bayplan.scheduling.admission import Outcome
 
 
@@ -28,3 +29,11 @@ def by_answer(fits: Iterable[NodeFit]) -> dict[str, list[str]]:
         word = {True: "yes", None: "cannot tell", False: f"no: {each.lacking}"}[each.fits]
         alike["; ".join([word, *each.notes])].append(each.name)
     return alike
+
+
+def schedulers_refusal(pod: Pod) -> str | None:
+    """Why the scheduler last gave the pod no node, less the evictions that it considered."""
+    for each in pod.status.conditions:
+        if (each.type, each.status) == ("PodScheduled", "False"):
+            return each.message.partition(" preemption: ")[0] or each.reason
+    return None

@@ -108,11 +108,12 @@ class Overview:
 
     def _taint_rules(self) -> Iterator[Item]:
         for node in self.nodes:
-            devices, untainted = defaultdict(list), [d for d in self._devices(node) if not d.taints]
+            devices = defaultdict(list)
             for (resource, id_), taint in self.rule_taints(node).items():
                 devices[resource, taint].append(id_)
             for (resource, taint), ids in devices.items():
                 message = f"{some(ids)} of {resource}: tainted with {taint}"
+                untainted = (d for d in self._devices(node) if not d.taints)
                 if any(d.readable_id in ids and d.resource.startswith(resource) for d in untainted):
                     message += "; its other replicas or shares stay open, until `bayplan cordon`"
                 yield Item(

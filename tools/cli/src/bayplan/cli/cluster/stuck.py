@@ -8,6 +8,7 @@ from datetime import datetime
 import msgspec
 
 from bayplan.cli.cluster.facts import ClusterFacts
+from bayplan.cli.cluster.fits import schedulers_refusal
 from bayplan.cli.nodes.attention import Item
 from bayplan.cli.nodes.figures import physical_devices
 from bayplan.cli.nodes.reports import NodeReports
@@ -149,6 +150,6 @@ class StuckPods:
 
 def _disagreement(pod: Pod, node: str) -> str | None:
     """For a pod that seems to fit: the scheduler's words, if it could not allocate its devices."""
-    said = "".join(each.message for each in pod.status.conditions).partition(" preemption: ")[0]
+    said = schedulers_refusal(pod) or ""
     why = f"{node} has the hardware for it, but the scheduler last said: {said}"
     return why if "allocate" in said else None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bayplan.cli.cluster.doors import Obstacle
+from bayplan.cli.cluster.fits import schedulers_refusal
 from bayplan.cli.cluster.live import LiveCluster
 from bayplan.cli.explain.lookup import Crash, PodFacts
 from bayplan.cli.nodes.reports import NodeReports
@@ -37,11 +38,8 @@ def complaints(facts: PodFacts) -> Iterator[Obstacle]:
     if status.phase == "Failed" and status.reason:
         advice = _AFTER_A_REBOOT * (status.reason == "UnexpectedAdmissionError")
         yield Obstacle(f"kubelet: {status.reason}: {status.message}", advice)
-    for condition in status.conditions:
-        if (condition.type, condition.status) == ("PodScheduled", "False"):
-            # The rest of the message is about the evictions that the scheduler considered.
-            message = condition.message.partition(" preemption: ")[0]
-            yield Obstacle(f"the scheduler: {message or condition.reason}")
+    if (refusal := schedulers_refusal(facts.pod)) is not None:
+        yield Obstacle(f"the scheduler: {refusal}")
     said = []
     for container in status.all_container_statuses:
         if (waiting := container.state.get("waiting")) and waiting.reason not in _ORDINARY_WAITS:
